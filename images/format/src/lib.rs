@@ -1,1 +1,28 @@
-//! The release format.
+//! The release format, as `docs/format.md` specifies it. Nothing here does I/O of its own.
+//!
+//! Every decoder takes untrusted bytes, and returns an error rather than panicking.
+
+mod digest;
+mod error;
+mod frame;
+mod geometry;
+mod keys;
+mod manifest;
+mod names;
+mod node;
+mod packer;
+mod signed;
+
+pub mod layout;
+pub mod verity;
+
+pub use digest::{BLOCK_BYTES, BLOCK_SIZE, Block, Digest, is_zero};
+pub use error::FormatError;
+pub use frame::{Compressor, Decompressor, Dictionary};
+pub use geometry::{FANOUT, Geometry, MAX_STREAM_SIZE, NodeId, Slots};
+pub use keys::{PublicKey, SecretKey};
+pub use manifest::{Channel, DISK_STREAM, Manifest, Pack, Packs, Pointer, Stream};
+pub use names::{ChannelName, ImageName, ImageRef, MAX_VERSION, Selector};
+pub use node::{Child, HashBlock, Index, Location, Node};
+pub use packer::{FrameSink, Packer};
+pub use signed::{Document, MAX_SIGNED_SIZE, Signed};

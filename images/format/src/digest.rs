@@ -1,0 +1,91 @@
+//! Blocks, and the SHA-256 digests that name them.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest as _, Sha256};
+
+use crate::FormatError;
+
+pub const BLOCK_SIZE: usize = 4096;
+/// [`BLOCK_SIZE`], for arithmetic on file offsets.
+pub const BLOCK_BYTES: u64 = BLOCK_SIZE as u64;
+
+pub type Block = [u8; BLOCK_SIZE];
+
+/// Whether every byte is zero.
+pub fn is_zero(bytes: &[u8]) -> bool {
+    static ZEROS: Block = [0; BLOCK_SIZE];
+    bytes.chunks(BLOCK_SIZE).all(|chunk| chunk == &ZEROS[..chunk.len()])
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Digest(pub [u8; 32]);
+
+impl Digest {
+    /// The digest of a block of zeros.
+    pub const ZERO_BLOCK: Self = Self([
+        0xad, 0x7f, 0xac, 0xb2, 0x58, 0x6f, 0xc6, 0xe9, 0x66, 0xc0, 0x04, 0xd7, 0xd1, 0xd1, 0x6b,
+        0x02, 0x4f, 0x58, 0x05, 0xff, 0x7c, 0xb4, 0x7c, 0x7a, 0x85, 0xda, 0xbd, 0x8b, 0x48, 0x89,
+        0x2c, 0xa7,
+    ]);
+
+    pub fn of(bytes: &[u8]) -> Self {
+        Self(Sha256::digest(bytes).into())
+    }
+
+    /// The digest of `parts` laid end to end.
+    pub fn of_parts(parts: &[&[u8]]) -> Self {
+        let hasher = parts.iter().fold(Sha256::new(), |hasher, part| hasher.chain_update(part));
+        Self(hasher.finalize().into())
+    }
+
+    /// Like [`Digest::of`], but quick for a block of zeros.
+    pub fn of_block(block: &Block) -> Self {
+        if is_zero(block) { Self::ZERO_BLOCK } else { Self::of(block) }
+    }
+
+    /// The digest as four evenly distributed numbers, for hash tables.
+    pub fn words(&self) -> [u64; 4] {
+        let (words, _) = self.0.as_chunks();
+        std::array::from_fn(|at| u64::from_le_bytes(words[at]))
+    }
+}
+
+impl fmt::Display for Digest {
+    /// A precision shortens it: `{:.12}`.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&hex::encode(self.0))
+    }
+}
+
+impl fmt::Debug for Digest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl FromStr for Digest {
+    type Err = FormatError;
+
+    fn from_str(text: &str) -> Result<Self, FormatError> {
+        hex::FromHex::from_hex(text).map(Self).map_err(|why| FormatError::malformed("digest", why))
+    }
+}
+
+crate::names::string_conversions!(Digest);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_zero_shortcut_agrees_with_hashing() {
+        let mut block = [0; BLOCK_SIZE];
+        assert_eq!(Digest::of(&block), Digest::ZERO_BLOCK);
+        block[BLOCK_SIZE - 1] = 1;
+        assert_eq!(Digest::of_block(&block), Digest::of(&block));
+    }
+}

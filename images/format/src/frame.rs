@@ -1,0 +1,85 @@
+//! Data frames: one block each, under zstd with the stream's dictionary, so that any block can be
+//! fetched alone and still compress nearly as well as the whole image does under gzip.
+
+use std::io;
+
+use zstd::zstd_safe::CParameter;
+
+use crate::{BLOCK_SIZE, Block, Digest, FormatError};
+
+/// A stream's zstd dictionary.
+pub struct Dictionary(Vec<u8>);
+
+impl Dictionary {
+    /// The limit on a dictionary, both stored and unpacked.
+    pub const MAX_SIZE: usize = 256 << 10;
+
+    /// Trains on `samples`. `None` if they are too few or too uniform to learn from.
+    pub fn train(samples: &[Block], size: usize) -> Option<Self> {
+        let sizes = vec![BLOCK_SIZE; samples.len()];
+        // Half the limit leaves room for a dictionary that grows when it is compressed.
+        let size = size.min(Self::MAX_SIZE / 2);
+        zstd::dict::from_continuous(samples.as_flattened(), &sizes, size).ok().map(Self)
+    }
+
+    pub fn encode(&self) -> io::Result<Vec<u8>> {
+        zstd::bulk::compress(&self.0, 19)
+    }
+
+    pub fn decode(frame: &[u8], expected: &Digest) -> Result<Self, FormatError> {
+        if Digest::of(frame) != *expected {
+            return Err(FormatError::Mismatch("dictionary"));
+        }
+        zstd::bulk::decompress(frame, Self::MAX_SIZE)
+            .map(Self)
+            .map_err(|why| FormatError::malformed("dictionary", why))
+    }
+
+    fn bytes(dictionary: Option<&Self>) -> &[u8] {
+        dictionary.map_or(&[], |dictionary| &dictionary.0)
+    }
+}
+
+pub struct Compressor(zstd::bulk::Compressor<'static>);
+
+impl Compressor {
+    pub fn new(level: i32, dictionary: Option<&Dictionary>) -> io::Result<Self> {
+        let mut zstd =
+            zstd::bulk::Compressor::with_dictionary(level, Dictionary::bytes(dictionary))?;
+        zstd.set_parameter(CParameter::DictIdFlag(false))?;
+        zstd.set_parameter(CParameter::ContentSizeFlag(false))?;
+        Ok(Self(zstd))
+    }
+
+    /// A block that does not shrink is its own frame.
+    pub fn frame(&mut self, block: &Block) -> io::Result<Vec<u8>> {
+        let packed = self.0.compress(block)?;
+        Ok(if packed.len() < BLOCK_SIZE { packed } else { block.to_vec() })
+    }
+}
+
+pub struct Decompressor(zstd::bulk::Decompressor<'static>);
+
+impl Decompressor {
+    pub fn new(dictionary: Option<&Dictionary>) -> Result<Self, FormatError> {
+        zstd::bulk::Decompressor::with_dictionary(Dictionary::bytes(dictionary))
+            .map(Self)
+            .map_err(|why| FormatError::malformed("dictionary", why))
+    }
+
+    /// Unpacks `frame` and checks it against `expected`.
+    pub fn block(&mut self, frame: &[u8], expected: &Digest) -> Result<Block, FormatError> {
+        let mut block = [0; BLOCK_SIZE];
+        let whole = if frame.len() == BLOCK_SIZE {
+            block.copy_from_slice(frame);
+            true
+        } else {
+            matches!(self.0.decompress_to_buffer(frame, &mut block[..]), Ok(BLOCK_SIZE))
+        };
+        if whole && Digest::of(&block) == *expected {
+            Ok(block)
+        } else {
+            Err(FormatError::Mismatch("block"))
+        }
+    }
+}
