@@ -1,0 +1,199 @@
+//! A plain drive: a file or a block device, read and written in place, and not verified.
+
+use std::fs::File;
+use std::io::{self, Seek, SeekFrom};
+use std::os::fd::BorrowedFd;
+use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
+use std::path::Path;
+
+use rustix::fs::{FallocateFlags, OFlags};
+use rustix::io::Errno;
+
+use crate::{Completed, Disk, DiskError, Op, Request};
+
+const SECTOR: u64 = 512;
+const CHUNK: u64 = 128 << 10;
+
+/// Every request finishes within [`Disk::submit`].
+pub struct FileDisk {
+    file: File,
+    size: u64,
+    read_only: bool,
+    buffer: Vec<u8>,
+    /// Linux reports a failed write-back once and forgets the data, so no later flush is honest.
+    flush_failed: bool,
+}
+
+impl FileDisk {
+    /// Bytes after the last whole sector are not part of the drive.
+    pub fn open(path: &Path, read_only: bool) -> io::Result<Self> {
+        // Without NONBLOCK, opening a FIFO would wait for its other end.
+        let flags = OFlags::NONBLOCK.bits().cast_signed();
+        let mut file =
+            File::options().read(true).write(!read_only).custom_flags(flags).open(path)?;
+        let kind = file.metadata()?.file_type();
+        if !kind.is_file() && !kind.is_block_device() {
+            let cause = "it is neither a file nor a block device";
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
+        }
+        rustix::fs::fcntl_setfl(&file, OFlags::empty())?;
+        let size = file.seek(SeekFrom::End(0))? / SECTOR * SECTOR;
+        Ok(Self { file, size, read_only, buffer: Vec::new(), flush_failed: false })
+    }
+
+    fn execute(&mut self, request: &mut impl Request) -> Result<(), DiskError> {
+        match request.op() {
+            Op::Write { .. } | Op::Zero { .. } if self.read_only => Err(DiskError::ReadOnly),
+            Op::Read { offset, len } | Op::Write { offset, len } | Op::Zero { offset, len }
+                if offset.checked_add(len).is_none_or(|end| end > self.size) =>
+            {
+                Err(DiskError::OutOfRange)
+            }
+            Op::Read { offset, len } => self.each_chunk(len, |file, at, chunk| {
+                file.read_exact_at(chunk, offset + at).map_err(DiskError::Storage)?;
+                request.put(at, chunk).map_err(DiskError::Buffer)
+            }),
+            Op::Write { offset, len } => self.each_chunk(len, |file, at, chunk| {
+                request.get(at, chunk).map_err(DiskError::Buffer)?;
+                file.write_all_at(chunk, offset + at).map_err(DiskError::Storage)
+            }),
+            Op::Zero { offset, len } => self.zero(offset, len),
+            Op::Flush => self.flush().map_err(DiskError::Storage),
+        }
+    }
+
+    fn each_chunk(
+        &mut self,
+        len: u64,
+        mut visit: impl FnMut(&File, u64, &mut [u8]) -> Result<(), DiskError>,
+    ) -> Result<(), DiskError> {
+        self.buffer.resize(self.buffer.len().max(len.min(CHUNK) as usize), 0);
+        (0..len).step_by(CHUNK as usize).try_for_each(|at| {
+            visit(&self.file, at, &mut self.buffer[..(len - at).min(CHUNK) as usize])
+        })
+    }
+
+    fn zero(&mut self, offset: u64, len: u64) -> Result<(), DiskError> {
+        let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        match rustix::fs::fallocate(&self.file, hole, offset, len) {
+            // The storage has no holes, or none of this alignment.
+            Err(Errno::OPNOTSUPP | Errno::INVAL) => self.each_chunk(len, |file, at, chunk| {
+                chunk.fill(0);
+                file.write_all_at(chunk, offset + at).map_err(DiskError::Storage)
+            }),
+            punched => punched.map_err(|errno| DiskError::Storage(errno.into())),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        if self.flush_failed {
+            return Err(io::Error::other("an earlier flush failed, so writes may be lost"));
+        }
+        if self.read_only {
+            return Ok(());
+        }
+        self.file.sync_data().inspect_err(|_| self.flush_failed = true)
+    }
+}
+
+impl<R: Request> Disk<R> for FileDisk {
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn read_only(&self) -> bool {
+        self.read_only
+    }
+
+    fn submit(&mut self, mut request: R, done: &mut Completed<R>) {
+        let outcome = self.execute(&mut request);
+        done.push((request, outcome));
+    }
+
+    fn wake_fd(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    fn poll(&mut self, _done: &mut Completed<R>) {}
+
+    fn abandon(&mut self) {}
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    struct Buffered(Op, Vec<u8>);
+
+    impl Request for Buffered {
+        fn op(&self) -> Op {
+            self.0
+        }
+
+        fn put(&mut self, at: u64, data: &[u8]) -> io::Result<()> {
+            self.1[at as usize..][..data.len()].copy_from_slice(data);
+            Ok(())
+        }
+
+        fn get(&mut self, at: u64, data: &mut [u8]) -> io::Result<()> {
+            data.copy_from_slice(&self.1[at as usize..][..data.len()]);
+            Ok(())
+        }
+    }
+
+    fn run(disk: &mut FileDisk, op: Op, data: Vec<u8>) -> Result<Vec<u8>, DiskError> {
+        let mut request = Buffered(op, data);
+        disk.execute(&mut request).map(|()| request.1)
+    }
+
+    #[test]
+    fn it_behaves_as_an_array_of_bytes() {
+        let (file, mut rng) =
+            (tempfile::NamedTempFile::new().unwrap(), fastrand::Rng::with_seed(1));
+        let mut model = vec![7; 1 << 20];
+        fs::write(&file, &model).unwrap();
+        let mut disk = FileDisk::open(file.path(), false).unwrap();
+        for _ in 0..200 {
+            let (offset, len) = (rng.u64(..1024) * SECTOR, rng.u64(..1024) * SECTOR);
+            let part = &mut model[offset as usize..][..len as usize];
+            if rng.bool() {
+                rng.fill(part);
+                run(&mut disk, Op::Write { offset, len }, part.to_vec()).unwrap();
+            } else if rng.bool() {
+                part.fill(0);
+                run(&mut disk, Op::Zero { offset, len }, Vec::new()).unwrap();
+            } else {
+                let read = run(&mut disk, Op::Read { offset, len }, vec![1; part.len()]).unwrap();
+                assert!(read == part);
+            }
+        }
+        run(&mut disk, Op::Flush, Vec::new()).unwrap();
+        assert!(fs::read(&file).unwrap() == model);
+    }
+
+    #[test]
+    fn it_refuses_what_the_file_cannot_give() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, [7; 1500]).unwrap();
+        let mut disk = FileDisk::open(file.path(), true).unwrap();
+        let mut run = |op| run(&mut disk, op, vec![0; 512]);
+        assert!(matches!(run(Op::Read { offset: 1024, len: 1 }), Err(DiskError::OutOfRange)));
+        assert!(matches!(run(Op::Read { offset: u64::MAX, len: 1 }), Err(DiskError::OutOfRange)));
+        assert!(matches!(run(Op::Zero { offset: 0, len: 512 }), Err(DiskError::ReadOnly)));
+        file.as_file().set_len(600).unwrap();
+        assert!(matches!(run(Op::Read { offset: 512, len: 512 }), Err(DiskError::Storage(_))));
+    }
+
+    #[test]
+    fn a_fifo_or_a_folder_is_refused_at_once() {
+        let folder = tempfile::tempdir().unwrap();
+        let fifo = folder.path().join("fifo");
+        rustix::fs::mkfifoat(rustix::fs::CWD, &fifo, 0o600.into()).unwrap();
+        for path in [&fifo, folder.path()] {
+            let error = FileDisk::open(path, true).err().unwrap();
+            assert_eq!(error.to_string(), "it is neither a file nor a block device");
+        }
+    }
+}
