@@ -1,0 +1,257 @@
+//! Moves requests from the rings to the disk, and outcomes back.
+//!
+//! Nothing here waits. [`Engine::turn`] does a bounded amount of work, so that whoever runs it
+//! gets to look at its other events however fast the guest submits.
+
+use std::fmt::Display;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Instant;
+
+use rekindle_disk::{Completed, Op, Throttle};
+use virtio_bindings::virtio_blk::VIRTIO_BLK_F_FLUSH;
+
+use super::chain::Chain;
+use super::request::{self, BlockRequest, Failure, Parsed};
+use super::ring::{Broken, Ring};
+use super::{BlockDisk, Cache, Counters, Profile, Settings, has_feature};
+use crate::virtio::{GuestRam, Interrupt};
+
+/// Over all rings. Further requests stay in the guest's memory until there is room.
+const MAX_IN_FLIGHT: usize = 2048;
+
+/// A ring's turn ends after this many requests or bytes, and the driver hears of what is done.
+const TURN_REQUESTS: usize = 16;
+const TURN_BYTES: u64 = 512 << 10;
+
+pub struct Engine {
+    disk: BlockDisk,
+    profile: Profile,
+    name: String,
+    memory: Arc<GuestRam>,
+    write_through: bool,
+    /// By queue index, up to the highest that has been started.
+    rings: Vec<Option<Ring>>,
+    /// Requests that the disk holds.
+    in_flight: usize,
+    done: Completed<BlockRequest>,
+    /// Chains of finished requests, so that a new request allocates nothing.
+    spare: Vec<Chain>,
+    counters: Arc<Counters>,
+    throttle: Throttle,
+}
+
+impl Engine {
+    pub fn new(disk: BlockDisk, settings: &Settings, queues: u16) -> Self {
+        Self {
+            profile: Profile::new(&disk, settings, queues),
+            disk,
+            name: settings.serial.clone(),
+            memory: Arc::default(),
+            write_through: settings.cache == Cache::Writeback,
+            rings: Vec::new(),
+            in_flight: 0,
+            done: Vec::new(),
+            spare: Vec::new(),
+            counters: Arc::default(),
+            throttle: Throttle::default(),
+        }
+    }
+
+    pub fn profile(&self) -> &Profile {
+        &self.profile
+    }
+
+    pub fn counters(&self) -> Arc<Counters> {
+        self.counters.clone()
+    }
+
+    /// While this is readable, call [`Engine::poll_disk`].
+    pub fn wake_fd(&self) -> Option<BorrowedFd<'_>> {
+        self.disk.wake_fd()
+    }
+
+    /// Takes note of the features that the driver accepted.
+    pub fn set_features(&mut self, features: u64) {
+        self.write_through =
+            self.profile.cache == Cache::Writeback && !has_feature(features, VIRTIO_BLK_F_FLUSH);
+    }
+
+    /// Requests in flight keep the memory that they were parsed in.
+    pub fn set_memory(&mut self, memory: Arc<GuestRam>) {
+        self.memory = memory;
+    }
+
+    /// Serves `ring` as queue `index`, which is below the number given to [`Engine::new`].
+    pub fn start(&mut self, index: usize, ring: Ring) {
+        self.stop(index);
+        self.rings.resize_with(self.rings.len().max(index + 1), || None);
+        self.rings[index] = Some(ring);
+    }
+
+    /// Stops a queue without waiting for the disk, which may itself be waiting for an origin.
+    /// The ring knows which requests are unfinished, and their memory is not touched again.
+    pub fn stop(&mut self, index: usize) -> Option<Ring> {
+        let ring = self.rings.get_mut(index)?.take()?;
+        if !ring.unfinished().is_empty() {
+            // A disk can only drop all of its requests, so the other rings start theirs again.
+            self.abandon();
+            self.rings.iter_mut().flatten().for_each(Ring::retry_all);
+        }
+        Some(ring)
+    }
+
+    /// Forgets the driver, its requests and its memory.
+    pub fn reset(&mut self) {
+        self.abandon();
+        self.rings.clear();
+        self.memory = Arc::default();
+    }
+
+    fn abandon(&mut self) {
+        self.disk.abandon();
+        self.done.clear();
+        self.in_flight = 0;
+    }
+
+    /// The driver has notified queue `index`.
+    pub fn kick(&mut self, index: usize) {
+        if let Some(Some(ring)) = self.rings.get_mut(index) {
+            ring.kick();
+        }
+    }
+
+    /// Whether [`Engine::turn`] has something to do without a new event.
+    pub fn has_work(&self) -> bool {
+        self.in_flight < MAX_IN_FLIGHT && self.rings.iter().flatten().any(Ring::has_work)
+    }
+
+    /// Lets each ring start a few requests.
+    pub fn turn(&mut self, interrupt: &dyn Interrupt) {
+        let served = (0..self.rings.len()).try_for_each(|index| self.serve(index));
+        self.report(served, interrupt);
+    }
+
+    /// Collects the requests that the disk has finished in the meantime.
+    pub fn poll_disk(&mut self, interrupt: &dyn Interrupt) {
+        self.disk.poll(&mut self.done);
+        let finished = self.finish_done();
+        self.report(finished, interrupt);
+    }
+
+    fn serve(&mut self, queue: usize) -> Result<(), Broken> {
+        let mut bytes = 0;
+        for _ in 0..TURN_REQUESTS {
+            let Some(ring) = &mut self.rings[queue] else { break };
+            if bytes >= TURN_BYTES || self.in_flight >= MAX_IN_FLIGHT {
+                break;
+            }
+            let Some(head) = ring.take(&self.memory)? else { break };
+            let mut chain = self.spare.pop().unwrap_or_default();
+            if let Err(error) = ring.load(&self.memory, head, &mut chain) {
+                // There is no telling where the status is, so the chain goes back untouched.
+                ring.give_back(&self.memory, head, 0)?;
+                self.spare.push(chain);
+                self.counters.invalid.add(1);
+                self.warn("a request was refused", error);
+                continue;
+            }
+            match request::parse(&chain, &self.memory, &self.profile) {
+                Ok(Parsed::ForDisk(op)) => {
+                    bytes += match op {
+                        Op::Read { len, .. } | Op::Write { len, .. } | Op::Zero { len, .. } => len,
+                        Op::Flush => TURN_BYTES,
+                    };
+                    let memory = self.memory.clone();
+                    let request = BlockRequest { memory, chain, queue, head, op, flushing: false };
+                    self.in_flight += 1;
+                    self.disk.submit(request, &mut self.done);
+                    self.finish_done()?;
+                }
+                Ok(Parsed::Answered(written)) => self.finish(queue, head, chain, Ok(written))?,
+                Err(failure) => self.finish(queue, head, chain, Err(failure))?,
+            }
+        }
+        Ok(())
+    }
+
+    fn finish_done(&mut self) -> Result<(), Broken> {
+        while let Some((mut request, outcome)) = self.done.pop() {
+            let changed = matches!(request.op, Op::Write { .. } | Op::Zero { .. });
+            if self.write_through && changed && outcome.is_ok() && !request.flushing {
+                request.flushing = true;
+                self.disk.submit(request, &mut self.done);
+                continue;
+            }
+            self.in_flight -= 1;
+            let outcome = outcome.map(|()| self.count(request.op)).map_err(Failure::Disk);
+            self.finish(request.queue, request.head, request.chain, outcome)?;
+        }
+        Ok(())
+    }
+
+    /// Counts a success, and returns how many bytes it put in the guest's memory.
+    fn count(&self, op: Op) -> u64 {
+        match op {
+            Op::Read { len, .. } => {
+                self.counters.reads.add(1);
+                self.counters.read_bytes.add(len);
+                return len;
+            }
+            Op::Write { len, .. } => {
+                self.counters.writes.add(1);
+                self.counters.written_bytes.add(len);
+            }
+            Op::Zero { .. } => self.counters.zeroings.add(1),
+            Op::Flush => self.counters.flushes.add(1),
+        }
+        0
+    }
+
+    fn finish(
+        &mut self,
+        queue: usize,
+        head: u16,
+        chain: Chain,
+        outcome: Result<u64, Failure>,
+    ) -> Result<(), Broken> {
+        let len = request::answer(&chain, &self.memory, &outcome);
+        self.spare.push(chain);
+        match outcome {
+            Ok(_) => {}
+            Err(Failure::Disk(error)) => {
+                self.counters.failed.add(1);
+                self.warn("the guest gets an I/O error", error);
+            }
+            Err(failure) => {
+                self.counters.invalid.add(1);
+                self.warn("a request was refused", failure);
+            }
+        }
+        self.rings[queue].as_mut().map_or(Ok(()), |ring| ring.give_back(&self.memory, head, len))
+    }
+
+    /// Interrupts the driver for the rings that have grown, and halts if one is broken.
+    fn report(&mut self, mut outcome: Result<(), Broken>, interrupt: &dyn Interrupt) {
+        for (index, ring) in self.rings.iter_mut().enumerate() {
+            match ring.as_mut().map(|ring| ring.wants_interrupt(&self.memory)) {
+                Some(Ok(true)) => interrupt.queue_used(index),
+                Some(Err(broken)) => outcome = Err(broken),
+                Some(Ok(false)) | None => {}
+            }
+        }
+        if let Err(broken) = outcome {
+            self.abandon();
+            self.rings.iter_mut().flatten().for_each(Ring::halt);
+            self.counters.invalid.add(1);
+            self.warn("the driver broke its queue, and must reset the device", broken);
+            interrupt.needs_reset();
+        }
+    }
+
+    fn warn(&mut self, what: &str, cause: impl Display) {
+        if self.throttle.admit(Instant::now()) {
+            tracing::warn!("drive {}: {what}: {cause}", self.name);
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! The loop that runs an [`Engine`], whichever transport owns the thread.
+//!
+//! Eventfds are watched by edge and never read. That saves a system call for each notification,
+//! and a descriptor that a front end hands us can neither block the loop nor make it spin.
+
+use std::io;
+use std::os::fd::{AsRawFd, RawFd};
+
+use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
+
+use super::Engine;
+use crate::virtio::Interrupt;
+
+const DISK: u64 = u64::MAX;
+const OWNER: u64 = u64::MAX - 1;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Source {
+    /// An eventfd by which the driver notifies this queue.
+    Kick(u16),
+    /// An eventfd that calls the loop's owner.
+    Doorbell,
+    /// A socket that calls the loop's owner for as long as it is readable.
+    Socket,
+}
+
+/// Stands in for the driver while there is none.
+pub(crate) struct Nobody;
+
+impl Interrupt for Nobody {
+    fn queue_used(&self, _queue: usize) {}
+    fn config_changed(&self) {}
+    fn needs_reset(&self) {}
+}
+
+pub(crate) struct Events(Epoll);
+
+impl Events {
+    pub fn new(engine: &Engine) -> io::Result<Self> {
+        let epoll = Epoll::new()?;
+        if let Some(fd) = engine.wake_fd() {
+            epoll.ctl(
+                ControlOperation::Add,
+                fd.as_raw_fd(),
+                EpollEvent::new(EventSet::IN, DISK),
+            )?;
+        }
+        Ok(Self(epoll))
+    }
+
+    pub fn watch(&self, fd: RawFd, source: Source) -> io::Result<()> {
+        let edge = EventSet::IN | EventSet::EDGE_TRIGGERED;
+        let event = match source {
+            Source::Kick(queue) => EpollEvent::new(edge, queue.into()),
+            Source::Doorbell => EpollEvent::new(edge, OWNER),
+            Source::Socket => EpollEvent::new(EventSet::IN, OWNER),
+        };
+        self.0.ctl(ControlOperation::Add, fd, event)
+    }
+
+    /// Call before closing `fd`: while a duplicate is open elsewhere, closing ends no watch.
+    pub fn unwatch(&self, fd: RawFd) {
+        // It fails only for a descriptor that is not watched.
+        let _ = self.0.ctl(ControlOperation::Delete, fd, EpollEvent::default());
+    }
+
+    /// Serves the guest until a doorbell or a socket calls the owner.
+    pub fn run(&self, engine: &mut Engine, interrupt: &dyn Interrupt) -> io::Result<()> {
+        let mut events = [EpollEvent::default(); 16];
+        loop {
+            let timeout = if engine.has_work() { 0 } else { -1 };
+            let count = match self.0.wait(timeout, &mut events) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                result => result?,
+            };
+            let mut called = false;
+            for event in &events[..count] {
+                match event.data() {
+                    OWNER => called = true,
+                    DISK => engine.poll_disk(interrupt),
+                    queue => engine.kick(queue as usize),
+                }
+            }
+            if called {
+                return Ok(());
+            }
+            engine.turn(interrupt);
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Serves a disk to QEMU, Firecracker or Cloud Hypervisor as a vhost-user block device.
+//!
+//! One thread handles the front end's messages and the guest's requests, so neither can overtake
+//! the other. The front end is trusted with the memory that it shares; its guest is not.
+
+mod journal;
+mod memory;
+mod session;
+mod socket;
+#[cfg(test)]
+mod tests;
+mod vring;
+
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use rekindle_disk::Throttle;
+use rustix::net::Shutdown;
+use vhost::vhost_user::{BackendReqHandler, Error as ProtocolError};
+
+use crate::block::events::{Events, Nobody, Source};
+use crate::block::{BlockDisk, Cache, Engine, Settings};
+use session::Session;
+use socket::Socket;
+
+/// QEMU asks for a queue per vCPU unless it is told otherwise.
+const MAX_QUEUES: u16 = 256;
+const MAX_QUEUE_SIZE: u16 = 1024;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the socket {0} is in use by another process")]
+    InUse(PathBuf),
+    #[error("{0} exists and is not a socket; choose another path")]
+    NotASocket(PathBuf),
+    #[error("cannot listen on {path}: {cause}")]
+    Listen { path: PathBuf, cause: io::Error },
+    #[error("cannot wait for a vhost-user front end: {0}")]
+    Wait(io::Error),
+}
+
+/// A listening socket, which is removed when this is dropped.
+pub struct Server {
+    socket: Socket,
+    control: Mutex<Control>,
+}
+
+#[derive(Default)]
+struct Control {
+    stopped: bool,
+    front_end: Option<UnixStream>,
+}
+
+impl Server {
+    /// Listens at `path`, in place of a socket that a dead process left there.
+    pub fn bind(path: impl AsRef<Path>) -> Result<Self, Error> {
+        Ok(Self { socket: Socket::bind(path.as_ref())?, control: Mutex::default() })
+    }
+
+    /// Serves one front end after another until [`Server::stop`], and then drops the disk.
+    ///
+    /// The guest reads the first 20 bytes of `serial` as the drive's ID. A guest that was running
+    /// against an earlier server carries on only if the drive is read-only and has the same ID and
+    /// size, so the ID should change whenever the contents do.
+    pub fn serve(&self, disk: BlockDisk, serial: &str) -> Result<(), Error> {
+        let settings = Settings { serial: serial.to_owned(), cache: Cache::Writeback };
+        let mut engine = Engine::new(disk, &settings, MAX_QUEUES);
+        let mut throttle = Throttle::default();
+        while let Some(stream) = self.accept(&mut engine).map_err(Error::Wait)? {
+            let cause = converse(stream, &mut engine);
+            engine.reset();
+            let mut control = lock(&self.control);
+            control.front_end = None;
+            let left =
+                matches!(cause, ProtocolError::Disconnected | ProtocolError::SocketBroken(_));
+            if !left && !control.stopped && throttle.admit(Instant::now()) {
+                match cause {
+                    ProtocolError::ReqHandlerError(cause) => {
+                        tracing::warn!("refused a vhost-user front end: {cause}");
+                    }
+                    cause => tracing::warn!("dropped a vhost-user front end: {cause}"),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes [`Server::serve`] return, from any thread. Requests in flight are abandoned.
+    pub fn stop(&self) {
+        let mut control = lock(&self.control);
+        control.stopped = true;
+        // Either may fail only if it is shut down already.
+        let _ = rustix::net::shutdown(self.socket.listener(), Shutdown::Both);
+        let _ = control.front_end.as_ref().map(|end| rustix::net::shutdown(end, Shutdown::Both));
+    }
+
+    /// Waits for a front end, and keeps the disk going meanwhile. `None` once stopped.
+    fn accept(&self, engine: &mut Engine) -> io::Result<Option<UnixStream>> {
+        let events = Events::new(engine)?;
+        events.watch(self.socket.listener().as_raw_fd(), Source::Socket)?;
+        loop {
+            events.run(engine, &Nobody)?;
+            let mut control = lock(&self.control);
+            if control.stopped {
+                return Ok(None);
+            }
+            match self.socket.listener().accept() {
+                Ok((stream, _)) => {
+                    control.front_end = Some(stream.try_clone()?);
+                    return Ok(Some(stream));
+                }
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+}
+
+/// Serves one front end, and returns why that ended.
+fn converse(stream: UnixStream, engine: &mut Engine) -> ProtocolError {
+    let session = match Session::new(engine, &stream) {
+        Ok(session) => Arc::new(Mutex::new(session)),
+        Err(error) => return ProtocolError::SocketError(error),
+    };
+    let mut messages = BackendReqHandler::from_stream(stream, session.clone());
+    loop {
+        let waited = lock(&session).serve_until_message().map_err(ProtocolError::SocketError);
+        if let Err(cause) = waited.and_then(|()| messages.handle_request()) {
+            return cause;
+        }
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Ends the conversation with a front end, for the reason given.
+fn refusal(cause: impl ToString) -> ProtocolError {
+    ProtocolError::ReqHandlerError(io::Error::other(cause.to_string()))
+}
