@@ -1,0 +1,13 @@
+//! One module for each target. `./dev fuzz` takes their names from the files here.
+
+mod release;
+mod tree;
+mod virtio;
+
+use crate::Target;
+
+pub const TARGETS: &[Target] = &[
+    Target { name: "release", parsers: release::PARSERS },
+    Target { name: "tree", parsers: tree::PARSERS },
+    Target { name: "virtio", parsers: virtio::PARSERS },
+];
