@@ -1,0 +1,77 @@
+//! A folder as an origin. It may be a network mount, so it can be absent, or hang.
+
+use std::fmt;
+use std::fs::OpenOptions;
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustix::fs::OFlags;
+use tokio::sync::Semaphore;
+
+use super::{FetchError, Part};
+
+/// A read that hangs keeps its thread past the deadline, so a folder gets no more than these.
+const MAX_THREADS: usize = 8;
+
+pub(super) struct Folder {
+    root: PathBuf,
+    threads: Arc<Semaphore>,
+}
+
+impl Folder {
+    pub fn new(address: &str) -> io::Result<Self> {
+        let root = std::path::absolute(address)?.components().collect();
+        Ok(Self { root, threads: Arc::new(Semaphore::new(MAX_THREADS)) })
+    }
+
+    pub async fn read(&self, path: &str, part: Part) -> Result<Vec<u8>, FetchError> {
+        let permit = self.threads.clone().acquire_owned().await.map_err(FetchError::away)?;
+        let (root, path) = (self.root.clone(), self.root.join(path));
+        let work = move || {
+            let _permit = permit;
+            read(&path, part).unwrap_or_else(|error| Err(classify(&root, &error)))
+        };
+        tokio::task::spawn_blocking(work).await.map_err(FetchError::away)?
+    }
+}
+
+impl fmt::Display for Folder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.root.display().fmt(f)
+    }
+}
+
+fn read(path: &Path, part: Part) -> io::Result<Result<Vec<u8>, FetchError>> {
+    // Opening a FIFO would otherwise wait for a writer.
+    let flags = OFlags::NONBLOCK.bits().cast_signed();
+    let mut file = OpenOptions::new().read(true).custom_flags(flags).open(path)?;
+    let metadata = file.metadata()?;
+    let size = metadata.len();
+    let range = match part {
+        _ if !metadata.is_file() => return Ok(Err(FetchError::lacks("it is not a plain file"))),
+        Part::Whole { limit } if size > limit => return Ok(Err(FetchError::too_large(limit))),
+        Part::Whole { .. } => 0..size,
+        Part::Range(range) if range.start >= size => {
+            return Ok(Err(FetchError::lacks(format!("it is cut short, at {size} bytes"))));
+        }
+        Part::Range(range) => range.start..range.end.min(size),
+    };
+    let length = range.end - range.start;
+    let mut bytes = Vec::with_capacity(length as usize);
+    file.seek(SeekFrom::Start(range.start))?;
+    file.take(length).read_to_end(&mut bytes)?;
+    Ok(Ok(bytes))
+}
+
+fn classify(root: &Path, error: &io::Error) -> FetchError {
+    match error.kind() {
+        ErrorKind::NotFound if !root.is_dir() => FetchError::away("the folder is not there"),
+        ErrorKind::NotFound => FetchError::lacks("not found"),
+        ErrorKind::NotADirectory | ErrorKind::PermissionDenied | ErrorKind::InvalidFilename => {
+            FetchError::lacks(error)
+        }
+        _ => FetchError::away(error),
+    }
+}
