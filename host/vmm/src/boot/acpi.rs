@@ -1,0 +1,106 @@
+//! The ACPI tables of a hardware-reduced machine. They tell the guest of its processors, its
+//! devices, and how to power off and reset.
+
+use acpi_tables::aml::{
+    Device, EISAName, IO, Interrupt, Memory32Fixed, Name, Package, ResourceTemplate,
+};
+use acpi_tables::fadt::{FADTBuilder, Flags};
+use acpi_tables::gas::{AccessSize, AddressSpace, GAS};
+use acpi_tables::madt::{
+    EnabledStatus, IoApic, LocalInterruptController, MADT, ProcessorLocalApic,
+};
+use acpi_tables::rsdp::Rsdp;
+use acpi_tables::sdt::Sdt;
+use acpi_tables::xsdt::XSDT;
+use acpi_tables::{Aml, AmlSink};
+use rekindle_devices::mmio;
+
+use crate::layout::{self, Slot};
+
+const OEM: [u8; 6] = *b"REKNDL";
+const MODEL: [u8; 8] = *b"MICROVM ";
+const REVISION: u32 = 1;
+const TABLE_HEADER_BYTES: u32 = 36;
+const NO_VGA: u16 = 1 << 2;
+const NO_CMOS_CLOCK: u16 = 1 << 5;
+
+/// The bytes that belong at [`layout::ACPI_TABLES`].
+pub fn tables(vcpus: u8, slots: &[Slot]) -> Vec<u8> {
+    let mut bytes = vec![0; Rsdp::len()];
+    let mut append = |table: &dyn Aml| {
+        bytes.resize(bytes.len().next_multiple_of(8), 0);
+        let address = layout::ACPI_TABLES + bytes.len() as u64;
+        table.to_aml_bytes(&mut bytes);
+        address
+    };
+    let dsdt = append(&dsdt(slots));
+    let mut xsdt = XSDT::new(OEM, MODEL, REVISION);
+    xsdt.add_entry(append(&fadt(dsdt)));
+    xsdt.add_entry(append(&madt(vcpus)));
+
+    let mut root_pointer = Vec::new();
+    Rsdp::new(OEM, append(&xsdt)).to_aml_bytes(&mut root_pointer);
+    bytes[..root_pointer.len()].copy_from_slice(&root_pointer);
+    bytes
+}
+
+fn fadt(dsdt: u64) -> impl Aml {
+    let port =
+        |port: u16| GAS::new(AddressSpace::SystemIo, 8, 0, AccessSize::ByteAccess, port.into());
+    let mut fadt = FADTBuilder::new(OEM, MODEL, REVISION)
+        .dsdt_64(dsdt)
+        .flag(Flags::HwReducedAcpi)
+        .flag(Flags::ResetRegSup)
+        // These two say that there are no such buttons in fixed hardware.
+        .flag(Flags::PwrButton)
+        .flag(Flags::SlpButton);
+    fadt.iapc_boot_arch = (NO_VGA | NO_CMOS_CLOCK).into();
+    fadt.reset_reg = port(layout::RESET_PORT);
+    fadt.reset_value = layout::RESET_COMMAND;
+    fadt.sleep_control_reg = port(layout::SLEEP_PORT);
+    fadt.sleep_status_reg = port(layout::SLEEP_PORT);
+    fadt.finalize()
+}
+
+fn madt(vcpus: u8) -> impl Aml {
+    let local_apic = LocalInterruptController::Address(layout::LOCAL_APIC);
+    let mut madt = MADT::new(OEM, MODEL, REVISION, local_apic);
+    madt.add_structure(IoApic::new(0, layout::IO_APIC, 0));
+    for index in 0..vcpus {
+        madt.add_structure(ProcessorLocalApic::new(index, index, EnabledStatus::Enabled));
+    }
+    madt
+}
+
+fn dsdt(slots: &[Slot]) -> impl Aml {
+    let mut code = Vec::new();
+    Name::new("_S5_".into(), &Package::new(vec![&layout::SLEEP_TYPE_OFF])).to_aml_bytes(&mut code);
+
+    let first_port = layout::SERIAL_PORTS.start;
+    let ports = IO::new(first_port, first_port, 1, layout::SERIAL_PORTS.len() as u8);
+    device(&mut code, "COM1", &EISAName::new("PNP0501"), &ports, layout::SERIAL_IRQ);
+    // Linux probes them in this order, which gives drives their names.
+    for (index, slot) in slots.iter().enumerate() {
+        let registers = Memory32Fixed::new(true, slot.address as u32, mmio::SIZE as u32);
+        device(&mut code, &format!("V{index:03}"), &"LNRO0005", &registers, slot.irq);
+    }
+
+    // From revision 2 on, the code's integers have 64 bits.
+    let mut dsdt = Sdt::new(*b"DSDT", TABLE_HEADER_BYTES, 2, OEM, MODEL, REVISION);
+    dsdt.append_slice(&code);
+    dsdt
+}
+
+fn device(code: &mut dyn AmlSink, name: &str, kind: &dyn Aml, registers: &dyn Aml, irq: u32) {
+    let (consumer, edge_triggered, active_low, shared) = (true, true, false, false);
+    let interrupt = Interrupt::new(consumer, edge_triggered, active_low, shared, irq);
+    Device::new(
+        format!("\\_SB_.{name}").as_str().into(),
+        vec![
+            &Name::new("_HID".into(), kind),
+            &Name::new("_UID".into(), &irq),
+            &Name::new("_CRS".into(), &ResourceTemplate::new(vec![registers, &interrupt])),
+        ],
+    )
+    .to_aml_bytes(code);
+}

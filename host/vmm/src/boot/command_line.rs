@@ -1,0 +1,43 @@
+//! The kernel's command line: the client's arguments, and those that describe the machine.
+
+use rekindle_devices::mmio;
+
+use crate::error::{Context, Error, ensure};
+use crate::layout::Slot;
+
+/// Linux on x86 silently drops what is beyond this.
+const MAX_BYTES: usize = 2047;
+
+pub fn check(line: &str) -> Result<(), Error> {
+    ensure!(line.len() <= MAX_BYTES, "{} bytes are too many; Linux takes {MAX_BYTES}", line.len());
+    ensure!(!line.contains('\0'), "it must not hold a NUL");
+    Ok(())
+}
+
+pub fn assemble(client: &str, root: &[String], slots: &[Slot]) -> Result<String, Error> {
+    let (for_kernel, for_init) = client.split_at(init_arguments_start(client));
+    let mut parts = vec![for_kernel.trim().to_owned(), "pci=off".to_owned()];
+    parts.extend_from_slice(root);
+    parts.extend(slots.iter().map(|Slot { address, irq }| {
+        format!("virtio_mmio.device={}K@{address:#x}:{irq}", mmio::SIZE >> 10)
+    }));
+    parts.push(for_init.to_owned());
+    let line = parts.join(" ").trim().to_owned();
+    check(&line).context("the kernel command line, with the devices added")?;
+    Ok(line)
+}
+
+/// Linux hands all from a lone, unquoted `--` onward to init.
+fn init_arguments_start(line: &str) -> usize {
+    let (mut start, mut quoted) = (0, false);
+    for (at, c) in line.char_indices().chain([(line.len(), ' ')]) {
+        quoted ^= c == '"';
+        if c.is_ascii_whitespace() && !quoted {
+            if &line[start..at] == "--" {
+                return start;
+            }
+            start = at + 1;
+        }
+    }
+    line.len()
+}

@@ -1,0 +1,131 @@
+use std::io::Write;
+
+use linux_loader::bootparam::setup_header;
+use proptest::prelude::*;
+use vm_memory::ByteValued;
+
+use super::*;
+use crate::machine::allocate_ram;
+
+const MIB: u64 = 1 << 20;
+
+fn file(bytes: &[u8]) -> BootFile {
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    file.write_all(bytes).unwrap();
+    BootFile::open("file", file.path().to_owned()).unwrap()
+}
+
+/// A bzImage that unpacks itself into the memory from 16 to 24 MiB.
+fn bzimage() -> Vec<u8> {
+    let header = setup_header {
+        setup_sects: 1,
+        header: u32::from_le_bytes(*b"HdrS"),
+        version: 0x20f,
+        loadflags: 1,
+        xloadflags: 1,
+        initrd_addr_max: 0x7fff_ffff,
+        payload_length: 3072,
+        pref_address: 16 * MIB,
+        init_size: 8 << 20,
+        ..Default::default()
+    };
+    let mut image = vec![0; 4096];
+    image[0x1f1..][..size_of::<setup_header>()].copy_from_slice(header.as_slice());
+    image
+}
+
+/// An ELF file with one segment, at 2 MiB.
+fn elf() -> Vec<u8> {
+    let mut image = vec![0; 4096];
+    image[..7].copy_from_slice(b"\x7fELF\x02\x01\x01");
+    let header = [(18, 62), (24, 2 * MIB), (32, 64), (54, 56), (56, 1)];
+    let segment = [(64, 1), (88, 2 * MIB), (96, 4096), (104, 4096)];
+    for (at, value) in header.into_iter().chain(segment) {
+        image[at..][..4].copy_from_slice(&(value as u32).to_le_bytes());
+    }
+    image
+}
+
+fn boot(kernel: &[u8], initrd: &[u8], memory_mib: u32) -> Result<(u64, GuestRam), Error> {
+    let source =
+        BootSource { kernel: file(kernel), initrd: Some(file(initrd)), arguments: "quiet".into() };
+    let memory = allocate_ram(memory_mib)?;
+    let entry = load(&memory, &MachineConfig { vcpus: 1, memory_mib }, &source, &[], &[])?;
+    Ok((entry, memory))
+}
+
+#[test]
+fn a_large_guest_has_ram_on_both_sides_of_the_devices() {
+    for (kernel, expected_entry) in [(bzimage(), MIB + 0x200), (elf(), 2 * MIB)] {
+        let (entry, memory) = boot(&kernel, b"initrd", 4096).unwrap();
+        assert_eq!(entry, expected_entry);
+        let params: boot_params = memory.read_obj(GuestAddress(layout::ZERO_PAGE)).unwrap();
+        let map = params.e820_table[..params.e820_entries.into()].iter();
+        let ram = map.filter(|entry| entry.r#type == E820_RAM).map(|ram| (ram.addr, ram.size));
+        let expected = [(0, 0x9_fc00), (MIB, 3071 * MIB), (4096 * MIB, 1024 * MIB)];
+        assert_eq!(ram.collect::<Vec<_>>(), expected);
+
+        let initrd = GuestAddress(params.hdr.ramdisk_image.into());
+        assert_eq!((initrd.0, { params.hdr.ramdisk_size }), (2048 * MIB - PAGE, 6));
+        assert_eq!(&memory.read_obj::<[u8; 6]>(initrd).unwrap(), b"initrd");
+    }
+}
+
+#[test]
+fn files_that_cannot_boot_are_refused_with_the_cause() {
+    let changed = |mut image: Vec<u8>, at: usize, byte| {
+        image[at] = byte;
+        image
+    };
+    for (kernel, initrd_bytes, memory_mib, cause) in [
+        (Vec::new(), 0, 32, "neither an ELF file nor a bzImage"),
+        (changed(elf(), 18, 183), 0, 32, "not for x86-64"),
+        (changed(elf(), 27, 1), 0, 32, "entry point lies outside"),
+        (elf(), 0, 1, "too large for `mem_size_mib`"),
+        (changed(bzimage(), 0x236, 0), 0, 32, "no 64-bit entry point"),
+        (bzimage()[..4000].to_vec(), 0, 32, "cut short"),
+        (bzimage(), 0, 23, "it needs 24 MiB"),
+        (bzimage(), MIB + 1, 25, "does not fit beside the kernel"),
+    ] {
+        let error = boot(&kernel, &vec![0; initrd_bytes as usize], memory_mib).unwrap_err();
+        assert!(error.to_string().contains(cause), "{error}");
+    }
+    boot(&bzimage(), &vec![0; MIB as usize], 25).unwrap();
+}
+
+#[test]
+fn the_machines_arguments_go_before_those_for_init() {
+    let slots: Vec<_> = layout::virtio_slots().take(1).collect();
+    let ours = "pci=off ro virtio_mmio.device=4K@0xc0000000:5";
+    for (client, expected) in [
+        ("", ours.to_owned()),
+        ("a --b", format!("a --b {ours}")),
+        ("a -- b -- c", format!("a {ours} -- b -- c")),
+        ("a=\"é -- b\" --", format!("a=\"é -- b\" {ours} --")),
+    ] {
+        assert_eq!(command_line::assemble(client, &["ro".into()], &slots).unwrap(), expected);
+    }
+    assert!(command_line::assemble(&"a".repeat(2040), &[], &slots).is_err());
+}
+
+#[test]
+fn the_largest_acpi_tables_fit_their_place() {
+    let tables = acpi::tables(u8::MAX, &layout::virtio_slots().collect::<Vec<_>>());
+    assert!(layout::ACPI_TABLES + tables.len() as u64 <= layout::RESET_VECTOR);
+}
+
+proptest! {
+    #[test]
+    fn a_damaged_header_is_refused_or_starts_within_ram(
+        is_elf: bool,
+        damage in prop::collection::vec((0..128usize, any::<u8>()), 1..12),
+    ) {
+        let (mut kernel, header) = if is_elf { (elf(), 0) } else { (bzimage(), 0x1f1) };
+        for (at, byte) in damage {
+            kernel[header + at] = byte;
+        }
+        if let Ok((entry, _)) = boot(&kernel, b"initrd", 32) {
+            prop_assert!((MIB..32 * MIB).contains(&entry));
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! Why the monitor refuses a request or ends. Each error is one line for a person.
+
+use std::fmt::Display;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Failed(String),
+}
+
+impl Error {
+    pub fn new(message: impl Into<String>) -> Self {
+        Self::Failed(message.into())
+    }
+
+    pub fn exit_status(&self) -> u8 {
+        match self {
+            Self::Failed(_) => 1,
+        }
+    }
+
+    /// Messages quote their input, which may hold any character.
+    pub fn one_line(&self) -> String {
+        self.to_string().replace(char::is_control, " ")
+    }
+}
+
+pub trait Context<T> {
+    /// Puts what failed before the cause.
+    fn context(self, what: impl Display) -> Result<T, Error>;
+}
+
+impl<T, E: Display> Context<T> for Result<T, E> {
+    fn context(self, what: impl Display) -> Result<T, Error> {
+        self.map_err(|cause| Error::new(format!("{what}: {cause}")))
+    }
+}
+
+/// Returns a formatted error unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)+) => {
+        if !$condition {
+            return Err($crate::error::Error::new(format!($($message)+)));
+        }
+    };
+}
+pub(crate) use ensure;

@@ -1,0 +1,64 @@
+//! The guest's physical addresses, I/O ports and interrupt lines.
+
+use std::ops::Range;
+
+use rekindle_devices::mmio;
+
+pub const GDT: u64 = 0x500;
+pub const ZERO_PAGE: u64 = 0x7000;
+pub const STACK_TOP: u64 = 0x9000;
+/// Six pages: the two upper levels, and a directory for each of the first four GiB.
+pub const PAGE_TABLES: u64 = 0x9000;
+pub const COMMAND_LINE: u64 = 0x2_0000;
+/// Below one MiB, the guest is told that its RAM ends here, as on a PC.
+pub const LOW_RAM_END: u64 = 0x9_fc00;
+/// Starts with the root pointer, where a kernel that searches for it looks first.
+pub const ACPI_TABLES: u64 = 0xe_0000;
+pub const RESET_VECTOR: u64 = 0xf_fff0;
+pub const HIGH_RAM: u64 = 1 << 20;
+
+/// Kept free of RAM, for devices.
+pub const DEVICE_GAP: Range<u64> = 3 << 30..4 << 30;
+pub const IO_APIC: u32 = 0xfec0_0000;
+pub const LOCAL_APIC: u32 = 0xfee0_0000;
+/// Three pages that KVM needs for itself on Intel processors.
+pub const KVM_TSS: usize = 0xfffb_d000;
+
+pub const SERIAL_PORTS: Range<u16> = 0x3f8..0x400;
+pub const SERIAL_IRQ: u32 = 4;
+/// The keyboard controller's command port, and the command that resets a PC.
+pub const RESET_PORT: u16 = 0x64;
+pub const RESET_COMMAND: u8 = 0xfe;
+/// ACPI's sleep control and status register, and the sleep type that means off.
+pub const SLEEP_PORT: u16 = 0x600;
+pub const SLEEP_TYPE_OFF: u8 = 5;
+
+/// The I/O APIC's remaining lines. Each virtio device has one to itself.
+const VIRTIO_IRQS: Range<u32> = 5..24;
+pub const MAX_VIRTIO_DEVICES: usize = (VIRTIO_IRQS.end - VIRTIO_IRQS.start) as usize;
+
+/// Where one virtio device is.
+#[derive(Clone, Copy)]
+pub struct Slot {
+    pub address: u64,
+    pub irq: u32,
+}
+
+pub fn virtio_slots() -> impl Iterator<Item = Slot> {
+    let addresses = DEVICE_GAP.step_by(mmio::SIZE as usize);
+    addresses.zip(VIRTIO_IRQS).map(|(address, irq)| Slot { address, irq })
+}
+
+/// The number of the slot that `address` would be in, and the offset within it.
+pub fn find_virtio_slot(address: u64) -> Option<(usize, u64)> {
+    let offset = address.checked_sub(DEVICE_GAP.start)?;
+    Some(((offset / mmio::SIZE) as usize, offset % mmio::SIZE))
+}
+
+/// Where `mib` MiB of RAM go.
+pub fn ram(mib: u32) -> Vec<Range<u64>> {
+    let size = u64::from(mib) << 20;
+    let below = size.min(DEVICE_GAP.start);
+    let ranges = [0..below, DEVICE_GAP.end..DEVICE_GAP.end + size - below];
+    ranges.into_iter().filter(|range| !range.is_empty()).collect()
+}

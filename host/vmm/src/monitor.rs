@@ -1,0 +1,152 @@
+//! The VM's life: configured, started, stopped.
+//!
+//! The API thread calls [`Monitor`], whose one lock is never held across I/O. All that can take
+//! long, such as a start that waits for an origin, happens on the main thread, in [`MainLoop`].
+
+use std::path::PathBuf;
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::{Arc, Mutex};
+
+use crate::config::Config;
+use crate::drives;
+use crate::error::{Error, ensure};
+use crate::machine::{Machine, Stop};
+use crate::threads::lock;
+
+/// Told how a start went, on the main thread.
+pub type OnStarted = Box<dyn FnOnce(Result<(), Error>) + Send>;
+
+enum Event {
+    /// With nobody to tell, a failure ends the process.
+    Start(Option<OnStarted>),
+    Stop(Result<Stop, Error>),
+}
+
+enum Phase {
+    Configuring,
+    Starting,
+    Running,
+}
+
+struct State {
+    config: Config,
+    phase: Phase,
+}
+
+impl State {
+    fn ensure_configuring(&self) -> Result<(), Error> {
+        ensure!(!matches!(self.phase, Phase::Starting), "not possible while the microVM starts");
+        ensure!(matches!(self.phase, Phase::Configuring), "not possible once the microVM runs");
+        Ok(())
+    }
+}
+
+pub struct Monitor {
+    id: String,
+    state: Mutex<State>,
+    events: SyncSender<Event>,
+}
+
+impl Monitor {
+    /// With a `config`, the VM starts as soon as the main loop runs.
+    pub fn new(
+        id: String,
+        daemon_socket: PathBuf,
+        config: Option<Config>,
+    ) -> (Arc<Self>, MainLoop) {
+        // One start is under way at most, and only the first stop counts.
+        let (events, inbox) = mpsc::sync_channel(1);
+        let state = match config {
+            Some(config) => {
+                let _ = events.try_send(Event::Start(None));
+                State { config, phase: Phase::Starting }
+            }
+            None => State { config: Config::default(), phase: Phase::Configuring },
+        };
+        let monitor = Arc::new(Self { id, state: Mutex::new(state), events });
+        (monitor.clone(), MainLoop { monitor, inbox, daemon_socket })
+    }
+
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    pub fn is_running(&self) -> bool {
+        matches!(lock(&self.state).phase, Phase::Running)
+    }
+
+    pub fn config(&self) -> Config {
+        lock(&self.state).config.clone()
+    }
+
+    pub fn configure(
+        &self,
+        change: impl FnOnce(&mut Config) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let mut state = lock(&self.state);
+        state.ensure_configuring()?;
+        change(&mut state.config)
+    }
+
+    /// Returns at once. After a start that fails, the VM can be configured and started again.
+    pub fn start(&self, on_started: OnStarted) -> Result<(), Error> {
+        let mut state = lock(&self.state);
+        state.ensure_configuring()?;
+        let sent = self.events.try_send(Event::Start(Some(on_started)));
+        ensure!(sent.is_ok(), "the monitor is ending");
+        state.phase = Phase::Starting;
+        Ok(())
+    }
+
+    /// Ends the process, unless it is ending already.
+    pub fn stop(&self, outcome: Result<Stop, Error>) {
+        let _ = self.events.send(Event::Stop(outcome));
+    }
+}
+
+pub struct MainLoop {
+    monitor: Arc<Monitor>,
+    inbox: Receiver<Event>,
+    daemon_socket: PathBuf,
+}
+
+impl MainLoop {
+    /// Returns when the guest has stopped and its drives are closed.
+    pub fn run(self) -> Result<(), Error> {
+        let mut machine = None;
+        for event in &self.inbox {
+            match event {
+                Event::Start(on_started) => {
+                    let outcome = self.start().map(|started| machine = Some(started));
+                    match on_started {
+                        Some(tell) => tell(outcome),
+                        None => outcome?,
+                    }
+                }
+                Event::Stop(outcome) => {
+                    drop(machine);
+                    return outcome.map(|stop| tracing::info!("{stop}"));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn start(&self) -> Result<Machine, Error> {
+        let started = self.boot(&self.monitor.config());
+        lock(&self.monitor.state).phase =
+            if started.is_ok() { Phase::Running } else { Phase::Configuring };
+        started
+    }
+
+    fn boot(&self, config: &Config) -> Result<Machine, Error> {
+        let source = config.boot_source()?;
+        let mut devices = Vec::new();
+        for drive in config.drives() {
+            devices.push(drives::open(drive, &self.daemon_socket)?);
+        }
+        let monitor = self.monitor.clone();
+        let on_stop = Arc::new(move |outcome| monitor.stop(outcome));
+        Machine::start(&config.machine, source, &config.root_arguments(), devices, on_stop)
+    }
+}
