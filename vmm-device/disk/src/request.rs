@@ -9,10 +9,19 @@ use std::os::fd::BorrowedFd;
 /// What a request asks for. Offsets and lengths are in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Op {
-    Read { offset: u64, len: u64 },
-    Write { offset: u64, len: u64 },
+    Read {
+        offset: u64,
+        len: u64,
+    },
+    Write {
+        offset: u64,
+        len: u64,
+    },
     /// Discard and write-zeroes alike: afterwards the range reads as zeros.
-    Zero { offset: u64, len: u64 },
+    Zero {
+        offset: u64,
+        len: u64,
+    },
     /// Makes every write that has completed durable.
     Flush,
 }

@@ -1,0 +1,178 @@
+//! Finds the blocks of a job's span on the host, and stores those that were wrong.
+
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+use rekindle_disk::{Ask, Scope, read_blocks};
+use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, Block, Digest, FANOUT, Node, Slots};
+
+use super::{Job, Mender, Role};
+use crate::fetcher::{Content, Frame};
+
+impl Job {
+    fn leaf(&self) -> Arc<Node> {
+        self.path.last().expect("a tree has at least one level").clone()
+    }
+
+    fn block(&self, slot: usize) -> u64 {
+        self.span * FANOUT + slot as u64
+    }
+
+    fn scope(&self) -> Scope {
+        if let Ask::Mend { scope, .. } = self.ask { scope } else { Scope::All }
+    }
+
+    /// Passes a right block on, if the client asked for its bytes.
+    fn hand_over(&mut self, slot: usize, block: &Block) {
+        if let Ask::Blocks { slots, .. } = self.ask {
+            self.data.as_chunks_mut().0[slots.rank(slot)] = *block;
+        }
+    }
+
+    /// A block cannot be had. That ends a guest's read, but a repair goes on with the others.
+    pub(super) fn lose(&mut self, slot: usize, reason: String) -> Result<(), String> {
+        if let Ask::Blocks { .. } = self.ask {
+            return Err(reason);
+        }
+        self.left += 1;
+        let block = self.block(slot);
+        self.failure.get_or_insert_with(|| format!("block {block} cannot be had: {reason}"));
+        Ok(())
+    }
+}
+
+impl Mender {
+    /// Deals with each block that the job has not looked for yet. True if none is left to wait for.
+    pub(super) fn find_blocks(&mut self, now: Instant, job: &mut Job) -> Result<bool, String> {
+        let leaf = job.leaf();
+        let readable = self.read_own(job.span, job.unseen);
+        for slot in job.unseen.iter() {
+            let (digest, block) = (leaf.hashes.get(slot), job.block(slot));
+            let found = readable.contains(slot).then(|| Digest::of_block(&self.scratch[slot]));
+            if found == Some(digest) {
+                job.hand_over(slot, &self.scratch[slot]);
+                job.unseen.remove(slot);
+                continue;
+            }
+            let child = leaf.index.get(slot);
+            let places = child.map(|_| self.library.places(&digest)).unwrap_or_default();
+            let is_local = child.is_none()
+                || places.iter().any(|&place| place != self.library.own_place(block));
+            let is_for_later = match job.scope() {
+                Scope::Ahead => found.is_none() || child.is_none(),
+                Scope::Remote => is_local,
+                Scope::All => false,
+            };
+            if is_for_later {
+                job.left += 1;
+                job.unseen.remove(slot);
+                continue;
+            }
+            let copy = self.library.copy(&digest, &places, block);
+            if copy.is_none()
+                && child.is_some()
+                && let Some(dictionary) = self.nodes.missing_dictionary()
+            {
+                self.want(now, job, dictionary, Role::Blocked)?;
+                return Ok(false);
+            }
+            job.unseen.remove(slot);
+            if let Some(old) = found.filter(|old| *old != Digest::ZERO_BLOCK)
+                && self.needed.may_include(&old)
+            {
+                self.library.save(&old, block, &self.scratch[slot]);
+            }
+            match (child, copy) {
+                (None, _) => self.store_zeros(job, slot),
+                (Some(_), Some(copy)) => {
+                    self.stats.copied_blocks += 1;
+                    self.store(job, slot, &digest, &copy);
+                }
+                (Some(child), None) => {
+                    let frame = Frame { location: child.location, content: Content::Block(digest) };
+                    match self.want(now, job, frame, Role::Slot(slot)) {
+                        Ok(()) => job.fetching.insert(slot),
+                        Err(reason) => job.lose(slot, reason)?,
+                    }
+                }
+            }
+        }
+        Ok(job.fetching.is_empty())
+    }
+
+    /// Puts a verified block on the disk, or failing that in the cache, and passes it on.
+    pub(super) fn store(&mut self, job: &mut Job, slot: usize, digest: &Digest, content: &Block) {
+        let block = job.block(slot);
+        let (own, offset) = (&self.library.own, block * BLOCK_BYTES);
+        let written = own.disk.write(&content[..self.length_of(block)], offset);
+        if written.is_ok() || own.cache.write(content, offset).is_ok() {
+            self.library.note_settled(digest, block);
+        }
+        job.hand_over(slot, content);
+        count(job, written);
+    }
+
+    /// Notes what the disk holds and what it lacks.
+    pub(super) fn survey(&mut self, job: &Job, wrong: Slots, stray: Slots) {
+        let leaf = job.leaf();
+        for slot in leaf.index.stored().iter() {
+            if wrong.contains(slot) {
+                self.needed.insert(&leaf.hashes.get(slot));
+            } else {
+                self.library.note_settled(&leaf.hashes.get(slot), job.block(slot));
+            }
+        }
+        for slot in self.read_own(job.span, stray).iter() {
+            self.library.note_stray(&Digest::of(&self.scratch[slot]), job.block(slot));
+        }
+    }
+
+    fn store_zeros(&mut self, job: &mut Job, slot: usize) {
+        let block = job.block(slot);
+        self.stats.zeroed_blocks += 1;
+        count(job, self.library.own.disk.zero(block * BLOCK_BYTES, self.length_of(block) as u64));
+    }
+
+    /// Reads these blocks of the disk into `scratch`, and returns those that could be read at
+    /// once. A client has just read what it asks about, so a block that takes time is a bad one.
+    fn read_own(&mut self, span: u64, slots: Slots) -> Slots {
+        let disk = &self.library.own.disk;
+        let read = |buffer: &mut [u8], offset: u64| {
+            if disk.next_data(offset) >= offset + buffer.len() as u64 {
+                return Ok(0);
+            }
+            match disk.read_ready(buffer, offset) {
+                Err(error) if error.kind() == ErrorKind::Unsupported => disk.read(buffer, offset),
+                result => result,
+            }
+        };
+        let mut read_run = |run: Range<usize>| {
+            let first = span * FANOUT + run.start as u64;
+            read_blocks(&self.nodes.geometry, first, &mut self.scratch[run], read).is_ok()
+        };
+        slots.runs().fold(Slots::NONE, |readable, run| {
+            if read_run(run.clone()) {
+                return readable | Slots::range(run);
+            }
+            readable | run.filter(|&slot| read_run(slot..slot + 1)).collect()
+        })
+    }
+
+    /// The image's last block may be short.
+    fn length_of(&self, block: u64) -> usize {
+        (self.nodes.geometry.size() - block * BLOCK_BYTES).min(BLOCK_SIZE as u64) as usize
+    }
+}
+
+fn count(job: &mut Job, written: io::Result<()>) {
+    match written {
+        Ok(()) => job.repaired += 1,
+        Err(error) => {
+            job.left += 1;
+            job.unstored
+                .get_or_insert_with(|| format!("a repaired block could not be stored: {error}"));
+        }
+    }
+}

@@ -1,0 +1,344 @@
+//! Takes each ask from its arrival to its answer.
+//!
+//! A job first walks down the tree to its span, then looks for each block on the disk, in the
+//! library and at the origins. It parks wherever it needs a frame. Nothing is written to the disk
+//! or given to a client before it has matched its digest.
+
+mod arrival;
+mod blocks;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::time::Instant;
+
+use rekindle_disk::{
+    Answer, Ask, Checkpoint, MAX_BLOCKS_PER_ASK, MAX_OPEN_ASKS, Pass, SharedStorage, Throttle,
+    Ticket,
+};
+use rekindle_format::{BLOCK_SIZE, Block, FANOUT, FormatError, Node, NodeId, Packs, Slots, Stream};
+
+use crate::fetcher::{Fetcher, Frame, Urgency};
+use crate::needed::Needed;
+use crate::nodes::Nodes;
+use crate::{Fetch, Library};
+
+pub type ClientId = u64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Asker {
+    pub client: ClientId,
+    pub ticket: Ticket,
+}
+
+/// Remembers how far healing has come, from one healer to the next.
+pub trait Journal: Send {
+    fn recall(&mut self) -> Checkpoint;
+    /// By the time this is [`Pass::Whole`], the disk is durable.
+    fn record(&mut self, checkpoint: Checkpoint) -> io::Result<()>;
+}
+
+pub struct MenderParts {
+    pub stream: Stream,
+    pub packs: Packs,
+    /// In order, as messages should name them.
+    pub origins: Vec<String>,
+    pub tree: SharedStorage,
+    pub index: SharedStorage,
+    pub library: Library,
+    pub journal: Box<dyn Journal>,
+    pub seed: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct RepairStats {
+    pub fetched_blocks: u64,
+    pub copied_blocks: u64,
+    pub zeroed_blocks: u64,
+    pub fetched_bytes: u64,
+    pub requests: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Waiter {
+    asker: Asker,
+    role: Role,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    /// The job cannot go on without this node or dictionary.
+    Blocked,
+    /// The frame is this block of the job's span.
+    Slot(usize),
+    /// The job only expects that the frame will be needed soon.
+    Expecting,
+}
+
+struct Job {
+    asker: Asker,
+    ask: Ask,
+    span: u64,
+    /// From the root down, as far as it has been walked.
+    path: Vec<Arc<Node>>,
+    /// Blocks that are still to be looked for, and blocks that are on their way.
+    unseen: Slots,
+    fetching: Slots,
+    frames: Vec<Frame>,
+    data: Vec<u8>,
+    repaired: u8,
+    left: u8,
+    failure: Option<String>,
+    unstored: Option<String>,
+    knows_of_outage: bool,
+}
+
+impl Job {
+    fn urgency(&self) -> Urgency {
+        match self.ask {
+            Ask::Blocks { .. } | Ask::Hashes { urgent: true, .. } => Urgency::Guest,
+            _ => Urgency::Background,
+        }
+    }
+}
+
+pub struct Mender {
+    nodes: Nodes,
+    library: Library,
+    fetcher: Fetcher<Waiter>,
+    journal: Box<dyn Journal>,
+    needed: Needed,
+    parked: BTreeMap<Asker, Job>,
+    scratch: Box<[Block]>,
+    stats: RepairStats,
+    complaints: Throttle,
+    /// For the clients; the caller empties it after each call.
+    pub answers: Vec<(Asker, Answer)>,
+}
+
+impl Mender {
+    pub fn new(parts: MenderParts) -> Result<Self, FormatError> {
+        Ok(Self {
+            nodes: Nodes::new(parts.stream, parts.tree, parts.index)?,
+            library: parts.library,
+            fetcher: Fetcher::new(parts.packs, parts.origins, parts.seed),
+            journal: parts.journal,
+            needed: Needed::Unknown,
+            parked: BTreeMap::new(),
+            scratch: vec![[0; BLOCK_SIZE]; FANOUT as usize].into(),
+            stats: RepairStats::default(),
+            complaints: Throttle::default(),
+            answers: Vec::new(),
+        })
+    }
+
+    pub fn stats(&self) -> RepairStats {
+        self.stats
+    }
+
+    /// `ask` comes from a client, and may be nonsense.
+    pub fn ask(&mut self, now: Instant, asker: Asker, ask: Ask) {
+        self.cancel(asker);
+        let (span, slots) = match ask {
+            Ask::Recall => {
+                let checkpoint = self.journal.recall();
+                return self.answers.push((asker, Answer::Checkpoint(checkpoint)));
+            }
+            Ask::Record(checkpoint) => {
+                let result = self.record(checkpoint);
+                let answer =
+                    result.map_or_else(|why| Answer::Failed(why.to_string()), |()| Answer::Done);
+                return self.answers.push((asker, answer));
+            }
+            Ask::Hashes { span, .. } => (span, Slots::NONE),
+            Ask::Blocks { span, slots } | Ask::Mend { span, slots, .. } => (span, slots),
+            Ask::Survey { span, wrong, stray } => (span, wrong | stray),
+        };
+        let geometry = &self.nodes.geometry;
+        let returned = if let Ask::Blocks { .. } = ask { slots.len() } else { 0 };
+        if span >= geometry.spans()
+            || !(slots & !geometry.children(NodeId::leaf(span))).is_empty()
+            || returned > MAX_BLOCKS_PER_ASK
+            || self.askers(asker.client).count() >= MAX_OPEN_ASKS
+        {
+            let refusal = "the request is outside the image or over a limit".to_owned();
+            return self.answers.push((asker, Answer::Failed(refusal)));
+        }
+        let job = Job {
+            asker,
+            ask,
+            span,
+            path: Vec::new(),
+            unseen: slots,
+            fetching: Slots::NONE,
+            frames: Vec::new(),
+            data: vec![0; returned * BLOCK_SIZE],
+            repaired: 0,
+            left: 0,
+            failure: None,
+            unstored: None,
+            knows_of_outage: false,
+        };
+        self.proceed(now, job);
+    }
+
+    pub fn cancel(&mut self, asker: Asker) {
+        if let Some(job) = self.parked.remove(&asker) {
+            self.release(&job);
+        }
+    }
+
+    pub fn disconnect(&mut self, client: ClientId) {
+        let askers: Vec<_> = self.askers(client).collect();
+        askers.into_iter().for_each(|asker| self.cancel(asker));
+    }
+
+    /// Call until it gives `None`, after every other call and at [`Mender::wake_at`].
+    pub fn next_fetch(&mut self, now: Instant) -> Option<Fetch> {
+        self.fetcher.next_fetch(now)
+    }
+
+    pub fn wake_at(&self, now: Instant) -> Option<Instant> {
+        self.fetcher.wake_at(now)
+    }
+
+    /// Lets go of other images' files. Call when there has been nothing to do for a while.
+    pub fn rest(&mut self) {
+        self.library.let_go();
+    }
+
+    fn askers(&self, client: ClientId) -> impl Iterator<Item = Asker> {
+        let all = Asker { client, ticket: 0 }..=Asker { client, ticket: Ticket::MAX };
+        self.parked.range(all).map(|(asker, _)| *asker)
+    }
+
+    fn record(&mut self, checkpoint: Checkpoint) -> io::Result<()> {
+        match checkpoint {
+            Checkpoint { pass: Pass::Survey, span: 0 } => {
+                self.needed = Needed::start(self.nodes.geometry.blocks());
+            }
+            Checkpoint { pass: Pass::Survey, .. } => {}
+            Checkpoint { pass: Pass::Fetch | Pass::Copy, .. } => self.needed.finish(),
+            Checkpoint { pass: Pass::Whole, .. } => {
+                let own = &self.library.own;
+                // Only now is what lies past the end, and what was saved, of no more use.
+                if own.disk.size()? != self.nodes.geometry.size() {
+                    own.disk.resize(self.nodes.geometry.size())?;
+                }
+                own.disk.sync()?;
+                self.nodes.sync()?;
+                let _ = own.cache.resize(0);
+                self.needed = Needed::Unknown;
+            }
+        }
+        self.journal.record(checkpoint)
+    }
+
+    /// Takes `job` as far as it can go now, and then parks or answers it.
+    fn proceed(&mut self, now: Instant, mut job: Job) {
+        let advanced = self.walk(now, &mut job).and_then(|arrived| match job.ask {
+            _ if !arrived => Ok(false),
+            Ask::Blocks { .. } | Ask::Mend { .. } => self.find_blocks(now, &mut job),
+            _ => Ok(true),
+        });
+        match advanced {
+            Ok(true) => self.finish(job),
+            Ok(false) => self.park(job),
+            Err(reason) => self.fail(job, reason),
+        }
+    }
+
+    /// Walks toward the job's leaf. False if it has to wait for a node.
+    fn walk(&mut self, now: Instant, job: &mut Job) -> Result<bool, String> {
+        for id in self.nodes.geometry.path(job.span).skip(job.path.len()) {
+            let parent = job.path.last().cloned();
+            let Some(frame) = self.nodes.frame_of(parent.as_deref(), id) else {
+                job.path.push(Arc::new(Node::zero(&self.nodes.geometry, id)));
+                continue;
+            };
+            if let Some(node) = self.nodes.load(&frame) {
+                job.path.push(node);
+                continue;
+            }
+            self.want(now, job, frame, Role::Blocked)?;
+            for frame in self.companions(job, parent.as_deref(), id) {
+                // The job does not depend on them, so their failure is not its own.
+                let _ = self.want(now, job, frame, Role::Expecting);
+            }
+            return Ok(false);
+        }
+        Ok(true)
+    }
+
+    /// The frames that lie right after a missing node, and are worth the same request.
+    fn companions(&mut self, job: &Job, parent: Option<&Node>, id: NodeId) -> Vec<Frame> {
+        let Some(parent) = parent else {
+            return self.nodes.missing_dictionary().into_iter().collect();
+        };
+        if !matches!(job.ask, Ask::Hashes { urgent: false, .. }) {
+            return Vec::new();
+        }
+        (id.slot() + 1..FANOUT as usize)
+            .filter_map(|slot| self.nodes.frame_of(Some(parent), id.parent().child(slot)))
+            .filter(|frame| !self.nodes.is_stored(frame))
+            .collect()
+    }
+
+    fn want(
+        &mut self,
+        now: Instant,
+        job: &mut Job,
+        frame: Frame,
+        role: Role,
+    ) -> Result<(), String> {
+        self.fetcher.want(now, frame, job.urgency(), Waiter { asker: job.asker, role })?;
+        job.frames.push(frame);
+        Ok(())
+    }
+
+    fn release(&mut self, job: &Job) {
+        for frame in &job.frames {
+            self.fetcher.forget(frame, |waiter| waiter.asker == job.asker);
+        }
+    }
+
+    fn park(&mut self, mut job: Job) {
+        if let Some(reason) = self.fetcher.origins.outage().filter(|_| !job.knows_of_outage) {
+            job.knows_of_outage = true;
+            self.answers.push((job.asker, Answer::Waiting(reason.to_owned())));
+        }
+        self.parked.insert(job.asker, job);
+    }
+
+    fn fail(&mut self, job: Job, reason: String) {
+        self.release(&job);
+        self.answers.push((job.asker, Answer::Failed(reason)));
+    }
+
+    fn finish(&mut self, mut job: Job) {
+        self.release(&job);
+        let answer = match job.ask {
+            Ask::Hashes { .. } => {
+                for (id, node) in self.nodes.geometry.path(job.span).zip(&job.path) {
+                    if !node.index.stored().is_empty() {
+                        let restored = self.nodes.restore(id, &node.hashes);
+                        job.unstored = job.unstored.or(restored.err().map(|why| why.to_string()));
+                        job.data.extend(node.hashes.0);
+                    }
+                }
+                Answer::Data(job.data)
+            }
+            Ask::Survey { wrong, stray, .. } => {
+                self.survey(&job, wrong, stray);
+                Answer::Done
+            }
+            Ask::Mend { .. } => {
+                let failure = job.failure.or(job.unstored.take());
+                Answer::Mended { repaired: job.repaired, left: job.left, failure }
+            }
+            _ => Answer::Data(job.data),
+        };
+        self.answers.extend(job.unstored.map(|reason| (job.asker, Answer::Unstored(reason))));
+        self.answers.push((job.asker, answer));
+    }
+}

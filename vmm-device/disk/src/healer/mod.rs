@@ -1,0 +1,298 @@
+//! One run of the healer over a disk: it finds what is wrong, and has the daemon repair it.
+//!
+//! The run makes the passes of [`Pass`] in order, a span at a time, and each pass skips the spans
+//! that are known to be sound. A span that cannot be repaired does not stop the others.
+
+mod ledger;
+mod scan;
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, Block, Digest, FANOUT, Geometry};
+
+use self::ledger::Ledger;
+pub use self::ledger::Progress;
+use crate::{Answer, Ask, Checkpoint, ImageFiles, Leaf, Outgoing, Pass, Scope, Ticket, Tree};
+
+/// Enough to keep a long link full.
+const MAX_OPEN: usize = 16;
+/// While the guest is busy: so many asks at once, and so long between two spans.
+const MAX_OPEN_WHILE_BUSY: usize = 2;
+const PAUSE_WHILE_BUSY: Duration = Duration::from_millis(20);
+const RECORD_EVERY: Duration = Duration::from_millis(200);
+/// A run that someone waits for stops after so many failures in a row.
+const HOPELESS_FAILURES: u32 = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Goal {
+    /// Count the wrong blocks, and change nothing.
+    Check,
+    /// Look at every block, and repair the wrong ones.
+    Heal,
+    /// The same, from where the last healer of this disk stopped.
+    Resume,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct HealerSettings {
+    /// Bytes repaired per second.
+    pub rate: Option<u64>,
+    /// How long to go on without an answer; for ever if `None`.
+    pub patience: Option<Duration>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// There is more to do at once.
+    Again,
+    /// Nothing to do until an answer comes, or until the given time.
+    Wait(Option<Instant>),
+    Finished(Result<(), String>),
+}
+
+pub struct Healer {
+    files: ImageFiles,
+    tree: Tree,
+    goal: Goal,
+    settings: HealerSettings,
+    /// The pass, and the next span in it.
+    at: Checkpoint,
+    ledger: Ledger,
+    open: BTreeMap<Ticket, Ask>,
+    last_ticket: Ticket,
+    /// The first span that this pass could not deal with, and why.
+    failure: Option<(u64, String)>,
+    failures_in_a_row: u32,
+    outcome: Option<Result<(), String>>,
+    waiting_for: Option<String>,
+    last_answer: Instant,
+    last_span: Instant,
+    last_record: Instant,
+    /// The rate limit allows no repair before this.
+    paid_until: Instant,
+    scratch: Box<[Block]>,
+    /// For the daemon; the caller empties it after each call.
+    pub outbox: Vec<Outgoing>,
+}
+
+impl Healer {
+    pub fn new(
+        now: Instant,
+        geometry: Geometry,
+        root_hash: Digest,
+        files: ImageFiles,
+        goal: Goal,
+        settings: HealerSettings,
+    ) -> Self {
+        let mut healer = Self {
+            files,
+            ledger: Ledger::new(&geometry),
+            tree: Tree::new(geometry, root_hash, 1),
+            goal,
+            settings,
+            at: Checkpoint::default(),
+            open: BTreeMap::new(),
+            last_ticket: 0,
+            failure: None,
+            failures_in_a_row: 0,
+            outcome: None,
+            waiting_for: None,
+            last_answer: now,
+            last_span: now,
+            last_record: now,
+            paid_until: now,
+            scratch: vec![[0; BLOCK_SIZE]; FANOUT as usize].into(),
+            outbox: Vec::new(),
+        };
+        match goal {
+            Goal::Resume => healer.ask(now, Ask::Recall),
+            Goal::Heal | Goal::Check => healer.record(now),
+        }
+        healer
+    }
+
+    pub fn progress(&self) -> Progress {
+        self.ledger.progress(self.at.pass, self.waiting_for.clone())
+    }
+
+    /// Does at most one span's work.
+    pub fn step(&mut self, now: Instant, guest_is_busy: bool) -> Step {
+        let give_up_at = self.settings.patience.map(|patience| self.last_answer + patience);
+        if !self.open.is_empty() && give_up_at.is_some_and(|limit| now >= limit) {
+            let reason = self.waiting_for.as_deref().unwrap_or("no answer came");
+            let patience = self.settings.patience.unwrap_or_default();
+            self.outcome = Some(Err(format!("gave up after {patience:?}: {reason}")));
+        }
+        if let Some(outcome) = &self.outcome {
+            return Step::Finished(outcome.clone());
+        }
+        self.at.span = self.ledger.next_suspect(self.at.span);
+        let pass_is_over = self.at.span == self.tree.geometry().spans();
+        let most_open = if guest_is_busy { MAX_OPEN_WHILE_BUSY } else { MAX_OPEN };
+        let blocked = |ask: &Ask| matches!(ask, Ask::Hashes { .. } | Ask::Recall) || pass_is_over;
+        if self.open.len() >= most_open || self.open.values().any(blocked) {
+            return Step::Wait(give_up_at);
+        }
+        if pass_is_over {
+            self.next_pass(now);
+            return Step::Again;
+        }
+        let pause = if guest_is_busy { PAUSE_WHILE_BUSY } else { Duration::ZERO };
+        let start_at = self.paid_until.max(self.last_span + pause);
+        if now < start_at {
+            return Step::Wait(Some(start_at));
+        }
+        self.last_span = now;
+        if now >= self.last_record + RECORD_EVERY {
+            self.record(now);
+        }
+        match self.tree.load(self.at.span, &*self.files.tree) {
+            Some(leaf) => self.visit(now, &leaf),
+            None => self.ask(now, Ask::Hashes { span: self.at.span, urgent: false }),
+        }
+        Step::Again
+    }
+
+    pub fn answer(&mut self, now: Instant, ticket: Ticket, answer: Answer) {
+        if let Answer::Waiting(reason) = answer {
+            self.waiting_for = Some(reason);
+            return;
+        }
+        let Some(ask) = answer.is_final().then(|| self.open.remove(&ticket)).flatten() else {
+            return;
+        };
+        self.last_answer = now;
+        if matches!(ask, Ask::Hashes { .. } | Ask::Mend { .. }) {
+            self.waiting_for = None;
+        }
+        match (ask, answer) {
+            (Ask::Recall, Answer::Checkpoint(checkpoint)) => self.resume(now, checkpoint),
+            (Ask::Record(Checkpoint { pass: Pass::Whole, .. }), Answer::Done) => {
+                self.outcome = Some(Ok(()));
+            }
+            (Ask::Record(_) | Ask::Survey { .. }, Answer::Done) => {}
+            (Ask::Hashes { span, .. }, answer) => {
+                let leaf = match answer {
+                    Answer::Data(path) => self.tree.accept(span, &path).ok_or_else(nonsense),
+                    Answer::Failed(reason) => Err(reason),
+                    _ => Err(nonsense()),
+                };
+                match leaf {
+                    Ok(leaf) => self.visit(now, &leaf),
+                    Err(reason) => {
+                        self.at.span = span + 1;
+                        self.fail(span, reason);
+                    }
+                }
+            }
+            (Ask::Mend { span, .. }, Answer::Mended { repaired, left, failure }) => {
+                self.ledger.set(span, left);
+                let refund = self.price(left.into());
+                self.paid_until = self.paid_until.checked_sub(refund).unwrap_or(now);
+                if repaired > 0 {
+                    self.failures_in_a_row = 0;
+                }
+                if let Some(reason) = failure {
+                    self.fail(span, reason);
+                }
+            }
+            (Ask::Mend { span, .. } | Ask::Survey { span, .. }, Answer::Failed(reason)) => {
+                self.fail(span, reason);
+            }
+            (_, Answer::Failed(reason)) => self.outcome = Some(Err(reason)),
+            _ => self.outcome = Some(Err(nonsense())),
+        }
+    }
+
+    fn resume(&mut self, now: Instant, checkpoint: Checkpoint) {
+        let spans = self.tree.geometry().spans();
+        self.at = Checkpoint { span: checkpoint.span.min(spans), ..checkpoint };
+        match checkpoint.pass {
+            Pass::Survey | Pass::Fetch => self.record(now),
+            Pass::Copy => (0..self.at.span).for_each(|span| self.ledger.set(span, 0)),
+            Pass::Whole => {
+                (0..spans).for_each(|span| self.ledger.set(span, 0));
+                self.outcome = Some(Ok(()));
+            }
+        }
+    }
+
+    /// Checks the span at the cursor, asks for what this pass does about it, and moves on.
+    fn visit(&mut self, now: Instant, leaf: &Leaf) {
+        let (span, geometry) = (self.at.span, self.tree.geometry());
+        let end = scan::untouched_zeros_end(&*self.files.disk, span, leaf);
+        if end > span {
+            (span..end).for_each(|span| self.ledger.set(span, 0));
+            self.at.span = end;
+            return;
+        }
+        let scan::Findings { wrong, stray } =
+            scan::scan(&*self.files.disk, geometry, span, leaf, &mut self.scratch);
+        self.ledger.set(span, wrong.len() as u8);
+        self.at.span += 1;
+        let scope = match self.at.pass {
+            _ if self.goal == Goal::Check => return,
+            Pass::Survey => return self.ask(now, Ask::Survey { span, wrong, stray }),
+            _ if wrong.is_empty() => return,
+            Pass::Fetch => Scope::Remote,
+            Pass::Copy | Pass::Whole => Scope::All,
+        };
+        self.paid_until = self.paid_until.max(now) + self.price(wrong.len() as u64);
+        self.ask(now, Ask::Mend { span, slots: wrong, scope });
+    }
+
+    fn next_pass(&mut self, now: Instant) {
+        let failure = self.failure.take().map(|(_, reason)| reason);
+        let pass = match self.at.pass {
+            Pass::Survey if self.goal != Goal::Check => Pass::Fetch,
+            Pass::Fetch => Pass::Copy,
+            Pass::Copy if failure.is_none() => Pass::Whole,
+            _ => return self.outcome = Some(failure.map_or(Ok(()), Err)),
+        };
+        self.at = Checkpoint { pass, span: 0 };
+        self.record(now);
+    }
+
+    fn record(&mut self, now: Instant) {
+        if self.goal == Goal::Check {
+            return;
+        }
+        let unfinished = self.open.values().filter_map(|ask| match ask {
+            Ask::Mend { span, .. } | Ask::Survey { span, .. } => Some(*span),
+            _ => None,
+        });
+        let failed = self.failure.as_ref().map(|(span, _)| *span);
+        let span = unfinished.chain(failed).fold(self.at.span, u64::min);
+        self.last_record = now;
+        self.ask(now, Ask::Record(Checkpoint { span, ..self.at }));
+    }
+
+    fn fail(&mut self, span: u64, reason: String) {
+        self.failures_in_a_row += 1;
+        if self.settings.patience.is_some() && self.failures_in_a_row >= HOPELESS_FAILURES {
+            self.outcome = Some(Err(reason));
+        } else if self.failure.as_ref().is_none_or(|(first, _)| span < *first) {
+            self.failure = Some((span, reason));
+        }
+    }
+
+    /// How long the rate limit makes this many blocks take.
+    fn price(&self, blocks: u64) -> Duration {
+        let nanos = |rate: u64| blocks * BLOCK_BYTES * 1_000_000_000 / rate.max(1);
+        Duration::from_nanos(self.settings.rate.map_or(0, nanos))
+    }
+
+    fn ask(&mut self, now: Instant, ask: Ask) {
+        if self.open.is_empty() {
+            self.last_answer = now;
+        }
+        self.last_ticket += 1;
+        self.open.insert(self.last_ticket, ask);
+        self.outbox.push(Outgoing::Ask(self.last_ticket, ask));
+    }
+}
+
+fn nonsense() -> String {
+    "the daemon's answer makes no sense".to_owned()
+}

@@ -1,0 +1,192 @@
+//! Which blocks an overlay holds: a bitmap in checksummed sectors, under a directory that says
+//! which of those sectors exist. So a sector of zeros is damage, not "nothing written here".
+//!
+//! It relies on a disk writing one 512-byte sector whole or not at all.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+
+use rekindle_format::{BLOCK_BYTES, Digest, FANOUT, Slots};
+
+use super::{MAX_DRIVE_SIZE, OverlayError};
+use crate::Storage;
+
+pub(super) const SECTOR: usize = 512;
+const CHECKSUM: usize = 16;
+const PAYLOAD: usize = SECTOR - CHECKSUM;
+pub(super) type Payload = [u8; PAYLOAD];
+
+const BITS_PER_SECTOR: u64 = PAYLOAD as u64 * 8;
+/// A group is a block that holds a map sector, then the data blocks which that sector describes.
+pub(super) const BLOCKS_PER_GROUP: u64 = BITS_PER_SECTOR;
+const SPANS_PER_GROUP: u64 = BLOCKS_PER_GROUP / FANOUT;
+const DIRECTORY_AT: u64 = BLOCK_BYTES;
+const DIRECTORY_SECTORS: usize =
+    (MAX_DRIVE_SIZE / BLOCK_BYTES).div_ceil(BLOCKS_PER_GROUP * BITS_PER_SECTOR) as usize;
+const GROUPS_AT: u64 = 64 << 10;
+/// The most sectors kept in memory, of the clean and of the changed ones each.
+const CACHED_SECTORS: usize = 1024;
+
+fn group_offset(group: u64) -> u64 {
+    GROUPS_AT + group * (1 + BLOCKS_PER_GROUP) * BLOCK_BYTES
+}
+
+/// Where the file keeps byte `offset` of the drive.
+pub(super) fn data_offset(offset: u64) -> u64 {
+    let group_bytes = BLOCKS_PER_GROUP * BLOCK_BYTES;
+    group_offset(offset / group_bytes) + BLOCK_BYTES + offset % group_bytes
+}
+
+pub(super) fn file_size(drive_size: u64) -> u64 {
+    data_offset(drive_size.next_multiple_of(BLOCK_BYTES) - 1) + 1
+}
+
+/// The sector that holds `payload` at `offset` of overlay `id`.
+pub(super) fn seal(payload: &Payload, id: &[u8; 16], offset: u64) -> [u8; SECTOR] {
+    let checksum = Digest::of_parts(&[id, &offset.to_le_bytes(), payload]);
+    let mut sector = [0; SECTOR];
+    sector[..PAYLOAD].copy_from_slice(payload);
+    sector[PAYLOAD..].copy_from_slice(&checksum.0[..CHECKSUM]);
+    sector
+}
+
+pub(super) fn unseal(sector: &[u8; SECTOR], id: &[u8; 16], offset: u64) -> Option<Payload> {
+    sector.first_chunk().filter(|payload| seal(payload, id, offset) == *sector).copied()
+}
+
+fn directory_offset(sector: usize) -> u64 {
+    DIRECTORY_AT + (sector * SECTOR) as u64
+}
+
+/// A group's sector of the directory, its byte in that, and its bit in that.
+fn directory_bit(group: u64) -> (usize, usize, u8) {
+    let bit = group % BITS_PER_SECTOR;
+    ((group / BITS_PER_SECTOR) as usize, (bit / 8) as usize, 1 << (bit % 8))
+}
+
+pub(super) struct Map {
+    id: [u8; 16],
+    /// As it is on the disk, durably.
+    directory: Vec<Payload>,
+    clean: BTreeMap<u64, Payload>,
+    changed: BTreeMap<u64, Payload>,
+    /// Groups whose sector may be in the directory on the disk, though a flush failed.
+    maybe_listed: BTreeSet<u64>,
+}
+
+impl Map {
+    pub(super) fn create(file: &dyn Storage, id: [u8; 16]) -> io::Result<Self> {
+        let empty = |sector| seal(&[0; PAYLOAD], &id, directory_offset(sector));
+        let sectors: Vec<_> = (0..DIRECTORY_SECTORS).map(empty).collect();
+        file.write(sectors.as_flattened(), DIRECTORY_AT)?;
+        Ok(Self::new(id, vec![[0; PAYLOAD]; DIRECTORY_SECTORS]))
+    }
+
+    pub(super) fn open(file: &dyn Storage, id: [u8; 16]) -> Result<Self, OverlayError> {
+        let mut sectors = vec![[0; SECTOR]; DIRECTORY_SECTORS];
+        file.read(sectors.as_flattened_mut(), DIRECTORY_AT)?;
+        let directory = (sectors.iter().enumerate())
+            .map(|(at, sector)| unseal(sector, &id, directory_offset(at)))
+            .collect::<Option<_>>()
+            .ok_or(OverlayError::Damaged("the directory of its map has a wrong checksum"))?;
+        Ok(Self::new(id, directory))
+    }
+
+    fn new(id: [u8; 16], directory: Vec<Payload>) -> Self {
+        let (clean, changed) = Default::default();
+        Self { id, directory, clean, changed, maybe_listed: BTreeSet::new() }
+    }
+
+    pub(super) fn get(&mut self, file: &dyn Storage, span: u64) -> io::Result<Slots> {
+        let payload = self.sector(file, span / SPANS_PER_GROUP)?;
+        Ok(Slots(u128::from_le_bytes(payload.as_chunks().0[(span % SPANS_PER_GROUP) as usize])))
+    }
+
+    pub(super) fn set(&mut self, file: &dyn Storage, span: u64, slots: Slots) -> io::Result<()> {
+        let held = self.get(file, span)?;
+        if held | slots != held {
+            let group = span / SPANS_PER_GROUP;
+            let mut payload = *self.sector(file, group)?;
+            payload.as_chunks_mut().0[(span % SPANS_PER_GROUP) as usize] =
+                (held | slots).0.to_le_bytes();
+            self.clean.remove(&group);
+            self.changed.insert(group, payload);
+        }
+        Ok(())
+    }
+
+    pub(super) fn is_dirty(&self) -> bool {
+        !self.changed.is_empty()
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.changed.len() >= CACHED_SECTORS
+    }
+
+    pub(super) fn write_new_sectors(&self, file: &dyn Storage) -> io::Result<()> {
+        self.write_sectors(file, |group| self.is_new(group))
+    }
+
+    pub(super) fn write_pointers(&mut self, file: &dyn Storage) -> io::Result<()> {
+        self.write_sectors(file, |group| !self.is_new(group))?;
+        let mut directory = BTreeMap::new();
+        for &group in self.changed.keys() {
+            let (sector, byte, bit) = directory_bit(group);
+            if self.directory[sector][byte] & bit == 0 {
+                directory.entry(sector).or_insert(self.directory[sector])[byte] |= bit;
+                self.maybe_listed.insert(group);
+            }
+        }
+        directory.iter().try_for_each(|(&sector, payload)| {
+            let offset = directory_offset(sector);
+            file.write(&seal(payload, &self.id, offset), offset)
+        })
+    }
+
+    pub(super) fn mark_clean(&mut self) {
+        self.maybe_listed.clear();
+        while let Some((group, payload)) = self.changed.pop_first() {
+            let (sector, byte, bit) = directory_bit(group);
+            self.directory[sector][byte] |= bit;
+            self.keep_clean(group, payload);
+        }
+    }
+
+    fn is_listed(&self, group: u64) -> bool {
+        let (sector, byte, bit) = directory_bit(group);
+        self.directory[sector][byte] & bit != 0
+    }
+
+    fn is_new(&self, group: u64) -> bool {
+        !self.is_listed(group) && !self.maybe_listed.contains(&group)
+    }
+
+    fn write_sectors(&self, file: &dyn Storage, chosen: impl Fn(u64) -> bool) -> io::Result<()> {
+        self.changed.iter().filter(|(group, _)| chosen(**group)).try_for_each(
+            |(&group, payload)| {
+                let offset = group_offset(group);
+                file.write(&seal(payload, &self.id, offset), offset)
+            },
+        )
+    }
+
+    fn sector(&mut self, file: &dyn Storage, group: u64) -> io::Result<&Payload> {
+        let cached = self.changed.contains_key(&group) || self.clean.contains_key(&group);
+        if !cached && self.is_listed(group) {
+            let (mut sector, offset) = ([0; SECTOR], group_offset(group));
+            file.read(&mut sector, offset)?;
+            let payload = unseal(&sector, &self.id, offset).ok_or_else(|| {
+                io::Error::other(format!("the overlay's map is damaged at byte {offset}"))
+            })?;
+            self.keep_clean(group, payload);
+        }
+        Ok(self.changed.get(&group).or_else(|| self.clean.get(&group)).unwrap_or(&[0; PAYLOAD]))
+    }
+
+    fn keep_clean(&mut self, group: u64, payload: Payload) {
+        if self.clean.len() >= CACHED_SECTORS {
+            self.clean.pop_first();
+        }
+        self.clean.insert(group, payload);
+    }
+}

@@ -1,0 +1,56 @@
+//! Files as the engines see them, so that a simulation can stand in for them.
+
+use std::io;
+use std::sync::Arc;
+
+use rekindle_format::{BLOCK_BYTES, Block, Geometry};
+
+pub type SharedStorage = Arc<dyn Storage>;
+
+pub trait Storage: Send + Sync {
+    /// Fills `buffer`, or as much as lies before the end. Returns how much that was.
+    fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize>;
+
+    /// Like [`Storage::read`], but fails with `WouldBlock` rather than wait for a device, and with
+    /// `Unsupported` where there is no telling.
+    fn read_ready(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize>;
+
+    fn write(&self, data: &[u8], offset: u64) -> io::Result<()>;
+
+    /// Makes a range that lies before the end read as zeros, as a hole where it can.
+    fn zero(&self, offset: u64, len: u64) -> io::Result<()>;
+
+    /// Makes everything written so far survive a power loss.
+    fn sync(&self) -> io::Result<()>;
+
+    /// The first offset from `offset` on that may not be zero; `u64::MAX` if there is none.
+    fn next_data(&self, offset: u64) -> u64;
+
+    fn size(&self) -> io::Result<u64>;
+
+    /// Cuts or extends a file. A device keeps its size.
+    fn resize(&self, size: u64) -> io::Result<()>;
+}
+
+/// What a client reads an image from. Either file may hold anything at any time.
+#[derive(Clone)]
+pub struct ImageFiles {
+    pub disk: SharedStorage,
+    /// Hash blocks, each at its [`Geometry::position`].
+    pub tree: SharedStorage,
+}
+
+/// Fills `blocks` through `read`, from block `first` of a disk file on. What lies past the end of
+/// the image or of the file is zeros.
+pub fn read_blocks(
+    geometry: &Geometry,
+    first: u64,
+    blocks: &mut [Block],
+    read: impl FnOnce(&mut [u8], u64) -> io::Result<usize>,
+) -> io::Result<()> {
+    let (bytes, offset) = (blocks.as_flattened_mut(), first * BLOCK_BYTES);
+    let wanted = geometry.size().saturating_sub(offset).min(bytes.len() as u64) as usize;
+    let got = read(&mut bytes[..wanted], offset)?;
+    bytes[got..].fill(0);
+    Ok(())
+}
