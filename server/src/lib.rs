@@ -1,0 +1,206 @@
+//! The origin server: a repository's files over HTTP or HTTPS. It holds no signing key, and
+//! writes nothing.
+//!
+//! Clients are not trusted. The number of connections, the memory of each, and the time for which
+//! one may make no progress are all bounded, and nothing outside the folder is served.
+
+mod body;
+mod files;
+mod range;
+mod reply;
+mod tls;
+mod watchdog;
+
+use std::convert::Infallible;
+use std::io::{self, ErrorKind};
+use std::net::{SocketAddr, TcpListener};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio::sync::Semaphore;
+use tokio_rustls::TlsAcceptor;
+
+use crate::files::Files;
+use crate::watchdog::Watchdog;
+
+/// Bounds a request's head, and what is queued for a client beyond one piece of a file.
+const BUFFER_SIZE: usize = 32 << 10;
+const READER_THREADS: usize = 64;
+const BACKLOG: i32 = 1024;
+/// Descriptors that are not a connection's socket or its file.
+const SPARE_DESCRIPTORS: u64 = 64;
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub repo: PathBuf,
+    pub listen: SocketAddr,
+    pub tls: Option<TlsFiles>,
+}
+
+/// PEM files: the server's certificate followed by its chain, and its secret key.
+#[derive(Clone, Debug)]
+pub struct TlsFiles {
+    pub cert: PathBuf,
+    pub key: PathBuf,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// Further clients wait to be accepted.
+    pub connections: usize,
+    /// For a TLS handshake, and for the head of each request, counted from the reply before. So it
+    /// also ends idle connections.
+    pub request_time: Duration,
+    /// How long a client may take no byte of a reply.
+    pub write_time: Duration,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        let time = Duration::from_secs(30);
+        Self { connections: 2048, request_time: time, write_time: time }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ServerError {
+    #[error("cannot serve {path:?}: {cause}; name the folder that `rekindle publish` wrote to")]
+    Repo { path: PathBuf, cause: io::Error },
+    #[error("cannot listen on {0}: it is in use; stop what listens there, or choose another port")]
+    InUse(SocketAddr),
+    #[error("cannot listen on {address}: {cause}; choose another address")]
+    Listen { address: SocketAddr, cause: io::Error },
+    #[error("cannot use the TLS {what} {path:?}: {why}")]
+    Tls { what: &'static str, path: PathBuf, why: String },
+    #[error("cannot start the server: {0}")]
+    Start(io::Error),
+}
+
+pub struct Server {
+    listener: TcpListener,
+    address: SocketAddr,
+    files: Arc<Files>,
+    tls: Option<TlsAcceptor>,
+    limits: Limits,
+}
+
+impl Server {
+    /// Once this returns, clients can connect; they are answered when [`Server::run`] is called.
+    pub fn bind(config: Config) -> Result<Self, ServerError> {
+        let Config { repo, listen, tls } = config;
+        let files = Files::new(&repo).map_err(|cause| ServerError::Repo { path: repo, cause })?;
+        let tls = tls.as_ref().map(tls::acceptor).transpose()?;
+        let bind = || {
+            let listener = TcpListener::bind(listen)?;
+            // A fleet connects all at once, and the default queue is short.
+            rustix::net::listen(&listener, BACKLOG)?;
+            listener.set_nonblocking(true)?;
+            Ok((listener.local_addr()?, listener))
+        };
+        let (address, listener) = bind().map_err(|cause: io::Error| match cause.kind() {
+            ErrorKind::AddrInUse => ServerError::InUse(listen),
+            _ => ServerError::Listen { address: listen, cause },
+        })?;
+        Ok(Self { listener, address, files: Arc::new(files), tls, limits: Limits::default() })
+    }
+
+    pub fn with_limits(self, limits: Limits) -> Self {
+        Self { limits, ..self }
+    }
+
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Where clients reach it, such as `https://127.0.0.1:8443`.
+    pub fn url(&self) -> String {
+        format!("{}://{}", if self.tls.is_some() { "https" } else { "http" }, self.address)
+    }
+
+    /// Serves until the process ends. Returns only if it cannot start.
+    pub fn run(self) -> Result<(), ServerError> {
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .max_blocking_threads(READER_THREADS)
+            .enable_all()
+            .build();
+        runtime.and_then(|runtime| runtime.block_on(self.accept())).map_err(ServerError::Start)
+    }
+
+    async fn accept(self) -> io::Result<()> {
+        let Self { listener, files, tls, limits, .. } = self;
+        let listener = tokio::net::TcpListener::from_std(listener)?;
+        let places = Arc::new(Semaphore::new(affordable(limits.connections)));
+        while let Ok(place) = places.clone().acquire_owned().await {
+            let socket = match listener.accept().await {
+                Ok((socket, _)) => socket,
+                Err(error) if error.kind() == ErrorKind::ConnectionAborted => continue,
+                Err(error) => {
+                    tracing::warn!("cannot accept a connection: {error}");
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                    continue;
+                }
+            };
+            let (files, tls) = (files.clone(), tls.clone());
+            tokio::spawn(async move {
+                if let Err(error) = greet(socket, tls, files, limits).await {
+                    tracing::debug!("a connection ended: {error}");
+                }
+                drop(place);
+            });
+        }
+        Ok(())
+    }
+}
+
+/// How many of `connections` this process has descriptors for, once it has asked for more.
+fn affordable(connections: usize) -> usize {
+    let limit = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    connections.min((descriptors.saturating_sub(SPARE_DESCRIPTORS) / 2) as usize).max(1)
+}
+
+async fn greet(
+    socket: TcpStream,
+    tls: Option<TlsAcceptor>,
+    files: Arc<Files>,
+    limits: Limits,
+) -> io::Result<()> {
+    socket.set_nodelay(true)?;
+    let socket = Watchdog::new(socket, limits.write_time);
+    match tls {
+        Some(tls) => {
+            let stream = tokio::time::timeout(limits.request_time, tls.accept(socket)).await??;
+            converse(stream, files, limits).await
+        }
+        None => converse(socket, files, limits).await,
+    }
+}
+
+async fn converse(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    files: Arc<Files>,
+    limits: Limits,
+) -> io::Result<()> {
+    let service = service_fn(|request| {
+        let files = files.clone();
+        async { Ok::<_, Infallible>(reply::answer(files, request).await) }
+    });
+    http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(limits.request_time)
+        .max_buf_size(BUFFER_SIZE)
+        .half_close(true)
+        // A cache dates a reply itself, and scattered damage pays for each header once a block.
+        .auto_date_header(false)
+        .serve_connection(TokioIo::new(stream), service)
+        .await
+        .map_err(io::Error::other)
+}
