@@ -8,6 +8,7 @@ use linux_loader::loader::{BzImage, Elf, KernelLoader};
 use rekindle_devices::virtio::GuestRam;
 use vm_memory::GuestAddress;
 
+use super::reader::WholeReads;
 use crate::error::{Context, Error, ensure};
 use crate::layout::HIGH_RAM;
 
@@ -47,10 +48,15 @@ pub fn load(memory: &GuestRam, file: &File, ram_end: u64) -> Result<Kernel, Erro
 /// The loader cannot tell these apart.
 const UNFIT: &str = "it is damaged, or too large for `mem_size_mib`";
 
-fn load_elf(memory: &GuestRam, mut file: &File) -> Result<Kernel, Error> {
+fn load_elf(memory: &GuestRam, file: &File) -> Result<Kernel, Error> {
     // An offset, even of zero, keeps the loader from parsing the notes, which only PVH needs.
-    let loaded = Elf::load(memory, Some(GuestAddress(0)), &mut file, Some(GuestAddress(HIGH_RAM)))
-        .context(UNFIT)?;
+    let loaded = Elf::load(
+        memory,
+        Some(GuestAddress(0)),
+        &mut WholeReads(file),
+        Some(GuestAddress(HIGH_RAM)),
+    )
+    .context(UNFIT)?;
     // An ELF kernel has no header of its own; these are the values in a 64-bit bzImage's.
     let header = setup_header {
         boot_flag: 0xaa55,
@@ -63,9 +69,9 @@ fn load_elf(memory: &GuestRam, mut file: &File) -> Result<Kernel, Error> {
     Ok(Kernel { entry: loaded.kernel_load.0, end: loaded.kernel_end, header })
 }
 
-fn load_bzimage(memory: &GuestRam, mut file: &File) -> Result<Kernel, Error> {
-    let loaded =
-        BzImage::load(memory, Some(GuestAddress(HIGH_RAM)), &mut file, None).context(UNFIT)?;
+fn load_bzimage(memory: &GuestRam, file: &File) -> Result<Kernel, Error> {
+    let loaded = BzImage::load(memory, Some(GuestAddress(HIGH_RAM)), &mut WholeReads(file), None)
+        .context(UNFIT)?;
     let header = loaded.setup_header.unwrap_or_default();
     ensure!(
         header.version >= PROTOCOL_2_12 && header.xloadflags & XLF_KERNEL_64 != 0,

@@ -4,6 +4,7 @@ mod acpi;
 pub mod command_line;
 mod kernel;
 pub mod long_mode;
+mod reader;
 #[cfg(test)]
 mod tests;
 
@@ -17,6 +18,7 @@ use crate::config::{BootFile, BootSource, MachineConfig};
 use crate::error::{Context, Error, ensure};
 use crate::layout::{self, Slot};
 use kernel::Kernel;
+use reader::WholeReads;
 
 const PAGE: u64 = 4096;
 const E820_RAM: u32 = 1;
@@ -89,7 +91,7 @@ fn load_initrd(
     let address = limit.saturating_sub(size) / PAGE * PAGE;
     ensure!(address >= kernel.end, "it does not fit beside the kernel; raise `mem_size_mib`");
     memory
-        .read_exact_volatile_from(GuestAddress(address), &mut file, size as usize)
+        .read_exact_volatile_from(GuestAddress(address), &mut WholeReads(file), size as usize)
         .context("cannot read it")?;
     Ok((address as u32, size as u32))
 }
