@@ -1,0 +1,43 @@
+//! Why a key, a publish or a promotion failed. Each message is one line, and holds its whole cause.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use rekindle_format::{FormatError, ImageName};
+use rekindle_repo::RepositoryError;
+
+#[derive(Debug, thiserror::Error)]
+pub enum BuildError {
+    #[error("{0:?} exists, and a key is never overwritten; choose another path")]
+    KeyExists(PathBuf),
+    #[error(
+        "cannot write the key {path:?}: {cause}; choose a path in a folder that you can write to"
+    )]
+    KeyWrite { path: PathBuf, cause: io::Error },
+    #[error("cannot use the key {path:?}: {why}")]
+    KeyRead { path: PathBuf, why: String },
+    #[error("cannot publish {path:?}: {why}")]
+    Source { path: PathBuf, why: String },
+    /// The release does not fit those that the repository holds.
+    #[error("cannot publish {name}:{version}: {why}")]
+    Release { name: ImageName, version: u64, why: String },
+    #[error("cannot promote {name}:{version}: {why}")]
+    Promote { name: ImageName, version: u64, why: String },
+    #[error("cannot pack the image: {0}")]
+    Pack(io::Error),
+    #[error("cannot sign: {0}")]
+    Sign(#[from] FormatError),
+    #[error(transparent)]
+    Repository(#[from] RepositoryError),
+}
+
+impl BuildError {
+    pub(crate) fn bad_source(path: &Path, why: impl ToString) -> Self {
+        Self::Source { path: path.to_owned(), why: why.to_string() }
+    }
+
+    /// A `FrameSink` can only return an `io::Error`, so ours wraps its own errors in one.
+    pub(crate) fn from_packer(error: io::Error) -> Self {
+        error.downcast::<RepositoryError>().map_or_else(Self::Pack, Self::Repository)
+    }
+}

@@ -1,0 +1,22 @@
+//! The publisher's side: a raw disk or a folder in, a signed release out. Every call blocks.
+
+mod channel;
+mod dictionary;
+mod error;
+mod keys;
+mod packs;
+mod publish;
+mod source;
+mod stream;
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+pub use channel::{PromoteOptions, PromoteReport, promote};
+pub use error::BuildError;
+pub use keys::{KeygenReport, keygen, read_secret_key};
+pub use publish::{Progress, PublishOptions, PublishReport, publish};
+
+fn has_expired(expires: Option<u64>) -> bool {
+    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+    expires.is_some_and(|expires| expires <= now)
+}

@@ -1,0 +1,209 @@
+//! Decides which release a source becomes, and adds it to a repository.
+//!
+//! Versions and `min_version` only rise. Nothing is visible before every check has passed.
+//! Repeating a publish finishes what a crash left undone, and otherwise changes nothing.
+
+use std::path::PathBuf;
+
+use rekindle_format::{
+    Channel, ChannelName, DISK_STREAM, Digest, ImageName, MAX_VERSION, Manifest, Packs, SecretKey,
+    Signed, Stream,
+};
+use rekindle_repo::{Repository, RepositoryError, StagedPack};
+use serde::Serialize;
+
+use crate::channel::{point, signed_by};
+use crate::packs::PackSink;
+use crate::source::Source;
+use crate::{BuildError, has_expired, stream};
+
+#[derive(Clone, Debug)]
+pub struct PublishOptions {
+    /// A raw disk image, a block device, or a folder that becomes ext4.
+    pub source: PathBuf,
+    pub repo: PathBuf,
+    pub name: ImageName,
+    /// By default, the next.
+    pub version: Option<u64>,
+    /// By default, that of the release before.
+    pub min_version: Option<u64>,
+    /// Seconds since 1970, UTC.
+    pub expires: Option<u64>,
+    pub channel: ChannelName,
+    /// Publish the unallocated blocks of an ext4 image as zeros.
+    pub zero_free: bool,
+    /// The bytes of the disk that a folder becomes. By default, enough with room to spare.
+    pub size: Option<u64>,
+}
+
+impl PublishOptions {
+    pub fn new(source: impl Into<PathBuf>, repo: impl Into<PathBuf>, name: ImageName) -> Self {
+        Self {
+            source: source.into(),
+            repo: repo.into(),
+            name,
+            version: None,
+            min_version: None,
+            expires: None,
+            channel: ChannelName::default(),
+            zero_free: false,
+            size: None,
+        }
+    }
+}
+
+/// What a publish is doing, in the order of its steps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    /// Another publisher is at work on this image.
+    Waiting,
+    MakingFileSystem,
+    /// In bytes of the source, not counting its holes.
+    Packing {
+        done: u64,
+        total: u64,
+    },
+    Storing,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct PublishReport {
+    pub name: ImageName,
+    pub version: u64,
+    pub min_version: u64,
+    pub expires: Option<u64>,
+    pub channel: ChannelName,
+    /// The id of the signed manifest.
+    pub release: Digest,
+    pub root_hash: Digest,
+    /// Of the disk, in bytes.
+    pub size: u64,
+    /// Of all its packs.
+    pub packed_bytes: u64,
+    /// False if the repository held this release, and the channel was left as it was.
+    pub changed: bool,
+    /// Lines for the user.
+    pub warnings: Vec<String>,
+}
+
+type Release = (Signed<Manifest>, Manifest);
+
+/// `progress` is called on this thread, about once for each MiB.
+pub fn publish(
+    options: &PublishOptions,
+    key: &SecretKey,
+    mut progress: impl FnMut(Progress),
+) -> Result<PublishReport, BuildError> {
+    let name = &options.name;
+    let repository = Repository::new(&options.repo)?;
+    let source = Source::open(options, key)?;
+    let writer = repository.lock(name, || progress(Progress::Waiting))?;
+
+    // The release that this one may turn out to repeat: the one that it names, or the newest.
+    let versions = repository.versions(name)?;
+    let taken = options.version.filter(|version| versions.contains(version));
+    let before = match taken.or(versions.last().copied()) {
+        Some(version) => writer.release(version)?,
+        None => None,
+    };
+    let mut manifest = plan(options, before.as_ref().map(|(_, manifest)| manifest))?;
+    let channel = writer.channel(&options.channel)?;
+
+    let disk = source.into_disk(writer.scratch(), &mut progress)?;
+    let mut sink = PackSink::new(&writer, disk.data_bytes());
+    let stream = stream::pack(&disk, &mut sink, &mut progress)?;
+    let staged = sink.finish()?;
+    disk.check_unchanged()?;
+    let (root_hash, size) = (stream.root_hash, stream.size);
+
+    let mut warnings = Vec::new();
+    if before.as_ref().is_some_and(|(signed, _)| !signed_by(signed, key)) {
+        warnings.push(format!("another key signed {name} before; hosts must trust the new one"));
+    }
+    let repeated = before.filter(|before| repeats(options, key, &stream, before));
+    if let (None, Some(version)) = (&repeated, taken) {
+        return Err(RepositoryError::VersionTaken { name: name.clone(), version }.into());
+    }
+    let is_new = repeated.is_none();
+    let (signed, manifest) = match repeated {
+        Some(release) => release,
+        None => {
+            manifest.streams.insert(DISK_STREAM.to_owned(), stream);
+            manifest.packs = Packs(staged.iter().map(StagedPack::pack).collect());
+            (Signed::sign(&manifest, key)?, manifest)
+        }
+    };
+
+    progress(Progress::Storing);
+    // A repeat may have packed the same blocks otherwise. Where it did not, it mends lost packs.
+    for pack in staged.into_iter().filter(|staged| manifest.packs.0.contains(&staged.pack())) {
+        writer.add_pack(pack)?;
+    }
+    if is_new {
+        writer.add_release(manifest.version, &signed)?;
+    }
+    let moved = match &channel {
+        Some((_, Channel { version, channel, .. })) if *version > manifest.version && !is_new => {
+            warnings.push(format!("{name}:{channel} stays at {version}; promote moves it back"));
+            false
+        }
+        _ => point(&writer, &options.channel, channel.as_ref(), &manifest, signed.id(), key)?.1,
+    };
+    if has_expired(manifest.expires) {
+        warnings.push(format!("{name}:{} has expired already", manifest.version));
+    }
+    Ok(PublishReport {
+        packed_bytes: manifest.packs.total_size(),
+        name: manifest.name,
+        version: manifest.version,
+        min_version: manifest.min_version,
+        expires: manifest.expires,
+        channel: options.channel.clone(),
+        release: signed.id(),
+        root_hash,
+        size,
+        changed: is_new || moved,
+        warnings,
+    })
+}
+
+/// The manifest of a new release, still without contents.
+fn plan(options: &PublishOptions, before: Option<&Manifest>) -> Result<Manifest, BuildError> {
+    let (last, floor) = before.map_or((0, 0), |before| (before.version, before.min_version));
+    let version = options.version.unwrap_or(last + 1);
+    let min_version = options.min_version.unwrap_or(floor);
+    let name = options.name.clone();
+    let why = if version > MAX_VERSION {
+        "a version must be below 2^53".to_owned()
+    } else if version < last {
+        format!("versions only rise, and the newest is {last}; choose a higher one")
+    } else if min_version < floor {
+        format!("min_version cannot be lowered from {floor}; leave it out to carry it over")
+    } else if min_version > version {
+        format!("its min_version, {min_version}, is above its version; lower it")
+    } else {
+        let (expires, streams, packs) = (options.expires, Default::default(), Packs::default());
+        return Ok(Manifest { name, version, min_version, expires, streams, packs });
+    };
+    Err(BuildError::Release { name, version, why })
+}
+
+fn repeats(
+    options: &PublishOptions,
+    key: &SecretKey,
+    stream: &Stream,
+    (signed, before): &Release,
+) -> bool {
+    // An expiry is usually counted from now, so a retry of one version never has the same one.
+    // Without a version, a later expiry is a renewal.
+    let same_expiry = match options.version {
+        Some(_) => options.expires.is_some() == before.expires.is_some(),
+        None => options.expires == before.expires,
+    };
+    let same_disk = |old: &Stream| (old.size, old.root_hash) == (stream.size, stream.root_hash);
+    same_expiry
+        && options.version.is_none_or(|version| version == before.version)
+        && options.min_version.is_none_or(|floor| floor == before.min_version)
+        && before.streams.get(DISK_STREAM).is_some_and(same_disk)
+        && signed_by(signed, key)
+}

@@ -1,0 +1,122 @@
+//! Reads, hashes and compresses a disk on all cores, and packs it in order.
+//!
+//! Batches go to the workers in turn, and are taken back in the same turn. So the output does not
+//! depend on the number of cores, and only a few batches for each are ever in memory.
+
+use std::collections::VecDeque;
+use std::num::NonZero;
+use std::ops::Range;
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::{io, thread};
+
+use rekindle_format::{
+    BLOCK_BYTES, BLOCK_SIZE, Block, Compressor, Digest, FrameSink, Packer, Stream,
+};
+
+use crate::source::Disk;
+use crate::{BuildError, Progress, dictionary};
+
+/// The lowest zstd level that gains from a dictionary: below it, zstd codes every block's literals
+/// with the dictionary's table, fit or not. Level 9 takes twice the time, and saves 2%.
+pub(crate) const LEVEL: i32 = 6;
+const BATCH_BLOCKS: usize = 256;
+const BATCHES_PER_WORKER: usize = 8;
+
+/// For each block, its digest, and its frame unless the packer has that by the time it gets there.
+type Batch = Vec<(Digest, Option<Vec<u8>>)>;
+
+struct Worker {
+    jobs: SyncSender<Range<u64>>,
+    results: Receiver<Result<Batch, BuildError>>,
+}
+
+pub(crate) fn pack(
+    disk: &Disk,
+    sink: &mut (impl FrameSink + Send),
+    progress: &mut impl FnMut(Progress),
+) -> Result<Stream, BuildError> {
+    let (mut done, total) = (0, disk.data_bytes());
+    progress(Progress::Packing { done, total });
+    let dictionary = dictionary::train(disk)?;
+    let packer = Mutex::new(Packer::new(disk.geometry().clone(), sink));
+
+    thread::scope(|scope| {
+        let start = |_| {
+            let (jobs, inbox) = sync_channel(BATCHES_PER_WORKER);
+            let (outbox, results) = sync_channel(BATCHES_PER_WORKER);
+            let mut compressor = Compressor::new(LEVEL, dictionary.as_ref())?;
+            let packer = &packer;
+            thread::Builder::new().name("pack".to_owned()).spawn_scoped(scope, move || {
+                let mut buffer = vec![[0; BLOCK_SIZE]; BATCH_BLOCKS];
+                inbox.iter().all(|blocks| {
+                    outbox.send(prepare(disk, blocks, &mut buffer, &mut compressor, packer)).is_ok()
+                })
+            })?;
+            Ok(Worker { jobs, results })
+        };
+        let cores = thread::available_parallelism().map_or(1, NonZero::get);
+        let workers: io::Result<Vec<_>> = (0..cores).map(start).collect();
+        let workers = workers.map_err(BuildError::Pack)?;
+
+        let mut jobs = disk.data_blocks().flat_map(batches).zip(workers.iter().cycle());
+        let mut pending = VecDeque::new();
+        loop {
+            for (blocks, worker) in jobs.by_ref().take(cores * BATCHES_PER_WORKER - pending.len()) {
+                worker.jobs.send(blocks.clone()).map_err(lost_worker)?;
+                pending.push_back((blocks, worker));
+            }
+            let Some((blocks, worker)) = pending.pop_front() else { return Ok(()) };
+            let batch = worker.results.recv().map_err(lost_worker)??;
+            done = total.min(done + batch.len() as u64 * BLOCK_BYTES);
+            add(&mut lock(&packer), blocks, batch).map_err(BuildError::from_packer)?;
+            progress(Progress::Packing { done, total });
+        }
+    })
+    .and_then(|()| {
+        let packer = packer.into_inner().unwrap_or_else(PoisonError::into_inner);
+        packer.finish(dictionary.as_ref()).map_err(BuildError::from_packer)
+    })
+}
+
+fn batches(run: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    let end = run.end;
+    run.step_by(BATCH_BLOCKS).map(move |start| start..end.min(start + BATCH_BLOCKS as u64))
+}
+
+fn prepare(
+    disk: &Disk,
+    blocks: Range<u64>,
+    buffer: &mut [Block],
+    compressor: &mut Compressor,
+    packer: &Mutex<Packer<impl FrameSink>>,
+) -> Result<Batch, BuildError> {
+    let buffer = &mut buffer[..(blocks.end - blocks.start) as usize];
+    disk.read(blocks.start, buffer)?;
+    let digests: Vec<Digest> = buffer.iter().map(Digest::of_block).collect();
+    // What the packer holds now, it still holds when this batch reaches it.
+    let held: Vec<bool> = {
+        let packer = lock(packer);
+        digests.iter().map(|digest| packer.holds(digest)).collect()
+    };
+    let frames = buffer.iter().zip(held).map(|(block, held)| match held {
+        true => Ok(None),
+        false => compressor.frame(block).map(Some).map_err(BuildError::Pack),
+    });
+    digests.into_iter().zip(frames).map(|(digest, frame)| Ok((digest, frame?))).collect()
+}
+
+fn add(packer: &mut Packer<impl FrameSink>, blocks: Range<u64>, batch: Batch) -> io::Result<()> {
+    blocks.zip(batch).try_for_each(|(block, (digest, frame))| {
+        packer.add(block, digest, || frame.ok_or_else(|| io::Error::other("a frame was lost")))
+    })
+}
+
+/// A panic elsewhere is raised again when the scope ends, so poison adds nothing.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn lost_worker<E>(_: E) -> BuildError {
+    BuildError::Pack(io::Error::other("a worker thread ended early"))
+}
