@@ -22,6 +22,8 @@ pub(super) enum ChainError {
     Outside,
     #[error("its descriptors loop, or outnumber the queue")]
     TooLong,
+    #[error("its buffers add up to 4 GiB or more")]
+    TooLarge,
     #[error("its indirect table is nested, chained or of a wrong size")]
     BadIndirect,
     #[error("a readable buffer follows a writable one")]
@@ -65,11 +67,11 @@ impl Chain {
                 .and_then(|address| memory.read_obj(address).ok())
                 .ok_or(ChainError::Outside)?;
             if descriptor.refers_to_indirect_table() {
+                (table, entries) = (descriptor.addr(), descriptor.len() / DESCRIPTOR_BYTES);
                 let whole = descriptor.len().is_multiple_of(DESCRIPTOR_BYTES);
-                if indirect || descriptor.has_next() || !whole {
+                if indirect || descriptor.has_next() || !whole || entries > u16::MAX.into() {
                     return Err(ChainError::BadIndirect);
                 }
-                (table, entries) = (descriptor.addr(), descriptor.len() / DESCRIPTOR_BYTES);
                 (index, indirect) = (0, true);
                 continue;
             }
@@ -86,6 +88,9 @@ impl Chain {
         let span = self.len..self.len + u64::from(descriptor.len());
         if span.is_empty() {
             return Ok(());
+        }
+        if span.end > u32::MAX.into() {
+            return Err(ChainError::TooLarge);
         }
         if !descriptor.is_write_only() {
             if self.readable < self.len {
