@@ -1,0 +1,40 @@
+//! Guests: their files, the jobs that they run, and a place where KVM can boot them.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use crate::{Cmd, project_root};
+
+/// For any one wait on a guest, which may be running under emulation on a busy machine.
+pub const LIMIT: Duration = Duration::from_secs(900);
+
+/// A quiet console, and a panic that ends the VM.
+pub const ARGUMENTS: &str = "console=ttyS0 quiet panic=-1";
+
+/// One of the files of `images/guests/make`, such as `kernel` or `a`. It must not be changed.
+pub fn file(name: &str) -> PathBuf {
+    // Not a `Cmd`, since apt may need the user's proxy.
+    let make = Command::new(project_root().join("images/guests/make")).arg(name).output().unwrap();
+    assert!(make.status.success(), "{}", String::from_utf8_lossy(&make.stderr));
+    String::from_utf8(make.stdout).unwrap().trim_end().into()
+}
+
+/// Writes a copy of `initrd` to `output`, with which the guest runs `script` and then powers off.
+/// With a root device, systemd runs it once the system is up; without, busybox does.
+pub fn add_job(initrd: &Path, script: &str, output: &Path) {
+    let job = output.with_extension("sh");
+    fs::write(&job, script).unwrap();
+    let add = Cmd::new("sh").args(["-c", r#""$0" "$1" <"$2" >"$3""#]);
+    add.arg(project_root().join("images/guests/add-job")).args([initrd, &job, output]).ok();
+}
+
+/// This very program with its arguments, to be run where KVM can boot a guest. That may be an
+/// emulated machine, which takes seconds to start and computes slowly: call it once for a whole
+/// suite, and do heavy work before. Variables named `REKINDLE_…` reach it.
+pub fn rerun_with_kvm() -> Command {
+    let mut command = Command::new(project_root().join("scripts/with-kvm"));
+    command.arg(std::env::current_exe().unwrap()).args(std::env::args_os().skip(1));
+    command
+}

@@ -1,0 +1,19 @@
+//! The harness of the end-to-end suites and the benchmarks. It runs the real binaries as a user would.
+//!
+//! Whatever goes wrong here panics, with what a reader needs to see why. Every wait has a limit,
+//! every server is on loopback, and every process and file goes away with the value that owns it.
+
+pub mod image;
+mod process;
+mod proxy;
+mod release;
+mod world;
+
+pub use process::{Cmd, Output, Process, binary, project_root, wait_until};
+pub use proxy::{Fault, Proxy, Traffic};
+pub use release::{Frame, Release};
+pub use world::{Scratch, Server, World};
+
+pub const KIB: u64 = 1 << 10;
+pub const MIB: u64 = 1 << 20;
+pub const GIB: u64 = 1 << 30;
