@@ -6,7 +6,7 @@
 
 mod body;
 mod files;
-mod range;
+pub mod range;
 mod reply;
 mod tls;
 mod watchdog;

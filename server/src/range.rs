@@ -3,14 +3,14 @@
 use std::ops::Range;
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Selection {
+pub enum Selection {
     Whole,
     /// Not empty, and inside the file.
     Part(Range<u64>),
     Unsatisfiable,
 }
 
-pub(crate) fn select(header: Option<&str>, size: u64) -> Selection {
+pub fn select(header: Option<&str>, size: u64) -> Selection {
     match header.and_then(|header| parse(header, size)) {
         None => Selection::Whole,
         Some(range) if range.is_empty() => Selection::Unsatisfiable,

@@ -15,6 +15,7 @@ pub use channel::{PromoteOptions, PromoteReport, promote};
 pub use error::BuildError;
 pub use keys::{KeygenReport, keygen, read_secret_key};
 pub use publish::{Progress, PublishOptions, PublishReport, publish};
+pub use source::data_blocks;
 
 fn has_expired(expires: Option<u64>) -> bool {
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();

@@ -5,6 +5,7 @@ mod ext4;
 mod folder;
 mod foreign;
 
+use std::ops::Range;
 use std::path::Path;
 
 use rekindle_format::SecretKey;
@@ -27,14 +28,9 @@ impl Source {
             // A new file system has only zeros in its free blocks, so `zero_free` holds anyway.
             return Folder::survey(options, key).map(Self::Folder).map_err(refuse);
         }
-        let mut disk = Disk::open(path)?;
+        let disk = open_disk(path, options.zero_free)?;
         if options.size.is_some() {
             return Err(refuse("a disk image keeps its size; --size is for folders".to_owned()));
-        }
-        foreign::refuse(&disk).map_err(refuse)?;
-        if options.zero_free {
-            let usage = ext4::Usage::read(&disk).map_err(|why| refuse(why.to_string()))?;
-            disk.restrict(|extent| usage.used_within(extent));
         }
         Ok(Self::Disk(Box::new(disk)))
     }
@@ -53,4 +49,19 @@ impl Source {
             }
         }
     }
+}
+
+/// The runs of blocks that publishing the raw disk at `path` reads. All others count as zeros.
+pub fn data_blocks(path: &Path, zero_free: bool) -> Result<Vec<Range<u64>>, BuildError> {
+    Ok(open_disk(path, zero_free)?.data_blocks().collect())
+}
+
+fn open_disk(path: &Path, zero_free: bool) -> Result<Disk, BuildError> {
+    let mut disk = Disk::open(path)?;
+    foreign::refuse(&disk).map_err(|why| BuildError::bad_source(path, why))?;
+    if zero_free {
+        let usage = ext4::Usage::read(&disk).map_err(|why| BuildError::bad_source(path, why))?;
+        disk.restrict(|extent| usage.used_within(extent));
+    }
+    Ok(disk)
 }
