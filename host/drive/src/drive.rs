@@ -1,0 +1,201 @@
+//! A verified drive: the reader, with its link, its overlay and its background healer.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use rekindle_disk::{Completed, Disk, DiskError, Op, Overlay, Reader, Request, Throttle};
+use rekindle_proto::{DriveStatus, HealStatus, ImageSpec, Period, ReadStatus, Refusal};
+
+use crate::background::Background;
+use crate::link::{Event, Link};
+use crate::local_reads::LocalReads;
+use crate::{COMMAND_PATIENCE, Target, overlay_file};
+
+/// Shows how a drive is doing, from any thread.
+#[derive(Clone)]
+pub struct DriveHandle(Arc<Mutex<DriveStatus>>);
+
+impl DriveHandle {
+    pub fn status(&self) -> DriveStatus {
+        self.lock().clone()
+    }
+
+    pub(crate) fn lock(&self) -> MutexGuard<'_, DriveStatus> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub struct VerifiedDrive<R> {
+    pub(crate) reader: Reader<R>,
+    pub(crate) link: Link,
+    local_reads: LocalReads,
+    read_only: bool,
+    handle: DriveHandle,
+    healer: Option<Background>,
+    warnings: Throttle,
+}
+
+/// Blocks until the daemon has admitted the release or refused it.
+pub fn open<R: Request>(
+    spec: &ImageSpec,
+    read_only: bool,
+    socket: &Path,
+) -> Result<(VerifiedDrive<R>, DriveHandle), Refusal> {
+    spec.validate(read_only).map_err(Refusal::failed)?;
+    let mut target = Target::new(spec, socket, false);
+    target.request.patience = Period(target.patience().min(COMMAND_PATIENCE));
+    let (link, kept) = open_with_overlay(target, spec.overlay.as_deref(), read_only)?;
+    let (opened, asked_size) = (&link.opened, spec.size.map(|size| size.0));
+    let size = asked_size.unwrap_or(opened.size);
+    let overlay =
+        match (kept, &spec.overlay) {
+            (Some(mut kept), Some(path)) => {
+                let grown = asked_size.map_or(Ok(()), |size| kept.grow(size));
+                grown.map_err(|why| overlay_file::refusal(path, why))?;
+                Some(kept)
+            }
+            _ if read_only => None,
+            (_, Some(path)) => Some(
+                overlay_file::create(path, opened, size)
+                    .map_err(|why| overlay_file::refusal(path, why))?,
+            ),
+            (_, None) => Some(overlay_file::throw_away(opened, size).map_err(|why| {
+                Refusal::failed(format!("cannot make a throw-away overlay: {why}"))
+            })?),
+        };
+    let deadline = spec.deadline.unwrap_or(ImageSpec::DEFAULT_DEADLINE);
+    let mut drive = VerifiedDrive::new(link, overlay, read_only, deadline.0);
+    drive.healer = Background::start(spec, &drive.link, drive.handle.clone())
+        .map_err(|why| Refusal::failed(format!("cannot start the healer: {why}")))?;
+    let handle = drive.handle.clone();
+    Ok((drive, handle))
+}
+
+/// Opens the release, which is the overlay's own if that exists. A read-only one has to.
+pub(crate) fn open_with_overlay(
+    mut target: Target,
+    path: Option<&Path>,
+    read_only: bool,
+) -> Result<(Link, Option<Overlay>), Refusal> {
+    let Some(path) = path else { return Ok((Link::open(&target)?, None)) };
+    let refuse = |why: &dyn std::fmt::Display| overlay_file::refusal(path, why);
+    let overlay = match overlay_file::open(path, read_only).map_err(|why| refuse(&why))? {
+        Some(overlay) => overlay,
+        None if read_only => return Err(refuse(&"it does not exist")),
+        None => return Ok((Link::open(&target)?, None)),
+    };
+    let binding = overlay.binding();
+    let own = format!("the overlay {path:?} belongs to {}:{}", binding.name, binding.version);
+    overlay_file::pin(&mut target, binding);
+    let link = Link::open(&target).map_err(|refusal| refusal.about(&own))?;
+    if (link.opened.root_hash, link.opened.size) != (binding.root_hash, binding.image_size) {
+        return Err(Refusal::failed(format!("{own}, and {} is another release", link.release())));
+    }
+    Ok((link, Some(overlay)))
+}
+
+impl<R: Request> VerifiedDrive<R> {
+    pub(crate) fn new(
+        link: Link,
+        overlay: Option<Overlay>,
+        read_only: bool,
+        patience: Duration,
+    ) -> Self {
+        let (geometry, opened) = (link.geometry.clone(), &link.opened);
+        let reader =
+            Reader::new(geometry.clone(), opened.root_hash, link.files(), overlay, patience);
+        let status = DriveStatus {
+            name: opened.name.clone(),
+            version: opened.version,
+            root_hash: opened.root_hash,
+            size: reader.size(),
+            healing: HealStatus { total_blocks: geometry.blocks(), ..HealStatus::default() },
+            reads: ReadStatus::default(),
+        };
+        Self {
+            reader,
+            local_reads: LocalReads::new(geometry, link.waker.bell()),
+            link,
+            read_only,
+            handle: DriveHandle(Arc::new(Mutex::new(status))),
+            healer: None,
+            warnings: Throttle::default(),
+        }
+    }
+
+    /// Carries out what the reader wants, and publishes how it is doing.
+    fn carry_out(&mut self, now: Instant, done: &mut Completed<R>) {
+        while let Some(read) = self.reader.local_reads.pop() {
+            let ticket = read.ticket;
+            if let Err(error) = self.local_reads.start(read, self.reader.files().disk.clone()) {
+                self.reader.local_result(now, ticket, Err(error), done);
+            }
+        }
+        self.link.send(&mut self.reader.outbox);
+        if let Some(at) = self.reader.wake_at() {
+            self.link.waker.wake_by(at);
+        }
+        let reads = ReadStatus::from(self.reader.stats());
+        let before = std::mem::replace(&mut self.handle.lock().reads, reads.clone());
+        if let Some(healer) =
+            self.healer.as_ref().filter(|_| reads.damaged_blocks > before.damaged_blocks)
+        {
+            healer.damage_seen();
+        }
+        let unstored =
+            reads.unstored_because.filter(|_| reads.unstored_repairs > before.unstored_repairs);
+        let waiting = reads.waiting_for.filter(|_| before.waiting_for.is_none());
+        let waiting = waiting.map(|reason| format!("reads are waiting: {reason}"));
+        for warning in unstored.into_iter().chain(waiting) {
+            if self.warnings.admit(now) {
+                tracing::warn!("{}: {warning}", self.link.release());
+            }
+        }
+    }
+}
+
+impl<R: Request + Send> Disk<R> for VerifiedDrive<R> {
+    fn size(&self) -> u64 {
+        self.reader.size()
+    }
+
+    fn read_only(&self) -> bool {
+        self.read_only
+    }
+
+    fn submit(&mut self, request: R, done: &mut Completed<R>) {
+        if self.read_only && matches!(request.op(), Op::Write { .. } | Op::Zero { .. }) {
+            return done.push((request, Err(DiskError::ReadOnly)));
+        }
+        let now = Instant::now();
+        self.reader.submit(now, request, done);
+        self.carry_out(now, done);
+    }
+
+    fn wake_fd(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.link.waker.as_fd())
+    }
+
+    fn poll(&mut self, done: &mut Completed<R>) {
+        let events = self.link.poll();
+        let now = Instant::now();
+        for event in events {
+            match event {
+                Event::Answer(ticket, answer) => self.reader.answer(now, ticket, answer, done),
+                Event::NewFiles => self.reader.replace_files(self.link.files()),
+            }
+        }
+        while let Some((ticket, blocks)) = self.local_reads.finished() {
+            self.reader.local_result(now, ticket, blocks, done);
+        }
+        self.reader.tick(now, done);
+        self.carry_out(now, done);
+    }
+
+    fn abandon(&mut self) {
+        self.reader.abandon();
+        self.carry_out(Instant::now(), &mut Vec::new());
+    }
+}

@@ -1,0 +1,194 @@
+//! Runs healers over a link, for a command or for the background thread.
+
+use std::ops::ControlFlow;
+use std::time::{Duration, Instant};
+
+use rekindle_disk::{Goal, Healer, HealerSettings, Pass, Progress, Step};
+use rekindle_proto::{HealState, HealStatus, Opened, Purpose, Refusal, Traffic};
+use rustix::fs::FlockOperation;
+
+use crate::Target;
+use crate::link::{Event, Link};
+
+const LOCK_RETRY: Duration = Duration::from_millis(250);
+/// A disk that is damaged again each time it has been healed is given up.
+const MAX_ROUNDS: usize = 4;
+
+pub(crate) trait Watcher {
+    /// `Break` ends the work.
+    fn report(&mut self, status: HealStatus) -> ControlFlow<()>;
+
+    fn guest_is_busy(&mut self, _now: Instant) -> bool {
+        false
+    }
+
+    /// Damage that was seen before this will be found.
+    fn full_look_begins(&mut self) {}
+}
+
+impl<F: FnMut(&HealStatus)> Watcher for F {
+    fn report(&mut self, status: HealStatus) -> ControlFlow<()> {
+        self(&status);
+        ControlFlow::Continue(())
+    }
+}
+
+pub struct Checked {
+    pub opened: Opened,
+    pub total_blocks: u64,
+    pub wrong_blocks: u64,
+    /// The disk file is absent, or has another size than the image.
+    pub wrong_size: bool,
+}
+
+pub struct Healed {
+    pub opened: Opened,
+    pub total_blocks: u64,
+    pub repaired_blocks: u64,
+    pub traffic: Traffic,
+}
+
+/// Counts the wrong blocks of the disk, and does not change it.
+pub fn check(target: &Target, mut watch: impl FnMut(&HealStatus)) -> Result<Checked, Refusal> {
+    let mut link = Link::open(&target.purpose(Purpose::Check))?;
+    let settings = HealerSettings { rate: None, patience: Some(target.patience()) };
+    let progress = loop {
+        let outcome = run(&mut link, Goal::Check, settings, 0, &mut watch);
+        if let Some(progress) = outcome.map_err(|why| Refusal::failed(why).about(link.release()))? {
+            break progress;
+        }
+    };
+    let is_device = link.disk_file().metadata().is_ok_and(|found| !found.is_file());
+    Ok(Checked {
+        total_blocks: progress.total_blocks,
+        wrong_blocks: progress.wrong_blocks,
+        wrong_size: !is_device && link.files().disk.size().ok() != Some(link.opened.size),
+        opened: link.opened,
+    })
+}
+
+/// Makes the whole disk right.
+pub fn heal(
+    target: &Target,
+    rate: Option<u64>,
+    mut watch: impl FnMut(&HealStatus),
+) -> Result<Healed, Refusal> {
+    let mut link = Link::open(target)?;
+    let settings = HealerSettings { rate, patience: Some(target.patience()) };
+    let repaired_blocks = make_whole(&mut link, Goal::Heal, settings, &mut watch)
+        .map_err(|why| Refusal::failed(why).about(link.release()))?;
+    let traffic = link.traffic().unwrap_or_default();
+    Ok(Healed {
+        total_blocks: link.geometry.blocks(),
+        repaired_blocks,
+        traffic,
+        opened: link.opened,
+    })
+}
+
+/// Heals until a look over the whole disk finds nothing wrong. Returns the blocks repaired.
+pub(crate) fn make_whole(
+    link: &mut Link,
+    mut goal: Goal,
+    settings: HealerSettings,
+    watcher: &mut impl Watcher,
+) -> Result<u64, String> {
+    let mut repaired = 0;
+    for _ in 0..MAX_ROUNDS {
+        become_the_healer(link, settings.patience, watcher)?;
+        let Some(progress) = run(link, goal, settings, repaired, watcher)? else { continue };
+        repaired += progress.repaired_blocks;
+        if progress.repaired_blocks == 0 {
+            return Ok(repaired);
+        }
+        // Repairs take time, in which the file may have been overwritten or cut behind them.
+        let confirmed = run(link, Goal::Check, settings, repaired, watcher)?;
+        if confirmed.is_some_and(|progress| progress.wrong_blocks == 0) {
+            return Ok(repaired);
+        }
+        goal = Goal::Heal;
+    }
+    Err(format!("{:?} is damaged again as fast as it is healed", link.opened.disk))
+}
+
+/// Takes the disk file's lock, which ends with the link or the process.
+fn become_the_healer(
+    link: &mut Link,
+    patience: Option<Duration>,
+    watcher: &mut impl Watcher,
+) -> Result<(), String> {
+    let modified =
+        |link: &Link| link.disk_file().metadata().and_then(|found| found.modified()).ok();
+    let mut last_change = (modified(link), Instant::now());
+    // A file system without locks gets several healers, which only costs time.
+    while rustix::fs::flock(link.disk_file(), FlockOperation::NonBlockingLockExclusive)
+        .is_err_and(|errno| errno == rustix::io::Errno::WOULDBLOCK)
+    {
+        let total_blocks = link.geometry.blocks();
+        let status =
+            HealStatus { state: HealState::Standby, total_blocks, ..HealStatus::default() };
+        if watcher.report(status).is_break() {
+            return Err("stopped".to_owned());
+        }
+        if modified(link) != last_change.0 {
+            last_change = (modified(link), Instant::now());
+        }
+        if patience.is_some_and(|patience| last_change.1.elapsed() > patience) {
+            return Err(format!(
+                "another process heals {:?}, and is not getting on",
+                link.opened.disk
+            ));
+        }
+        link.waker.wait(Some(Instant::now() + LOCK_RETRY));
+        link.poll();
+    }
+    Ok(())
+}
+
+/// One run. `None` if the disk file was replaced under it.
+fn run(
+    link: &mut Link,
+    goal: Goal,
+    settings: HealerSettings,
+    repaired_before: u64,
+    watcher: &mut impl Watcher,
+) -> Result<Option<Progress>, String> {
+    if goal != Goal::Resume {
+        watcher.full_look_begins();
+    }
+    let (geometry, root_hash) = (link.geometry.clone(), link.opened.root_hash);
+    let mut healer = Healer::new(Instant::now(), geometry, root_hash, link.files(), goal, settings);
+    loop {
+        let now = Instant::now();
+        let step = healer.step(now, watcher.guest_is_busy(now));
+        link.send(&mut healer.outbox);
+        if watcher.report(status(healer.progress(), repaired_before)).is_break() {
+            return Err("stopped".to_owned());
+        }
+        match step {
+            Step::Again => {}
+            Step::Wait(until) => link.waker.wait(until),
+            Step::Finished(outcome) => return outcome.map(|()| Some(healer.progress())),
+        }
+        for event in link.poll() {
+            let Event::Answer(ticket, answer) = event else {
+                // The next healer numbers its asks from the start, so it needs a link of its own.
+                *link = Link::open(&link.target).map_err(|refusal| refusal.to_string())?;
+                return Ok(None);
+            };
+            healer.answer(Instant::now(), ticket, answer);
+        }
+    }
+}
+
+fn status(progress: Progress, repaired_before: u64) -> HealStatus {
+    HealStatus {
+        state: if progress.pass == Pass::Survey { HealState::Checking } else { HealState::Healing },
+        total_blocks: progress.total_blocks,
+        checked_blocks: progress.checked_blocks,
+        wrong_blocks: progress.wrong_blocks,
+        repaired_blocks: repaired_before + progress.repaired_blocks,
+        waiting_for: progress.waiting_for,
+        error: None,
+    }
+}

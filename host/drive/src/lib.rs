@@ -1,0 +1,16 @@
+//! The client's side of a verified image: runs the state machines of `rekindle-disk` on real files,
+//! clocks and threads, with a link to the daemon. It uses no async runtime.
+
+mod background;
+mod drive;
+mod heal;
+mod link;
+mod local_reads;
+mod overlay_file;
+mod waker;
+
+pub mod export;
+
+pub use drive::{DriveHandle, VerifiedDrive, open};
+pub use heal::{Checked, Healed, check, heal};
+pub use link::{COMMAND_PATIENCE, Target};

@@ -1,0 +1,358 @@
+//! A client's link to the daemon for one release. When the daemon goes away the link reconnects
+//! and repeats what was open, so that its user only sees late answers.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rekindle_disk::{Answer, Ask, HostFile, ImageFiles, MAX_OPEN_ASKS, Outgoing, Ticket};
+use rekindle_format::{Geometry, ImageRef, Selector};
+use rekindle_proto::{
+    Connection, Control, ImageSpec, Message, OpenRequest, Opened, Period, Purpose, Refusal,
+    Traffic, absolute_origin,
+};
+
+use crate::waker::Waker;
+
+/// How long a command, or the start of a VM, waits for an origin or the daemon.
+pub const COMMAND_PATIENCE: Duration = Duration::from_secs(30);
+/// What the daemon gets, beyond its own patience with an origin, to say that it gave up.
+const GRACE: Duration = Duration::from_secs(15);
+const RETRY_AFTER: Duration = Duration::from_millis(100);
+const RETRY_AFTER_REFUSAL: Duration = Duration::from_secs(2);
+/// A restarting daemon has no socket for a moment. One that stays missing is a wrong path.
+const MISSING_SOCKET_PATIENCE: Duration = Duration::from_secs(2);
+/// So that a flood of answers leaves time for other work.
+const READS_PER_POLL: usize = 16;
+
+/// An image, and the daemon to ask for it.
+#[derive(Clone, Debug)]
+pub struct Target {
+    pub(crate) socket: PathBuf,
+    pub(crate) request: OpenRequest,
+}
+
+impl Target {
+    /// `fresh` asks the origins where the channel points even if the daemon knows.
+    pub fn new(spec: &ImageSpec, socket: &Path, fresh: bool) -> Self {
+        let patience = spec.deadline.map_or(COMMAND_PATIENCE, |deadline| deadline.0);
+        let request = OpenRequest {
+            image: spec.name.clone(),
+            purpose: Purpose::Start,
+            domain: spec.domain.clone(),
+            origins: spec.origins.iter().map(|at| absolute_origin(Path::new(""), at)).collect(),
+            disk: spec.disk.as_ref().map(|path| std::path::absolute(path).unwrap_or(path.clone())),
+            root_hash: None,
+            fresh,
+            patience: Period(patience),
+        };
+        Self { socket: socket.to_owned(), request }
+    }
+
+    pub(crate) fn purpose(&self, purpose: Purpose) -> Self {
+        Self {
+            socket: self.socket.clone(),
+            request: OpenRequest { purpose, ..self.request.clone() },
+        }
+    }
+
+    pub(crate) fn patience(&self) -> Duration {
+        self.request.patience.0
+    }
+
+    /// The same release again, whatever has happened to its channel or the floor since.
+    fn pinned(&self, opened: &Opened) -> Self {
+        let mut pinned = self.clone();
+        let request = &mut pinned.request;
+        request.image =
+            ImageRef { name: opened.name.clone(), selector: Selector::Version(opened.version) };
+        (request.domain, request.root_hash) = (Some(opened.domain.clone()), Some(opened.root_hash));
+        if request.purpose == Purpose::Start {
+            request.purpose = Purpose::Continue;
+        }
+        pinned
+    }
+
+    fn dial(&self) -> io::Result<Connection> {
+        let mut connection = Connection::connect(&self.socket)?;
+        connection.queue(&Control::Open(self.request.clone()).into())?;
+        Ok(connection)
+    }
+
+    fn unreachable(&self, cause: &io::Error) -> String {
+        format!("cannot reach the daemon at {}: {cause}", self.socket.display())
+    }
+}
+
+pub(crate) enum Event {
+    Answer(Ticket, Answer),
+    /// After a reconnection, [`Link::files`] are other files than before.
+    NewFiles,
+}
+
+enum State {
+    Down { retry_at: Instant },
+    Opening(Connection),
+    Up(Connection),
+}
+
+pub(crate) struct Link {
+    pub(crate) target: Target,
+    pub(crate) opened: Opened,
+    pub(crate) geometry: Geometry,
+    pub(crate) waker: Waker,
+    files: [Arc<HostFile>; 2],
+    state: State,
+    watches_writable: bool,
+    /// Why the daemon cannot be asked now.
+    outage: Option<String>,
+    sent: BTreeMap<Ticket, Ask>,
+    /// No longer than the list of requests that the user has in flight.
+    unsent: VecDeque<(Ticket, Ask)>,
+    events: Vec<Event>,
+}
+
+impl Link {
+    /// Blocks until the daemon has admitted the release or refused it.
+    pub(crate) fn open(target: &Target) -> Result<Self, Refusal> {
+        let started = Instant::now();
+        let deadline = started + target.patience() + GRACE;
+        let attempt = || {
+            let mut connection = target.dial()?;
+            connection.exchange(deadline).map(|reply| (connection, reply))
+        };
+        let (mut connection, reply) = loop {
+            let error = match attempt() {
+                Ok(answered) => break answered,
+                Err(error) => error,
+            };
+            let patience = match error.kind() {
+                ErrorKind::NotFound => MISSING_SOCKET_PATIENCE,
+                ErrorKind::InvalidData | ErrorKind::PermissionDenied => Duration::ZERO,
+                _ => target.patience(),
+            };
+            if started.elapsed() >= patience {
+                return Err(Refusal::failed(target.unreachable(&error)));
+            }
+            std::thread::sleep(RETRY_AFTER);
+        };
+        let (opened, files) = accept(&mut connection, reply)?;
+        let waker = Waker::new().map_err(Refusal::failed)?;
+        waker.watch(&connection).map_err(Refusal::failed)?;
+        Ok(Self {
+            target: target.pinned(&opened),
+            geometry: Geometry::new(opened.size).map_err(Refusal::failed)?,
+            opened,
+            waker,
+            files,
+            state: State::Up(connection),
+            watches_writable: false,
+            outage: None,
+            sent: BTreeMap::new(),
+            unsent: VecDeque::new(),
+            events: Vec::new(),
+        })
+    }
+
+    pub(crate) fn files(&self) -> ImageFiles {
+        let [disk, tree] = self.files.clone();
+        ImageFiles { disk, tree }
+    }
+
+    pub(crate) fn disk_file(&self) -> &File {
+        self.files[0].file()
+    }
+
+    /// `NAME:VERSION`.
+    pub(crate) fn release(&self) -> &ImageRef {
+        &self.target.request.image
+    }
+
+    pub(crate) fn send(&mut self, outbox: &mut Vec<Outgoing>) {
+        if outbox.is_empty() {
+            return;
+        }
+        let mut cancelled = Vec::new();
+        for outgoing in outbox.drain(..) {
+            match outgoing {
+                Outgoing::Ask(ticket, ask) => {
+                    self.unsent.push_back((ticket, ask));
+                    self.explain_outage([ticket]);
+                }
+                Outgoing::Cancel(ticket) if self.sent.remove(&ticket).is_some() => {
+                    cancelled.push(ticket);
+                }
+                Outgoing::Cancel(ticket) => self.unsent.retain(|(unsent, _)| *unsent != ticket),
+            }
+        }
+        let result = self.transmit(&cancelled);
+        self.settle(result);
+        if !self.events.is_empty() {
+            self.waker.bell().ring();
+        }
+    }
+
+    pub(crate) fn poll(&mut self) -> Vec<Event> {
+        self.waker.reset();
+        let result =
+            self.reconnect().and_then(|()| self.receive()).and_then(|()| self.transmit(&[]));
+        self.settle(result);
+        std::mem::take(&mut self.events)
+    }
+
+    /// Blocks for the answer to `ask`. Nothing else may be open.
+    pub(crate) fn call(&mut self, ticket: Ticket, ask: Ask) -> Result<Answer, String> {
+        let (deadline, mut reason) = (Instant::now() + self.target.patience(), None);
+        self.send(&mut vec![Outgoing::Ask(ticket, ask)]);
+        while Instant::now() < deadline {
+            self.waker.wait(Some(deadline));
+            for event in self.poll() {
+                match event {
+                    Event::Answer(_, Answer::Failed(why)) => return Err(why),
+                    Event::Answer(_, Answer::Waiting(why)) => reason = Some(why),
+                    Event::Answer(_, answer) if answer.is_final() => return Ok(answer),
+                    _ => {}
+                }
+            }
+        }
+        let reason = reason.as_deref().unwrap_or("no answer came");
+        Err(format!("gave up after {:?}: {reason}", self.target.patience()))
+    }
+
+    /// Blocks briefly. Nothing else may be open.
+    pub(crate) fn traffic(&mut self) -> Option<Traffic> {
+        let State::Up(connection) = &mut self.state else { return None };
+        connection.queue(&Control::GetTraffic.into()).ok()?;
+        let Message::Control(reply) = connection.exchange(Instant::now() + GRACE).ok()? else {
+            return None;
+        };
+        if let Control::Traffic(traffic) = *reply { Some(traffic) } else { None }
+    }
+
+    fn reconnect(&mut self) -> io::Result<()> {
+        if matches!(self.state, State::Down { retry_at } if Instant::now() >= retry_at) {
+            let connection = self.target.dial()?;
+            self.waker.watch(&connection)?;
+            (self.state, self.watches_writable) = (State::Opening(connection), false);
+        }
+        Ok(())
+    }
+
+    fn receive(&mut self) -> io::Result<()> {
+        for _ in 0..READS_PER_POLL {
+            if !self.connection().map_or(Ok(false), Connection::fill)? {
+                break;
+            }
+            while let Some(message) = self.connection().map_or(Ok(None), Connection::take)? {
+                self.handle(message)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn handle(&mut self, message: Message) -> io::Result<()> {
+        if let State::Opening(connection) = &mut self.state {
+            let (_, files) = accept(connection, message).map_err(io::Error::other)?;
+            // The old descriptors may carry a healer's lock, so they stay if they will do.
+            if files.each_ref().map(identity) != self.files.each_ref().map(identity) {
+                self.files = files;
+                self.events.push(Event::NewFiles);
+            }
+            let down = State::Down { retry_at: Instant::now() };
+            if let State::Opening(connection) = std::mem::replace(&mut self.state, down) {
+                (self.state, self.outage) = (State::Up(connection), None);
+            }
+        } else if let Message::Answer(ticket, answer) = message
+            && self.sent.contains_key(&ticket)
+        {
+            if answer.is_final() {
+                self.sent.remove(&ticket);
+            }
+            self.events.push(Event::Answer(ticket, answer));
+        }
+        Ok(())
+    }
+
+    fn transmit(&mut self, cancelled: &[Ticket]) -> io::Result<()> {
+        if let State::Up(connection) = &mut self.state {
+            for &ticket in cancelled {
+                connection.queue(&Message::Outgoing(Outgoing::Cancel(ticket)))?;
+            }
+            while self.sent.len() < MAX_OPEN_ASKS
+                && let Some((ticket, ask)) = self.unsent.pop_front()
+            {
+                self.sent.insert(ticket, ask);
+                connection.queue(&Message::Outgoing(Outgoing::Ask(ticket, ask)))?;
+            }
+        }
+        if let State::Up(connection) | State::Opening(connection) = &mut self.state {
+            connection.flush()?;
+            if connection.has_unsent() != self.watches_writable {
+                self.watches_writable = connection.has_unsent();
+                self.waker.watch_writable(&*connection, self.watches_writable)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Drops a connection that failed, and sees to it that another is tried.
+    fn settle(&mut self, result: io::Result<()>) {
+        if let Err(error) = result {
+            let refusal = error.get_ref().and_then(|inner| inner.downcast_ref::<Refusal>());
+            let delay = if refusal.is_some() { RETRY_AFTER_REFUSAL } else { RETRY_AFTER };
+            let outage =
+                refusal.map_or_else(|| self.target.unreachable(&error), Refusal::to_string);
+            let down = State::Down { retry_at: Instant::now() + delay };
+            if let State::Up(lost) | State::Opening(lost) = std::mem::replace(&mut self.state, down)
+            {
+                self.waker.unwatch(&lost);
+            }
+            let resent = std::mem::take(&mut self.sent).into_iter();
+            self.unsent = resent.chain(self.unsent.drain(..)).collect();
+            if self.outage.as_ref() != Some(&outage) {
+                self.outage = Some(outage);
+                let tickets: Vec<_> = self.unsent.iter().map(|(ticket, _)| *ticket).collect();
+                self.explain_outage(tickets);
+            }
+        }
+        if let State::Down { retry_at } = self.state {
+            self.waker.wake_by(retry_at);
+        }
+    }
+
+    fn explain_outage(&mut self, tickets: impl IntoIterator<Item = Ticket>) {
+        if let Some(outage) = &self.outage {
+            let explain = |ticket| Event::Answer(ticket, Answer::Waiting(outage.clone()));
+            self.events.extend(tickets.into_iter().map(explain));
+        }
+    }
+
+    fn connection(&mut self) -> Option<&mut Connection> {
+        match &mut self.state {
+            State::Up(connection) | State::Opening(connection) => Some(connection),
+            State::Down { .. } => None,
+        }
+    }
+}
+
+fn accept(
+    connection: &mut Connection,
+    reply: Message,
+) -> Result<(Opened, [Arc<HostFile>; 2]), Refusal> {
+    let control = if let Message::Control(control) = reply { Some(*control) } else { None };
+    match (control, connection.take_files()) {
+        (Some(Control::Opened(opened)), Some(files)) => {
+            Ok((opened, files.map(|file| Arc::new(HostFile::new(file.into())))))
+        }
+        (Some(Control::Refused(refusal)), _) => Err(refusal),
+        _ => Err(Refusal::failed("the daemon's answer makes no sense")),
+    }
+}
+
+fn identity(file: &Arc<HostFile>) -> Option<(u64, u64)> {
+    file.file().metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()))
+}

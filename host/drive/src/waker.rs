@@ -1,0 +1,96 @@
+//! One descriptor that becomes readable on a timer, on a bell, or when a socket is ready.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::event::{EventfdFlags, PollFd, PollFlags};
+use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+
+/// Wakes a [`Waker`] from another thread.
+#[derive(Clone)]
+pub(crate) struct Bell(Arc<OwnedFd>);
+
+impl Bell {
+    pub(crate) fn ring(&self) {
+        // It can fail only if it has been rung more often than it can count.
+        let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
+    }
+}
+
+pub(crate) struct Waker {
+    epoll: OwnedFd,
+    timer: OwnedFd,
+    bell: Bell,
+    set_for: Option<Instant>,
+}
+
+impl Waker {
+    pub(crate) fn new() -> io::Result<Self> {
+        let timer_flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+        let bell = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let waker = Self {
+            epoll: epoll::create(CreateFlags::CLOEXEC)?,
+            timer: rustix::time::timerfd_create(TimerfdClockId::Monotonic, timer_flags)?,
+            bell: Bell(Arc::new(bell)),
+            set_for: None,
+        };
+        waker.watch(&waker.timer)?;
+        waker.watch(&waker.bell.0)?;
+        Ok(waker)
+    }
+
+    pub(crate) fn bell(&self) -> Bell {
+        self.bell.clone()
+    }
+
+    pub(crate) fn watch(&self, source: impl AsFd) -> io::Result<()> {
+        Ok(epoll::add(&self.epoll, source, EventData::new_u64(0), EventFlags::IN)?)
+    }
+
+    pub(crate) fn watch_writable(&self, source: impl AsFd, writable: bool) -> io::Result<()> {
+        let flags = if writable { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
+        Ok(epoll::modify(&self.epoll, source, EventData::new_u64(0), flags)?)
+    }
+
+    /// Closing is not enough: a child that is between fork and exec keeps a descriptor alive.
+    pub(crate) fn unwatch(&self, source: impl AsFd) {
+        let _ = epoll::delete(&self.epoll, source);
+    }
+
+    /// Makes sure of a wake at `at` or earlier.
+    pub(crate) fn wake_by(&mut self, at: Instant) {
+        if self.set_for.is_some_and(|set_for| set_for <= at) {
+            return;
+        }
+        // Zero would switch the timer off.
+        let delay = at.saturating_duration_since(Instant::now()).max(Duration::from_nanos(1));
+        let it_value =
+            Timespec { tv_sec: delay.as_secs() as i64, tv_nsec: delay.subsec_nanos().into() };
+        let setting = Itimerspec { it_value, it_interval: Timespec::default() };
+        let set = rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &setting);
+        self.set_for = set.ok().map(|_| at);
+    }
+
+    /// Call before looking for work, so that a later ring is not lost.
+    pub(crate) fn reset(&mut self) {
+        let _ = rustix::io::read(&self.bell.0, &mut [0; 8]);
+        if rustix::io::read(&self.timer, &mut [0; 8]).is_ok() {
+            self.set_for = None;
+        }
+    }
+
+    /// May return early.
+    pub(crate) fn wait(&mut self, until: Option<Instant>) {
+        until.into_iter().for_each(|at| self.wake_by(at));
+        let _ = rustix::event::poll(&mut [PollFd::new(&self.epoll, PollFlags::IN)], None);
+    }
+}
+
+impl AsFd for Waker {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+}

@@ -1,0 +1,68 @@
+//! The body of `GET /rekindle/drives/{id}`.
+
+use rekindle_disk::ReadStats;
+use rekindle_format::{Digest, ImageName};
+use serde::Serialize;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct DriveStatus {
+    pub name: ImageName,
+    pub version: u64,
+    pub root_hash: Digest,
+    /// Of the drive, in bytes.
+    pub size: u64,
+    pub healing: HealStatus,
+    pub reads: ReadStatus,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum HealState {
+    #[default]
+    Off,
+    Delayed,
+    /// Another process heals this disk file.
+    Standby,
+    Checking,
+    Healing,
+    Whole,
+    /// The last attempt failed; there will be another.
+    Failed,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct HealStatus {
+    pub state: HealState,
+    pub total_blocks: u64,
+    pub checked_blocks: u64,
+    /// Of the checked blocks, those that are still wrong.
+    pub wrong_blocks: u64,
+    pub repaired_blocks: u64,
+    pub waiting_for: Option<String>,
+    pub error: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct ReadStatus {
+    pub requests: u64,
+    pub failed_requests: u64,
+    pub waiting_requests: u64,
+    pub waiting_for: Option<String>,
+    pub damaged_blocks: u64,
+    pub unstored_repairs: u64,
+    pub unstored_because: Option<String>,
+}
+
+impl From<ReadStats> for ReadStatus {
+    fn from(stats: ReadStats) -> Self {
+        Self {
+            requests: stats.requests,
+            failed_requests: stats.failed_requests,
+            waiting_requests: stats.waiting_requests,
+            waiting_for: stats.waiting_for,
+            damaged_blocks: stats.damaged_blocks,
+            unstored_repairs: stats.unstored_repairs,
+            unstored_because: stats.unstored_because,
+        }
+    }
+}
