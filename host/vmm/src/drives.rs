@@ -3,19 +3,25 @@
 use std::path::Path;
 
 use rekindle_devices::block::{Block, BlockDisk, Settings};
-use rekindle_devices::virtio::VirtioDevice;
 use rekindle_disk::FileDisk;
+use rekindle_drive::DriveHandle;
 
 use crate::config::{Backing, Drive};
 use crate::error::{Context, Error};
 
-pub fn open(drive: &Drive, _daemon_socket: &Path) -> Result<Box<dyn VirtioDevice>, Error> {
-    let disk: BlockDisk = match &drive.backing {
-        Backing::Plain(path) => Box::new(open_plain(path, drive.read_only)?),
+/// A verified drive waits for the daemon, and so perhaps for an origin. Only it has a handle.
+pub fn open(drive: &Drive, daemon_socket: &Path) -> Result<(Block, Option<DriveHandle>), Error> {
+    let subject = format!("drive {}", drive.id);
+    let (disk, handle): (BlockDisk, _) = match &drive.backing {
+        Backing::Plain(path) => (Box::new(open_plain(path, drive.read_only)?), None),
+        Backing::Verified(image) => {
+            let (disk, handle) = rekindle_drive::open(image, drive.read_only, daemon_socket)
+                .map_err(|refusal| Error::Refused(refusal.about(&subject)))?;
+            (Box::new(disk), Some(handle))
+        }
     };
     let settings = Settings { serial: drive.id.clone(), cache: drive.cache };
-    let device = Block::new(disk, &settings).context(format!("cannot start drive {}", drive.id))?;
-    Ok(Box::new(device))
+    Ok((Block::new(disk, &settings).context(format!("cannot start {subject}"))?, handle))
 }
 
 pub fn open_plain(path: &Path, read_only: bool) -> Result<FileDisk, Error> {

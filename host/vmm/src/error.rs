@@ -2,10 +2,15 @@
 
 use std::fmt::Display;
 
+use rekindle_proto::Refusal;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{0}")]
     Failed(String),
+    /// A verified drive did not open, which may be a matter of trust.
+    #[error("{0}")]
+    Refused(Refusal),
 }
 
 impl Error {
@@ -16,6 +21,7 @@ impl Error {
     pub fn exit_status(&self) -> u8 {
         match self {
             Self::Failed(_) => 1,
+            Self::Refused(refusal) => refusal.exit_status(),
         }
     }
 

@@ -84,7 +84,7 @@ fn main() -> ExitCode {
 
 fn run(args: Args) -> Result<(), Error> {
     let config = args.config_file.as_deref().map(Config::from_file).transpose()?;
-    let daemon_socket = args.daemon_socket.unwrap_or_default();
+    let daemon_socket = args.daemon_socket.unwrap_or_else(rekindle_proto::default_socket);
     let (monitor, main_loop) = Monitor::new(args.id, daemon_socket, config);
     let _api = (!args.no_api).then(|| api::serve(&args.api_sock, monitor)).transpose()?;
     main_loop.run()

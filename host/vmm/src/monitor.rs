@@ -3,9 +3,14 @@
 //! The API thread calls [`Monitor`], whose one lock is never held across I/O. All that can take
 //! long, such as a start that waits for an origin, happens on the main thread, in [`MainLoop`].
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::sync::{Arc, Mutex};
+
+use rekindle_devices::virtio::VirtioDevice;
+use rekindle_drive::DriveHandle;
+use rekindle_proto::DriveStatus;
 
 use crate::config::Config;
 use crate::drives;
@@ -16,6 +21,8 @@ use crate::threads::lock;
 /// Told how a start went, on the main thread.
 pub type OnStarted = Box<dyn FnOnce(Result<(), Error>) + Send>;
 
+type DriveHandles = BTreeMap<String, DriveHandle>;
+
 enum Event {
     /// With nobody to tell, a failure ends the process.
     Start(Option<OnStarted>),
@@ -25,7 +32,8 @@ enum Event {
 enum Phase {
     Configuring,
     Starting,
-    Running,
+    /// With the verified drives, by their IDs.
+    Running(DriveHandles),
 }
 
 struct State {
@@ -72,7 +80,18 @@ impl Monitor {
     }
 
     pub fn is_running(&self) -> bool {
-        matches!(lock(&self.state).phase, Phase::Running)
+        matches!(lock(&self.state).phase, Phase::Running(_))
+    }
+
+    pub fn drive_status(&self, id: &str) -> Result<DriveStatus, Error> {
+        let state = lock(&self.state);
+        ensure!(state.config.drive(id).is_some(), "there is no drive {id}");
+        let Phase::Running(handles) = &state.phase else {
+            return Err(Error::new(format!("drive {id} has no status until the microVM runs")));
+        };
+        let handle =
+            handles.get(id).ok_or_else(|| Error::new(format!("drive {id} is not verified")));
+        Ok(handle?.status())
     }
 
     pub fn config(&self) -> Config {
@@ -133,20 +152,26 @@ impl MainLoop {
     }
 
     fn start(&self) -> Result<Machine, Error> {
-        let started = self.boot(&self.monitor.config());
-        lock(&self.monitor.state).phase =
-            if started.is_ok() { Phase::Running } else { Phase::Configuring };
-        started
+        let (phase, outcome) = match self.boot(&self.monitor.config()) {
+            Ok((machine, handles)) => (Phase::Running(handles), Ok(machine)),
+            Err(error) => (Phase::Configuring, Err(error)),
+        };
+        lock(&self.monitor.state).phase = phase;
+        outcome
     }
 
-    fn boot(&self, config: &Config) -> Result<Machine, Error> {
+    fn boot(&self, config: &Config) -> Result<(Machine, DriveHandles), Error> {
         let source = config.boot_source()?;
-        let mut devices = Vec::new();
+        let mut devices = Vec::<Box<dyn VirtioDevice>>::new();
+        let mut handles = DriveHandles::new();
         for drive in config.drives() {
-            devices.push(drives::open(drive, &self.daemon_socket)?);
+            let (device, handle) = drives::open(drive, &self.daemon_socket)?;
+            devices.push(Box::new(device));
+            handles.extend(handle.map(|handle| (drive.id.clone(), handle)));
         }
         let monitor = self.monitor.clone();
         let on_stop = Arc::new(move |outcome| monitor.stop(outcome));
-        Machine::start(&config.machine, source, &config.root_arguments(), devices, on_stop)
+        let root = config.root_arguments();
+        Ok((Machine::start(&config.machine, source, &root, devices, on_stop)?, handles))
     }
 }

@@ -6,7 +6,6 @@
 mod connection;
 mod http;
 mod routes;
-mod socket;
 
 use std::io;
 use std::path::Path;
@@ -15,6 +14,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use rekindle_socket::Socket;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::fd::OwnedFd;
 
@@ -23,7 +23,6 @@ use crate::monitor::Monitor;
 use crate::threads::{self, Role, lock};
 use connection::Connection;
 use http::Response;
-use socket::Socket;
 
 const MAX_CONNECTIONS: usize = 64;
 const ACCEPT_RETRY: Duration = Duration::from_millis(10);
@@ -35,9 +34,9 @@ pub struct Api {
 }
 
 pub fn serve(path: &Path, monitor: Arc<Monitor>) -> Result<Api, Error> {
-    let failure = format!("cannot serve the API on {}", path.display());
-    let socket = Socket::bind(path).context(&failure)?;
-    let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).context(&failure)?;
+    let failure = "cannot serve the API";
+    let socket = Socket::bind(path).context(failure)?;
+    let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).context(failure)?;
     let mailbox = Arc::new(Mailbox { bell, closing: AtomicBool::new(false) });
     let mut server = Server { socket, monitor, mailbox: mailbox.clone(), connections: Vec::new() };
     let thread = threads::spawn(Role::Api, move || {
@@ -106,7 +105,7 @@ impl Server {
         loop {
             let mut watched: Vec<_> = self.connections.iter().map(Connection::interest).collect();
             watched.push(PollFd::new(&self.mailbox.bell, PollFlags::IN));
-            watched.push(PollFd::new(&self.socket.listener, PollFlags::IN));
+            watched.push(PollFd::new(self.socket.listener(), PollFlags::IN));
             rustix::io::retry_on_intr(|| poll(&mut watched, None))?;
             let events: Vec<_> = watched.iter().map(PollFd::revents).collect();
 
@@ -129,7 +128,7 @@ impl Server {
     }
 
     fn accept(&mut self) {
-        match self.socket.listener.accept().and_then(|(stream, _)| Connection::new(stream)) {
+        match self.socket.listener().accept().and_then(|(stream, _)| Connection::new(stream)) {
             Ok(connection) => {
                 if self.connections.len() == MAX_CONNECTIONS {
                     self.evict();

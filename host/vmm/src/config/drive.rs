@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use rekindle_devices::block::Cache;
+use rekindle_proto::ImageSpec;
 use serde::Deserialize;
 
 use super::OtherFields;
@@ -22,6 +23,27 @@ pub struct Drive {
 #[derive(Clone)]
 pub enum Backing {
     Plain(PathBuf),
+    Verified(Box<ImageSpec>),
+}
+
+impl Backing {
+    /// The name decides, never the contents: a guest writes those.
+    fn choose(path: Option<PathBuf>, image: Option<Box<ImageSpec>>) -> Result<Self, Error> {
+        match (path, image) {
+            (Some(path), None) if path.as_os_str().as_encoded_bytes().ends_with(b".rekindle") => {
+                // A FIFO could keep the API waiting.
+                ensure!(
+                    path.is_file() || !path.exists(),
+                    "{} is not a regular file",
+                    path.display()
+                );
+                Ok(Self::Verified(ImageSpec::from_descriptor(&path).map_err(Error::new)?.into()))
+            }
+            (Some(path), None) => Ok(Self::Plain(path)),
+            (None, Some(image)) => Ok(Self::Verified(image)),
+            _ => Err(Error::new("a drive needs exactly one of `path_on_host` and `image`")),
+        }
+    }
 }
 
 #[derive(Deserialize)]
@@ -40,6 +62,7 @@ pub struct DriveBody {
     cache_type: Option<CacheType>,
     io_engine: Option<String>,
     path_on_host: Option<PathBuf>,
+    image: Option<Box<ImageSpec>>,
     #[serde(flatten)]
     others: OtherFields,
 }
@@ -61,13 +84,15 @@ impl DriveBody {
             "an `io_engine` other than Sync is not supported"
         );
         let read_only = self.is_read_only.unwrap_or(false);
-        let backing = Backing::Plain(self.path_on_host.ok_or(Error::new("x"))?);
+        let backing = Backing::choose(self.path_on_host, self.image)?;
         match &backing {
             Backing::Plain(path) => drop(open_plain(path, read_only)?),
+            Backing::Verified(image) => image.validate(read_only).map_err(Error::new)?,
         }
         let cache = match (self.cache_type, &backing) {
             (Some(CacheType::Unsafe), _) | (None, Backing::Plain(_)) => Cache::Unsafe,
-            (Some(CacheType::Writeback), _) => Cache::Writeback,
+            // An overlay keeps only what the guest has flushed, so the guest must be asked to.
+            (Some(CacheType::Writeback), _) | (None, Backing::Verified(_)) => Cache::Writeback,
         };
         let Self { drive_id: id, is_root_device: is_root, partuuid, .. } = self;
         Ok(Drive { id, is_root, partuuid, read_only, cache, backing })
