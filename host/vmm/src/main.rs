@@ -1,27 +1,14 @@
 //! `rekindle-vmm` runs one microVM, and takes Firecracker's flags, configuration file and API.
 
-mod api;
-mod boot;
-mod config;
-mod drives;
-mod error;
-mod layout;
-mod machine;
-mod monitor;
-mod threads;
-
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
-
-use config::Config;
-use error::Error;
-use monitor::Monitor;
-
-/// The release of Firecracker whose interface this is. Clients choose their requests by it.
-const FIRECRACKER_VERSION: &str = "1.16.0";
+use rekindle_vmm::config::Config;
+use rekindle_vmm::error::Error;
+use rekindle_vmm::monitor::Monitor;
+use rekindle_vmm::{FIRECRACKER_VERSION, api, threads};
 
 /// Runs one microVM, whose drives can verify and heal themselves.
 #[derive(Parser)]

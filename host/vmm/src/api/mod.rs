@@ -4,7 +4,7 @@
 //! the one that has been quiet for longest makes room, so a new client is always served.
 
 mod connection;
-mod http;
+pub mod http;
 mod routes;
 
 use std::io;

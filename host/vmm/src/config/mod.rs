@@ -55,7 +55,7 @@ impl Config {
         Self::from_json(&json).context(path.display())
     }
 
-    fn from_json(json: &[u8]) -> Result<Self, Error> {
+    pub fn from_json(json: &[u8]) -> Result<Self, Error> {
         let body: FileBody = parse(json)?;
         body.others.refuse(&[
             "balloon",
