@@ -1,0 +1,110 @@
+//! `heal`, `check` and `export`.
+
+use std::process::ExitCode;
+
+use rekindle_drive::{Target, export};
+use rekindle_format::BLOCK_BYTES;
+use rekindle_proto::{ByteSize, HealState, HealStatus, ImageSpec, Opened, Traffic};
+use serde::Serialize;
+
+use super::{Outcome, validated};
+use crate::args::{Check, Export, Heal};
+use crate::output::Progress;
+
+const DAMAGE_FOUND: u8 = 3;
+
+#[derive(Serialize)]
+struct HealReport<'a> {
+    #[serde(flatten)]
+    release: &'a Opened,
+    total_blocks: u64,
+    repaired_blocks: u64,
+    #[serde(flatten)]
+    traffic: Traffic,
+}
+
+#[derive(Serialize)]
+struct CheckReport<'a> {
+    #[serde(flatten)]
+    release: &'a Opened,
+    sound: bool,
+    total_blocks: u64,
+    wrong_blocks: u64,
+    wrong_size: bool,
+}
+
+pub fn heal(args: Heal) -> Outcome {
+    let spec = validated(ImageSpec { heal_rate: args.heal_rate, ..args.image.spec() }, true);
+    let service = args.image.host.service()?;
+    let target = Target::new(&spec, &service.socket, true);
+    let healed = rekindle_drive::heal(&target, spec.heal_rate.map(|rate| rate.0), watcher())?;
+    let report = HealReport {
+        release: &healed.opened,
+        total_blocks: healed.total_blocks,
+        repaired_blocks: healed.repaired_blocks,
+        traffic: healed.traffic,
+    };
+    let text = format!(
+        "{} is whole: repaired {} of {} blocks, fetched {}",
+        subject(report.release),
+        report.repaired_blocks,
+        report.total_blocks,
+        ByteSize(report.traffic.fetched_bytes),
+    );
+    args.report.print(&report, &text);
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn check(args: Check) -> Outcome {
+    let spec = validated(args.image.spec(), true);
+    let service = args.image.host.service()?;
+    let checked = rekindle_drive::check(&Target::new(&spec, &service.socket, true), watcher())?;
+    let (total_blocks, wrong_blocks, wrong_size) =
+        (checked.total_blocks, checked.wrong_blocks, checked.wrong_size);
+    let (release, sound) = (&checked.opened, wrong_blocks == 0 && !wrong_size);
+    let verdict = match (sound, wrong_size) {
+        (true, _) => format!("is sound: all {total_blocks} blocks are right"),
+        _ if !release.disk.exists() => "is absent".to_owned(),
+        (_, false) => format!("is damaged: {wrong_blocks} of {total_blocks} blocks are wrong"),
+        (_, true) => format!(
+            "is damaged: it has the wrong size, and {wrong_blocks} of {total_blocks} blocks are wrong"
+        ),
+    };
+    let report = CheckReport { release, sound, total_blocks, wrong_blocks, wrong_size };
+    args.report.print(&report, &format!("{} {verdict}", subject(release)));
+    Ok(if sound { ExitCode::SUCCESS } else { DAMAGE_FOUND.into() })
+}
+
+pub fn export(args: Export) -> Outcome {
+    let spec = validated(args.image.spec(), true);
+    let service = args.image.host.service()?;
+    let target = Target::new(&spec, &service.socket, true);
+    let mut progress = Progress::new();
+    let show = move |done, total| progress.show("exporting", done, total);
+    if let Some(path) = &args.verity {
+        let release = export::verity(&target, path, show)?;
+        args.report.print(&release, &release.root_hash.to_string());
+    } else if let Some(path) = &args.raw {
+        let release = export::raw(&target, args.overlay.as_deref(), path, show)?;
+        let text = format!("wrote {} from {}:{}", path.display(), release.name, release.version);
+        args.report.print(&release, &text);
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn subject(release: &Opened) -> String {
+    format!("{}:{} in {}", release.name, release.version, release.disk.display())
+}
+
+fn watcher() -> impl FnMut(&HealStatus) {
+    let mut progress = Progress::new();
+    move |status| {
+        let (what, done, total) = match status.state {
+            HealState::Standby => ("another process is healing this disk", 0, 0),
+            HealState::Checking => ("checking", status.checked_blocks, status.total_blocks),
+            _ => ("healing", status.repaired_blocks, status.repaired_blocks + status.wrong_blocks),
+        };
+        let what = if status.waiting_for.is_some() { "waiting for an origin" } else { what };
+        progress.show(what, done * BLOCK_BYTES, total * BLOCK_BYTES);
+    }
+}

@@ -1,0 +1,98 @@
+//! The commands, and what those on a host have in common: finding a daemon.
+
+pub mod disk;
+pub mod publisher;
+pub mod run;
+pub mod services;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use clap::CommandFactory;
+use clap::error::ErrorKind;
+use rekindle_daemon::{Config, Daemon};
+use rekindle_proto::{ImageSpec, Refusal, absolute_origin};
+
+use crate::args::{Cli, Drive, Host, Image};
+
+pub type Outcome = Result<ExitCode, Refusal>;
+
+/// The host's daemon, or one that lasts as long as this does.
+struct Service {
+    socket: PathBuf,
+    _private: Option<Daemon>,
+}
+
+impl Host {
+    fn config(&self) -> Result<Config, Refusal> {
+        let default = Some(Path::new(Config::DEFAULT_PATH)).filter(|path| path.exists());
+        let file = self.config.as_deref().or(default).map(Config::read);
+        let mut config = file.transpose().map_err(Refusal::failed)?.unwrap_or_default();
+        if self.state_dir.is_some() {
+            // The configured socket belongs to a daemon on the configured folder.
+            config.socket.take_if(|_| config.state_dir != self.state_dir);
+            config.state_dir = self.state_dir.clone();
+        }
+        if !self.origins.is_empty() {
+            config.origins = self.absolute_origins();
+        }
+        for (setting, flag) in
+            [(&mut config.trust, &self.trust), (&mut config.ca_certs, &self.ca_certs)]
+        {
+            if !flag.is_empty() {
+                setting.clone_from(flag);
+            }
+        }
+        Ok(config)
+    }
+
+    fn absolute_origins(&self) -> Vec<String> {
+        self.origins.iter().map(|origin| absolute_origin(Path::new(""), origin)).collect()
+    }
+
+    /// A running daemon trusts only what it was started with, so other trust needs another daemon.
+    fn service(&self) -> Result<Service, Refusal> {
+        let config = self.config()?;
+        if self.trust.is_empty()
+            && self.ca_certs.is_empty()
+            && rekindle_socket::is_alive(&config.socket())
+        {
+            return Ok(Service { socket: config.socket(), _private: None });
+        }
+        let daemon = Daemon::start_private(&config)?;
+        Ok(Service { socket: daemon.socket().to_owned(), _private: Some(daemon) })
+    }
+}
+
+impl Image {
+    fn spec(&self) -> ImageSpec {
+        ImageSpec {
+            origins: self.host.absolute_origins(),
+            disk: self.disk.clone(),
+            deadline: self.deadline,
+            ..ImageSpec::new(self.image.clone())
+        }
+    }
+
+    fn drive_spec(&self, drive: &Drive) -> ImageSpec {
+        let spec = ImageSpec {
+            overlay: drive.overlay.clone(),
+            ephemeral: drive.overlay.is_none() && !drive.read_only,
+            size: drive.size,
+            heal: drive.heal,
+            heal_delay: drive.heal_delay,
+            heal_rate: drive.heal_rate,
+            scrub: drive.scrub,
+            ..self.spec()
+        };
+        validated(spec, drive.read_only)
+    }
+}
+
+/// Exits as for any wrong usage if the flags do not fit together.
+fn validated(spec: ImageSpec, read_only: bool) -> ImageSpec {
+    if let Err(why) = spec.validate(read_only) {
+        Cli::command().error(ErrorKind::ArgumentConflict, why).exit();
+    }
+    spec
+}

@@ -1,0 +1,57 @@
+//! `serve`, `daemon` and `blk`: each says where it listens, and runs until it is stopped.
+
+use std::process::ExitCode;
+use std::sync::{Arc, mpsc};
+
+use rekindle_devices::vhost_user;
+use rekindle_proto::Refusal;
+use rekindle_server::{Config, Server, TlsFiles};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use super::Outcome;
+use crate::args::{Blk, Daemon, Serve};
+use crate::output::say;
+use crate::signals;
+
+pub fn serve(args: Serve) -> Outcome {
+    allow_many_files();
+    let tls = args.tls_cert.zip(args.tls_key).map(|(cert, key)| TlsFiles { cert, key });
+    let server = Server::bind(Config { repo: args.repo, listen: args.listen, tls })
+        .map_err(Refusal::failed)?;
+    say(&format!("listening on {}", server.url()));
+    server.run().map_err(Refusal::failed)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn daemon(args: Daemon) -> Outcome {
+    allow_many_files();
+    let mut config = args.host.config()?;
+    config.socket = args.socket.or(config.socket);
+    let daemon = rekindle_daemon::Daemon::start(&config)?;
+    let (stop, stopped) = mpsc::sync_channel::<()>(0);
+    signals::on_stop(move |_| drop(stop))?;
+    say(&format!("listening on {}", daemon.socket().display()));
+    let _ = stopped.recv();
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn blk(args: Blk) -> Outcome {
+    let spec = args.image.drive_spec(&args.drive);
+    // First, so that a socket in use is refused before a disk is touched.
+    let server = Arc::new(vhost_user::Server::bind(&args.socket).map_err(Refusal::failed)?);
+    let service = args.image.host.service()?;
+    let (drive, handle) = rekindle_drive::open(&spec, args.drive.read_only, &service.socket)?;
+    let stopper = Arc::downgrade(&server);
+    signals::on_stop(move |_| stopper.upgrade().iter().for_each(|server| server.stop()))?;
+    say(&format!("listening on {}", args.socket.display()));
+    server
+        .serve(Box::new(drive), &handle.status().root_hash.to_string())
+        .map_err(Refusal::failed)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// The usual soft limit is too low for hundreds of clients.
+fn allow_many_files() {
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}

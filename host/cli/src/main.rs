@@ -1,0 +1,38 @@
+//! `rekindle`: arguments and output. The work is done by the crates that it calls.
+
+mod args;
+mod commands;
+mod output;
+mod signals;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::args::{Cli, Command};
+use crate::commands::{disk, publisher, run, services};
+
+fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    let is_service = matches!(
+        command,
+        Command::Serve(_) | Command::Daemon(_) | Command::Blk(_) | Command::Run(_)
+    );
+    output::start_logging(is_service);
+    let outcome = match command {
+        Command::Keygen(args) => publisher::keygen(args),
+        Command::Publish(args) => publisher::publish(args),
+        Command::Promote(args) => publisher::promote(args),
+        Command::Serve(args) => services::serve(args),
+        Command::Daemon(args) => services::daemon(args),
+        Command::Blk(args) => services::blk(args),
+        Command::Run(args) => run::run(args),
+        Command::Heal(args) => disk::heal(args),
+        Command::Check(args) => disk::check(args),
+        Command::Export(args) => disk::export(args),
+    };
+    outcome.unwrap_or_else(|refusal| {
+        output::note(&format!("rekindle: {refusal}"));
+        refusal.exit_status().into()
+    })
+}

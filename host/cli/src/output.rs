@@ -1,0 +1,110 @@
+//! Results go to standard output; progress, warnings and errors to standard error. A reader that
+//! has gone away is no reason to stop, so nothing here fails.
+
+use std::io::{self, IsTerminal, Write};
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+use rekindle_proto::ByteSize;
+use serde::Serialize;
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::args::Report;
+
+/// Between two plain lines of progress, and before the first.
+const LINE_EVERY: Duration = Duration::from_secs(2);
+
+static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+
+/// Standard error, for lines that must not run into a progress bar.
+struct Stderr;
+
+impl Write for Stderr {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let _ = BARS.suspend(|| io::stderr().write_all(bytes));
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// A service keeps a log. A command only warns, and leaves an origin's faults to its last line.
+pub fn start_logging(is_service: bool) {
+    let lines = tracing_subscriber::fmt().with_writer(|| Stderr).with_target(false);
+    let ours = |level| Targets::new().with_default(Level::ERROR).with_target("rekindle", level);
+    if is_service {
+        lines.finish().with(ours(Level::INFO)).init();
+    } else {
+        let filter = ours(Level::WARN).with_target("rekindle_repair", Level::ERROR);
+        lines.without_time().finish().with(filter).init();
+    }
+}
+
+pub fn note(line: &str) {
+    let _ = Stderr.write_all(format!("{}\n", line.replace(char::is_control, " ")).as_bytes());
+}
+
+pub fn say(line: &str) {
+    let _ = writeln!(io::stdout(), "{line}");
+}
+
+impl Report {
+    pub fn print(&self, facts: &impl Serialize, text: &str) {
+        match self.json.then(|| serde_json::to_string(facts)) {
+            Some(Ok(json)) => say(&json),
+            Some(Err(why)) => note(&format!("rekindle: the report cannot be JSON ({why}): {text}")),
+            None => say(text),
+        }
+    }
+}
+
+/// A bar on a terminal, and now and then a plain line elsewhere.
+pub struct Progress {
+    bar: Option<ProgressBar>,
+    last_line: (Instant, String),
+}
+
+impl Progress {
+    pub fn new() -> Self {
+        let template = "{bar:30} {percent:>3}% {bytes}/{total_bytes} {wide_msg}";
+        let style = ProgressStyle::with_template(template).expect("the template is valid");
+        let bar = || BARS.add(ProgressBar::new(1).with_style(style));
+        Self {
+            bar: io::stderr().is_terminal().then(bar),
+            last_line: (Instant::now(), String::new()),
+        }
+    }
+
+    /// `done` and `total` are bytes; a `total` of zero means that there is no telling.
+    pub fn show(&mut self, what: &str, done: u64, total: u64) {
+        if let Some(bar) = &self.bar {
+            if bar.message() != what || bar.length() != Some(total.max(1)) {
+                bar.set_length(total.max(1));
+                bar.set_message(what.to_owned());
+            }
+            return bar.set_position(done);
+        }
+        if self.last_line.0.elapsed() < LINE_EVERY {
+            return;
+        }
+        let line = match (done * 100).checked_div(total) {
+            Some(percent) => format!("{what}: {percent}% of {}", ByteSize(total)),
+            None => what.to_owned(),
+        };
+        if line != self.last_line.1 {
+            note(&line);
+        }
+        self.last_line = (Instant::now(), line);
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.bar.iter().for_each(ProgressBar::finish_and_clear);
+    }
+}

@@ -1,0 +1,92 @@
+//! Fetches a signed file from the first origin that has a good one.
+
+use std::time::{Duration, Instant};
+
+use rekindle_format::{Document, MAX_SIGNED_SIZE};
+use rekindle_proto::{Refusal, RefusalKind};
+use rekindle_repair::FetchFailure;
+use rekindle_trust::Domain;
+use tokio::task::JoinSet;
+
+use super::{Verified, verify};
+use crate::origins::Source;
+
+/// An origin that is silent for this long no longer holds up the next one.
+const HEAD_START: Duration = Duration::from_millis(500);
+const FIRST_BACK_OFF: Duration = Duration::from_millis(100);
+const LONGEST_BACK_OFF: Duration = Duration::from_secs(2);
+
+/// Tries each origin once, and those that are away again and again for as long as `patience`.
+pub(super) async fn signed<T: Document>(
+    sources: &[Source],
+    domains: &[Domain],
+    path: &str,
+    patience: Duration,
+    check: impl Fn(&Verified<T>) -> Result<(), Refusal>,
+) -> Result<Verified<T>, Refusal> {
+    let deadline = Instant::now() + patience;
+    let mut refusal = None::<Refusal>;
+    let mut attempts = JoinSet::new();
+    let mut untried = sources.iter().cloned().peekable();
+    loop {
+        if let Some(source) = untried.next() {
+            attempts.spawn(persevere(source, path.to_owned(), deadline));
+        }
+        let wait = if untried.peek().is_some() { HEAD_START } else { Duration::MAX };
+        let (source, outcome) = match tokio::time::timeout(wait, attempts.join_next()).await {
+            Ok(Some(Ok(ended))) => ended,
+            Ok(None) => break,
+            Ok(Some(Err(_))) | Err(_) => continue,
+        };
+        let checked = |bytes: bytes::Bytes| {
+            let found = verify(&bytes, domains).and_then(|found| check(&found).map(|()| found));
+            found.map_err(|why| why.about(format_args!("origin {}", source.origin)))
+        };
+        match outcome.map_err(Refusal::failed).and_then(checked) {
+            Ok(found) => return Ok(found),
+            // A bad signature says more than a missing file.
+            Err(why)
+                if refusal.as_ref().is_none_or(|first| {
+                    why.kind == RefusalKind::Trust && first.kind != why.kind
+                }) =>
+            {
+                refusal = Some(why);
+            }
+            Err(_) => {}
+        }
+    }
+    let advice = "name one with --origin, or with `origins` in the configuration";
+    Err(refusal.unwrap_or_else(|| {
+        Refusal::failed(format!("the host does not know it, and has no origin to ask; {advice}"))
+    }))
+}
+
+async fn persevere(
+    source: Source,
+    path: String,
+    deadline: Instant,
+) -> (Source, Result<bytes::Bytes, String>) {
+    let mut back_off = FIRST_BACK_OFF;
+    loop {
+        let failure = match source.origin.read_file(&path, MAX_SIGNED_SIZE).await {
+            Ok(bytes) => return (source, Ok(bytes)),
+            Err(error) => source.failure(error),
+        };
+        let (reason, retry_after) = match failure {
+            // A folder that is not there is far more often misspelt than away.
+            FetchFailure::Away { reason, retry_after } if !source.is_folder() => {
+                (reason, retry_after)
+            }
+            FetchFailure::Away { reason, .. } | FetchFailure::Lacks { reason } => {
+                return (source, Err(reason));
+            }
+        };
+        let pause =
+            back_off.mul_f32(0.5 + fastrand::f32() / 2.0).max(retry_after.unwrap_or_default());
+        if pause >= deadline.saturating_duration_since(Instant::now()) {
+            return (source, Err(reason));
+        }
+        tokio::time::sleep(pause).await;
+        back_off = (back_off * 2).min(LONGEST_BACK_OFF);
+    }
+}

@@ -1,0 +1,61 @@
+//! The disk files of a trust domain, by the numbers under which its catalog knows them.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use rekindle_format::Digest;
+use rekindle_repair::{Holder, HolderId, Holders, Library};
+
+use crate::disk_file::DiskFile;
+use crate::state::{DomainState, StateFile};
+
+/// Two paths with one number only miss each other's blocks.
+pub(crate) fn id_of(path: &Path) -> HolderId {
+    Digest::of(path.as_os_str().as_bytes()).words()[0] as HolderId
+}
+
+/// Enters `disk` among the holders, and returns its view of them.
+pub(crate) fn join(state: &DomainState, disk: &DiskFile) -> io::Result<Library> {
+    let id = id_of(&disk.path);
+    // Without this entry others fetch its blocks again, no more.
+    let _ = state.holder(id, "path").replace(disk.path.as_os_str().as_bytes());
+    let own = Holder { disk: disk.file.clone(), cache: state.holder(id, "cache").open()? };
+    Ok(Library::new(state.catalog().open()?, id, own, Box::new(Others(state.clone()))))
+}
+
+/// The view of one who writes no disk and needs no block.
+pub(crate) fn none(state: &DomainState) -> io::Result<Library> {
+    let nothing = StateFile::or_absent(None)?;
+    let own = Holder { disk: nothing.clone(), cache: nothing.clone() };
+    Ok(Library::new(nothing, 0, own, Box::new(Others(state.clone()))))
+}
+
+struct Others(DomainState);
+
+impl Others {
+    fn path(&self, id: HolderId) -> Option<PathBuf> {
+        self.0.holder(id, "path").read().map(|bytes| OsString::from_vec(bytes).into())
+    }
+}
+
+impl Holders for Others {
+    fn exists(&self, id: HolderId) -> bool {
+        self.path(id).is_some_and(|path| path.exists())
+    }
+
+    fn open(&self, id: HolderId) -> Option<Holder> {
+        let path = self.path(id)?;
+        // The path is a hint, and merely opening some devices does something.
+        let kind = path.metadata().ok()?.file_type();
+        let disk = (kind.is_file() || kind.is_block_device())
+            .then(|| File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok());
+        Some(Holder {
+            disk: StateFile::or_absent(disk.flatten()).ok()?,
+            cache: StateFile::or_absent(self.0.holder(id, "cache").open_existing()).ok()?,
+        })
+    }
+}

@@ -1,0 +1,107 @@
+//! How far the healing of a disk file has come, across restarts.
+//!
+//! The record counts only while the files are exactly as they were when it was made. So after a
+//! crash, or a change behind the daemon's back, the next healer looks at the whole disk again,
+//! which costs reads but no fetches.
+
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use rekindle_disk::{Checkpoint, Pass, Storage};
+use rekindle_format::Digest;
+use rekindle_repair::Journal;
+use serde::{Deserialize, Serialize};
+
+use crate::state::{Hint, StateFile};
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    pass: usize,
+    span: u64,
+    /// Covers the two above, the content, and the inode, size and times of each file.
+    stamp: Digest,
+}
+
+pub(crate) struct FileJournal {
+    record: Hint,
+    content: Digest,
+    disk_path: PathBuf,
+    /// The disk, the tree and the index.
+    files: [Arc<StateFile>; 3],
+    /// What a healer has reported and the record does not hold.
+    unsaved: Option<Checkpoint>,
+}
+
+impl FileJournal {
+    pub(crate) fn new(
+        record: Hint,
+        content: Digest,
+        disk_path: PathBuf,
+        files: [Arc<StateFile>; 3],
+    ) -> Self {
+        let mut journal = Self { record, content, disk_path, files, unsaved: None };
+        // From here on guests' repairs change the files, which must not void an unfinished record.
+        journal.unsaved = journal.load().filter(|checkpoint| checkpoint.pass != Pass::Whole);
+        journal
+    }
+
+    fn load(&self) -> Option<Checkpoint> {
+        let record: Record = serde_json::from_slice(&self.record.read()?).ok()?;
+        let checkpoint = Checkpoint { pass: *Pass::ALL.get(record.pass)?, span: record.span };
+        (self.stamp(checkpoint)? == record.stamp).then_some(checkpoint)
+    }
+
+    /// Failing to costs the next healer another look, no more.
+    fn save(&self, checkpoint: Checkpoint) -> Option<()> {
+        self.files.iter().try_for_each(|file| file.sync()).ok()?;
+        let stamp = self.stamp(checkpoint)?;
+        let record = Record { pass: checkpoint.pass as usize, span: checkpoint.span, stamp };
+        self.record.replace(&serde_json::to_vec(&record).ok()?).ok()
+    }
+
+    /// `None` for a device, whose times say nothing of its content.
+    fn stamp(&self, checkpoint: Checkpoint) -> Option<Digest> {
+        let mut text = format!("{} {} {}", self.content, checkpoint.pass as u8, checkpoint.span);
+        for file in &self.files {
+            let found = file.file().metadata().ok().filter(|found| found.is_file())?;
+            text += &format!(
+                " {} {} {}.{}",
+                found.ino(),
+                found.len(),
+                found.ctime(),
+                found.ctime_nsec()
+            );
+        }
+        Some(Digest::of(text.as_bytes()))
+    }
+}
+
+impl Journal for FileJournal {
+    fn recall(&mut self) -> Checkpoint {
+        self.load().or(self.unsaved).unwrap_or_default()
+    }
+
+    fn record(&mut self, checkpoint: Checkpoint) -> io::Result<()> {
+        self.unsaved = Some(checkpoint).filter(|checkpoint| checkpoint.pass != Pass::Whole);
+        if self.unsaved.is_some() {
+            return Ok(());
+        }
+        let identity = |found: std::fs::Metadata| (found.dev(), found.ino());
+        if self.disk_path.metadata().ok().map(identity)
+            != Some(identity(self.files[0].file().metadata()?))
+        {
+            let path = &self.disk_path;
+            return Err(io::Error::other(format!("{path:?} was deleted or replaced while in use")));
+        }
+        self.save(checkpoint);
+        Ok(())
+    }
+}
+
+impl Drop for FileJournal {
+    fn drop(&mut self) {
+        self.unsaved.and_then(|checkpoint| self.save(checkpoint));
+    }
+}
