@@ -5,6 +5,7 @@
 //! fuzzer away, the harness supplies it, since whoever writes the bytes can do the same.
 
 mod input;
+mod stand_ins;
 mod targets;
 
 pub use targets::TARGETS;

@@ -1,15 +1,23 @@
 //! One module for each target. `./dev fuzz` takes their names from the files here.
 
+mod ext4;
+mod http;
 mod overlay;
+mod protocol;
 mod release;
+mod settings;
 mod tree;
 mod virtio;
 
 use crate::Target;
 
 pub const TARGETS: &[Target] = &[
+    Target { name: "ext4", parsers: ext4::PARSERS },
+    Target { name: "http", parsers: http::PARSERS },
     Target { name: "overlay", parsers: overlay::PARSERS },
+    Target { name: "protocol", parsers: protocol::PARSERS },
     Target { name: "release", parsers: release::PARSERS },
+    Target { name: "settings", parsers: settings::PARSERS },
     Target { name: "tree", parsers: tree::PARSERS },
     Target { name: "virtio", parsers: virtio::PARSERS },
 ];

@@ -1,104 +1,21 @@
 //! The overlay file, forged outright or damaged after real use.
 
 use std::collections::BTreeMap;
-use std::io;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rekindle_disk::{
-    Binding, DiskError, ImageFiles, MAX_DRIVE_SIZE, Op, Overlay, Reader, Request, Storage,
-};
+use rekindle_disk::{Binding, DiskError, ImageFiles, MAX_DRIVE_SIZE, Op, Overlay, Reader, Storage};
 use rekindle_format::{Digest, Geometry};
 
 use crate::Parser;
 use crate::input::Input;
+use crate::stand_ins::{Buffered, SECTOR, Sparse};
 
 pub(super) const PARSERS: &[Parser] =
     &[Parser { run: forged, seeds: forged_seeds }, Parser { run: damaged, seeds: damaged_seeds }];
 
-const SECTOR: usize = 512;
 const PAYLOAD: usize = 496;
 const IMAGE_SIZE: u64 = 5000;
-
-#[derive(Default)]
-struct Contents {
-    sectors: BTreeMap<u64, [u8; SECTOR]>,
-    size: u64,
-}
-
-/// A sparse file in memory, used in whole sectors.
-#[derive(Default)]
-struct Sparse(Mutex<Contents>);
-
-impl Sparse {
-    fn sector(&self, offset: u64) -> [u8; SECTOR] {
-        self.0.lock().unwrap().sectors.get(&offset).copied().unwrap_or([0; SECTOR])
-    }
-}
-
-impl Storage for Sparse {
-    fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
-        let len = self.size()?.saturating_sub(offset).min(buffer.len() as u64) as usize;
-        for (at, part) in (offset..).step_by(SECTOR).zip(buffer[..len].chunks_mut(SECTOR)) {
-            part.copy_from_slice(&self.sector(at)[..part.len()]);
-        }
-        Ok(len)
-    }
-
-    fn read_ready(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
-        self.read(buffer, offset)
-    }
-
-    fn write(&self, data: &[u8], offset: u64) -> io::Result<()> {
-        assert!((offset | data.len() as u64).is_multiple_of(SECTOR as u64));
-        let contents = &mut *self.0.lock().unwrap();
-        for (at, sector) in (offset..).step_by(SECTOR).zip(data.as_chunks().0) {
-            contents.sectors.insert(at, *sector);
-        }
-        contents.size = contents.size.max(offset + data.len() as u64);
-        Ok(())
-    }
-
-    fn zero(&self, offset: u64, len: u64) -> io::Result<()> {
-        self.0.lock().unwrap().sectors.retain(|at, _| !(offset..offset + len).contains(at));
-        Ok(())
-    }
-
-    fn sync(&self) -> io::Result<()> {
-        Ok(())
-    }
-
-    fn next_data(&self, offset: u64) -> u64 {
-        offset
-    }
-
-    fn size(&self) -> io::Result<u64> {
-        Ok(self.0.lock().unwrap().size)
-    }
-
-    fn resize(&self, size: u64) -> io::Result<()> {
-        self.0.lock().unwrap().size = size;
-        Ok(())
-    }
-}
-
-struct Buffered(Op, Vec<u8>);
-
-impl Request for Buffered {
-    fn op(&self) -> Op {
-        self.0
-    }
-
-    fn put(&mut self, at: u64, data: &[u8]) -> io::Result<()> {
-        self.1[at as usize..][..data.len()].copy_from_slice(data);
-        Ok(())
-    }
-
-    fn get(&mut self, at: u64, data: &mut [u8]) -> io::Result<()> {
-        data.copy_from_slice(&self.1[at as usize..][..data.len()]);
-        Ok(())
-    }
-}
 
 /// An overlay over an image of zeros, which needs no daemon.
 struct Drive(Reader<Buffered>);
@@ -196,8 +113,7 @@ fn damaged(data: &[u8]) -> bool {
     // The header and the directory come first, and then a map sector opens each group.
     let group_bytes = (1 + 8 * PAYLOAD as u64) * 4096;
     let is_metadata = |at: &u64| at.checked_sub(64 << 10).is_none_or(|at| at % group_bytes == 0);
-    let metadata =
-        Vec::from_iter(file.0.lock().unwrap().sectors.keys().rev().copied().filter(is_metadata));
+    let metadata = Vec::from_iter(file.written_sectors().into_iter().rev().filter(is_metadata));
 
     let mut harmed = false;
     for mut step in input.0.chunks(5).take(4).map(Input) {

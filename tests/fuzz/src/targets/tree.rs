@@ -1,15 +1,15 @@
 //! What a pack holds: tree nodes with their indexes, data frames and dictionaries.
 
 use std::collections::BTreeMap;
-use std::io;
 
 use rekindle_format::{
-    BLOCK_SIZE, Block, Compressor, Decompressor, Dictionary, Digest, FANOUT, FrameSink, Geometry,
-    Index, Location, MAX_STREAM_SIZE, Node, NodeId, Packer, Pointer,
+    BLOCK_SIZE, Block, Compressor, Decompressor, Dictionary, Digest, FANOUT, Geometry, Index,
+    Location, MAX_STREAM_SIZE, Node, NodeId, Packer, Pointer,
 };
 
 use crate::Parser;
 use crate::input::Input;
+use crate::stand_ins::Pack;
 
 pub(super) const PARSERS: &[Parser] = &[
     Parser { run: node, seeds: node_seeds },
@@ -18,20 +18,10 @@ pub(super) const PARSERS: &[Parser] = &[
     Parser { run: round_trip, seeds: || vec![[40, 0xff, 0xfe, 1, 2, 3, 4, 5, 6].repeat(8)] },
 ];
 
-struct Pack(Vec<u8>);
-
-impl FrameSink for Pack {
-    fn append(&mut self, frame: &[u8]) -> io::Result<Location> {
-        let location = Location { offset: self.0.len() as u64, length: frame.len() as u32 };
-        self.0.extend(frame);
-        Ok(location)
-    }
-}
-
 impl Pack {
     /// Packs blocks that each stand for one byte, which is also their frame.
     fn of(geometry: &Geometry, blocks: &BTreeMap<u64, u8>) -> (Self, Digest, Option<Pointer>) {
-        let mut pack = Self(vec![0; 16]);
+        let mut pack = Self::default();
         let mut packer = Packer::new(geometry.clone(), &mut pack);
         for (&block, &byte) in blocks {
             packer.add(block, Digest::of(&[byte]), || Ok(vec![byte])).unwrap();

@@ -1,0 +1,290 @@
+//! The daemon's protocol: its bytes, a daemon under any client, and a client under any daemon.
+
+use std::io::Write;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use rekindle_disk::{
+    Answer, Ask, Checkpoint, Goal, Healer, HealerSettings, ImageFiles, Op, Outgoing, Pass, Reader,
+    Scope, Step,
+};
+use rekindle_format::{
+    BLOCK_BYTES, BLOCK_SIZE, Block, Compressor, Digest, FANOUT, Geometry, Packer, Packs, Slots,
+    Stream,
+};
+use rekindle_proto::{
+    Connection, Control, Message, OpenRequest, Opened, Period, Purpose, Refusal, Traffic,
+};
+use rekindle_repair::{Asker, Holder, HolderId, Holders, Journal, Library, Mender, MenderParts};
+
+use crate::Parser;
+use crate::input::Input;
+use crate::stand_ins::{Buffered, Pack, Sparse};
+
+pub(super) const PARSERS: &[Parser] = &[
+    Parser { run: bytes, seeds: bytes_seeds },
+    Parser { run: any_client, seeds: || vec![[vec![0; 4], encode(asks())].concat()] },
+    Parser { run: any_daemon, seeds: || vec![[vec![0; 4], encode(answers())].concat()] },
+];
+
+const GREETING: &[u8] = b"rekindle-daemon\0\x01\0\0\0";
+
+/// The messages that `bytes` start with, and whether nothing is wrong after them.
+fn decode(mut bytes: &[u8]) -> (Vec<Message>, bool) {
+    let mut messages = Vec::new();
+    loop {
+        match Message::decode(bytes) {
+            Ok(Some((message, length))) => {
+                messages.push(message);
+                bytes = &bytes[length..];
+            }
+            end => return (messages, end.is_ok()),
+        }
+    }
+}
+
+fn encode(messages: impl IntoIterator<Item = Message>) -> Vec<u8> {
+    messages.into_iter().flat_map(|message| message.encode().unwrap()).collect()
+}
+
+/// Messages survive a round trip, and a connection finds the same ones however they arrive.
+fn bytes(data: &[u8]) -> bool {
+    let mut input = Input(data);
+    let piece = usize::from(input.u8()).max(data.len() / 16).max(1);
+    let (expected, sound) = input.0.strip_prefix(GREETING).map(decode).unwrap_or_default();
+    assert_eq!(decode(&encode(expected.clone())), (expected.clone(), true));
+
+    let (mut theirs, ours) = UnixStream::pair().unwrap();
+    let (mut connection, mut found) = (Connection::new(ours.into()), Vec::new());
+    let outcome = input.0.chunks(piece).try_for_each(|piece| {
+        theirs.write_all(piece).unwrap();
+        while connection.fill()? {
+            while let Some(message) = connection.take()? {
+                found.push(message);
+            }
+        }
+        std::io::Result::Ok(())
+    });
+    assert_eq!(found, expected);
+    assert_eq!(outcome.is_ok(), sound || input.0.len() < GREETING.len());
+    sound
+}
+
+fn bytes_seeds() -> Vec<Vec<u8>> {
+    let (name, root_hash) = ("web".parse().unwrap(), Digest::of(b""));
+    let controls = [
+        Control::Open(OpenRequest {
+            image: "web:3".parse().unwrap(),
+            purpose: Purpose::Start,
+            domain: Some("tenant".into()),
+            origins: vec!["repo".into()],
+            disk: Some("disk".into()),
+            root_hash: Some(root_hash),
+            fresh: true,
+            patience: Period::seconds(90),
+        }),
+        Control::Opened(Opened {
+            name,
+            version: 3,
+            domain: "a".into(),
+            size: 9,
+            root_hash,
+            disk: "d".into(),
+        }),
+        Control::Refused(Refusal::trust("no")),
+        Control::GetTraffic,
+        Control::Traffic(Traffic::default()),
+    ];
+    let messages = controls.map(Message::from).into_iter().chain(asks()).chain(answers());
+    messages.map(|message| [&[7], GREETING, &encode([message])].concat()).collect()
+}
+
+/// Two levels of tree, equal blocks, a span of zeros and a last block that is not whole.
+struct Image {
+    geometry: Geometry,
+    stream: Stream,
+    pack: Vec<u8>,
+}
+
+const STORED: [u64; 6] = [0, 1, 2, 5, 256, 258];
+
+fn block(number: u64) -> Block {
+    let mut block = [0; BLOCK_SIZE];
+    block[..100].fill(if STORED.contains(&number) { 1 + (number % 5) as u8 } else { 0 });
+    block
+}
+
+static IMAGE: LazyLock<Image> = LazyLock::new(|| {
+    let (geometry, mut pack) = (Geometry::new(258 * BLOCK_BYTES + 100).unwrap(), Pack::default());
+    let mut packer = Packer::new(geometry.clone(), &mut pack);
+    for number in STORED {
+        let frame = || Compressor::new(1, None)?.frame(&block(number));
+        packer.add(number, Digest::of(&block(number)), frame).unwrap();
+    }
+    Image { geometry, stream: packer.finish(None).unwrap(), pack: pack.0 }
+});
+
+struct Alone;
+
+impl Holders for Alone {
+    fn exists(&self, id: HolderId) -> bool {
+        id.is_multiple_of(2)
+    }
+
+    fn open(&self, _id: HolderId) -> Option<Holder> {
+        None
+    }
+}
+
+impl Journal for Alone {
+    fn recall(&mut self) -> Checkpoint {
+        Checkpoint::default()
+    }
+
+    fn record(&mut self, _checkpoint: Checkpoint) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+/// The daemon's side for one disk, whose files all start with `junk`.
+struct Daemon {
+    mender: Mender,
+    disk: Arc<Sparse>,
+    now: Instant,
+}
+
+impl Daemon {
+    fn new(junk: &[u8]) -> Self {
+        let [disk, cache, catalog, tree, index] = [(); 5].map(|()| Arc::new(Sparse::holding(junk)));
+        let pack = rekindle_format::Pack { sha256: Digest::of(b""), size: IMAGE.pack.len() as u64 };
+        let holder = Holder { disk: disk.clone(), cache };
+        let parts = MenderParts {
+            stream: IMAGE.stream.clone(),
+            packs: Packs(vec![pack]),
+            origins: vec!["origin".into()],
+            tree,
+            index,
+            library: Library::new(catalog, 1, holder, Box::new(Alone)),
+            journal: Box::new(Alone),
+            seed: 0,
+        };
+        Self { mender: Mender::new(parts).unwrap(), disk, now: Instant::now() }
+    }
+
+    fn fetch_all(&mut self) {
+        while let Some(fetch) = self.mender.next_fetch(self.now) {
+            let bytes = &IMAGE.pack[fetch.range.start as usize..fetch.range.end as usize];
+            self.mender.fetched(self.now, fetch.id, Ok(bytes));
+        }
+    }
+
+    fn answer(&mut self, ask: Ask) -> Answer {
+        self.mender.ask(self.now, Asker { client: u64::MAX, ticket: 0 }, ask);
+        self.fetch_all();
+        self.mender.answers.pop().expect("an honest origin leaves no ask open").1
+    }
+}
+
+/// Whatever one client asks, another gets the right bytes, and the disk ends up right.
+fn any_client(data: &[u8]) -> bool {
+    let mut input = Input(data);
+    let (fetch_after, junk_len) = (input.u16(), input.u16());
+    let mut daemon = Daemon::new(input.bytes(junk_len.into()));
+    let (messages, sound) = decode(input.0);
+    for (turn, message) in messages.into_iter().take(32).enumerate() {
+        let asker = |ticket| Asker { client: 0, ticket };
+        match message {
+            Message::Outgoing(Outgoing::Ask(ticket, ask)) => {
+                daemon.mender.ask(daemon.now, asker(ticket), ask);
+            }
+            Message::Outgoing(Outgoing::Cancel(ticket)) => daemon.mender.cancel(asker(ticket)),
+            _ => daemon.mender.disconnect(0),
+        }
+        if fetch_after >> (turn % 16) & 1 == 1 {
+            daemon.fetch_all();
+        }
+    }
+    daemon.fetch_all();
+    for number in STORED {
+        let (span, slots) = (number / FANOUT, Slots::one((number % FANOUT) as usize));
+        assert!(daemon.answer(Ask::Blocks { span, slots }) == Answer::Data(block(number).into()));
+        assert_eq!(daemon.disk.sector(number * BLOCK_BYTES)[..100], block(number)[..100]);
+    }
+    sound
+}
+
+fn asks() -> Vec<Message> {
+    let (span, slots) = (0, Slots::range(0..8));
+    let asks = [
+        Ask::Recall,
+        Ask::Record(Checkpoint::default()),
+        Ask::Hashes { span: 2, urgent: false },
+        Ask::Survey { span, wrong: slots, stray: Slots::one(0) },
+        Ask::Mend { span, slots, scope: Scope::Remote },
+        Ask::Blocks { span, slots },
+        Ask::Record(Checkpoint { pass: Pass::Whole, span }),
+    ];
+    let asks = (0..).zip(asks).map(|(ticket, ask)| Outgoing::Ask(ticket, ask));
+    asks.chain([Outgoing::Cancel(5)]).map(Message::Outgoing).collect()
+}
+
+/// Whatever the daemon says, a read gets the right bytes or an error, and the healer goes on or
+/// ends. A message's ticket picks an open ask, and one that is no answer stands for the true one.
+fn any_daemon(data: &[u8]) -> bool {
+    let mut input = Input(data);
+    let [first, blocks, goal, rate] = input.array().map(u64::from);
+    let (mut daemon, Image { geometry, stream, .. }) = (Daemon::new(&[]), &*IMAGE);
+    let files = ImageFiles { disk: daemon.disk.clone(), tree: Arc::new(Sparse::default()) };
+    let (now, patience) = (daemon.now, Duration::from_secs(1));
+    let mut reader = Reader::new(geometry.clone(), stream.root_hash, files.clone(), None, patience);
+    let goal = [Goal::Resume, Goal::Heal, Goal::Check][goal as usize % 3];
+    let settings = HealerSettings { rate: (rate > 0).then_some(rate), patience: None };
+    let mut healer = Healer::new(now, geometry.clone(), stream.root_hash, files, goal, settings);
+
+    let numbers = first..first + 1 + blocks % 8;
+    let expected = Vec::from_iter(numbers.clone().flat_map(block));
+    let op = Op::Read { offset: numbers.start * BLOCK_BYTES, len: expected.len() as u64 };
+    let (mut done, mut open) = (Vec::new(), Vec::new());
+    reader.submit(now, Buffered(op, vec![0xee; expected.len()]), &mut done);
+    let (messages, sound) = decode(input.0);
+    for message in messages.into_iter().take(32) {
+        assert!((0..100).any(|_| healer.step(now, false) != Step::Again), "the healer spins");
+        for (is_healer, outbox) in [(false, &mut reader.outbox), (true, &mut healer.outbox)] {
+            open.extend(outbox.drain(..).filter_map(|outgoing| match outgoing {
+                Outgoing::Ask(ticket, ask) => Some((is_healer, ticket, ask)),
+                Outgoing::Cancel(_) => None,
+            }));
+        }
+        let ((is_healer, ticket, _), answer) = match message {
+            _ if open.is_empty() => break,
+            // Left open, it can be answered twice.
+            Message::Answer(choice, answer) => (open[choice as usize % open.len()], answer),
+            _ => (open[0], daemon.answer(open.remove(0).2)),
+        };
+        match is_healer {
+            true => healer.answer(now, ticket, answer),
+            false => reader.answer(now, ticket, answer, &mut done),
+        }
+        assert!(healer.progress().checked_blocks <= geometry.blocks());
+    }
+    reader.tick(now + patience, &mut done);
+    let [(read, outcome)] = &done[..] else { panic!("a read ends once, by its deadline") };
+    assert!(outcome.is_err() || read.1 == expected);
+    sound
+}
+
+fn answers() -> Vec<Message> {
+    let answers = [
+        Answer::Waiting("away".into()),
+        Answer::Unstored("full".into()),
+        Answer::Checkpoint(Checkpoint { pass: Pass::Copy, span: 1 }),
+        Answer::Mended { repaired: 1, left: 2, failure: Some("lost".into()) },
+        Answer::Data(block(0).into()),
+        Answer::Done,
+        Answer::Failed("no".into()),
+    ];
+    let truth = Message::Outgoing(Outgoing::Cancel(0));
+    let with_truth = |answer| [truth.clone(), truth.clone(), Message::Answer(1, answer)];
+    answers.into_iter().flat_map(with_truth).collect()
+}
