@@ -1,11 +1,12 @@
-//! What users type. The comments on fields are the help text.
+//! The commands, and the flags that several share. Comments on fields are the help text.
 
-use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 
-use clap::{ArgGroup, Args, Parser, Subcommand};
-use rekindle_format::{ChannelName, ImageName, ImageRef, Selector};
+use clap::{Args, Parser, Subcommand};
+use rekindle_format::ImageRef;
 use rekindle_proto::{ByteSize, HealMode, Period};
+
+use crate::commands::{disk, publisher, run, services};
 
 /// A microVM host whose system disks heal themselves.
 #[derive(Parser)]
@@ -22,25 +23,25 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Make a signing key
-    Keygen(Keygen),
+    Keygen(publisher::Keygen),
     /// Sign a disk image or a folder, and add it to a repository
-    Publish(Publish),
+    Publish(publisher::Publish),
     /// Point a channel to a release, forward or back
-    Promote(Promote),
+    Promote(publisher::Promote),
     /// Serve a repository over HTTP or HTTPS
-    Serve(Serve),
+    Serve(services::Serve),
     /// Boot a microVM from an image, healing its disk as it runs
-    Run(Run),
+    Run(run::Run),
     /// Make the whole disk right, with no VM
-    Heal(Heal),
+    Heal(disk::Heal),
     /// Report damage, and change no disk
-    Check(Check),
+    Check(disk::Check),
     /// Serve the disk to QEMU, Firecracker or Cloud Hypervisor over vhost-user
-    Blk(Blk),
+    Blk(services::Blk),
     /// Write an image's hash tree for veritysetup, or a drive as a raw disk
-    Export(Export),
+    Export(disk::Export),
     /// Run the host's service
-    Daemon(Daemon),
+    Daemon(services::Daemon),
 }
 
 #[derive(Args)]
@@ -48,81 +49,6 @@ pub struct Report {
     /// Print the report as JSON
     #[arg(long)]
     pub json: bool,
-}
-
-#[derive(Args)]
-pub struct Keygen {
-    /// The secret key; the public one goes to PATH.pub
-    pub path: PathBuf,
-    #[command(flatten)]
-    pub report: Report,
-}
-
-#[derive(Args)]
-pub struct Signing {
-    /// The secret key
-    #[arg(long, value_name = "PATH")]
-    pub key: PathBuf,
-    /// The repository's folder
-    #[arg(long, value_name = "DIR")]
-    pub repo: PathBuf,
-    /// The channel to point
-    #[arg(long, default_value_t)]
-    pub channel: ChannelName,
-}
-
-#[derive(Args)]
-pub struct Publish {
-    /// A raw disk image, a block device, or a folder that becomes ext4
-    pub source: PathBuf,
-    /// The image's name
-    #[arg(long)]
-    pub name: ImageName,
-    #[command(flatten)]
-    pub signing: Signing,
-    /// The release's version [default: the next]
-    #[arg(long, value_name = "N")]
-    pub version: Option<u64>,
-    /// Hosts that use this release refuse versions below N [default: as in the release before]
-    #[arg(long, value_name = "N")]
-    pub min_version: Option<u64>,
-    /// Hosts refuse the release after this long, such as 90d
-    #[arg(long, value_name = "PERIOD")]
-    pub expires_in: Option<Period>,
-    /// Publish the unallocated blocks of an ext4 image as zeros
-    #[arg(long)]
-    pub zero_free: bool,
-    /// The size of the disk that a folder becomes [default: enough, with room to spare]
-    #[arg(long)]
-    pub size: Option<ByteSize>,
-    #[command(flatten)]
-    pub report: Report,
-}
-
-#[derive(Args)]
-pub struct Promote {
-    #[arg(value_name = "NAME:VERSION", value_parser = release)]
-    pub release: (ImageName, u64),
-    #[command(flatten)]
-    pub signing: Signing,
-    #[command(flatten)]
-    pub report: Report,
-}
-
-#[derive(Args)]
-pub struct Serve {
-    /// The repository's folder
-    #[arg(long, value_name = "DIR")]
-    pub repo: PathBuf,
-    /// Such as 127.0.0.1:8080; port 0 takes a free one
-    #[arg(long, value_name = "ADDR", value_parser = address)]
-    pub listen: SocketAddr,
-    /// The server's certificate and its chain, in PEM
-    #[arg(long, value_name = "FILE", requires = "tls_key")]
-    pub tls_cert: Option<PathBuf>,
-    /// The certificate's secret key, in PEM
-    #[arg(long, value_name = "FILE", requires = "tls_cert")]
-    pub tls_key: Option<PathBuf>,
 }
 
 /// Flags take the place of the same settings in the configuration file.
@@ -184,98 +110,6 @@ pub struct Drive {
     /// Look over a whole disk again this often
     #[arg(long, value_name = "PERIOD")]
     pub scrub: Option<Period>,
-}
-
-#[derive(Args)]
-pub struct Run {
-    /// An ELF or bzImage kernel
-    #[arg(long, value_name = "FILE")]
-    pub kernel: PathBuf,
-    #[arg(long, value_name = "FILE")]
-    pub initrd: Option<PathBuf>,
-    /// The kernel's command line; the root device is added to it
-    #[arg(long, value_name = "TEXT", default_value = "console=ttyS0 reboot=k panic=1")]
-    pub cmdline: String,
-    #[arg(long, value_name = "N", default_value_t = 1)]
-    pub cpus: u8,
-    #[arg(long, value_name = "MIB", default_value_t = 512)]
-    pub memory: u32,
-    /// Serve the monitor's REST API on this socket
-    #[arg(long, value_name = "PATH")]
-    pub api_sock: Option<PathBuf>,
-    #[command(flatten)]
-    pub image: Image,
-    #[command(flatten)]
-    pub drive: Drive,
-}
-
-#[derive(Args)]
-pub struct Blk {
-    /// Where the front end connects
-    #[arg(long, value_name = "PATH")]
-    pub socket: PathBuf,
-    #[command(flatten)]
-    pub image: Image,
-    #[command(flatten)]
-    pub drive: Drive,
-}
-
-#[derive(Args)]
-pub struct Heal {
-    /// The most to repair in a second
-    #[arg(long, value_name = "SIZE")]
-    pub heal_rate: Option<ByteSize>,
-    #[command(flatten)]
-    pub report: Report,
-    #[command(flatten)]
-    pub image: Image,
-}
-
-#[derive(Args)]
-pub struct Check {
-    #[command(flatten)]
-    pub report: Report,
-    #[command(flatten)]
-    pub image: Image,
-}
-
-#[derive(Args)]
-#[command(group = ArgGroup::new("output").required(true))]
-pub struct Export {
-    /// Write a hash file for veritysetup, and print the root hash
-    #[arg(long, value_name = "FILE", group = "output")]
-    pub verity: Option<PathBuf>,
-    /// Write a sparse raw disk
-    #[arg(long, value_name = "FILE", group = "output")]
-    pub raw: Option<PathBuf>,
-    /// Include this overlay's writes in the raw disk, even if its release is below the floor
-    #[arg(long, value_name = "FILE", conflicts_with = "verity")]
-    pub overlay: Option<PathBuf>,
-    #[command(flatten)]
-    pub report: Report,
-    #[command(flatten)]
-    pub image: Image,
-}
-
-#[derive(Args)]
-pub struct Daemon {
-    /// [default: daemon.sock in the state folder]
-    #[arg(long, value_name = "PATH")]
-    pub socket: Option<PathBuf>,
-    #[command(flatten)]
-    pub host: Host,
-}
-
-fn release(text: &str) -> Result<(ImageName, u64), String> {
-    match text.parse().map_err(|why| format!("{why}"))? {
-        ImageRef { name, selector: Selector::Version(version) } => Ok((name, version)),
-        ImageRef { name, .. } => Err(format!("name a version, such as {name}:3")),
-    }
-}
-
-fn address(text: &str) -> Result<SocketAddr, String> {
-    let found = text.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
-    found.ok_or_else(|| "write an address and a port, such as 127.0.0.1:8080".to_owned())
 }
 
 #[cfg(test)]

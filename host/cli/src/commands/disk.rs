@@ -1,17 +1,56 @@
 //! `heal`, `check` and `export`.
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
+use clap::{ArgGroup, Args};
 use rekindle_drive::{Target, export};
 use rekindle_format::BLOCK_BYTES;
 use rekindle_proto::{ByteSize, HealState, HealStatus, ImageSpec, Opened, Traffic};
 use serde::Serialize;
 
 use super::{Outcome, validated};
-use crate::args::{Check, Export, Heal};
+use crate::args::{Image, Report};
 use crate::output::Progress;
 
 const DAMAGE_FOUND: u8 = 3;
+
+#[derive(Args)]
+pub struct Heal {
+    /// The most to repair in a second
+    #[arg(long, value_name = "SIZE")]
+    pub heal_rate: Option<ByteSize>,
+    #[command(flatten)]
+    pub report: Report,
+    #[command(flatten)]
+    pub image: Image,
+}
+
+#[derive(Args)]
+pub struct Check {
+    #[command(flatten)]
+    pub report: Report,
+    #[command(flatten)]
+    pub image: Image,
+}
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("output").required(true))]
+pub struct Export {
+    /// Write a hash file for veritysetup, and print the root hash
+    #[arg(long, value_name = "FILE", group = "output")]
+    pub verity: Option<PathBuf>,
+    /// Write a sparse raw disk
+    #[arg(long, value_name = "FILE", group = "output")]
+    pub raw: Option<PathBuf>,
+    /// Include this overlay's writes in the raw disk, even if its release is below the floor
+    #[arg(long, value_name = "FILE", conflicts_with = "verity")]
+    pub overlay: Option<PathBuf>,
+    #[command(flatten)]
+    pub report: Report,
+    #[command(flatten)]
+    pub image: Image,
+}
 
 #[derive(Serialize)]
 struct HealReport<'a> {

@@ -1,14 +1,76 @@
 //! `keygen`, `publish` and `promote`.
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use clap::Args;
 use rekindle_build::{Progress as Step, PromoteOptions, PublishOptions, read_secret_key};
-use rekindle_proto::{ByteSize, Refusal};
+use rekindle_format::{ChannelName, ImageName, ImageRef, Selector};
+use rekindle_proto::{ByteSize, Period, Refusal};
 
 use super::Outcome;
-use crate::args::{Keygen, Promote, Publish};
+use crate::args::Report;
 use crate::output::{Progress, note};
+
+#[derive(Args)]
+pub struct Keygen {
+    /// The secret key; the public one goes to PATH.pub
+    pub path: PathBuf,
+    #[command(flatten)]
+    pub report: Report,
+}
+
+#[derive(Args)]
+pub struct Signing {
+    /// The secret key
+    #[arg(long, value_name = "PATH")]
+    pub key: PathBuf,
+    /// The repository's folder
+    #[arg(long, value_name = "DIR")]
+    pub repo: PathBuf,
+    /// The channel to point
+    #[arg(long, default_value_t)]
+    pub channel: ChannelName,
+}
+
+#[derive(Args)]
+pub struct Publish {
+    /// A raw disk image, a block device, or a folder that becomes ext4
+    pub source: PathBuf,
+    /// The image's name
+    #[arg(long)]
+    pub name: ImageName,
+    #[command(flatten)]
+    pub signing: Signing,
+    /// The release's version [default: the next]
+    #[arg(long, value_name = "N")]
+    pub version: Option<u64>,
+    /// Hosts that use this release refuse versions below N [default: as in the release before]
+    #[arg(long, value_name = "N")]
+    pub min_version: Option<u64>,
+    /// Hosts refuse the release after this long, such as 90d
+    #[arg(long, value_name = "PERIOD")]
+    pub expires_in: Option<Period>,
+    /// Publish the unallocated blocks of an ext4 image as zeros
+    #[arg(long)]
+    pub zero_free: bool,
+    /// The size of the disk that a folder becomes [default: enough, with room to spare]
+    #[arg(long)]
+    pub size: Option<ByteSize>,
+    #[command(flatten)]
+    pub report: Report,
+}
+
+#[derive(Args)]
+pub struct Promote {
+    #[arg(value_name = "NAME:VERSION", value_parser = release)]
+    pub release: (ImageName, u64),
+    #[command(flatten)]
+    pub signing: Signing,
+    #[command(flatten)]
+    pub report: Report,
+}
 
 pub fn keygen(args: Keygen) -> Outcome {
     let made = rekindle_build::keygen(&args.path).map_err(Refusal::failed)?;
@@ -63,4 +125,11 @@ pub fn promote(args: Promote) -> Outcome {
 
 fn warn(warnings: &[String]) {
     warnings.iter().for_each(|warning| note(&format!("warning: {warning}")));
+}
+
+fn release(text: &str) -> Result<(ImageName, u64), String> {
+    match text.parse().map_err(|why| format!("{why}"))? {
+        ImageRef { name, selector: Selector::Version(version) } => Ok((name, version)),
+        ImageRef { name, .. } => Err(format!("name a version, such as {name}:3")),
+    }
 }

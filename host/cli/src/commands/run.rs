@@ -7,16 +7,40 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
 use std::process::Command;
 
+use clap::Args;
 use rekindle_proto::Refusal;
 use rustix::fs::MemfdFlags;
 use rustix::process::{Pid, PidfdFlags, Signal};
 use serde_json::json;
 
 use super::Outcome;
-use crate::args::Run;
+use crate::args::{Drive, Image};
 use crate::signals;
 
 const MONITOR: &str = "rekindle-vmm";
+
+#[derive(Args)]
+pub struct Run {
+    /// An ELF or bzImage kernel
+    #[arg(long, value_name = "FILE")]
+    pub kernel: PathBuf,
+    #[arg(long, value_name = "FILE")]
+    pub initrd: Option<PathBuf>,
+    /// The kernel's command line; the root device is added to it
+    #[arg(long, value_name = "TEXT", default_value = "console=ttyS0 reboot=k panic=1")]
+    pub cmdline: String,
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    pub cpus: u8,
+    #[arg(long, value_name = "MIB", default_value_t = 512)]
+    pub memory: u32,
+    /// Serve the monitor's REST API on this socket
+    #[arg(long, value_name = "PATH")]
+    pub api_sock: Option<PathBuf>,
+    #[command(flatten)]
+    pub image: Image,
+    #[command(flatten)]
+    pub drive: Drive,
+}
 
 pub fn run(args: Run) -> Outcome {
     let config = machine_config(&args)

@@ -1,17 +1,56 @@
 //! `serve`, `daemon` and `blk`: each says where it listens, and runs until it is stopped.
 
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::{Arc, mpsc};
 
+use clap::Args;
 use rekindle_devices::vhost_user;
 use rekindle_proto::Refusal;
 use rekindle_server::{Config, Server, TlsFiles};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::Outcome;
-use crate::args::{Blk, Daemon, Serve};
+use crate::args::{Drive, Host, Image};
 use crate::output::say;
 use crate::signals;
+
+#[derive(Args)]
+pub struct Serve {
+    /// The repository's folder
+    #[arg(long, value_name = "DIR")]
+    pub repo: PathBuf,
+    /// Such as 127.0.0.1:8080; port 0 takes a free one
+    #[arg(long, value_name = "ADDR", value_parser = address)]
+    pub listen: SocketAddr,
+    /// The server's certificate and its chain, in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// The certificate's secret key, in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Daemon {
+    /// [default: daemon.sock in the state folder]
+    #[arg(long, value_name = "PATH")]
+    pub socket: Option<PathBuf>,
+    #[command(flatten)]
+    pub host: Host,
+}
+
+#[derive(Args)]
+pub struct Blk {
+    /// Where the front end connects
+    #[arg(long, value_name = "PATH")]
+    pub socket: PathBuf,
+    #[command(flatten)]
+    pub image: Image,
+    #[command(flatten)]
+    pub drive: Drive,
+}
 
 pub fn serve(args: Serve) -> Outcome {
     allow_many_files();
@@ -54,4 +93,9 @@ pub fn blk(args: Blk) -> Outcome {
 fn allow_many_files() {
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}
+
+fn address(text: &str) -> Result<SocketAddr, String> {
+    let found = text.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
+    found.ok_or_else(|| "write an address and a port, such as 127.0.0.1:8080".to_owned())
 }
