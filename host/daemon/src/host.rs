@@ -39,7 +39,8 @@ impl Host {
         always_fresh: bool,
     ) -> Result<Self, Refusal> {
         let domains = config.domains().map_err(Refusal::failed)?;
-        let origins = Origins::new(OriginOptions { ca_certs: config.ca_certs.clone() });
+        let origins =
+            Origins::new(OriginOptions { ca_certs: config.ca_certs.clone(), credentials: None });
         origins.get(&config.origins)?;
         let state = State::open(&config.state_dir())?;
         state.floors.establish().map_err(Refusal::trust)?;

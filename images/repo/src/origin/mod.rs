@@ -17,6 +17,7 @@ use bytes::Bytes;
 
 use self::folder::Folder;
 use self::http::Http;
+use crate::Credentials;
 
 /// How long an origin may be silent, while connecting or within a reply.
 const SILENCE: Duration = Duration::from_secs(10);
@@ -27,6 +28,8 @@ const SLOWEST_RATE: u64 = 32 << 10;
 pub struct OriginOptions {
     /// PEM files of certificates to trust, beside the system's.
     pub ca_certs: Vec<PathBuf>,
+    /// `None` for the process's own: the usual AWS chain, and Docker's `config.json`.
+    pub credentials: Option<Credentials>,
 }
 
 #[derive(Debug, thiserror::Error)]
