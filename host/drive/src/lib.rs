@@ -13,4 +13,4 @@ pub mod export;
 
 pub use drive::{DriveHandle, VerifiedDrive, open};
 pub use heal::{Checked, Healed, check, heal};
-pub use link::{COMMAND_PATIENCE, Target};
+pub use link::{COMMAND_PATIENCE, Target, describe};
