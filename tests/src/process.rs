@@ -15,6 +15,10 @@ use rustix::process::{Pid, Signal, kill_process};
 /// Generous: it is there to turn a hang into a failure, even on a busy machine.
 const DEFAULT_LIMIT: Duration = Duration::from_secs(120);
 
+/// What a line of progress says before its figures.
+const PROGRESS: [&str; 5] =
+    ["checking", "exporting", "healing", "packing", "waiting for an origin"];
+
 pub fn project_root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
@@ -264,12 +268,15 @@ impl Output {
         self
     }
 
-    /// It exited with `code`, and said why in one line, which holds all of `words`.
+    /// It exited with `code`, and said why in one line, which holds all of `words`. Only lines of
+    /// progress may come before that.
     #[track_caller]
     pub fn refuses(self, code: i32, words: &[&str]) -> Self {
-        assert_eq!(self.stderr.lines().count(), 1, "not one line from {self}");
+        let is_progress = |line: &&str| PROGRESS.contains(&line.split(':').next().unwrap());
+        let lines: Vec<_> = self.stderr.lines().skip_while(is_progress).collect();
+        assert_eq!(lines.len(), 1, "not one line from {self}");
         for word in words {
-            assert!(self.stderr.contains(word), "no {word:?} from {self}");
+            assert!(lines[0].contains(word), "no {word:?} from {self}");
         }
         self.exits(code)
     }
