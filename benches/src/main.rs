@@ -1,0 +1,42 @@
+//! Measures the real binaries against their goals. `docs/performance.md` has the method.
+//!
+//! A figure counts only once the disk that it paid for has been compared with its source. A missed
+//! goal is printed as one, and fails the run.
+
+mod memory;
+mod peers;
+mod table;
+mod traffic;
+
+use std::process::ExitCode;
+
+use rekindle_e2e::{Scratch, World, binary};
+
+use crate::table::Table;
+
+type Benchmark = fn() -> Table;
+
+const BENCHMARKS: [(&str, Benchmark); 2] = [("traffic", traffic::run), ("memory", memory::run)];
+
+fn main() -> ExitCode {
+    let names: Vec<String> = std::env::args().skip(1).collect();
+    let known = BENCHMARKS.map(|(name, _)| name);
+    if !names.iter().all(|name| known.contains(&name.as_str())) {
+        eprintln!("usage: ./dev bench [{}]", known.join(" | "));
+        return ExitCode::from(2);
+    }
+    let mut all_met = true;
+    for (name, run) in BENCHMARKS {
+        if names.is_empty() || names.iter().any(|wanted| wanted == name) {
+            let table = run();
+            println!("{table}");
+            all_met &= table.all_met();
+        }
+    }
+    if all_met { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+/// Beside the binaries, since `/tmp` may be memory.
+fn world() -> World {
+    World::inside(Scratch::inside(binary("rekindle").parent().unwrap()))
+}

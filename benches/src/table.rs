@@ -1,0 +1,42 @@
+//! Results with their goals and verdicts, printed as Markdown.
+
+use std::fmt;
+
+const HEADER: [&str; 5] = ["Case", "Rekindle", "Beside", "Goal", "Verdict"];
+
+#[derive(Default)]
+pub struct Table {
+    rows: Vec<[String; 5]>,
+    missed: usize,
+}
+
+impl Table {
+    pub fn row(&mut self, case: &str, ours: String, beside: String, goal: &str, met: bool) {
+        let verdict = if met { "met" } else { "MISSED" };
+        eprintln!("{case}: {ours}");
+        self.rows.push([case.to_owned(), ours, beside, goal.to_owned(), verdict.to_owned()]);
+        self.missed += usize::from(!met);
+    }
+
+    pub fn all_met(&self) -> bool {
+        self.missed == 0
+    }
+}
+
+impl fmt::Display for Table {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let header = HEADER.map(str::to_owned);
+        let widths: [usize; 5] = std::array::from_fn(|column| {
+            let cells = self.rows.iter().chain([&header]).map(|row| &row[column]);
+            cells.map(|cell| cell.chars().count()).max().unwrap_or(0)
+        });
+        let rule = widths.map(|width| "-".repeat(width));
+        for row in [&header, &rule].into_iter().chain(&self.rows) {
+            for (cell, width) in row.iter().zip(widths) {
+                write!(f, "| {cell:width$} ")?;
+            }
+            writeln!(f, "|")?;
+        }
+        Ok(())
+    }
+}
