@@ -3,6 +3,7 @@
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
@@ -41,7 +42,8 @@ impl Api {
     pub fn send(&self, method: &str, path: &str, body: &str) -> Connection {
         let mut connection = self.connect();
         let length = body.len();
-        connection.write(format!("{method} {path} HTTP/1.1\r\nContent-Length: {length}\r\n\r\n{body}"));
+        connection
+            .write(format!("{method} {path} HTTP/1.1\r\nContent-Length: {length}\r\n\r\n{body}"));
         connection
     }
 
@@ -55,6 +57,20 @@ impl Api {
 
     pub fn put(&self, path: &str, body: &Value) -> Response {
         self.send("PUT", path, &body.to_string()).response()
+    }
+
+    /// Waits until the healer has finished a verified drive, and returns the drive's status.
+    #[track_caller]
+    pub fn wait_until_whole(&self, drive: &str) -> Value {
+        let mut status = Value::Null;
+        wait_until("a whole disk", guest::LIMIT, || {
+            // Each call takes time from the healer, which counts under emulation.
+            std::thread::sleep(Duration::from_millis(250));
+            status = self.get(&format!("/rekindle/drives/{drive}"));
+            assert_ne!(status["healing"]["state"], "failed", "{status}");
+            status["healing"]["state"] == "whole"
+        });
+        status
     }
 
     pub fn start_instance(&self) -> Connection {
