@@ -105,6 +105,7 @@ impl Host {
             size: release.disk.size,
             root_hash: release.disk.root_hash,
             disk: disk.path.clone(),
+            process: release.manifest.process.clone(),
         };
         let client = Client { opened, disk_file, claim };
         Ok(Assignment { release, sources: lookup.sources, disk: writes.then_some(disk), client })

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use rekindle_format::{Digest, ImageName, ImageRef};
+use rekindle_format::{Digest, ImageName, ImageRef, Process};
 use serde::{Deserialize, Serialize};
 
 use crate::Period;
@@ -53,6 +53,9 @@ pub struct Opened {
     pub size: u64,
     pub root_hash: Digest,
     pub disk: PathBuf,
+    /// What the release says to run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub process: Option<Process>,
 }
 
 /// What the daemon has done for a disk since it was last opened by nobody.

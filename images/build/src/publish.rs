@@ -183,7 +183,7 @@ fn plan(options: &PublishOptions, before: Option<&Manifest>) -> Result<Manifest,
         format!("its min_version, {min_version}, is above its version; lower it")
     } else {
         let (expires, streams, packs) = (options.expires, Default::default(), Packs::default());
-        return Ok(Manifest { name, version, min_version, expires, streams, packs });
+        return Ok(Manifest { name, version, min_version, expires, streams, packs, process: None });
     };
     Err(BuildError::Release { name, version, why })
 }

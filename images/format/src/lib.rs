@@ -11,6 +11,7 @@ mod manifest;
 mod names;
 mod node;
 mod packer;
+mod process;
 mod signed;
 
 pub mod layout;
@@ -25,4 +26,5 @@ pub use manifest::{Channel, DISK_STREAM, Manifest, Pack, Packs, Pointer, Stream}
 pub use names::{ChannelName, ImageName, ImageRef, MAX_VERSION, Selector};
 pub use node::{Child, HashBlock, Index, Location, Node};
 pub use packer::{FrameSink, Packer};
+pub use process::Process;
 pub use signed::{Document, MAX_SIGNED_SIZE, Signed};

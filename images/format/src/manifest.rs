@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::layout::PACK_HEADER;
 use crate::{
     ChannelName, Dictionary, Digest, Document, FormatError, Geometry, ImageName, Location,
-    MAX_VERSION, Node,
+    MAX_VERSION, Node, Process,
 };
 
 /// The stream that holds a release's disk.
@@ -27,6 +27,9 @@ pub struct Manifest {
     pub expires: Option<u64>,
     pub streams: BTreeMap<String, Stream>,
     pub packs: Packs,
+    /// What to run, if the disk was a container image.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub process: Option<Process>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -108,7 +111,7 @@ impl Document for Manifest {
                 }
             }
         }
-        Ok(())
+        self.process.as_ref().map_or(Ok(()), Process::validate)
     }
 }
 

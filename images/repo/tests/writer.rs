@@ -17,7 +17,15 @@ fn lock(root: &Path) -> ImageWriter {
 
 fn release(version: u64, min_version: u64) -> Signed<Manifest> {
     let (streams, packs) = (Default::default(), Packs::default());
-    let manifest = Manifest { name: name(), version, min_version, expires: None, streams, packs };
+    let manifest = Manifest {
+        name: name(),
+        version,
+        min_version,
+        expires: None,
+        streams,
+        packs,
+        process: None,
+    };
     Signed::sign(&manifest, &SecretKey::from_seed([1; 32])).unwrap()
 }
 

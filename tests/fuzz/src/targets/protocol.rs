@@ -91,6 +91,7 @@ fn bytes_seeds() -> Vec<Vec<u8>> {
             size: 9,
             root_hash,
             disk: "d".into(),
+            process: Some(Default::default()),
         }),
         Control::Refused(Refusal::trust("no")),
         Control::GetTraffic,

@@ -33,6 +33,10 @@ fn manifest() -> Manifest {
         version: 3,
         min_version: 2,
         expires: Some(1 << 32),
+        process: Some(rekindle_format::Process {
+            command: vec!["sh".into()],
+            ..Default::default()
+        }),
         streams: [(DISK_STREAM.to_owned(), disk)].into(),
         packs: Packs(vec![Pack { sha256, size: 1000 }; 2]),
     }
