@@ -79,10 +79,8 @@ impl Mender {
                 return Ok(false);
             }
             job.unseen.remove(slot);
-            if let Some(old) = found.filter(|old| *old != Digest::ZERO_BLOCK)
-                && self.needed.may_include(&old)
-            {
-                self.library.save(&old, block, &self.scratch[slot]);
+            if let Some(old) = found {
+                self.save(block, old, slot);
             }
             match (child, copy) {
                 (None, _) => self.store_zeros(job, slot),
@@ -126,6 +124,20 @@ impl Mender {
         }
         for slot in self.read_own(job.span, stray).iter() {
             self.library.note_stray(&Digest::of(&self.scratch[slot]), job.block(slot));
+        }
+    }
+
+    /// Keeps what `scratch` has of a block that will be overwritten, if it may be needed elsewhere.
+    fn save(&mut self, block: u64, mut old: Digest, slot: usize) {
+        let content = &mut self.scratch[slot];
+        // Where this image ends within a block, an older and longer one goes on.
+        if self.nodes.geometry.size() < (block + 1) * BLOCK_BYTES
+            && self.library.own.disk.read(content, block * BLOCK_BYTES).is_ok()
+        {
+            old = Digest::of_block(content);
+        }
+        if old != Digest::ZERO_BLOCK && self.needed.may_include(&old) {
+            self.library.save(&old, block, content);
         }
     }
 
