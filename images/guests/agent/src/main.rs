@@ -1,0 +1,122 @@
+//! The first process of a guest that runs a container image: mounts the image, runs the job from
+//! the mailbox, leaves the outcome there, and powers off. It lives in an initrd, so that the image
+//! holds nothing of ours.
+
+mod machine;
+mod system;
+mod user;
+
+use std::fmt::Display;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read};
+use std::os::unix::fs::{FileExt, fchown};
+use std::process::{Command, ExitCode, Stdio};
+use std::thread;
+
+use rekindle_agent::{Job, Outcome};
+use rustix::io::Errno;
+use rustix::process::{self, Pid, WaitOptions};
+use rustix::system::{RebootCommand, reboot};
+
+use crate::user::User;
+
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// Exit statuses, as Docker has them.
+const SETUP_FAILED: u8 = 125;
+const CANNOT_RUN: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+fn main() -> ExitCode {
+    // Anywhere else it would mount over the host's folders, and end all its processes.
+    if !process::getpid().is_init() {
+        eprintln!("rekindle-agent runs only as the first process of a guest");
+        return ExitCode::FAILURE;
+    }
+    if let Err(why) = serve() {
+        eprintln!("rekindle-agent: {why}");
+    }
+    machine::drain_console();
+    let _ = reboot(RebootCommand::PowerOff);
+    ExitCode::FAILURE
+}
+
+fn serve() -> io::Result<()> {
+    let mut mailbox = machine::open_mailbox()?;
+    let mut bytes = Vec::new();
+    mailbox.read_to_end(&mut bytes)?;
+    let job = Job::decode(&bytes).ok_or_else(|| io::Error::other("it is of another version"));
+    let outcome = job.map_err(about("cannot read the job")).and_then(|job| run(&job));
+    let outcome = outcome
+        .unwrap_or_else(|why| Outcome { status: SETUP_FAILED, error: Some(why.to_string()) });
+    machine::close_root();
+    mailbox.write_all_at(&outcome.encode(), 0)?;
+    mailbox.sync_all()
+}
+
+/// When it returns, no other process is left, and all output has gone to the console.
+fn run(job: &Job) -> io::Result<Outcome> {
+    machine::enter_root()?;
+    let read = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
+    let user = User::find(&job.user, &read("/etc/passwd"), &read("/etc/group"));
+    let user = user.map_err(io::Error::other)?;
+    let folder = format!("/{}", job.working_dir.trim_start_matches('/'));
+    fs::create_dir_all(&folder)
+        .map_err(about(format!("cannot make the working folder {folder:?}")))?;
+
+    let program = job.arguments.first().map_or("", String::as_str);
+    let mut command = Command::new(program);
+    command.args(job.arguments.iter().skip(1)).current_dir(folder);
+    command.env_clear().env("PATH", DEFAULT_PATH).env("HOME", &user.home);
+    command.envs(job.env.iter().filter_map(|variable| variable.split_once('=')));
+
+    // The user must own its output, or it could not open it again as /dev/stdout.
+    let console = machine::open_console()?;
+    let copier = if job.terminal {
+        fchown(&console, Some(user.uid), None)?;
+        command.stdin(console.try_clone()?).stdout(console.try_clone()?).stderr(console);
+        None
+    } else {
+        let (reader, writer) = io::pipe()?;
+        fchown(&writer, Some(user.uid), None)?;
+        command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
+        Some(thread::spawn(move || copy(reader, console)))
+    };
+    let outcome = match system::spawn_as(command, &user, job.terminal) {
+        Ok(child) => Outcome { status: wait_for(child)?, error: None },
+        Err(why) => Outcome {
+            status: if why.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN },
+            error: Some(format!("cannot run {program:?}: {why}")),
+        },
+    };
+    system::kill_all();
+    while !matches!(process::wait(WaitOptions::empty()), Err(Errno::CHILD)) {}
+    copier.map(thread::JoinHandle::join);
+    Ok(outcome)
+}
+
+/// Not `io::copy`, whose `splice` holds the pipe's lock while the slow console takes the bytes.
+fn copy(mut from: impl Read, mut to: File) -> io::Result<()> {
+    let mut buffer = [0; 4096];
+    while let count @ 1.. = from.read(&mut buffer)? {
+        io::Write::write_all(&mut to, &buffer[..count])?;
+    }
+    Ok(())
+}
+
+/// Reaps orphans meanwhile.
+fn wait_for(child: Pid) -> io::Result<u8> {
+    loop {
+        if let Some((ended, how)) =
+            rustix::io::retry_on_intr(|| process::wait(WaitOptions::empty()))?
+            && ended == child
+        {
+            let signalled = how.terminating_signal().map(|signal| 128 + signal);
+            return Ok(how.exit_status().or(signalled).unwrap_or(1) as u8);
+        }
+    }
+}
+
+/// For `map_err`: says what failed.
+fn about<E: Into<io::Error>>(what: impl Display) -> impl FnOnce(E) -> io::Error {
+    move |why| io::Error::other(format!("{what}: {}", why.into()))
+}
