@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use crate::{Cmd, project_root};
+use crate::{Cmd, Process, project_root, wait_until};
 
 /// For any one wait on a guest, which may be running under emulation on a busy machine.
 pub const LIMIT: Duration = Duration::from_secs(900);
@@ -28,6 +28,17 @@ pub fn add_job(initrd: &Path, script: &str, output: &Path) {
     fs::write(&job, script).unwrap();
     let add = Cmd::new("sh").args(["-c", r#""$0" "$1" <"$2" >"$3""#]);
     add.arg(project_root().join("images/guests/add-job")).args([initrd, &job, output]).ok();
+}
+
+/// [`Process::wait_for_line`] for a long wait. It looks seldom, since under emulation each look takes
+/// time from the guest.
+#[track_caller]
+pub fn wait_for_line(vm: &mut Process, marker: &str) -> String {
+    wait_until(&format!("the guest to say {marker:?}"), LIMIT, || {
+        std::thread::sleep(Duration::from_millis(500));
+        vm.stdout().contains(marker) || !vm.is_running()
+    });
+    vm.wait_for_line(marker)
 }
 
 /// This very program with its arguments, to be run where KVM can boot a guest. That may be an

@@ -73,16 +73,19 @@ fn boot(fixture: &Fixture, host: &World, job: &str, hashes: bool) -> Value {
 }
 
 fn assert_guest_is_up(fixture: &Fixture, vm: &mut Process, hashes: bool) {
-    assert_eq!(vm.wait_for_line("up: "), "systemd active");
+    assert_eq!(guest::wait_for_line(vm, "up: "), "systemd active");
     if hashes {
-        assert_eq!(vm.wait_for_line("sha256: "), fixture.text("debian.sha256"));
+        assert_eq!(guest::wait_for_line(vm, "sha256: "), fixture.text("debian.sha256"));
     }
 }
 
 fn assert_disk_is_right(fixture: &Fixture, host: &World, disk: &Path) {
     image::assert_same(disk, &fixture.path("debian"));
+    // veritysetup cannot read a hash file from the emulated machine's shared file system.
+    let tree = host.path("verity");
+    image::copy(&fixture.path("debian.verity"), &tree);
     let verify = host.command("veritysetup").arg("verify").arg(disk).env(PLAIN_SHA.0, PLAIN_SHA.1);
-    let verify = verify.arg(fixture.path("debian.verity")).arg(fixture.text("debian.root-hash"));
+    let verify = verify.arg(tree).arg(fixture.text("debian.root-hash"));
     verify.limit(guest::LIMIT).ok();
 }
 
