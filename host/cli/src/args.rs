@@ -6,7 +6,7 @@ use clap::{Args, Parser, Subcommand};
 use rekindle_format::ImageRef;
 use rekindle_proto::{ByteSize, HealMode, Period};
 
-use crate::commands::{disk, publisher, run, services};
+use crate::commands::{disk, publisher, repository, run, services};
 
 /// A microVM host whose system disks heal themselves.
 #[derive(Parser)]
@@ -28,6 +28,16 @@ pub enum Command {
     Publish(publisher::Publish),
     /// Point a channel to a release, forward or back
     Promote(publisher::Promote),
+    /// Show a repository's images, releases and channels
+    List(repository::Selection),
+    /// Copy images from another repository
+    Mirror(repository::Mirror),
+    /// Keep a release from being pruned
+    Pin(repository::Pin),
+    /// Let a pinned release be pruned again
+    Unpin(repository::Pin),
+    /// Remove the releases and packs that nothing needs
+    Prune(repository::Prune),
     /// Serve a repository over HTTP or HTTPS
     Serve(services::Serve),
     /// Boot a microVM from an image, healing its disk as it runs

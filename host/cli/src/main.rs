@@ -10,7 +10,7 @@ use std::process::ExitCode;
 use clap::Parser;
 
 use crate::args::{Cli, Command};
-use crate::commands::{disk, publisher, run, services};
+use crate::commands::{disk, publisher, repository, run, services};
 
 fn main() -> ExitCode {
     let command = Cli::parse().command;
@@ -23,6 +23,11 @@ fn main() -> ExitCode {
         Command::Keygen(args) => publisher::keygen(args),
         Command::Publish(args) => publisher::publish(args),
         Command::Promote(args) => publisher::promote(args),
+        Command::List(args) => repository::list(args),
+        Command::Mirror(args) => repository::mirror(args),
+        Command::Pin(args) => repository::pin(args, true),
+        Command::Unpin(args) => repository::pin(args, false),
+        Command::Prune(args) => repository::prune(args),
         Command::Serve(args) => services::serve(args),
         Command::Daemon(args) => services::daemon(args),
         Command::Blk(args) => services::blk(args),

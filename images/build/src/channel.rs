@@ -6,14 +6,16 @@ use std::path::PathBuf;
 use rekindle_format::{
     Channel, ChannelName, Digest, Document, ImageName, Manifest, SecretKey, Signed,
 };
-use rekindle_repo::{ImageWriter, Repository};
+use rekindle_repo::{ImageWriter, OriginOptions, Repository};
 use serde::Serialize;
 
 use crate::{BuildError, has_expired};
 
 #[derive(Clone, Debug)]
 pub struct PromoteOptions {
+    /// A folder, or an `s3://` or `oci://` URL.
     pub repo: PathBuf,
+    pub access: OriginOptions,
     pub name: ImageName,
     pub version: u64,
     pub channel: ChannelName,
@@ -35,13 +37,13 @@ pub struct PromoteReport {
 
 /// Points a channel to a release, forward or back.
 pub fn promote(options: &PromoteOptions, key: &SecretKey) -> Result<PromoteReport, BuildError> {
-    let PromoteOptions { repo, name, version, channel } = options.clone();
+    let PromoteOptions { repo, access, name, version, channel } = options.clone();
+    let repository = Repository::new(repo, &access)?;
     let refuse = |why: String| BuildError::Promote { name: name.clone(), version, why };
     let missing = |newest: Option<&u64>| match newest {
-        Some(newest) => refuse(format!("{repo:?} has no such version; its newest is {newest}")),
-        None => refuse(format!("{repo:?} has no image of that name; publish one first")),
+        Some(newest) => refuse(format!("{repository} has no such version; its newest is {newest}")),
+        None => refuse(format!("{repository} has no image of that name; publish one first")),
     };
-    let repository = Repository::new(&repo)?;
     let versions = repository.versions(&name)?;
     // Taking the lock creates folders, which a mistyped name should not leave behind.
     let newest = *versions.last().ok_or_else(|| missing(None))?;
@@ -92,7 +94,7 @@ pub(crate) fn point(
         version: manifest.version,
         release,
     };
-    writer.set_channel(channel, &Signed::sign(&new, key)?)?;
+    writer.set_channel(current, (&Signed::sign(&new, key)?, &new))?;
     Ok((new, true))
 }
 

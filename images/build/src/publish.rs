@@ -9,7 +9,7 @@ use rekindle_format::{
     Channel, ChannelName, DISK_STREAM, Digest, ImageName, MAX_VERSION, Manifest, Packs, SecretKey,
     Signed, Stream,
 };
-use rekindle_repo::{Repository, RepositoryError, StagedPack};
+use rekindle_repo::{OriginOptions, Repository, RepositoryError, StagedPack};
 use serde::Serialize;
 
 use crate::channel::{point, signed_by};
@@ -21,7 +21,9 @@ use crate::{BuildError, has_expired, stream};
 pub struct PublishOptions {
     /// A raw disk image, a block device, or a folder that becomes ext4.
     pub source: PathBuf,
+    /// A folder, or an `s3://` or `oci://` URL.
     pub repo: PathBuf,
+    pub access: OriginOptions,
     pub name: ImageName,
     /// By default, the next.
     pub version: Option<u64>,
@@ -41,6 +43,7 @@ impl PublishOptions {
         Self {
             source: source.into(),
             repo: repo.into(),
+            access: OriginOptions::default(),
             name,
             version: None,
             min_version: None,
@@ -95,7 +98,7 @@ pub fn publish(
     mut progress: impl FnMut(Progress),
 ) -> Result<PublishReport, BuildError> {
     let name = &options.name;
-    let repository = Repository::new(&options.repo)?;
+    let repository = Repository::new(&options.repo, &options.access)?;
     let source = Source::open(options, key)?;
     let writer = repository.lock(name, || progress(Progress::Waiting))?;
 
@@ -140,7 +143,7 @@ pub fn publish(
         writer.add_pack(pack)?;
     }
     if is_new {
-        writer.add_release(manifest.version, &signed)?;
+        writer.add_release((&signed, &manifest))?;
     }
     let moved = match &channel {
         Some((_, Channel { version, channel, .. })) if *version > manifest.version && !is_new => {
@@ -183,7 +186,16 @@ fn plan(options: &PublishOptions, before: Option<&Manifest>) -> Result<Manifest,
         format!("its min_version, {min_version}, is above its version; lower it")
     } else {
         let (expires, streams, packs) = (options.expires, Default::default(), Packs::default());
-        return Ok(Manifest { name, version, min_version, expires, streams, packs, process: None });
+        return Ok(Manifest {
+            name,
+            version,
+            min_version,
+            expires,
+            base: None,
+            streams,
+            packs,
+            process: None,
+        });
     };
     Err(BuildError::Release { name, version, why })
 }

@@ -173,7 +173,8 @@ fn only_promote_moves_a_channel_back() {
     assert_eq!(latest(&publisher), (2, 2));
 
     let (repo, name) = (publisher.path("repo"), "os".parse().unwrap());
-    let options = PromoteOptions { repo, name, version: 1, channel: Default::default() };
+    let (access, channel) = Default::default();
+    let options = PromoteOptions { repo, access, name, version: 1, channel };
     let stranger = promote(&options, &SecretKey::from_seed([2; 32])).unwrap_err();
     assert!(stranger.to_string().contains("this key signed neither"), "{stranger}");
     for changed in [true, false] {

@@ -6,6 +6,13 @@ use crate::{ChannelName, Digest, ImageName};
 /// The first bytes of every pack: its magic and version.
 pub const PACK_HEADER: &[u8; 16] = b"rekindle-pack 1\n";
 
+/// The whole of a pin.
+pub const PIN: &str = "rekindle-pin 1\n";
+/// A line with the time follows it.
+pub const RETIREMENT_HEADER: &str = "rekindle-retired 1\n";
+/// The whole of a note that another image builds on this one.
+pub const DEPENDENT: &str = "rekindle-dependent 1\n";
+
 pub fn releases(name: &ImageName) -> String {
     format!("{name}/releases")
 }
@@ -14,11 +21,47 @@ pub fn release(name: &ImageName, version: u64) -> String {
     format!("{}/{version}", releases(name))
 }
 
-/// The only kind of file that ever changes.
+pub fn channels(name: &ImageName) -> String {
+    format!("{name}/channels")
+}
+
+/// Of the files that a host reads, the only kind that ever changes.
 pub fn channel(name: &ImageName, channel: &ChannelName) -> String {
-    format!("{name}/channels/{channel}")
+    format!("{}/{channel}", channels(name))
+}
+
+pub fn packs(name: &ImageName) -> String {
+    format!("{name}/packs")
 }
 
 pub fn pack(name: &ImageName, sha256: &Digest) -> String {
-    format!("{name}/packs/{sha256}")
+    format!("{}/{sha256}", packs(name))
+}
+
+pub fn pins(name: &ImageName) -> String {
+    format!("{name}/pins")
+}
+
+pub fn pin(name: &ImageName, version: u64) -> String {
+    format!("{}/{version}", pins(name))
+}
+
+pub fn retirements(name: &ImageName) -> String {
+    format!("{name}/retired")
+}
+
+pub fn retirement(name: &ImageName, version: u64) -> String {
+    format!("{}/{version}", retirements(name))
+}
+
+pub fn dependents(name: &ImageName) -> String {
+    format!("{name}/dependents")
+}
+
+pub fn dependent(name: &ImageName, other: &ImageName) -> String {
+    format!("{}/{other}", dependents(name))
+}
+
+pub fn lock(name: &ImageName) -> String {
+    format!("{name}/.lock")
 }

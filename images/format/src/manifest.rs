@@ -4,6 +4,7 @@
 //! names it in `requires`, which [`crate::Signed`] enforces.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
@@ -25,11 +26,28 @@ pub struct Manifest {
     /// Seconds since 1970, UTC.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub expires: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub base: Option<Base>,
     pub streams: BTreeMap<String, Stream>,
     pub packs: Packs,
     /// What to run, if the disk was a container image.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub process: Option<Process>,
+}
+
+/// A release in the same repository that another cannot be used without, as a snapshot needs its disk.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Base {
+    pub name: ImageName,
+    pub version: u64,
+    /// Its [`crate::Signed::id`].
+    pub release: Digest,
+}
+
+impl fmt::Display for Base {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.name, self.version)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -90,6 +108,12 @@ impl Document for Manifest {
         }
         if self.min_version > self.version {
             return refuse("its min_version is above its version");
+        }
+        if let Some(base) = &self.base
+            && (base.version > MAX_VERSION
+                || base.name == self.name && base.version >= self.version)
+        {
+            return refuse("its base has an impossible version");
         }
         if self.packs.total_size() >= Location::LIMIT {
             return refuse("its packs are too large");

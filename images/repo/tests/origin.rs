@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{fs, thread};
 
-use rekindle_repo::{FetchError, Origin, OriginOptions};
+use rekindle_repo::{Credentials, FetchError, Origin, OriginOptions, Repository};
 
 fn origin(address: &str) -> Origin {
     Origin::new(address, &OriginOptions::default()).unwrap()
@@ -130,13 +130,27 @@ async fn any_reply_that_holds_the_range_is_used() {
         &[reply("200 OK", "0123456789")][..],
         &[partial("0-9/10", "0123456789")],
         &[partial("2-5/*", "2345")],
+        &[partial("2-9/10", "23456789")],
+        &[partial("1-7/10", "1234567")],
+        &[partial("2-6/10", "2345")],
+        &[partial("0-3/10", "2345")],
+        &[partial("5-2/10", "2345")],
+        &[partial("0-18446744073709551615/10", "2345")],
+        &[reply("206 OK", "2345")],
+        &[reply("200 OK", "2345")],
+        &[reply("200 OK\r\ncontent-range: bytes 1-7/10", "1234567")],
+        &[reply("206 OK\r\ncontent-encoding: gzip\r\ncontent-range: bytes 2-5/10", "2345")],
+        &[reply(
+            "206 OK\r\ncontent-type: multipart/byteranges; boundary=b",
+            "\r\n--b\r\ncontent-range: bytes 2-5/10\r\n\r\n2345\r\n--b--\r\n",
+        )],
         &[partial("2-3/10", "23"), partial("4-5/10", "45")],
         &[reply("302 Found\r\nlocation: /elsewhere", ""), partial("2-5/10", "2345")],
     ] {
         assert_eq!(middle(replies).await.unwrap(), "2345", "{replies:?}");
     }
     assert_eq!(middle(&[partial("2-3/4", "23")]).await.unwrap(), "23");
-    assert_eq!(middle(&[reply("200 OK", "0123")]).await.unwrap(), "23");
+    assert_eq!(middle(&[reply("200 OK", "01234")]).await.unwrap(), "234");
 }
 
 #[tokio::test]
@@ -147,10 +161,13 @@ async fn useless_replies_are_not_waited_for() {
         (reply("416 No", ""), "cut short"),
         (reply("200 OK", "01"), "cut short"),
         (reply("200 OK\r\ncontent-encoding: gzip", "0123456789"), "compressed"),
-        (reply("206 OK", "2345"), "Content-Range"),
-        (partial("0-18446744073709551615/10", "2345"), "Content-Range"),
-        (partial("3-6/10", "3456"), "another range"),
-        (partial("5-2/10", "2345"), "another range"),
+        (reply("204 No Content", ""), "204"),
+        (reply("206 OK", "23456"), "Content-Range"),
+        (partial("0-18446744073709551615/10", "234"), "Content-Range"),
+        (partial("3-7/10", "34567"), "another range"),
+        (partial("5-2/10", "234"), "another range"),
+        (reply("206 OK\r\ncontent-type: multipart/byteranges", "2345"), "no part"),
+        (reply("302 Found\r\nlocation: file:///etc/passwd", ""), "redirect"),
         ("SSH-2.0-OpenSSH\r\n\r\n".to_owned(), "not HTTP"),
     ] {
         lacks(middle(&[reply.clone(), reply]).await, words);
@@ -222,8 +239,126 @@ async fn credentials_are_sent_to_their_server_and_shown_nowhere() {
     let (_, second) = other_log.lock().unwrap()[0].clone();
     assert!(!second.contains("secret") && !second.contains("Basic"), "{second}");
 
-    for address in ["http://me:secret@[::1", "ftp://me:secret@host", "http://:x/?secret@", ""] {
+    for address in [
+        "http://me:secret@[::1",
+        "ftp://me:secret@host",
+        "http://:x/?secret@",
+        "s3://me:secret@bucket",
+        "s3://bucket/../other",
+        "s3://host:1/",
+        "oci://me:secret@host",
+        "oci://host/os:latest",
+        "oci://",
+        "",
+    ] {
         let refusal = Origin::new(address, &OriginOptions::default()).unwrap_err().to_string();
         assert!(refusal.contains("name a folder") && !refusal.contains("secret"), "{refusal}");
+    }
+}
+
+#[test]
+fn concurrent_reads_share_one_download_and_a_cut_one_is_forgotten() {
+    let pack: Arc<[u8]> = (0..1_000_000_u32).map(|at| (at % 251) as u8).collect();
+    let served = pack.clone();
+    let (address, log) = server(move |number, mut socket| {
+        let head = format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n", served.len());
+        let body = if number == 0 { &served[..500] } else { &served };
+        socket.write_all(&[head.as_bytes(), body].concat()).is_ok() && number > 0
+    });
+    let origin = origin(&format!("http://{address}"));
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        away(origin.read_range("p", 1000..1010).await, "cut");
+        let read = |at: u64| {
+            let origin = origin.clone();
+            (at as usize, tokio::spawn(async move { origin.read_range("p", at..at + 9).await }))
+        };
+        for (at, bytes) in (0..1_000_000).step_by(20_000).map(read).collect::<Vec<_>>() {
+            assert_eq!(bytes.await.unwrap().unwrap(), pack[at..at + 9]);
+        }
+        lacks(origin.read_range("p", 1_000_000..1_000_001).await, "cut short");
+    });
+    assert_eq!(log.lock().unwrap().len(), 2);
+}
+
+fn tenant_at(address: &str) -> Credentials {
+    Credentials { aws_endpoint: Some(format!("http://{address}")), ..Credentials::default() }
+}
+
+fn options(tenant: Credentials) -> OriginOptions {
+    OriginOptions { credentials: Some(tenant), ..OriginOptions::default() }
+}
+
+#[test]
+fn a_listing_is_read_to_its_last_page_or_not_at_all() {
+    let versions = |scheme: &str, replies: &[String]| {
+        let (address, log) = scripted(replies);
+        let place = if scheme == "s3" { "bucket" } else { &address };
+        let repository =
+            Repository::new(format!("{scheme}://{place}"), &options(tenant_at(&address)));
+        let versions = repository.unwrap().versions(&"os".parse().unwrap());
+        versions.map(|versions| (versions, log.lock().unwrap().pop().unwrap().1))
+    };
+    let page = |rest: &str, version| {
+        let contents = format!("<Contents><Key>os/releases/{version}</Key></Contents>");
+        reply("200 OK", &format!("<ListBucketResult>{rest}{contents}</ListBucketResult>"))
+    };
+    let more = "<IsTruncated>true</IsTruncated><NextContinuationToken>a+/=</NextContinuationToken>";
+    let pages = [page(more, 2), page("<IsTruncated>false</IsTruncated>", 1)];
+    let (found, last) = versions("s3", &pages).unwrap();
+    assert!(found == [1, 2] && last.contains("continuation-token=a%2B%2F%3D"), "{found:?} {last}");
+    assert!(versions("s3", &[page("<IsTruncated>true</IsTruncated>", 1)]).is_err());
+    assert!(versions("s3", &[page(more, 1), page(more, 1)]).is_err());
+
+    let first = reply("200 OK\r\nlink: </more?n=1>; rel=\"next\"", r#"{"tags": ["releases-2"]}"#);
+    let pages = [first.clone(), reply("200 OK", r#"{"tags": ["releases-1", "pins-3"]}"#)];
+    let (found, last) = versions("oci+http", &pages).unwrap();
+    assert!(found == [1, 2] && last.starts_with("GET /more?n=1 "), "{found:?} {last}");
+    for scheme in ["s3", "oci+http"] {
+        for body in ["<html>Please log in</html>", "{}"] {
+            assert!(versions(scheme, &[reply("200 OK", body)]).is_err(), "{scheme} {body}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_tenant_never_borrows_the_process_s_credentials() {
+    let challenge = reply("401 No\r\nwww-authenticate: Basic realm=\"r\"", "");
+    // Variables cannot be set safely beside other tests, so this one runs again in a child.
+    let Some(folder) = std::env::var_os("TENANT_TEST_FOLDER") else {
+        let folder = tempfile::tempdir().unwrap();
+        let child = std::process::Command::new(std::env::current_exe().unwrap())
+            .arg("a_tenant_never_borrows")
+            .envs(["TENANT_TEST_FOLDER", "DOCKER_CONFIG"].map(|name| (name, folder.path())))
+            .envs([("AWS_ACCESS_KEY_ID", "own"), ("AWS_SECRET_ACCESS_KEY", "own")])
+            .env("AWS_EC2_METADATA_DISABLED", "true")
+            .output()
+            .unwrap();
+        let output = String::from_utf8_lossy(&child.stdout);
+        return assert!(output.contains("ok. 1 passed"), "{output}");
+    };
+    let folder = std::path::Path::new(&folder);
+    let (address, log) =
+        server(move |_, mut socket| socket.write_all(challenge.as_bytes()).is_ok());
+    let login = |auth| format!(r#"{{"auths": {{"{address}": {{"auth": "{auth}"}}}}}}"#);
+    fs::write(folder.join("config.json"), login("b3duOm93bg==")).unwrap();
+    fs::write(folder.join("docker"), login("dDp0")).unwrap();
+    fs::write(folder.join("aws"), "[t]\naws_access_key_id=t\naws_secret_access_key=t").unwrap();
+    let mut named = Credentials {
+        aws_credentials: Some("aws".into()),
+        aws_profile: Some("t".to_owned()),
+        docker_config: Some("docker".into()),
+        ..tenant_at(&address)
+    };
+    named.resolve_against(folder);
+    for (origin, shown) in
+        [("s3://bucket".to_owned(), "Credential=t/"), (format!("oci+http://{address}"), "dDp0")]
+    {
+        for (tenant, shown) in [(tenant_at(&address), None), (named.clone(), Some(shown))] {
+            let origin = Origin::new(&origin, &options(tenant)).unwrap();
+            lacks(origin.read_file("os/releases/1", 1).await, "401");
+            let (_, last) = log.lock().unwrap().pop().unwrap();
+            assert_eq!(last.contains("authorization"), shown.is_some(), "{last}");
+            assert!(shown.is_none_or(|shown| last.contains(shown)), "{last}");
+        }
     }
 }

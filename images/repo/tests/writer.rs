@@ -12,21 +12,30 @@ fn name() -> ImageName {
 }
 
 fn lock(root: &Path) -> ImageWriter {
-    Repository::new(root).unwrap().lock(&name(), || panic!("nobody holds the lock")).unwrap()
+    Repository::new(root, &Default::default())
+        .unwrap()
+        .lock(&name(), || panic!("nobody holds the lock"))
+        .unwrap()
 }
 
-fn release(version: u64, min_version: u64) -> Signed<Manifest> {
+fn release(version: u64, min_version: u64) -> (Signed<Manifest>, Manifest) {
     let (streams, packs) = (Default::default(), Packs::default());
     let manifest = Manifest {
         name: name(),
         version,
         min_version,
         expires: None,
+        base: None,
         streams,
         packs,
         process: None,
     };
-    Signed::sign(&manifest, &SecretKey::from_seed([1; 32])).unwrap()
+    (Signed::sign(&manifest, &SecretKey::from_seed([1; 32])).unwrap(), manifest)
+}
+
+fn add(writer: &ImageWriter, version: u64, min_version: u64) -> Result<(), RepositoryError> {
+    let (signed, manifest) = release(version, min_version);
+    writer.add_release((&signed, &manifest))
 }
 
 fn stage(writer: &ImageWriter) -> StagedPack {
@@ -40,25 +49,30 @@ fn a_version_is_written_once() {
     let root = tempfile::tempdir().unwrap();
     let writer = lock(root.path());
     for version in [10, 9] {
-        writer.add_release(version, &release(version, 0)).unwrap();
+        add(&writer, version, 0).unwrap();
     }
-    let again = writer.add_release(9, &release(9, 1));
+    let again = add(&writer, 9, 1);
     assert!(matches!(again, Err(RepositoryError::VersionTaken { version: 9, .. })), "{again:?}");
-    assert_eq!(writer.release(9).unwrap().unwrap().0, release(9, 0));
+    assert_eq!(writer.release(9).unwrap().unwrap(), release(9, 0));
 
     for stray in ["011", "+12", "13.bak"] {
         fs::write(root.path().join("os/releases").join(stray), "").unwrap();
     }
-    assert_eq!(Repository::new(root.path()).unwrap().versions(&name()).unwrap(), [9, 10]);
+    assert_eq!(
+        Repository::new(root.path(), &Default::default()).unwrap().versions(&name()).unwrap(),
+        [9, 10]
+    );
 }
 
 #[test]
 fn a_misplaced_or_changed_release_is_refused() {
     let root = tempfile::tempdir().unwrap();
     let writer = lock(root.path());
-    writer.add_release(2, &release(1, 0)).unwrap();
-    let changed =
-        str::from_utf8(release(3, 3).as_bytes()).unwrap().replace("n_version\":3", "n_version\":0");
+    add(&writer, 1, 0).unwrap();
+    fs::rename(root.path().join("os/releases/1"), root.path().join("os/releases/2")).unwrap();
+    let changed = str::from_utf8(release(3, 3).0.as_bytes())
+        .unwrap()
+        .replace("n_version\":3", "n_version\":0");
     fs::write(root.path().join("os/releases/3"), changed).unwrap();
     for version in [2, 3] {
         assert!(matches!(writer.release(version), Err(RepositoryError::Damaged { .. })));
@@ -97,14 +111,14 @@ fn a_second_writer_waits_for_the_first() {
     let first = lock(root.path());
     let staged = stage(&first);
     let (waiting, is_waiting) = mpsc::channel();
-    let repository = Repository::new(root.path()).unwrap();
+    let repository = Repository::new(root.path(), &Default::default()).unwrap();
     let second = thread::spawn(move || {
         let writer = repository.lock(&name(), move || waiting.send(()).unwrap()).unwrap();
         writer.release(1).unwrap().is_some()
     });
     is_waiting.recv().unwrap();
     first.add_pack(staged).unwrap();
-    first.add_release(1, &release(1, 0)).unwrap();
+    add(&first, 1, 0).unwrap();
     drop(first);
     assert!(second.join().unwrap());
 }

@@ -2,6 +2,7 @@
 
 pub mod disk;
 pub mod publisher;
+pub mod repository;
 pub mod run;
 pub mod services;
 

@@ -10,6 +10,7 @@ use rekindle_format::{ChannelName, ImageName, ImageRef, Selector};
 use rekindle_proto::{ByteSize, Period, Refusal};
 
 use super::Outcome;
+use super::repository::Place;
 use crate::args::Report;
 use crate::output::{Progress, note};
 
@@ -26,9 +27,8 @@ pub struct Signing {
     /// The secret key
     #[arg(long, value_name = "PATH")]
     pub key: PathBuf,
-    /// The repository's folder
-    #[arg(long, value_name = "DIR")]
-    pub repo: PathBuf,
+    #[command(flatten)]
+    pub place: Place,
     /// The channel to point
     #[arg(long, default_value_t)]
     pub channel: ChannelName,
@@ -86,14 +86,15 @@ pub fn publish(args: Publish) -> Outcome {
         version: args.version,
         min_version: args.min_version,
         expires: args.expires_in.map(|period| (now + period.0).as_secs_f64().ceil() as u64),
+        access: args.signing.place.access(),
         channel: args.signing.channel,
         zero_free: args.zero_free,
         size: args.size.map(|size| size.0),
-        ..PublishOptions::new(args.source, args.signing.repo, args.name)
+        ..PublishOptions::new(args.source, args.signing.place.repo, args.name)
     };
     let mut progress = Progress::new();
     let show = move |step| match step {
-        Step::Waiting => note("waiting for another publisher of this image"),
+        Step::Waiting => note("waiting for another writer of this image"),
         Step::MakingFileSystem => progress.show("making the file system", 0, 0),
         Step::Packing { done, total } => progress.show("packing", done, total),
         Step::Storing => progress.show("storing", 0, 0),
@@ -113,8 +114,9 @@ pub fn publish(args: Publish) -> Outcome {
 pub fn promote(args: Promote) -> Outcome {
     let key = read_secret_key(&args.signing.key).map_err(Refusal::failed)?;
     let (name, version) = args.release;
+    let Signing { place, channel, .. } = args.signing;
     let options =
-        PromoteOptions { repo: args.signing.repo, name, version, channel: args.signing.channel };
+        PromoteOptions { access: place.access(), repo: place.repo, name, version, channel };
     let done = rekindle_build::promote(&options, &key).map_err(Refusal::failed)?;
     warn(&done.warnings);
     let verb = if done.changed { "now points" } else { "already points" };
@@ -123,11 +125,11 @@ pub fn promote(args: Promote) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
-fn warn(warnings: &[String]) {
+pub(super) fn warn(warnings: &[String]) {
     warnings.iter().for_each(|warning| note(&format!("warning: {warning}")));
 }
 
-fn release(text: &str) -> Result<(ImageName, u64), String> {
+pub(super) fn release(text: &str) -> Result<(ImageName, u64), String> {
     match text.parse().map_err(|why| format!("{why}"))? {
         ImageRef { name, selector: Selector::Version(version) } => Ok((name, version)),
         ImageRef { name, .. } => Err(format!("name a version, such as {name}:3")),

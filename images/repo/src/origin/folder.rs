@@ -1,13 +1,10 @@
 //! A folder as an origin. It may be a network mount, so it can be absent, or hang.
 
 use std::fmt;
-use std::fs::OpenOptions;
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rustix::fs::OFlags;
 use tokio::sync::Semaphore;
 
 use super::{FetchError, Part};
@@ -44,9 +41,7 @@ impl fmt::Display for Folder {
 }
 
 fn read(path: &Path, part: Part) -> io::Result<Result<Vec<u8>, FetchError>> {
-    // Opening a FIFO would otherwise wait for a writer.
-    let flags = OFlags::NONBLOCK.bits().cast_signed();
-    let mut file = OpenOptions::new().read(true).custom_flags(flags).open(path)?;
+    let mut file = crate::open(path)?;
     let metadata = file.metadata()?;
     let size = metadata.len();
     let range = match part {

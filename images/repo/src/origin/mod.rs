@@ -3,9 +3,12 @@
 //! A call makes one attempt, ends by a deadline that is fixed when it starts, and never holds more
 //! bytes than were asked for. Retries and fail-over are the caller's. No message shows a credential.
 
+pub(crate) mod bucket;
 mod folder;
-mod http;
-mod tls;
+mod ranges;
+pub(crate) mod registry;
+mod server;
+mod spool;
 
 use std::fmt;
 use std::ops::Range;
@@ -16,13 +19,9 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use self::folder::Folder;
-use self::http::Http;
-use crate::Credentials;
-
-/// How long an origin may be silent, while connecting or within a reply.
-const SILENCE: Duration = Duration::from_secs(10);
-/// In bytes a second. A call has [`SILENCE`], and the time that its bytes take at this rate.
-const SLOWEST_RATE: u64 = 32 << 10;
+use self::ranges::Ranges;
+pub(crate) use self::server::Server;
+use crate::{Credentials, net};
 
 #[derive(Clone, Debug, Default)]
 pub struct OriginOptions {
@@ -34,12 +33,20 @@ pub struct OriginOptions {
 
 #[derive(Debug, thiserror::Error)]
 pub enum OriginError {
-    #[error("cannot use the origin {address:?}: {why}; name a folder, or an http(s):// URL")]
+    #[error(
+        "cannot use the origin {address:?}: {why}; name a folder, or an http(s)://, s3:// or oci:// URL"
+    )]
     Address { address: String, why: String },
     #[error("cannot use the CA certificate {path:?}: {why}; name a PEM file of certificates")]
     Certificate { path: PathBuf, why: String },
     #[error("cannot set up an HTTP client: {0}")]
     Client(String),
+}
+
+impl OriginError {
+    pub(crate) fn address(address: &str, why: impl ToString) -> Self {
+        Self::Address { address: redact(address), why: why.to_string() }
+    }
 }
 
 /// Why a read failed. A reason names the file; the caller names the origin.
@@ -54,23 +61,23 @@ pub enum FetchError {
 }
 
 impl FetchError {
-    fn away(why: impl ToString) -> Self {
+    pub(crate) fn away(why: impl ToString) -> Self {
         Self::Away { reason: why.to_string(), retry_after: None }
     }
 
-    fn lacks(why: impl ToString) -> Self {
+    pub(crate) fn lacks(why: impl ToString) -> Self {
         Self::Lacks { reason: why.to_string() }
     }
 
-    fn too_large(limit: u64) -> Self {
+    pub(crate) fn too_large(limit: u64) -> Self {
         Self::lacks(format!("it is larger than {limit} bytes"))
     }
 
-    fn about(mut self, path: &str) -> Self {
+    pub(crate) fn about(mut self, subject: &str) -> Self {
         let (Self::Away { reason, .. } | Self::Lacks { reason }) = &mut self;
         // An origin has a say in some reasons, and must not be able to forge a line of a log.
         let why: String = reason.chars().filter(|c| !c.is_control()).take(400).collect();
-        *reason = format!("{path}: {why}");
+        *reason = format!("{subject}: {why}");
         self
     }
 }
@@ -86,18 +93,17 @@ enum Part {
 }
 
 impl Part {
-    fn time_limit(&self) -> Duration {
-        let most = match self {
+    fn most_bytes(&self) -> u64 {
+        match self {
             Self::Whole { limit } => *limit,
             Self::Range(range) => range.end - range.start,
-        };
-        SILENCE + Duration::from_secs(most / SLOWEST_RATE)
+        }
     }
 }
 
 enum Backend {
     Folder(Folder),
-    Http(Http),
+    Server(Box<Server>, Ranges),
 }
 
 /// Clones share their connections.
@@ -105,17 +111,17 @@ enum Backend {
 pub struct Origin(Arc<Backend>);
 
 impl Origin {
-    /// `address` is a folder, or an `http://` or `https://` URL. Does not touch the network, and
-    /// needs no runtime.
+    /// `address` is a folder, or an `http://`, `https://`, `s3://` or `oci://` URL. Does not touch
+    /// the network, and needs no runtime.
     pub fn new(address: &str, options: &OriginOptions) -> Result<Self, OriginError> {
-        let refuse = |why: String| OriginError::Address { address: redact(address), why };
-        let backend = match scheme(address).as_deref() {
-            None => Backend::Folder(Folder::new(address).map_err(|why| refuse(why.to_string()))?),
-            Some("http" | "https") => {
-                let base = address.parse().map_err(|why| refuse(format!("{why}")))?;
-                Backend::Http(Http::new(base, options)?)
+        let backend = match scheme(address) {
+            None => Backend::Folder(
+                Folder::new(address).map_err(|why| OriginError::address(address, why))?,
+            ),
+            Some(scheme) => {
+                let server = Server::new(&scheme, address, options)?;
+                Backend::Server(Box::new(server), Ranges::default())
             }
-            Some(other) => return Err(refuse(format!("{other}:// is not supported"))),
         };
         Ok(Self(Arc::new(backend)))
     }
@@ -125,7 +131,8 @@ impl Origin {
         self.read(path, Part::Whole { limit: limit as u64 }).await
     }
 
-    /// Returns fewer bytes if the file ends inside `range`, and fails if it ends before.
+    /// For files that never change. Returns fewer bytes if the file ends inside `range`, and fails
+    /// if it ends before.
     pub async fn read_range(&self, path: &str, range: Range<u64>) -> Result<Bytes, FetchError> {
         if range.is_empty() {
             return Ok(Bytes::new());
@@ -133,17 +140,29 @@ impl Origin {
         self.read(path, Part::Range(range)).await
     }
 
+    pub(crate) fn server(&self) -> Option<&Server> {
+        match &*self.0 {
+            Backend::Folder(_) => None,
+            Backend::Server(server, _) => Some(server),
+        }
+    }
+
     async fn read(&self, path: &str, part: Part) -> Result<Bytes, FetchError> {
-        let limit = part.time_limit();
-        let attempt = async {
-            match &*self.0 {
-                Backend::Folder(folder) => folder.read(path, part).await,
-                Backend::Http(http) => http.read(path, part).await,
+        let limit = net::time_limit(part.most_bytes());
+        // Boxed, because a request's state is large and callers hold many of these.
+        let attempt = Box::pin(async {
+            match (&*self.0, part) {
+                (Backend::Folder(folder), part) => folder.read(path, part).await,
+                (Backend::Server(server, _), Part::Whole { limit }) => {
+                    let found = server.read_file(path, limit).await?;
+                    found.ok_or_else(|| FetchError::lacks("not found (HTTP 404)"))
+                }
+                (Backend::Server(server, ranges), Part::Range(range)) => {
+                    ranges.read(server, path, range).await
+                }
             }
-        };
-        let late = |_| Err(FetchError::away(format!("no whole answer in {} s", limit.as_secs())));
-        let result = tokio::time::timeout(limit, attempt).await.unwrap_or_else(late);
-        result.map(Bytes::from).map_err(|error| error.about(path))
+        });
+        net::within(limit, attempt).await.map(Bytes::from).map_err(|error| error.about(path))
     }
 }
 
@@ -151,7 +170,7 @@ impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &*self.0 {
             Backend::Folder(folder) => folder.fmt(f),
-            Backend::Http(http) => http.fmt(f),
+            Backend::Server(server, _) => server.fmt(f),
         }
     }
 }

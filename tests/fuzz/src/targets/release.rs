@@ -31,6 +31,7 @@ fn manifest() -> Manifest {
     Manifest {
         name: "web".parse().unwrap(),
         version: 3,
+        base: None,
         min_version: 2,
         expires: Some(1 << 32),
         process: Some(rekindle_format::Process {

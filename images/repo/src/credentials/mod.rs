@@ -3,9 +3,18 @@
 //! Only the names of files are kept here, so a configuration can be printed. The files are read when
 //! a server first asks, and again when it refuses, so a secret can be replaced under a running daemon.
 
+pub(crate) mod aws;
+mod aws_services;
+mod docker;
+
+use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
+
+pub use self::docker::{RegistryLogin, registry_login};
+
+const MAX_FILE_SIZE: u64 = 1 << 20;
 
 /// One tenant's credentials. What is missing here is never taken from the process: with nothing
 /// named, requests are anonymous.
@@ -31,5 +40,27 @@ impl Credentials {
         for path in [&mut self.aws_credentials, &mut self.docker_config].into_iter().flatten() {
             *path = folder.join(&path);
         }
+    }
+}
+
+/// An empty variable counts as unset.
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn in_home(path: &str) -> Option<PathBuf> {
+    Some(std::env::home_dir()?.join(path))
+}
+
+/// A file in its usual place may be absent; one that a tenant's configuration names may not.
+fn read(path: &Path, is_optional: bool) -> Result<Option<String>, String> {
+    let read = || -> io::Result<String> {
+        let mut text = String::new();
+        crate::open(path)?.take(MAX_FILE_SIZE).read_to_string(&mut text)?;
+        Ok(text)
+    };
+    match read() {
+        Err(error) if is_optional && error.kind() == ErrorKind::NotFound => Ok(None),
+        text => text.map(Some).map_err(|why| format!("cannot read {path:?}: {why}")),
     }
 }

@@ -13,7 +13,9 @@ use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
 };
 
-use super::OriginError;
+use crate::OriginError;
+
+pub(crate) const NOT_SPOKEN: &str = "the server does not speak TLS";
 
 pub(super) fn client_config(ca_certs: &[PathBuf]) -> Result<ClientConfig, OriginError> {
     #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds in seconds")]
@@ -44,7 +46,7 @@ pub(super) fn explain(error: &Error) -> String {
             "the server's certificate is not trusted; name its authority with --ca-cert".to_owned()
         }
         Error::InvalidCertificate(why) => format!("the server's certificate is refused: {why}"),
-        Error::InvalidMessage(_) => "the server does not speak TLS; try http://".to_owned(),
+        Error::InvalidMessage(_) => format!("{NOT_SPOKEN}; try http://"),
         other => format!("TLS failed: {other}"),
     }
 }

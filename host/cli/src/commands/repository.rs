@@ -1,0 +1,206 @@
+//! `list`, `mirror`, `pin`, `unpin` and `prune`: they tend a repository, and need no key.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::{Duration, UNIX_EPOCH};
+
+use clap::Args;
+use rekindle_format::ImageName;
+use rekindle_proto::{ByteSize, Period, Refusal};
+use rekindle_repo::{
+    Activity, Inventory, Keep, ListedRelease, OriginOptions, PruneOptions, PruneReport, Repository,
+};
+use serde_json::json;
+
+use super::Outcome;
+use super::publisher::{release, warn};
+use crate::args::Report;
+use crate::output::{Progress, note};
+
+/// The end of the year 9999, after which a date cannot be written.
+const LAST_DATE: u64 = 253_402_300_799;
+
+#[derive(Args)]
+pub struct Place {
+    /// The repository: a folder, s3://BUCKET/PREFIX or oci://HOST/PATH
+    #[arg(long, value_name = "DIR|URL")]
+    pub repo: PathBuf,
+    /// Certificates to trust, beside the system's; may be repeated
+    #[arg(long = "ca-cert", value_name = "FILE")]
+    pub ca_certs: Vec<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Selection {
+    /// The images [default: all]
+    #[arg(value_name = "NAME")]
+    pub names: Vec<ImageName>,
+    #[command(flatten)]
+    pub place: Place,
+    #[command(flatten)]
+    pub report: Report,
+}
+
+#[derive(Args)]
+pub struct Mirror {
+    /// The repository to copy from
+    #[arg(long, value_name = "DIR|URL")]
+    pub from: PathBuf,
+    #[command(flatten)]
+    pub to: Selection,
+}
+
+#[derive(Args)]
+pub struct Pin {
+    #[arg(value_name = "NAME:VERSION", value_parser = release)]
+    pub release: (ImageName, u64),
+    #[command(flatten)]
+    pub place: Place,
+    #[command(flatten)]
+    pub report: Report,
+}
+
+#[derive(Args)]
+pub struct Prune {
+    #[command(flatten)]
+    pub images: Selection,
+    /// Keep a release this long after it left its last channel, for the VMs that still run it
+    #[arg(long, value_name = "PERIOD", default_value = "7d")]
+    pub keep_retired: Period,
+    /// Say what would go, and change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+impl Place {
+    pub fn access(&self) -> OriginOptions {
+        OriginOptions { ca_certs: self.ca_certs.clone(), credentials: None }
+    }
+
+    fn open(&self) -> Result<Repository, Refusal> {
+        Repository::new(&self.repo, &self.access()).map_err(Refusal::failed)
+    }
+}
+
+pub fn list(args: Selection) -> Outcome {
+    let repository = args.place.open()?;
+    let names = repository.images(&args.names).map_err(Refusal::failed)?;
+    let images: Result<Vec<_>, _> = names.iter().map(|name| repository.inventory(name)).collect();
+    let images = images.map_err(Refusal::failed)?;
+    let text =
+        if images.is_empty() { format!("{repository} holds no image") } else { table(&images) };
+    args.report.print(&json!({ "images": images }), &text);
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn mirror(Mirror { from, to: args }: Mirror) -> Outcome {
+    let from = Repository::new(from, &args.place.access()).map_err(Refusal::failed)?;
+    let to = args.place.open()?;
+    let done = rekindle_repo::mirror(&from, &to, &args.names, show()).map_err(Refusal::failed)?;
+    warn(&done.warnings);
+    let changes = [("copied", &done.releases), ("pointed", &done.channels), ("pinned", &done.pins)];
+    let lines = changes.iter().filter(|(_, what)| !what.is_empty());
+    let mut lines: Vec<_> =
+        lines.map(|(verb, what)| format!("{verb} {}", what.join(", "))).collect();
+    lines.push(format!("{to} is up to date; {} copied", ByteSize(done.copied_bytes)));
+    args.report.print(&done, &lines.join("\n"));
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn pin(args: Pin, pinned: bool) -> Outcome {
+    let (repository, (name, version)) = (args.place.open()?, args.release);
+    let change = || {
+        // Taking the lock creates files, which a mistyped name should not leave behind.
+        repository.images(std::slice::from_ref(&name))?;
+        repository.lock(&name, || show()(Activity::Waiting(&name)))?.set_pinned(version, pinned)
+    };
+    let changed = change().map_err(Refusal::failed)?;
+    let state = match (pinned, changed) {
+        (true, true) => "is now pinned",
+        (true, false) => "is pinned already",
+        (false, true) => "is no longer pinned",
+        (false, false) => "was not pinned",
+    };
+    let facts = json!({ "name": name, "version": version, "pinned": pinned, "changed": changed });
+    args.report.print(&facts, &format!("{name}:{version} {state}"));
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn prune(Prune { images: args, keep_retired, dry_run }: Prune) -> Outcome {
+    let repository = args.place.open()?;
+    let options = PruneOptions { keep_retired: keep_retired.0, dry_run };
+    let done = rekindle_repo::prune(&repository, &args.names, options, show());
+    let done = done.map_err(Refusal::failed)?;
+    let mut lines: Vec<_> = done.iter().flat_map(|image| verdicts(image, dry_run)).collect();
+    let freed = done.iter().fold(0, |sum: u64, image| sum.saturating_add(image.freed_bytes));
+    let verb = match dry_run {
+        true => "would be freed",
+        false if done.iter().any(|image| image.awaits_collection) => {
+            "will be freed when the registry collects its garbage"
+        }
+        false => "freed",
+    };
+    lines.push(format!("{} {verb}", ByteSize(freed)));
+    args.report.print(&json!({ "dry_run": dry_run, "images": done }), &lines.join("\n"));
+    Ok(ExitCode::SUCCESS)
+}
+
+fn show() -> impl FnMut(Activity) {
+    let mut progress = None;
+    move |activity| match activity {
+        Activity::Waiting(name) => note(&format!("waiting for another writer of {name}")),
+        Activity::Copying { name, version, done, total } => {
+            let what = format!("copying {name}:{version}");
+            progress.get_or_insert_with(Progress::new).show(&what, done, total);
+        }
+    }
+}
+
+fn verdicts(image: &PruneReport, dry_run: bool) -> impl Iterator<Item = String> {
+    let kept = image.kept.iter().map(|kept| {
+        let why = match kept.why {
+            Keep::Channel => "a channel points to it",
+            Keep::Pin => "it is pinned",
+            Keep::Newest => "it is the newest",
+            Keep::Base => "another release is built on it",
+            Keep::RecentlyRetired => "it was in use recently",
+        };
+        format!("{}:{} stays: {why}", image.name, kept.version)
+    });
+    let verb = if dry_run { "would be removed" } else { "was removed" };
+    image.removed.iter().map(move |version| format!("{}:{version} {verb}", image.name)).chain(kept)
+}
+
+fn table(images: &[Inventory]) -> String {
+    let mut rows = vec![["RELEASE", "SIZE", "PACKED", "ROOT HASH", "STATE"].map(String::from)];
+    for Inventory { name, releases, .. } in images {
+        rows.extend(releases.iter().map(|release| {
+            [
+                format!("{name}:{}", release.version),
+                release.size.map(|size| ByteSize(size).to_string()).unwrap_or_default(),
+                ByteSize(release.packed_bytes).to_string(),
+                release.root_hash.map(|hash| format!("{hash:.12}")).unwrap_or_default(),
+                state(release),
+            ]
+        }));
+    }
+    let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
+    let widths = [0, 1, 2, 3, 4].map(width);
+    let line = |row: &[String; 5]| {
+        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
+        cells.collect::<String>().trim_end().to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+fn state(release: &ListedRelease) -> String {
+    let date = |seconds: u64| {
+        humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(seconds.min(LAST_DATE)))
+    };
+    let mut words: Vec<_> = release.channels.iter().map(ToString::to_string).collect();
+    words.extend(release.pinned.then(|| "pinned".to_owned()));
+    words.extend(release.retired.map(|time| format!("retired {}", date(time))));
+    words.extend(release.expires.map(|time| format!("expires {}", date(time))));
+    words.extend(release.base.as_ref().map(|base| format!("built on {base}")));
+    words.join(", ")
+}

@@ -1,0 +1,202 @@
+//! Removes the releases that nothing needs, and the packs that no remaining release names.
+//!
+//! It holds the image's lock from its first look to its last deletion, so a pack that it finds
+//! unnamed belongs to no publish under way. It deletes nothing unless it has read everything. It
+//! deletes a release before its base and before its packs, so it can be killed at any point.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use rekindle_format::{Digest, ImageName, layout};
+use serde::Serialize;
+
+use crate::error::Result;
+use crate::{Activity, ImageWriter, Inventory, ListedRelease, Repository};
+
+#[derive(Clone, Copy, Debug)]
+pub struct PruneOptions {
+    /// How long a release stays after the last channel or pin let go of it.
+    pub keep_retired: Duration,
+    pub dry_run: bool,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct PruneReport {
+    pub name: ImageName,
+    pub kept: Vec<Kept>,
+    /// Versions.
+    pub removed: Vec<u64>,
+    pub removed_packs: u64,
+    pub freed_bytes: u64,
+    /// The packs stay until the registry collects its garbage.
+    pub awaits_collection: bool,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Kept {
+    pub version: u64,
+    pub why: Keep,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Keep {
+    Channel,
+    Pin,
+    /// The next version and its `min_version` follow from it.
+    Newest,
+    /// A release that stays is built on it.
+    Base,
+    RecentlyRetired,
+}
+
+/// Prunes the images `named`, or all.
+pub fn prune(
+    repository: &Repository,
+    named: &[ImageName],
+    options: PruneOptions,
+    mut tell: impl FnMut(Activity),
+) -> Result<Vec<PruneReport>> {
+    let mut reports = Vec::new();
+    for name in dependents_first(repository, repository.images(named)?)? {
+        let lock = || repository.lock(&name, || tell(Activity::Waiting(&name)));
+        let writer = (!options.dry_run).then(lock).transpose()?;
+        let inventory = repository.inventory(&name)?;
+        let bases = bases_of_others(repository, &name, &reports)?;
+        let (kept, removed) = judge(&inventory, bases, options.keep_retired, crate::now());
+        let packs = unnamed_packs(repository, &inventory, &removed)?;
+        if let Some(writer) = &writer {
+            carry_out(repository, writer, &inventory, &removed, &packs)?;
+        }
+        reports.push(PruneReport {
+            name,
+            kept,
+            removed,
+            removed_packs: packs.len() as u64,
+            freed_bytes: packs.values().fold(0, |sum, size| sum.saturating_add(*size)),
+            awaits_collection: repository.store.collects_packs() && !packs.is_empty(),
+        });
+    }
+    reports.sort_by(|left, right| left.name.cmp(&right.name));
+    Ok(reports)
+}
+
+/// So that one run frees a base along with the last release that was built on it.
+fn dependents_first(repository: &Repository, images: Vec<ImageName>) -> Result<Vec<ImageName>> {
+    let mut left = BTreeMap::new();
+    for name in images {
+        let dependents: Vec<ImageName> = repository.names(&layout::dependents(&name))?;
+        left.insert(name, dependents);
+    }
+    let mut order = Vec::new();
+    loop {
+        let free = left.iter().find(|(_, others)| !others.iter().any(|it| left.contains_key(it)));
+        // In a circle any order is safe, and only frees less.
+        let Some((name, _)) = free.or(left.first_key_value()) else { return Ok(order) };
+        let name = name.clone();
+        left.remove(&name);
+        order.push(name);
+    }
+}
+
+/// The versions of `name` that releases of other images are built on.
+fn bases_of_others(
+    repository: &Repository,
+    name: &ImageName,
+    done: &[PruneReport],
+) -> Result<BTreeSet<u64>> {
+    let mut bases = BTreeSet::new();
+    for other in repository.names(&layout::dependents(name))? {
+        // After a dry run, they are still there.
+        let removed = done.iter().find(|report| report.name == other).map(|done| &done.removed);
+        for version in repository.versions(&other)? {
+            if removed.is_none_or(|removed| !removed.contains(&version)) {
+                let base = repository.release(&other, version)?.and_then(|(_, found)| found.base);
+                bases.extend(base.filter(|base| base.name == *name).map(|base| base.version));
+            }
+        }
+    }
+    Ok(bases)
+}
+
+/// What stays and what goes, each oldest first.
+fn judge(
+    inventory: &Inventory,
+    mut bases: BTreeSet<u64>,
+    keep_retired: Duration,
+    now: u64,
+) -> (Vec<Kept>, Vec<u64>) {
+    let (mut kept, mut removed) = (Vec::new(), Vec::new());
+    // Within an image, a base is older than what is built on it.
+    for (newer, release) in inventory.releases.iter().rev().enumerate() {
+        let ListedRelease { version, retired, .. } = *release;
+        let idle = Duration::from_secs(now.saturating_sub(retired.unwrap_or(now)));
+        let reasons = [
+            (!release.channels.is_empty(), Keep::Channel),
+            (release.pinned, Keep::Pin),
+            (newer == 0, Keep::Newest),
+            (bases.contains(&version), Keep::Base),
+            (idle < keep_retired, Keep::RecentlyRetired),
+        ];
+        let Some((_, why)) = reasons.into_iter().find(|(holds, _)| *holds) else {
+            removed.push(version);
+            continue;
+        };
+        kept.push(Kept { version, why });
+        let base = release.base.as_ref().filter(|base| base.name == inventory.name);
+        bases.extend(base.map(|base| base.version));
+    }
+    kept.reverse();
+    removed.reverse();
+    (kept, removed)
+}
+
+/// With their sizes. Some may be left from a publish or a prune that was killed.
+fn unnamed_packs(
+    repository: &Repository,
+    Inventory { name, releases, .. }: &Inventory,
+    removed: &[u64],
+) -> Result<BTreeMap<Digest, u64>> {
+    let packs_of = |is_removed: bool| {
+        let releases =
+            releases.iter().filter(move |it| removed.contains(&it.version) == is_removed);
+        releases.flat_map(|release| &release.packs.0).map(|pack| pack.sha256)
+    };
+    let needed: BTreeSet<_> = packs_of(false).collect();
+    let all: BTreeSet<_> = packs_of(true).chain(repository.names(&layout::packs(name))?).collect();
+    let mut packs = BTreeMap::new();
+    for pack in all.difference(&needed) {
+        packs.extend(repository.store.size(&layout::pack(name, pack))?.map(|size| (*pack, size)));
+    }
+    Ok(packs)
+}
+
+fn carry_out(
+    repository: &Repository,
+    writer: &ImageWriter,
+    Inventory { name, releases, .. }: &Inventory,
+    removed: &[u64],
+    packs: &BTreeMap<Digest, u64>,
+) -> Result<()> {
+    let mut staying = BTreeSet::new();
+    for release in releases.iter().rev() {
+        if removed.contains(&release.version) {
+            writer.delete(&layout::release(name, release.version))?;
+            continue;
+        }
+        staying.insert(release.version);
+        // Nothing says when it was last in use, so its time starts now.
+        if release.channels.is_empty() && !release.pinned && release.retired.is_none() {
+            writer.retire(release.version, crate::now())?;
+        }
+    }
+    for version in repository.numbers(&layout::retirements(name))? {
+        if !staying.contains(&version) {
+            writer.delete(&layout::retirement(name, version))?;
+        }
+    }
+    if !repository.store.collects_packs() {
+        packs.keys().try_for_each(|pack| writer.delete(&layout::pack(name, pack)))?;
+    }
+    Ok(())
+}

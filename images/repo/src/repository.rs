@@ -1,0 +1,144 @@
+//! Reads a repository as its keeper does, whichever store holds it. Every call blocks.
+//!
+//! A signed file is returned only if its signature is sound and it lies where it says that it does.
+//! The signature may be anyone's: whom to trust is for hosts to decide.
+
+use std::fmt;
+use std::path::Path;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use rekindle_format::{
+    Channel, ChannelName, Document, FormatError, ImageName, MAX_VERSION, Manifest, Signed, layout,
+};
+
+use crate::error::{RepositoryError, Result};
+use crate::origin::{redact, scheme};
+use crate::store::{Folder, Remote, Store};
+use crate::{ImageWriter, Origin, OriginOptions};
+
+#[derive(Clone)]
+pub struct Repository {
+    pub(crate) store: Arc<dyn Store>,
+}
+
+impl Repository {
+    /// `address` is a folder, which need not exist yet, or an `s3://` or `oci://` URL.
+    pub fn new(address: impl AsRef<Path>, options: &OriginOptions) -> Result<Self> {
+        let text = address.as_ref().to_string_lossy();
+        let refuse = || RepositoryError::Address(redact(&text));
+        let store: Arc<dyn Store> = match scheme(&text).as_deref() {
+            None if !text.is_empty() => Arc::new(Folder(address.as_ref().to_owned())),
+            Some("s3" | "oci" | "oci+http") => {
+                Arc::new(Remote::new(Origin::new(&text, options)?)?.ok_or_else(refuse)?)
+            }
+            _ => return Err(refuse()),
+        };
+        Ok(Self { store })
+    }
+
+    /// The images that have a release: all of them, or those `named`, which must exist.
+    pub fn images(&self, named: &[ImageName]) -> Result<Vec<ImageName>> {
+        let mut images = Vec::new();
+        for name in if named.is_empty() { self.names("")? } else { named.to_vec() } {
+            match self.versions(&name)?.is_empty() {
+                false if !images.contains(&name) => images.push(name),
+                true if !named.is_empty() => return Err(self.missing(format!("image {name}"))),
+                _ => {}
+            }
+        }
+        Ok(images)
+    }
+
+    /// The versions of `name`, in rising order.
+    pub fn versions(&self, name: &ImageName) -> Result<Vec<u64>> {
+        self.numbers(&layout::releases(name))
+    }
+
+    pub fn release(
+        &self,
+        name: &ImageName,
+        version: u64,
+    ) -> Result<Option<(Signed<Manifest>, Manifest)>> {
+        self.read_signed(&layout::release(name, version), |found: &Manifest| {
+            found.name == *name && found.version == version
+        })
+    }
+
+    pub fn channel(
+        &self,
+        name: &ImageName,
+        channel: &ChannelName,
+    ) -> Result<Option<(Signed<Channel>, Channel)>> {
+        self.read_signed(&layout::channel(name, channel), |found: &Channel| {
+            found.name == *name && found.channel == *channel
+        })
+    }
+
+    /// Takes the right to change `name`. If another writer has it, calls `waiting`, and waits.
+    pub fn lock(&self, name: &ImageName, waiting: impl FnOnce()) -> Result<ImageWriter> {
+        let mut waiting = Some(waiting);
+        ImageWriter::new(self, name, &mut || {
+            waiting.take().into_iter().for_each(|tell| tell());
+            true
+        })
+    }
+
+    pub(crate) fn channels(&self, name: &ImageName) -> Result<Vec<(Signed<Channel>, Channel)>> {
+        let channels = self.names(&layout::channels(name))?;
+        channels.iter().filter_map(|channel| self.channel(name, channel).transpose()).collect()
+    }
+
+    /// When a channel or a pin last let go of a release. A note that is damaged counts as absent.
+    pub(crate) fn retired(&self, name: &ImageName, version: u64) -> Result<Option<u64>> {
+        let note = self.store.read(&layout::retirement(name, version))?.unwrap_or_default();
+        let text = str::from_utf8(&note).ok();
+        let rest = text.and_then(|text| text.strip_prefix(layout::RETIREMENT_HEADER));
+        Ok(rest.and_then(|rest| rest.split_once('\n')?.0.parse().ok()))
+    }
+
+    /// What in `folder` is named as a `T` is written, in order. Anything else is not ours.
+    pub(crate) fn names<T: FromStr + ToString + Ord>(&self, folder: &str) -> Result<Vec<T>> {
+        let parse = |text: &String| text.parse().ok().filter(|name: &T| name.to_string() == *text);
+        let mut names: Vec<T> = self.store.list(folder)?.iter().filter_map(parse).collect();
+        names.sort_unstable();
+        names.dedup();
+        Ok(names)
+    }
+
+    pub(crate) fn numbers(&self, folder: &str) -> Result<Vec<u64>> {
+        Ok(self.names(folder)?.into_iter().filter(|version| *version <= MAX_VERSION).collect())
+    }
+
+    pub(crate) fn missing(&self, what: String) -> RepositoryError {
+        RepositoryError::Missing { repository: self.to_string(), what }
+    }
+
+    pub(crate) fn damaged(&self, path: &str, cause: FormatError) -> RepositoryError {
+        RepositoryError::Damaged { path: format!("{self}/{path}"), cause }
+    }
+
+    fn read_signed<T: Document>(
+        &self,
+        path: &str,
+        belongs: impl FnOnce(&T) -> bool,
+    ) -> Result<Option<(Signed<T>, T)>> {
+        let Some(bytes) = self.store.read(path)? else { return Ok(None) };
+        let parse = || {
+            let signed = Signed::parse(&bytes)?;
+            let (document, _) = signed.verify(|_| true)?;
+            if !belongs(&document) {
+                let why = "it belongs under another name".to_owned();
+                return Err(FormatError::Malformed { what: T::KIND, why });
+            }
+            Ok(Some((signed, document)))
+        };
+        parse().map_err(|cause| self.damaged(path, cause))
+    }
+}
+
+impl fmt::Display for Repository {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.store.fmt(f)
+    }
+}

@@ -1,0 +1,67 @@
+//! What a repository needs from the place that keeps its files. Every call blocks.
+//!
+//! A reader finds a file whole or not at all, and a change is durable when its call returns.
+
+mod folder;
+mod lease;
+mod remote;
+
+use std::fmt::Display;
+use std::ops::Range;
+use std::path::Path;
+
+use rekindle_format::{ImageName, MAX_SIGNED_SIZE, Pack};
+
+pub(crate) use self::folder::Folder;
+pub(crate) use self::remote::Remote;
+use crate::StagedPack;
+use crate::error::Result;
+
+/// Of any file but a pack. One more than a valid one has, so that its parser names the fault.
+pub(crate) const MAX_FILE_SIZE: u64 = MAX_SIGNED_SIZE as u64 + 1;
+pub(crate) const MAX_PAGE_SIZE: u64 = 8 << 20;
+
+/// A part of a server's listing.
+#[derive(Default)]
+pub(crate) struct Page {
+    pub names: Vec<String>,
+    /// What to ask for next, unless this is the last page.
+    pub next: Option<String>,
+}
+
+pub(crate) trait Store: Display + Send + Sync {
+    fn read(&self, path: &str) -> Result<Option<Vec<u8>>>;
+
+    /// May return fewer bytes, but only if the file ends.
+    fn read_range(&self, path: &str, range: Range<u64>) -> Result<Vec<u8>>;
+
+    fn size(&self, path: &str) -> Result<Option<u64>>;
+
+    /// All the names in `folder`, which is empty for the root.
+    fn list(&self, folder: &str) -> Result<Vec<String>>;
+
+    /// While another writer has the lock, asks `wait` now and then whether to go on waiting.
+    fn lock(&self, name: &ImageName, wait: &mut dyn FnMut() -> bool) -> Result<Box<dyn Lock>>;
+
+    /// Writes `new` if the file holds `old`, or is absent and `old` is `None`. Returns whether it
+    /// now holds `new`. `packs` are those that `new` names.
+    fn swap(&self, path: &str, old: Option<&[u8]>, new: &[u8], packs: &[Pack]) -> Result<bool>;
+
+    /// Leaves an equal pack untouched.
+    fn put_pack(&self, path: &str, staged: StagedPack) -> Result<()>;
+
+    /// A file that is absent is no error.
+    fn delete(&self, path: &str) -> Result<()>;
+
+    /// Whether packs that no release names are the server's to delete.
+    fn collects_packs(&self) -> bool;
+}
+
+/// The right to change one image.
+pub(crate) trait Lock: Send + Sync {
+    /// A folder for large working files, which goes away with the lock.
+    fn scratch(&self) -> &Path;
+
+    /// Fails unless the lock will hold for long enough to make one change.
+    fn confirm(&self) -> Result<()>;
+}

@@ -1,0 +1,188 @@
+//! A repository in a bucket or a registry. Every attempt has a deadline, and is safe to repeat; one
+//! that meets passing trouble is repeated a few times.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{fmt, thread};
+
+use bytes::Bytes;
+use rekindle_format::{ImageName, Pack};
+use tokio::runtime::Runtime;
+
+use super::lease::Lease;
+use super::{Lock, MAX_FILE_SIZE, MAX_PAGE_SIZE, Store};
+use crate::error::{RepositoryError, Result};
+use crate::net::{self, Payload, SILENCE, UPLOAD_SILENCE, time_limit};
+use crate::origin::Server;
+use crate::origin::bucket::Bucket;
+use crate::origin::registry::Registry;
+use crate::{FetchError, Origin, OriginError, StagedPack};
+
+const ATTEMPTS: u32 = 6;
+const FIRST_BACK_OFF: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+/// For a look and a small write.
+const SWAP_TIME: Duration = Duration::from_secs(20);
+/// How long a change that rests on the lock alone is tried, so that it cannot outlast the lock.
+const HASTE: Duration = Duration::from_secs(4);
+const MAX_PAGES: usize = 10_000;
+const MAX_LISTED_BYTES: usize = 64 << 20;
+
+#[derive(Clone)]
+pub(crate) struct Remote {
+    origin: Origin,
+    runtime: Arc<Runtime>,
+    give_up: Option<Instant>,
+}
+
+enum Kind<'a> {
+    Bucket(&'a Bucket),
+    Registry(&'a Registry),
+}
+
+impl Remote {
+    /// `None` unless `origin` is a bucket or a registry.
+    pub fn new(origin: Origin) -> Result<Option<Self>> {
+        if matches!(origin.server(), None | Some(Server::Web(_))) {
+            return Ok(None);
+        }
+        let runtime =
+            tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
+        let runtime = runtime.map_err(|why| OriginError::Client(why.to_string()))?.into();
+        Ok(Some(Self { origin, runtime, give_up: None }))
+    }
+
+    /// Whether no writer can come between the look and the write of a swap.
+    pub fn swaps_atomically(&self) -> bool {
+        matches!(self.kind(), Kind::Bucket(_))
+    }
+
+    /// The same store, for one call that is soon given up.
+    pub fn hasty(&self) -> Self {
+        Self { give_up: Some(Instant::now() + HASTE), ..self.clone() }
+    }
+
+    fn server(&self) -> &Server {
+        self.origin.server().expect("`new` takes no folder")
+    }
+
+    fn kind(&self) -> Kind<'_> {
+        match self.server() {
+            Server::Bucket(bucket) => Kind::Bucket(bucket),
+            Server::Registry(registry) => Kind::Registry(registry),
+            Server::Web(_) => unreachable!("`new` takes no web server"),
+        }
+    }
+
+    fn run<T>(
+        &self,
+        (action, path): (&'static str, &str),
+        limit: Duration,
+        attempt: impl AsyncFn() -> std::result::Result<T, FetchError>,
+    ) -> Result<T> {
+        let mut failures = 0;
+        let cause = loop {
+            let error = match self.runtime.block_on(net::within(limit, attempt())) {
+                Ok(value) => return Ok(value),
+                Err(error) => error,
+            };
+            let FetchError::Away { retry_after, .. } = &error else { break error };
+            let back_off = (FIRST_BACK_OFF * (1 << failures)).mul_f32(0.5 + fastrand::f32() / 2.0);
+            let pause = back_off.max(retry_after.unwrap_or_default());
+            failures += 1;
+            let is_late = self.give_up.is_some_and(|end| Instant::now() + pause > end);
+            if failures == ATTEMPTS || pause > LONGEST_PAUSE || is_late {
+                break error;
+            }
+            thread::sleep(pause);
+        };
+        Err(RepositoryError::Remote { action, cause: cause.about(&format!("{self}/{path}")) })
+    }
+}
+
+impl Store for Remote {
+    fn read(&self, path: &str) -> Result<Option<Vec<u8>>> {
+        let read = async || self.server().read_file(path, MAX_FILE_SIZE).await;
+        self.run(("read", path), time_limit(MAX_FILE_SIZE), read)
+    }
+
+    fn read_range(&self, path: &str, range: Range<u64>) -> Result<Vec<u8>> {
+        // The origin has its own deadline, and names the file.
+        let read = async || self.origin.read_range(path, range.clone()).await;
+        self.run(("read from", ""), Duration::MAX, read).map(Vec::from)
+    }
+
+    fn size(&self, path: &str) -> Result<Option<u64>> {
+        self.run(("read", path), SILENCE, async || match self.kind() {
+            Kind::Bucket(bucket) => bucket.size(path).await,
+            Kind::Registry(registry) => registry.size(path).await,
+        })
+    }
+
+    fn list(&self, folder: &str) -> Result<Vec<String>> {
+        let (mut names, mut bytes, mut next) = (Vec::new(), 0, None::<String>);
+        for _ in 0..MAX_PAGES {
+            let list = async || match self.kind() {
+                Kind::Bucket(bucket) => bucket.list(folder, next.as_deref()).await,
+                Kind::Registry(registry) => registry.list(folder, next.as_deref()).await,
+            };
+            let page = self.run(("list", folder), time_limit(MAX_PAGE_SIZE), list)?;
+            bytes += page.names.iter().map(|name| size_of::<String>() + name.len()).sum::<usize>();
+            names.extend(page.names);
+            match page.next {
+                None => return Ok(names),
+                same if same == next || bytes > MAX_LISTED_BYTES => break,
+                other => next = other,
+            }
+        }
+        let cause =
+            FetchError::lacks("the listing does not end").about(&format!("{self}/{folder}"));
+        Err(RepositoryError::Remote { action: "list", cause })
+    }
+
+    fn lock(&self, name: &ImageName, wait: &mut dyn FnMut() -> bool) -> Result<Box<dyn Lock>> {
+        Ok(Box::new(Lease::take(self, name, wait)?))
+    }
+
+    fn swap(&self, path: &str, old: Option<&[u8]>, new: &[u8], packs: &[Pack]) -> Result<bool> {
+        self.run(("write", path), SWAP_TIME, async || match self.kind() {
+            Kind::Bucket(bucket) => {
+                bucket.swap(path, old, Bytes::copy_from_slice(new).into()).await
+            }
+            Kind::Registry(registry) => registry.swap(path, old, new, packs).await,
+        })
+    }
+
+    /// The server checks the digest of what it takes, so a pack of the right size is the right one.
+    fn put_pack(&self, path: &str, staged: StagedPack) -> Result<()> {
+        let pack = staged.pack();
+        if self.size(path)? == Some(pack.size) {
+            return Ok(());
+        }
+        let file = crate::open(&staged.path).map_err(RepositoryError::io("read", &staged.path))?;
+        let body = Payload::Pack(pack, file.into());
+        let put = async || match self.kind() {
+            Kind::Bucket(bucket) => bucket.put_pack(path, body.clone()).await,
+            Kind::Registry(registry) => registry.put_pack(path, body.clone()).await,
+        };
+        self.run(("write", path), UPLOAD_SILENCE + time_limit(pack.size), put)
+    }
+
+    fn delete(&self, path: &str) -> Result<()> {
+        self.hasty().run(("delete", path), SILENCE, async || match self.kind() {
+            Kind::Bucket(bucket) => bucket.delete(path).await,
+            Kind::Registry(registry) => registry.delete(path).await,
+        })
+    }
+
+    fn collects_packs(&self) -> bool {
+        matches!(self.kind(), Kind::Registry(_))
+    }
+}
+
+impl fmt::Display for Remote {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.origin.fmt(f)
+    }
+}
