@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use rekindle_e2e::{Api, Process, World, guest, image};
+use rekindle_e2e::{Api, Cmd, Process, World, guest, image};
 use serde_json::Value;
 
 use crate::fixture::Fixture;
@@ -36,7 +36,10 @@ impl Disk {
     /// Returns how many blocks it has damaged.
     fn make(&self, fixture: &Fixture, path: &Path) -> u64 {
         if !matches!(self, Self::Absent) {
-            image::copy(&fixture.path("debian"), path);
+            // In large reads: each one is a round trip for the emulated machine.
+            let dd =
+                Cmd::new("dd").args(["bs=1M", "conv=sparse"]).arg(format!("of={}", path.display()));
+            dd.stdin(File::open(fixture.path("debian")).unwrap()).limit(guest::LIMIT).ok();
         }
         if matches!(self, Self::Damaged) { image::damage(path, 10, 1).len() as u64 } else { 0 }
     }
