@@ -3,12 +3,15 @@
 //! Whatever goes wrong here panics, with what a reader needs to see why. Every wait has a limit,
 //! every server is on loopback, and every process and file goes away with the value that owns it.
 
+pub mod guest;
 pub mod image;
+mod monitor;
 mod process;
 mod proxy;
 mod release;
 mod world;
 
+pub use monitor::{Api, Connection, Response};
 pub use process::{Cmd, Output, Process, binary, project_root, wait_until};
 pub use proxy::{Fault, Proxy, Traffic};
 pub use release::{Frame, Release};
