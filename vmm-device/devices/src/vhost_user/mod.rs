@@ -6,7 +6,6 @@
 mod journal;
 mod memory;
 mod session;
-mod socket;
 #[cfg(test)]
 mod tests;
 mod vring;
@@ -14,34 +13,26 @@ mod vring;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use rekindle_disk::Throttle;
+use rekindle_socket::{BindError, Socket};
 use rustix::net::Shutdown;
 use vhost::vhost_user::{BackendReqHandler, Error as ProtocolError};
 
 use crate::block::events::{Events, Nobody, Source};
 use crate::block::{BlockDisk, Cache, Engine, Settings};
 use session::Session;
-use socket::Socket;
 
 /// QEMU asks for a queue per vCPU unless it is told otherwise.
 const MAX_QUEUES: u16 = 256;
 const MAX_QUEUE_SIZE: u16 = 1024;
 
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("the socket {0} is in use by another process")]
-    InUse(PathBuf),
-    #[error("{0} exists and is not a socket; choose another path")]
-    NotASocket(PathBuf),
-    #[error("cannot listen on {path}: {cause}")]
-    Listen { path: PathBuf, cause: io::Error },
-    #[error("cannot wait for a vhost-user front end: {0}")]
-    Wait(io::Error),
-}
+#[error("cannot wait for a vhost-user front end: {0}")]
+pub struct ServeError(io::Error);
 
 /// A listening socket, which is removed when this is dropped.
 pub struct Server {
@@ -57,7 +48,7 @@ struct Control {
 
 impl Server {
     /// Listens at `path`, in place of a socket that a dead process left there.
-    pub fn bind(path: impl AsRef<Path>) -> Result<Self, Error> {
+    pub fn bind(path: impl AsRef<Path>) -> Result<Self, BindError> {
         Ok(Self { socket: Socket::bind(path.as_ref())?, control: Mutex::default() })
     }
 
@@ -66,11 +57,11 @@ impl Server {
     /// The guest reads the first 20 bytes of `serial` as the drive's ID. A guest that was running
     /// against an earlier server carries on only if the drive is read-only and has the same ID and
     /// size, so the ID should change whenever the contents do.
-    pub fn serve(&self, disk: BlockDisk, serial: &str) -> Result<(), Error> {
+    pub fn serve(&self, disk: BlockDisk, serial: &str) -> Result<(), ServeError> {
         let settings = Settings { serial: serial.to_owned(), cache: Cache::Writeback };
         let mut engine = Engine::new(disk, &settings, MAX_QUEUES);
         let mut throttle = Throttle::default();
-        while let Some(stream) = self.accept(&mut engine).map_err(Error::Wait)? {
+        while let Some(stream) = self.accept(&mut engine).map_err(ServeError)? {
             let cause = converse(stream, &mut engine);
             engine.reset();
             let mut control = lock(&self.control);

@@ -1,9 +1,9 @@
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{Read, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
-use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -278,23 +278,4 @@ fn a_bad_front_end_is_dropped_and_the_next_is_served() {
     let mut silent = UnixStream::connect(&server.path).unwrap();
     silent.write_all(&[1]).unwrap();
     drop(server);
-}
-
-#[test]
-fn only_a_dead_socket_is_replaced() {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("socket");
-    drop(UnixListener::bind(&path).unwrap());
-    let server = Server::bind(&path).unwrap();
-    assert!(matches!(Server::bind(&path), Err(Error::InUse(_))));
-    drop(server);
-    assert!(!path.exists());
-
-    let server = Server::bind(&path).unwrap();
-    fs::remove_file(&path).unwrap();
-    fs::write(&path, "data").unwrap();
-    drop(server);
-    assert!(matches!(Server::bind(&path), Err(Error::NotASocket(_))));
-    assert_eq!(fs::read(&path).unwrap(), b"data");
-    assert!(matches!(Server::bind(folder.path().join("no/socket")), Err(Error::Listen { .. })));
 }
