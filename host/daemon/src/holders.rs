@@ -11,6 +11,7 @@ use rekindle_format::Digest;
 use rekindle_repair::{Holder, HolderId, Holders, Library};
 
 use crate::disk_file::DiskFile;
+use crate::impatient::Impatient;
 use crate::state::{DomainState, StateFile};
 
 /// Two paths with one number only miss each other's blocks.
@@ -23,7 +24,10 @@ pub(crate) fn join(state: &DomainState, disk: &DiskFile) -> io::Result<Library> 
     let id = id_of(&disk.path);
     // Without this entry others fetch its blocks again, no more.
     let _ = state.holder(id, "path").replace(disk.path.as_os_str().as_bytes());
-    let own = Holder { disk: disk.file.clone(), cache: state.holder(id, "cache").open()? };
+    let own = Holder {
+        disk: Impatient::wrap(disk.file.clone()),
+        cache: state.holder(id, "cache").open()?,
+    };
     Ok(Library::new(state.catalog().open()?, id, own, Box::new(Others(state.clone()))))
 }
 
@@ -54,7 +58,7 @@ impl Holders for Others {
         let disk = (kind.is_file() || kind.is_block_device())
             .then(|| File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok());
         Some(Holder {
-            disk: StateFile::or_absent(disk.flatten()).ok()?,
+            disk: Impatient::wrap(StateFile::or_absent(disk.flatten()).ok()?),
             cache: StateFile::or_absent(self.0.holder(id, "cache").open_existing()).ok()?,
         })
     }

@@ -9,6 +9,7 @@ mod config;
 mod disk_file;
 mod holders;
 mod host;
+mod impatient;
 mod journal;
 mod listener;
 mod origins;
