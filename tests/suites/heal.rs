@@ -1,0 +1,27 @@
+//! The healing engine under every fault, with the real binaries and no guest. A `blkio` client on
+//! `rekindle blk` stands in for one.
+
+#[path = "heal/bad_sectors.rs"]
+mod bad_sectors;
+#[path = "heal/disk_file.rs"]
+mod disk_file;
+#[path = "heal/fixture.rs"]
+mod fixture;
+#[path = "heal/frugality.rs"]
+mod frugality;
+#[path = "heal/healer.rs"]
+mod healer;
+#[path = "heal/kills.rs"]
+mod kills;
+#[path = "heal/mounts.rs"]
+mod mounts;
+#[path = "heal/no_room.rs"]
+mod no_room;
+#[path = "heal/origin.rs"]
+mod origin;
+#[path = "heal/overlay.rs"]
+mod overlay;
+#[path = "heal/sizes.rs"]
+mod sizes;
+#[path = "heal/state_folder.rs"]
+mod state_folder;

@@ -1,0 +1,140 @@
+//! Where a guest's writes go, and the rules for keeping them.
+
+use std::fs;
+use std::os::unix::fs::FileExt;
+
+use rekindle_e2e::blk::{Io, IoError};
+use rekindle_e2e::{GIB, MIB, image};
+
+use crate::fixture::*;
+
+const KEPT: &[&str] = &["--overlay", "overlay"];
+
+/// Writes, zeroes and discards of any alignment. Returns what the drive then holds.
+fn scribble(guest: &mut Guest, mut model: Vec<u8>, seed: u64) -> Vec<u8> {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    for _ in 0..200 {
+        let most = if rng.bool() { 8 } else { 100 };
+        let len = 512 * rng.u64(1..most);
+        let offset = 512 * rng.u64(..=(model.len() as u64 - len) / 512);
+        let (part, data) = (&mut model[offset as usize..][..len as usize], noise(len, rng.u64(..)));
+        part.fill(0);
+        let io = match rng.u8(..4) {
+            0 => Io::WriteZeroes { offset, len },
+            1 => Io::Discard { offset, len },
+            _ => {
+                part.copy_from_slice(&data);
+                Io::Write { offset, data: &data }
+            }
+        };
+        guest.run(io).unwrap();
+    }
+    guest.assert_reads(&model);
+    model
+}
+
+/// A host with a kept overlay that is not in use, and what its drive holds.
+fn with_overlay() -> (Host, Vec<u8>) {
+    let host = Host::mixed();
+    let mut guest = host.guest(KEPT);
+    let model = scribble(&mut guest, host.bytes(), 1);
+    guest.flush().unwrap();
+    (host, model)
+}
+
+#[test]
+fn throw_away_writes_reach_neither_the_disk_nor_another_guest() {
+    let host = Host::mixed();
+    let mut guests = [(); 2].map(|()| host.guest(&["--heal", "off"]));
+    let first = scribble(&mut guests[0], host.bytes(), 1);
+    scribble(&mut guests[1], host.bytes(), 2);
+    host.heal();
+    guests[0].assert_reads(&first);
+    guests[0].flush().unwrap();
+    drop(guests);
+    host.guest(&[]).assert_reads(&host.bytes());
+}
+
+#[test]
+fn a_kept_one_survives_and_has_one_writer() {
+    let (host, model) = with_overlay();
+    let mut guest = host.guest(KEPT);
+    guest.assert_reads(&model);
+    host.blk(KEPT).run().refuses(1, &["overlay", "using it"]);
+
+    // An orderly stop keeps even what was not flushed.
+    let model = scribble(&mut guest, model, 2);
+    guest.stop();
+    host.guest(&[KEPT, &["--read-only"]].concat()).assert_reads(&model);
+}
+
+#[test]
+fn it_starts_on_its_own_release_and_is_refused_on_another() {
+    let (mut host, model) = with_overlay();
+    host.heal();
+    let old = host.bytes();
+    host.update(&noise(SIZE, 2), &[]);
+    host.image = "web:2";
+    host.blk(KEPT).run().refuses(1, &["overlay", "web:1"]);
+    assert!(fs::read(host.disk()).unwrap() == old, "a refusal changes nothing");
+    host.image = "web";
+    host.guest(KEPT).assert_reads(&model);
+}
+
+#[test]
+fn it_moves_to_another_host() {
+    let (mut host, model) = with_overlay();
+    // A copy has neither its holes nor its inode.
+    image::copy(&host.world.path("overlay"), &host.world.path("moved"));
+    (host.world.state, host.disk) = (host.world.path("other-host"), None);
+    host.guest(&["--overlay", "moved"]).assert_reads(&model);
+}
+
+#[test]
+fn it_grows_past_the_image_and_never_shrinks() {
+    let (host, mut model) = with_overlay();
+    let mut guest = host.guest(&[KEPT, &["--size", "1TiB"]].concat());
+    assert_eq!(guest.size(), 1024 * GIB);
+    model.resize(2 * SIZE as usize, 0);
+    let model = scribble(&mut guest, model, 2);
+    guest.run(Io::Discard { offset: GIB, len: GIB }).unwrap();
+    guest.write(1024 * GIB - 512, &[7; 512]).unwrap();
+    guest.stop();
+    assert!(allocated(&host.world.path("overlay")) < 16 * MIB);
+
+    host.blk(&[KEPT, &["--size", "1GiB"]].concat()).run().refuses(1, &["shrink"]);
+    let mut guest = host.guest(KEPT);
+    guest.assert_reads(&model);
+    guest.assert_reads_at(1024 * GIB - 1024, &[[0; 512], [7; 512]].concat());
+}
+
+#[test]
+fn export_flattens_it_even_below_the_floor() {
+    let (mut host, model) = with_overlay();
+    host.update(&noise(SIZE, 2), &["--min-version", "2"]);
+    host.heal();
+    host.blk(KEPT).run().refuses(4, &["floor"]);
+    let export = host.world.host("export", "web", &host.proxy.url);
+    export.args(KEPT).args(["--raw", "flat"]).ok();
+    assert!(fs::read(host.world.path("flat")).unwrap() == model);
+    host.assert_whole();
+}
+
+#[test]
+fn damage_to_it_gives_errors_and_never_the_blocks_underneath() {
+    let (host, _) = with_overlay();
+    let path = host.world.path("overlay");
+    let file = fs::File::options().write(true).open(&path).unwrap();
+    // The first sector of its map.
+    file.write_all_at(&[0; 512], 64 << 10).unwrap();
+    let mut guest = host.guest(KEPT);
+    assert_eq!(guest.block(0), Err(IoError));
+    guest.wait_for_log("map is damaged");
+    drop(guest);
+
+    for len in [MIB, 100, 0] {
+        set_len(&path, len);
+        host.blk(KEPT).run().refuses(1, &["overlay"]);
+        assert_eq!(path.metadata().unwrap().len(), len, "it is left for its owner to look at");
+    }
+}
