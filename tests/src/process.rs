@@ -15,9 +15,12 @@ use rustix::process::{Pid, Signal, kill_process};
 /// Generous: it is there to turn a hang into a failure, even on a busy machine.
 const DEFAULT_LIMIT: Duration = Duration::from_secs(120);
 
+/// How the variables start that a test must not inherit.
+const SETTINGS: [&str; 3] = ["rekindle_", "aws_", "docker_"];
+
 /// What a line of progress says before its figures.
-const PROGRESS: [&str; 5] =
-    ["checking", "exporting", "healing", "packing", "waiting for an origin"];
+const PROGRESS: [&str; 6] =
+    ["checking", "exporting", "healing", "packing", "storing", "waiting for an origin"];
 
 pub fn project_root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
@@ -54,16 +57,17 @@ pub struct Cmd {
 }
 
 impl Cmd {
-    /// Any program. It gets no input, no proxy, and none of the user's Rekindle settings.
+    /// Any program. It gets no input, no proxy, and none of the user's settings or credentials.
     pub fn new(program: impl AsRef<OsStr>) -> Self {
         let mut command = Command::new(program);
         for (name, _) in env::vars_os() {
             let lower = name.to_string_lossy().to_lowercase();
-            if lower.ends_with("_proxy") || lower.starts_with("rekindle_") {
+            if lower.ends_with("_proxy") || SETTINGS.iter().any(|it| lower.starts_with(it)) {
                 command.env_remove(name);
             }
         }
         command.env("PATH", env::var("PATH").unwrap_or_default() + ":/usr/sbin:/sbin");
+        command.env("AWS_EC2_METADATA_DISABLED", "true");
         command.env("LC_ALL", "C.UTF-8").stdin(Stdio::null());
         Self { command, limit: DEFAULT_LIMIT }
     }

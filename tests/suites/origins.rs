@@ -1,0 +1,12 @@
+//! Real origins on loopback: nginx, Docker's registry, SeaweedFS and ours, sound and behind faults.
+
+mod origins {
+    mod credentials;
+    mod faults;
+    mod life_cycle;
+    mod mock;
+    mod ranges;
+    mod servers;
+    mod site;
+    mod writers;
+}
