@@ -24,7 +24,7 @@ pub struct Cli {
 pub enum Command {
     /// Make a signing key
     Keygen(publisher::Keygen),
-    /// Sign a disk image or a folder, and add it to a repository
+    /// Sign a disk, a folder or a container image, and add it to a repository
     Publish(publisher::Publish),
     /// Point a channel to a release, forward or back
     Promote(publisher::Promote),

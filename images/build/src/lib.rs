@@ -1,4 +1,5 @@
-//! The publisher's side: a raw disk or a folder in, a signed release out. Every call blocks.
+//! The publisher's side: a disk, a folder or a container image in, a signed release out.
+//! Every call blocks.
 
 mod channel;
 mod dictionary;

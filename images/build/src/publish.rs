@@ -19,7 +19,7 @@ use crate::{BuildError, has_expired, stream};
 
 #[derive(Clone, Debug)]
 pub struct PublishOptions {
-    /// A raw disk image, a block device, or a folder that becomes ext4.
+    /// A raw disk, a folder, a tar or a container image; `docs/containers.md` has the forms.
     pub source: PathBuf,
     /// A folder, or an `s3://` or `oci://` URL.
     pub repo: PathBuf,
@@ -34,7 +34,7 @@ pub struct PublishOptions {
     pub channel: ChannelName,
     /// Publish the unallocated blocks of an ext4 image as zeros.
     pub zero_free: bool,
-    /// The bytes of the disk that a folder becomes. By default, enough with room to spare.
+    /// The bytes of the disk that files become. By default, enough with room to spare.
     pub size: Option<u64>,
 }
 
@@ -60,6 +60,7 @@ impl PublishOptions {
 pub enum Progress {
     /// Another publisher is at work on this image.
     Waiting,
+    Unpacking,
     MakingFileSystem,
     /// In bytes of the source, not counting its holes.
     Packing {
@@ -112,7 +113,8 @@ pub fn publish(
     let mut manifest = plan(options, before.as_ref().map(|(_, manifest)| manifest))?;
     let channel = writer.channel(&options.channel)?;
 
-    let disk = source.into_disk(writer.scratch(), &mut progress)?;
+    let disk;
+    (disk, manifest.process) = source.into_disk(writer.scratch(), &mut progress)?;
     let mut sink = PackSink::new(&writer, disk.data_bytes());
     let stream = stream::pack(&disk, &mut sink, &mut progress)?;
     let staged = sink.finish()?;
@@ -123,7 +125,9 @@ pub fn publish(
     if before.as_ref().is_some_and(|(signed, _)| !signed_by(signed, key)) {
         warnings.push(format!("another key signed {name} before; hosts must trust the new one"));
     }
-    let repeated = before.filter(|before| repeats(options, key, &stream, before));
+    let repeated = before.filter(|before| {
+        before.1.process == manifest.process && repeats(options, key, &stream, before)
+    });
     if let (None, Some(version)) = (&repeated, taken) {
         return Err(RepositoryError::VersionTaken { name: name.clone(), version }.into());
     }

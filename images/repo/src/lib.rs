@@ -27,6 +27,7 @@ pub use credentials::{Credentials, RegistryLogin, registry_login};
 pub use error::RepositoryError;
 pub use inventory::{Inventory, ListedRelease};
 pub use mirror::{MirrorReport, mirror};
+pub use origin::registry::pull::ImagePull;
 pub use origin::{FetchError, Origin, OriginError, OriginOptions};
 pub use prune::{Keep, Kept, PruneOptions, PruneReport, prune};
 pub use repository::Repository;

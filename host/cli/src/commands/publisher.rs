@@ -36,7 +36,8 @@ pub struct Signing {
 
 #[derive(Args)]
 pub struct Publish {
-    /// A raw disk image, a block device, or a folder that becomes ext4
+    /// A raw disk, a folder, a tar, an OCI layout or `docker save` archive (PATH[:TAG]), or
+    /// docker://HOST/NAME:TAG; a file may be under gzip, zstd or xz
     pub source: PathBuf,
     /// The image's name
     #[arg(long)]
@@ -55,7 +56,7 @@ pub struct Publish {
     /// Publish the unallocated blocks of an ext4 image as zeros
     #[arg(long)]
     pub zero_free: bool,
-    /// The size of the disk that a folder becomes [default: enough, with room to spare]
+    /// The size of the disk that a folder, tar or container image becomes [default: enough, with room to spare]
     #[arg(long)]
     pub size: Option<ByteSize>,
     #[command(flatten)]
@@ -95,6 +96,7 @@ pub fn publish(args: Publish) -> Outcome {
     let mut progress = Progress::new();
     let show = move |step| match step {
         Step::Waiting => note("waiting for another writer of this image"),
+        Step::Unpacking => progress.show("unpacking", 0, 0),
         Step::MakingFileSystem => progress.show("making the file system", 0, 0),
         Step::Packing { done, total } => progress.show("packing", done, total),
         Step::Storing => progress.show("storing", 0, 0),

@@ -46,10 +46,6 @@ impl Disk {
         Ok(Self { path: path.to_owned(), file, at_open, geometry, extents })
     }
 
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-
     pub fn geometry(&self) -> &Geometry {
         &self.geometry
     }

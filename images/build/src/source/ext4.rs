@@ -60,11 +60,6 @@ fn superblock(disk: &Disk) -> Result<[u8; 1024], Ext4Error> {
     if number(&bytes, 0x38, 2) == MAGIC { Ok(bytes) } else { Err(Ext4Error::NotExt4) }
 }
 
-pub(super) fn used_inodes(disk: &Disk) -> Result<u32, Ext4Error> {
-    let bytes = superblock(disk)?;
-    Ok(number(&bytes, 0x0, 4).saturating_sub(number(&bytes, 0x10, 4)) as u32)
-}
-
 /// A superblock whose numbers fit each other and the disk. Sizes are in the file system's blocks.
 struct Layout {
     block_bytes: u64,

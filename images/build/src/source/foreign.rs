@@ -1,6 +1,10 @@
-//! Recognizes disk images that are not raw. Published as they are, they would verify and never boot.
+//! Recognizes files that are not raw disks. Published as if they were, they would verify and never
+//! boot.
 
-use super::Disk;
+use std::io;
+use std::path::Path;
+
+use rekindle_container::Compression;
 
 enum Remedy {
     /// The format's name to `qemu-img`.
@@ -18,20 +22,33 @@ const FORMATS: [(&str, usize, &[u8], Remedy); 10] = [
     ("VHDX", 0, b"vhdxfile", Remedy::Convert("vhdx")),
     ("VHD", 0, b"conectix", Remedy::Convert("vpc")),
     ("VDI", 64, b"\x7f\x10\xda\xbe", Remedy::Convert("vdi")),
-    ("gzip", 0, b"\x1f\x8b\x08", Remedy::Unpack("gzip")),
-    ("zstd", 0, b"\x28\xb5\x2f\xfd", Remedy::Unpack("zstd")),
-    ("xz", 0, b"\xfd7zXZ\0", Remedy::Unpack("xz")),
+    ("bzip2", 4, b"1AY&SY", Remedy::Unpack("bzip2 -dc")),
+    ("LZ4", 0, b"\x04\x22\x4d\x18", Remedy::Unpack("lz4 -dc")),
+    ("zip", 0, b"PK\x03\x04", Remedy::Unpack("unzip -p")),
 ];
 
-pub(super) fn refuse(disk: &Disk) -> Result<(), String> {
-    let mut head = [0; 128];
-    disk.read_bytes(0, &mut head).map_err(|why| why.to_string())?;
-    let found = FORMATS.iter().find(|(_, offset, magic, _)| head[*offset..].starts_with(magic));
-    let Some((name, _, _, remedy)) = found else { return Ok(()) };
-    let path = disk.path();
-    let command = match remedy {
-        Remedy::Convert(format) => format!("qemu-img convert -f {format} -O raw {path:?} disk.raw"),
-        Remedy::Unpack(program) => format!("{program} -dc {path:?} > disk.raw"),
+/// `head` is the start of the file at `path`, once the `outer` compression is undone.
+pub(super) fn refuse(head: &[u8], path: &Path, outer: Option<Compression>) -> io::Result<()> {
+    let holds =
+        |offset, magic| head.get(offset..).is_some_and(|rest: &[u8]| rest.starts_with(magic));
+    let found = FORMATS.iter().find(|(_, offset, magic, _)| holds(*offset, magic));
+    let (first, input) = match outer {
+        Some(outer) => (format!("{} -dc {path:?} > inner && ", outer.program()), "inner".into()),
+        None => (String::new(), format!("{path:?}")),
     };
-    Err(format!("it is a {name} file, not a raw disk; convert it with: {command}"))
+    let (name, command) = match (found, Compression::of(head)) {
+        (Some((name, .., Remedy::Convert(format))), _) => {
+            (*name, format!("qemu-img convert -f {format} -O raw {input} disk.raw"))
+        }
+        (Some((name, .., Remedy::Unpack(program))), _) => {
+            (*name, format!("{program} {input} > unpacked"))
+        }
+        (None, Some(inner)) => {
+            (inner.program(), format!("{} -dc {input} > unpacked", inner.program()))
+        }
+        (None, None) => return Ok(()),
+    };
+    let verb = if outer.is_some() { "holds" } else { "is" };
+    let why = format!("it {verb} a {name} file, not a raw disk; convert it with: {first}{command}");
+    Err(io::Error::other(why))
 }

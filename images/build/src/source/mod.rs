@@ -1,54 +1,202 @@
 //! What can be published. Every kind of source becomes a [`Disk`], and none is ever changed.
+//!
+//! A source's kind is told from its content, never from its name.
 
+mod compressed;
 mod disk;
 mod ext4;
 mod folder;
 mod foreign;
+mod registry;
 
+use std::fs::File;
+use std::io::{self, BufReader, Read, Seek};
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use rekindle_format::SecretKey;
+use rekindle_container::{Compression, Image, add_root, decompress, is_tar};
+use rekindle_ext4::Tree;
+use rekindle_format::{Geometry, Process, SecretKey};
 
 pub(crate) use self::disk::Disk;
 use self::folder::Folder;
 use crate::{BuildError, Progress, PublishOptions};
 
-pub(crate) enum Source {
-    Disk(Box<Disk>),
-    Folder(Folder),
+/// Enough to recognize any format by.
+const HEAD_BYTES: u64 = 512;
+
+pub(crate) struct Source<'a> {
+    options: &'a PublishOptions,
+    kind: Kind,
 }
 
-impl Source {
+enum Kind {
+    Disk(Box<Disk>),
+    CompressedDisk(File),
+    /// With the tag that was asked for.
+    CompressedTar(File, Option<String>),
+    Files(Files),
+}
+
+/// What becomes an ext4 file system.
+enum Files {
+    Folder(Folder),
+    Tar(File),
+    Container(Image),
+}
+
+impl<'a> Source<'a> {
     /// Refuses what it can at once, before a repository is touched.
-    pub fn open(options: &PublishOptions, key: &SecretKey) -> Result<Self, BuildError> {
-        let path = &options.source;
-        let refuse = |why| BuildError::bad_source(path, why);
-        if path.is_dir() {
-            // A new file system has only zeros in its free blocks, so `zero_free` holds anyway.
-            return Folder::survey(options, key).map(Self::Folder).map_err(refuse);
+    pub fn open(options: &'a PublishOptions, key: &SecretKey) -> Result<Self, BuildError> {
+        let refuse = |why: io::Error| BuildError::bad_source(&options.source, why);
+        let kind = match recognize(options, key).map_err(refuse)? {
+            Some(kind) => kind,
+            None => Kind::Disk(Box::new(open_disk(&options.source, options.zero_free)?)),
+        };
+        match (&kind, options.size) {
+            (Kind::Disk(_) | Kind::CompressedDisk(_), Some(_)) => Err(refuse(io::Error::other(
+                "a disk image keeps its size; --size is for folders, tars and container images",
+            ))),
+            (_, Some(size)) => {
+                Geometry::new(size).map_err(|why| refuse(io::Error::other(why)))?;
+                Ok(Self { options, kind })
+            }
+            _ => Ok(Self { options, kind }),
         }
-        let disk = open_disk(path, options.zero_free)?;
-        if options.size.is_some() {
-            return Err(refuse("a disk image keeps its size; --size is for folders".to_owned()));
-        }
-        Ok(Self::Disk(Box::new(disk)))
     }
 
-    /// May leave a file in `scratch`.
+    /// Also returns what a container image says to run. May leave a file in `scratch`.
     pub fn into_disk(
         self,
         scratch: &Path,
         progress: &mut impl FnMut(Progress),
-    ) -> Result<Disk, BuildError> {
-        match self {
-            Self::Disk(disk) => Ok(*disk),
-            Self::Folder(folder) => {
-                progress(Progress::MakingFileSystem);
-                folder.make_disk(&scratch.join("disk.ext4"))
+    ) -> Result<(Disk, Option<Process>), BuildError> {
+        let Self { options, kind } = self;
+        let refuse = |why: io::Error| BuildError::bad_source(&options.source, why);
+        let made = scratch.join("disk");
+        let create = || File::create(&made).map_err(|why| cannot_write(scratch, why));
+        let files = match kind {
+            Kind::Disk(disk) => return Ok((*disk, None)),
+            Kind::CompressedDisk(file) => {
+                progress(Progress::Unpacking);
+                create().and_then(|disk| compressed::unpack(file, &disk)).map_err(refuse)?;
+                let disk = open_disk(&made, options.zero_free).map_err(|error| match error {
+                    BuildError::Source { why, .. } => refuse(io::Error::other(why)),
+                    other => other,
+                })?;
+                return Ok((disk, None));
             }
+            Kind::CompressedTar(file, tag) => {
+                progress(Progress::Unpacking);
+                let tar = temporary(scratch).map_err(refuse)?;
+                compressed::unpack(file, &tar).map_err(refuse)?;
+                Files::in_tar(tar, tag.as_deref()).map_err(refuse)?
+            }
+            Kind::Files(files) => files,
+        };
+        // A new file system has only zeros in its free blocks, so `zero_free` holds anyway.
+        progress(Progress::MakingFileSystem);
+        let mut tree = Tree::new(temporary(scratch).map_err(refuse)?);
+        let process = files.add_to(&mut tree).map_err(refuse)?;
+        create().and_then(|disk| write_ext4(tree, &disk, options.size)).map_err(refuse)?;
+        Ok((Disk::open(&made)?, process))
+    }
+}
+
+impl Files {
+    fn in_tar(tar: File, tag: Option<&str>) -> io::Result<Self> {
+        match Image::in_archive(tar.try_clone()?, tag)? {
+            Some(image) => Ok(Self::Container(image)),
+            None => untagged(tag).map(|()| Self::Tar(tar)),
         }
     }
+
+    fn add_to(self, tree: &mut Tree) -> io::Result<Option<Process>> {
+        match self {
+            Self::Folder(folder) => folder.add_to(tree).map(|()| None),
+            Self::Tar(mut tar) => {
+                tar.rewind()?;
+                add_root(tree, BufReader::new(tar)).map(|()| None)
+            }
+            Self::Container(image) => image.unpack(tree).map(|()| Some(image.process().clone())),
+        }
+    }
+}
+
+/// `None` is anything that can only be a raw disk.
+fn recognize(options: &PublishOptions, key: &SecretKey) -> io::Result<Option<Kind>> {
+    if let Some(image) = registry::open(options)? {
+        return Ok(Some(Kind::Files(Files::Container(image))));
+    }
+    let (path, tag) = split_tag(&options.source);
+    if path.is_dir() {
+        return Ok(Some(Kind::Files(match Image::in_folder(&path, tag)? {
+            Some(image) => Files::Container(image),
+            None => Files::Folder(untagged(tag).and_then(|()| Folder::open(options, key))?),
+        })));
+    }
+    if !path.exists() && path.to_string_lossy().contains(':') {
+        let why = "there is no such file; an image in a registry is docker://HOST/NAME:TAG";
+        return Err(io::Error::other(why));
+    }
+    if !path.is_file() {
+        return Ok(None);
+    }
+    let mut file = File::open(&path)?;
+    let compression = Compression::of(&head(&file)?);
+    file.rewind()?;
+    let content = decompress(&file).and_then(head).map_err(compressed::damaged)?;
+    file.rewind()?;
+    Ok(match (compression, is_tar(&content)) {
+        (None, true) => Some(Kind::Files(Files::in_tar(file, tag)?)),
+        (Some(_), true) => Some(Kind::CompressedTar(file, tag.map(str::to_owned))),
+        (_, false) => {
+            untagged(tag)?;
+            foreign::refuse(&content, &path, compression)?;
+            compression.map(|_| Kind::CompressedDisk(file))
+        }
+    })
+}
+
+/// `PATH:TAG`, unless a file has that whole name. Both may hold colons.
+fn split_tag(source: &Path) -> (PathBuf, Option<&str>) {
+    let text = source.to_str().filter(|_| !source.exists()).unwrap_or_default();
+    let mut splits =
+        text.rmatch_indices(':').map(|(at, _)| (Path::new(&text[..at]), &text[at + 1..]));
+    match splits.find(|(path, _)| path.exists()) {
+        Some((path, tag)) => (path.to_owned(), Some(tag)),
+        None => (source.to_owned(), None),
+    }
+}
+
+fn untagged(tag: Option<&str>) -> io::Result<()> {
+    tag.map_or(Ok(()), |tag| {
+        Err(io::Error::other(format!("it is not a container image, so leave out the tag {tag:?}")))
+    })
+}
+
+fn head(data: impl Read) -> io::Result<Vec<u8>> {
+    let mut head = Vec::new();
+    data.take(HEAD_BYTES).read_to_end(&mut head)?;
+    Ok(head)
+}
+
+fn write_ext4(tree: Tree, disk: &File, size: Option<u64>) -> io::Result<()> {
+    let ample = tree.ample_size();
+    tree.write(disk, size.unwrap_or(ample)).map_err(|why| match why {
+        rekindle_ext4::Error::NoRoom => {
+            io::Error::other(format!("{why}; --size {}M has room", ample >> 20))
+        }
+        _ => io::Error::other(why),
+    })
+}
+
+fn temporary(scratch: &Path) -> io::Result<File> {
+    tempfile::tempfile_in(scratch).map_err(|why| cannot_write(scratch, why))
+}
+
+fn cannot_write(scratch: &Path, why: io::Error) -> io::Error {
+    io::Error::other(format!("cannot write to {scratch:?}: {why}"))
 }
 
 /// The runs of blocks that publishing the raw disk at `path` reads. All others count as zeros.
@@ -58,7 +206,11 @@ pub fn data_blocks(path: &Path, zero_free: bool) -> Result<Vec<Range<u64>>, Buil
 
 fn open_disk(path: &Path, zero_free: bool) -> Result<Disk, BuildError> {
     let mut disk = Disk::open(path)?;
-    foreign::refuse(&disk).map_err(|why| BuildError::bad_source(path, why))?;
+    // A block device may hold a qcow2 file too.
+    let mut head = [0; HEAD_BYTES as usize];
+    disk.read_bytes(0, &mut head)
+        .and_then(|()| foreign::refuse(&head, path, None))
+        .map_err(|why| BuildError::bad_source(path, why))?;
     if zero_free {
         let usage = ext4::Usage::read(&disk).map_err(|why| BuildError::bad_source(path, why))?;
         disk.restrict(|extent| usage.used_within(extent));

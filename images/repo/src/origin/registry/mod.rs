@@ -5,6 +5,7 @@
 //! call is one attempt.
 
 mod artifact;
+pub(crate) mod pull;
 mod session;
 
 use std::fmt;

@@ -1,0 +1,38 @@
+//! Finds the default kernel and the guest agent.
+
+use std::path::PathBuf;
+
+use rekindle_proto::Refusal;
+
+const VARIABLE: &str = "REKINDLE_GUEST_DIR";
+const INSTALLED: &str = "/usr/share/rekindle";
+
+#[derive(Clone, Copy, Debug)]
+pub enum GuestFile {
+    Kernel,
+    /// An initrd.
+    Agent,
+}
+
+/// Looks in `$REKINDLE_GUEST_DIR` alone if that is set. Otherwise looks in `guest` beside this
+/// program, and then in `/usr/share/rekindle`.
+pub fn find_guest_file(file: GuestFile) -> Result<PathBuf, Refusal> {
+    let (name, what) = match file {
+        GuestFile::Kernel => ("kernel", "default kernel"),
+        GuestFile::Agent => ("agent.cpio", "guest agent"),
+    };
+    let folders: Vec<PathBuf> = match std::env::var_os(VARIABLE).filter(|set| !set.is_empty()) {
+        Some(folder) => vec![folder.into()],
+        None => {
+            let beside = std::env::current_exe().map(|own| own.with_file_name("guest"));
+            beside.into_iter().chain([INSTALLED.into()]).collect()
+        }
+    };
+    folders.iter().map(|folder| folder.join(name)).find(|path| path.is_file()).ok_or_else(|| {
+        Refusal::failed(format!(
+            "there is no {what} ({name}) in {folders:?}; in Rekindle's source, \
+             `images/guests/install {:?}` makes it",
+            folders[0]
+        ))
+    })
+}

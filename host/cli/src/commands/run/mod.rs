@@ -1,0 +1,176 @@
+//! `run`: starts `rekindle-vmm` on a verified root drive, and stays for as long as it does.
+
+mod container;
+mod guest_files;
+
+use std::fs::File;
+use std::io::{self, Seek};
+use std::os::fd::AsRawFd;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use clap::Args;
+use rekindle_agent::Job;
+use rekindle_drive::Target;
+use rekindle_format::Selector;
+use rekindle_proto::{ImageSpec, Refusal};
+use rustix::fs::MemfdFlags;
+use rustix::process::{Pid, PidfdFlags, Signal};
+use serde_json::json;
+
+use self::container::{Mailbox, Program};
+pub use self::guest_files::{GuestFile, find_guest_file};
+use super::Outcome;
+use crate::args::{Drive, Image};
+use crate::output::note;
+use crate::signals;
+
+const MONITOR: &str = "rekindle-vmm";
+const CMDLINE: &str = "console=ttyS0 reboot=k panic=1";
+
+#[derive(Args)]
+pub struct Run {
+    /// An ELF or bzImage kernel [default: the host's small one]
+    #[arg(long, value_name = "FILE")]
+    pub kernel: Option<PathBuf>,
+    /// [default: the guest agent if there is a program to run, else none]
+    #[arg(long, value_name = "FILE")]
+    pub initrd: Option<PathBuf>,
+    /// The kernel's command line; the root device is added to it [default: a serial console]
+    #[arg(long, value_name = "TEXT")]
+    pub cmdline: Option<String>,
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    pub cpus: u8,
+    #[arg(long, value_name = "MIB", default_value_t = 512)]
+    pub memory: u32,
+    /// Serve the monitor's REST API on this socket
+    #[arg(long, value_name = "PATH")]
+    pub api_sock: Option<PathBuf>,
+    #[command(flatten)]
+    pub image: Image,
+    #[command(flatten)]
+    pub drive: Drive,
+    #[command(flatten)]
+    pub program: Program,
+}
+
+pub fn run(args: Run) -> Outcome {
+    let mut image = args.image.drive_spec(&args.drive);
+    let service = args.image.host.service()?;
+    let job = match args.initrd {
+        Some(_) => None,
+        None => find_job(&args, &mut image, &service.socket)?,
+    };
+    let kernel = args.kernel.clone().map_or_else(|| find_guest_file(GuestFile::Kernel), Ok)?;
+    let agent = job.as_ref().map(|_| find_guest_file(GuestFile::Agent)).transpose()?;
+    let initrd = agent.as_deref().or(args.initrd.as_deref());
+
+    let failed = |why| Refusal::failed(format!("cannot describe the VM to the monitor: {why}"));
+    let mailbox = job.as_ref().map(Mailbox::new).transpose().map_err(failed)?;
+    let config =
+        machine_config(&args, &image, &kernel, initrd, mailbox.as_ref()).map_err(failed)?;
+    let mut command = Command::new(monitor());
+    command.arg("--config-file").arg(inherited_path(&config));
+    command.arg("--daemon-socket").arg(&service.socket);
+    match &args.api_sock {
+        Some(path) => command.arg("--api-sock").arg(path),
+        None => command.arg("--no-api"),
+    };
+    if job.is_some_and(|job| !job.terminal) {
+        command.stdin(Stdio::null());
+    }
+
+    match (run_monitor(command)?, mailbox) {
+        (0, Some(mailbox)) => {
+            let outcome = mailbox.outcome().map_err(|why| why.about(&image.name))?;
+            outcome.error.inspect(|why| note(&format!("rekindle: {}: {why}", image.name)));
+            Ok(outcome.status.into())
+        }
+        (status, _) => Ok(status.into()),
+    }
+}
+
+/// Holds `image` to the release that the job comes from, since its channel may move meanwhile.
+fn find_job(args: &Run, image: &mut ImageSpec, socket: &Path) -> Result<Option<Job>, Refusal> {
+    let release = rekindle_drive::describe(&Target::new(image, socket, false))?;
+    let job = args.program.job(release.process).map_err(|why| why.about(&image.name))?;
+    if job.is_some() {
+        image.name.selector = Selector::Version(release.version);
+        image.domain = Some(release.domain);
+    }
+    Ok(job)
+}
+
+fn machine_config(
+    args: &Run,
+    image: &ImageSpec,
+    kernel: &Path,
+    initrd: Option<&Path>,
+    mailbox: Option<&Mailbox>,
+) -> io::Result<File> {
+    // `json!` would panic on a path that is not UTF-8.
+    let image = serde_json::to_value(image)?;
+    let (kernel, initrd) = (serde_json::to_value(kernel)?, serde_json::to_value(initrd)?);
+    let default_cmdline = if mailbox.is_some() { container::CMDLINE } else { CMDLINE };
+    let cmdline = args.cmdline.as_deref().unwrap_or(default_cmdline);
+    let mut drives = vec![json!({
+        "drive_id": "root",
+        "is_root_device": true,
+        "is_read_only": args.drive.read_only,
+        "cache_type": "Writeback",
+        "image": image,
+    })];
+    drives.extend(mailbox.map(|Mailbox(file)| {
+        json!({ "drive_id": "mailbox", "is_root_device": false, "path_on_host": inherited_path(file) })
+    }));
+    let config = json!({
+        "boot-source": { "kernel_image_path": kernel, "initrd_path": initrd, "boot_args": cmdline },
+        "machine-config": { "vcpu_count": args.cpus, "mem_size_mib": args.memory },
+        "drives": drives,
+    });
+    let mut file = inherited_file("config")?;
+    serde_json::to_writer(&file, &config)?;
+    file.rewind()?;
+    Ok(file)
+}
+
+/// A nameless file that the monitor inherits.
+fn inherited_file(label: &str) -> io::Result<File> {
+    Ok(rustix::fs::memfd_create(label, MemfdFlags::empty())?.into())
+}
+
+fn inherited_path(file: &File) -> String {
+    format!("/proc/self/fd/{}", file.as_raw_fd())
+}
+
+/// Returns its exit status, as a shell would give it.
+fn run_monitor(mut command: Command) -> Result<u8, Refusal> {
+    end_with_parent(&mut command);
+    let failed = |why| {
+        Refusal::failed(format!("cannot run {MONITOR}, which belongs beside rekindle: {why}"))
+    };
+    let mut child = command.spawn().map_err(failed)?;
+    // Unlike a process id, this cannot come to mean another process.
+    if let Ok(process) = rustix::process::pidfd_open(Pid::from_child(&child), PidfdFlags::empty()) {
+        signals::on_stop(move |_| {
+            let _ = rustix::process::pidfd_send_signal(process, Signal::TERM);
+        })?;
+    }
+    let status = child.wait().map_err(failed)?;
+    Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
+}
+
+/// The one beside this program, or else the one on the `PATH`.
+fn monitor() -> PathBuf {
+    let beside = std::env::current_exe().map(|own| own.with_file_name(MONITOR));
+    beside.ok().filter(|path| path.exists()).unwrap_or_else(|| MONITOR.into())
+}
+
+/// A monitor must not outlive a `run` that was killed: its daemon may have been inside.
+#[expect(unsafe_code)]
+fn end_with_parent(command: &mut Command) {
+    let hook = || Ok(rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?);
+    // SAFETY: between fork and exec the hook makes one system call, and neither allocates nor locks.
+    unsafe { command.pre_exec(hook) };
+}
