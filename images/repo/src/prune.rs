@@ -62,7 +62,9 @@ pub fn prune(
         let lock = || repository.lock(&name, || tell(Activity::Waiting(&name)));
         let writer = (!options.dry_run).then(lock).transpose()?;
         let inventory = repository.inventory(&name)?;
-        let bases = bases_of_others(repository, &name, &reports)?;
+        // What a dry run would have removed is still there.
+        let pretended = if options.dry_run { &reports[..] } else { &[] };
+        let bases = bases_of_others(repository, &name, pretended)?;
         let (kept, removed) = judge(&inventory, bases, options.keep_retired, crate::now());
         let packs = unnamed_packs(repository, &inventory, &removed)?;
         if let Some(writer) = &writer {
@@ -103,12 +105,11 @@ fn dependents_first(repository: &Repository, images: Vec<ImageName>) -> Result<V
 fn bases_of_others(
     repository: &Repository,
     name: &ImageName,
-    done: &[PruneReport],
+    pretended: &[PruneReport],
 ) -> Result<BTreeSet<u64>> {
     let mut bases = BTreeSet::new();
     for other in repository.names(&layout::dependents(name))? {
-        // After a dry run, they are still there.
-        let removed = done.iter().find(|report| report.name == other).map(|done| &done.removed);
+        let removed = pretended.iter().find(|it| it.name == other).map(|it| &it.removed);
         for version in repository.versions(&other)? {
             if removed.is_none_or(|removed| !removed.contains(&version)) {
                 let base = repository.release(&other, version)?.and_then(|(_, found)| found.base);

@@ -15,8 +15,9 @@ use super::variable;
 use crate::FetchError;
 use crate::net::{self, Call, Client};
 
-/// Outside Amazon's cloud, nothing answers at the instance's address.
-const INSTANCE_TIME: Duration = Duration::from_secs(2);
+/// Outside Amazon's cloud, nothing answers at the instance's address, and a command waits only
+/// two seconds for a channel.
+const INSTANCE_TIME: Duration = Duration::from_secs(1);
 const MAX_ANSWER: u64 = 64 << 10;
 
 const TOKEN_FILE: &str = "AWS_WEB_IDENTITY_TOKEN_FILE";

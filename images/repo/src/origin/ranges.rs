@@ -118,6 +118,7 @@ impl Ranges {
     ) -> Result<Content, FetchError> {
         let length = reply.content_length();
         let fits = length == Some(wanted.end - wanted.start);
+        let is_excess = |sent: &Range<u64>| sent.start < wanted.start || sent.end > wanted.end;
         let as_asked = |oddity| {
             self.note(server, oddity);
             Ok(Content::Range(wanted.clone(), None))
@@ -133,7 +134,9 @@ impl Ranges {
             (_, Some((sent, _))) if fits && sent != *wanted && sent.start != wanted.start => {
                 as_asked("its Content-Range names another range than was asked for")
             }
-            (_, Some((sent, size))) if sent.start == 0 && Some(sent.end) == size && !fits => {
+            (_, Some((sent, size)))
+                if sent.start == 0 && Some(sent.end) == size && is_excess(&sent) =>
+            {
                 Ok(Content::WholeFile)
             }
             (_, Some((sent, size))) if sent.contains(&wanted.start) => {
