@@ -1,5 +1,6 @@
 //! One module for each target. `./dev fuzz` takes their names from the files here.
 
+mod container;
 mod ext4;
 mod http;
 mod overlay;
@@ -12,6 +13,7 @@ mod virtio;
 use crate::Target;
 
 pub const TARGETS: &[Target] = &[
+    Target { name: "container", parsers: container::PARSERS },
     Target { name: "ext4", parsers: ext4::PARSERS },
     Target { name: "http", parsers: http::PARSERS },
     Target { name: "overlay", parsers: overlay::PARSERS },

@@ -1,0 +1,52 @@
+//! `rekindle run` of the test image, on the default kernel.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use rekindle_e2e::World;
+
+use crate::fixture::{AS_ROOT, Fixture, e2fsprogs};
+
+pub fn the_entrypoint_runs_as_the_image_says(fixture: &Fixture) {
+    let host = World::new();
+    let who = "uid=1000(app) gid=100(users) groups=7(extra),100(users) in /srv, home /home/app";
+    let plain = fixture.on(&host, "run", "app").run().exits(42);
+    assert_eq!(plain.stdout, format!("{who}, hello, default\nto standard error\n"));
+    assert_eq!(plain.stderr, "");
+
+    let changed = ["--read-only", "--cpus=2", "--env=GREETING=hi", "--", "two words", "--flag"];
+    let changed = fixture.on(&host, "run", "app").args(changed).run().exits(42);
+    assert_eq!(changed.stdout, format!("{who}, hi, two words --flag\nto standard error\n"));
+}
+
+pub fn every_file_matches_umoci_unpack(fixture: &Fixture) {
+    let host = World::new();
+    // The second mount shows the image's own /dev, /proc and /sys.
+    let list = ["--entrypoint=sh", "--", "-c", "mount --bind / /mnt && list /mnt"];
+    let found = fixture.on(&host, "run", AS_ROOT).args(list).ok().stdout;
+    let expected = fs::read_to_string(fixture.path("expected")).unwrap();
+    for sign in ["-rwsr-s--x 3000000:70000", "capability=0x", "posix_acl_access=0x", "103:12c"] {
+        assert!(expected.contains(sign), "the reference lacks {sign}:\n{expected}");
+    }
+    let [found, expected] = [&found, &expected].map(|text| text.lines().collect::<BTreeSet<_>>());
+    let [extra, lacking] = [&found - &expected, &expected - &found];
+    assert!(found == expected, "only in the guest: {extra:#?}\nonly from umoci: {lacking:#?}");
+}
+
+pub fn a_larger_drive_is_filled_and_stays_clean(fixture: &Fixture) {
+    let host = World::new();
+    let script = "echo new >/many/new; df -m / | awk 'END { print ($4 > 900) }'; kill -9 $$";
+    let run = fixture.on(&host, "run", AS_ROOT).args(["--size=1G", "--overlay=overlay"]);
+    assert_eq!(run.args(["--entrypoint=sh", "--", "-c", script]).run().exits(137).stdout, "1\n");
+
+    fixture.on(&host, "export", AS_ROOT).args(["--raw=raw", "--overlay=overlay"]).ok();
+    let said = e2fsprogs(&["e2fsck", "-fn"], &host.path("raw"));
+    assert!(!said.contains("? no") && !said.contains("journal"), "{said}");
+    assert_eq!(e2fsprogs(&["debugfs", "-R", "cat many/new"], &host.path("raw")), "new\n");
+}
+
+pub fn a_missing_program_is_named(fixture: &Fixture) {
+    let host = World::new();
+    let run = fixture.on(&host, "run", "app").arg("--entrypoint=absent");
+    assert_eq!(run.run().refuses(127, &["app:1", "\"absent\"", "No such file"]).stdout, "");
+}
