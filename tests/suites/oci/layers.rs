@@ -142,5 +142,7 @@ fn changes() -> Layer {
         layer.file(path, "changed");
     }
     layer.link(EntryType::Link, "third", "second");
+    // Otherwise umoci leaves it with the time at which it applied the whiteout.
+    layer.folders("opaque/sub");
     layer
 }

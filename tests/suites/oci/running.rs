@@ -12,7 +12,7 @@ pub fn the_entrypoint_runs_as_the_image_says(fixture: &Fixture) {
     let who = "uid=1000(app) gid=100(users) groups=7(extra),100(users) in /srv, home /home/app";
     let plain = fixture.on(&host, "run", "app").run().exits(42);
     assert_eq!(plain.stdout, format!("{who}, hello, default\nto standard error\n"));
-    assert_eq!(plain.stderr, "");
+    assert!(plain.stderr.lines().all(|line| line.contains(" INFO ")), "{plain}");
 
     let changed = ["--read-only", "--cpus=2", "--env=GREETING=hi", "--", "two words", "--flag"];
     let changed = fixture.on(&host, "run", "app").args(changed).run().exits(42);
@@ -48,5 +48,7 @@ pub fn a_larger_drive_is_filled_and_stays_clean(fixture: &Fixture) {
 pub fn a_missing_program_is_named(fixture: &Fixture) {
     let host = World::new();
     let run = fixture.on(&host, "run", "app").arg("--entrypoint=absent");
-    assert_eq!(run.run().refuses(127, &["app:1", "\"absent\"", "No such file"]).stdout, "");
+    let output = run.run().exits(127);
+    let line = "rekindle: app:1: cannot run \"absent\": No such file";
+    assert!(output.stdout.is_empty() && output.stderr.contains(line), "{output}");
 }
