@@ -3,20 +3,24 @@
 //! A figure counts only once the disk that it paid for has been compared with its source. A missed
 //! goal is printed as one, and fails the run.
 
+mod fleet;
 mod memory;
 mod peers;
 mod table;
 mod traffic;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
-use rekindle_e2e::{Scratch, World, binary};
+use rekindle_e2e::{Cmd, Scratch, World, binary, project_root};
 
 use crate::table::Table;
 
 type Benchmark = fn() -> Table;
 
-const BENCHMARKS: [(&str, Benchmark); 2] = [("traffic", traffic::run), ("memory", memory::run)];
+const BENCHMARKS: [(&str, Benchmark); 3] =
+    [("traffic", traffic::run), ("memory", memory::run), ("fleet", fleet::run)];
 
 fn main() -> ExitCode {
     let names: Vec<String> = std::env::args().skip(1).collect();
@@ -39,4 +43,9 @@ fn main() -> ExitCode {
 /// Beside the binaries, since `/tmp` may be memory.
 fn world() -> World {
     World::inside(Scratch::inside(binary("rekindle").parent().unwrap()))
+}
+
+fn guest_image(name: &str) -> PathBuf {
+    let make = Cmd::new(project_root().join("images/guests/make")).arg(name);
+    make.limit(Duration::from_secs(3600)).ok().stdout.trim_end().into()
 }

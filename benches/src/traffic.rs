@@ -2,12 +2,12 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
 use rekindle_e2e::blk::Client;
-use rekindle_e2e::{Cmd, GIB, KIB, MIB, Proxy, Traffic, World, image, project_root};
+use rekindle_e2e::{Cmd, GIB, KIB, MIB, Proxy, Traffic, World, image};
 
 use crate::peers;
 use crate::table::Table;
@@ -38,11 +38,6 @@ pub fn run() -> Table {
         bench.first_block(&a, gibibytes);
     }
     bench.table
-}
-
-fn guest_image(name: &str) -> PathBuf {
-    let make = Cmd::new(project_root().join("images/guests/make")).arg(name);
-    make.limit(TIME_LIMIT).ok().stdout.trim_end().into()
 }
 
 impl Bench {

@@ -4,6 +4,7 @@
 //! every server is on loopback, and every process and file goes away with the value that owns it.
 
 pub mod blk;
+pub mod fleet;
 pub mod guest;
 pub mod image;
 mod monitor;

@@ -6,7 +6,7 @@ use clap::{Args, Parser, Subcommand};
 use rekindle_format::ImageRef;
 use rekindle_proto::{ByteSize, HealMode, Period};
 
-use crate::commands::{disk, publisher, repository, run, services};
+use crate::commands::{disk, doctor, host, publisher, repository, run, services};
 
 /// A microVM host whose system disks heal themselves.
 #[derive(Parser)]
@@ -52,6 +52,16 @@ pub enum Command {
     Export(disk::Export),
     /// Run the host's service
     Daemon(services::Daemon),
+    /// Show the host's images, drives, cache and origins
+    Status(host::Status),
+    /// Have the daemon heal an image before a VM needs it
+    Warm(host::Warm),
+    /// Delete an image from this host
+    Remove(host::Remove),
+    /// Make a socket of the daemon's that serves only the named images
+    Grant(host::Grant),
+    /// Name what this machine lacks
+    Doctor(doctor::Doctor),
 }
 
 #[derive(Args)]
@@ -86,6 +96,9 @@ pub struct Host {
 pub struct Image {
     /// NAME, NAME:CHANNEL or NAME:VERSION
     pub image: ImageRef,
+    /// The trust domain, as the configuration names it
+    #[arg(long, value_name = "NAME")]
+    pub domain: Option<String>,
     /// The disk file or device, which is overwritten [default: one in the state folder]
     #[arg(long, value_name = "FILE")]
     pub disk: Option<PathBuf>,
@@ -108,6 +121,9 @@ pub struct Drive {
     /// Make the drive larger than the image
     #[arg(long)]
     pub size: Option<ByteSize>,
+    /// The most space that the overlay may take
+    #[arg(long, value_name = "SIZE")]
+    pub quota: Option<ByteSize>,
     /// Background healing
     #[arg(long, value_name = "on|off|delayed", default_value = "on")]
     pub heal: HealMode,

@@ -8,17 +8,19 @@ mod signals;
 use std::process::ExitCode;
 
 use clap::Parser;
+use rekindle_daemon::LogFormat;
 
 use crate::args::{Cli, Command};
-use crate::commands::{disk, publisher, repository, run, services};
+use crate::commands::{disk, doctor, host, publisher, repository, run, services};
 
 fn main() -> ExitCode {
     let command = Cli::parse().command;
-    let is_service = matches!(
-        command,
-        Command::Serve(_) | Command::Daemon(_) | Command::Blk(_) | Command::Run(_)
-    );
-    output::start_logging(is_service);
+    match command {
+        // Its configuration says how.
+        Command::Daemon(_) => {}
+        Command::Serve(_) | Command::Blk(_) | Command::Run(_) => output::keep_log(LogFormat::Text),
+        _ => output::show_warnings(),
+    }
     let outcome = match command {
         Command::Keygen(args) => publisher::keygen(args),
         Command::Publish(args) => publisher::publish(args),
@@ -35,6 +37,11 @@ fn main() -> ExitCode {
         Command::Heal(args) => disk::heal(args),
         Command::Check(args) => disk::check(args),
         Command::Export(args) => disk::export(args),
+        Command::Status(args) => host::status(args),
+        Command::Warm(args) => host::warm(args),
+        Command::Remove(args) => host::remove(args),
+        Command::Grant(args) => host::grant(args),
+        Command::Doctor(args) => doctor::doctor(args),
     };
     outcome.unwrap_or_else(|refusal| {
         output::note(&format!("rekindle: {refusal}"));

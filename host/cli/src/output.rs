@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+use rekindle_daemon::LogFormat;
 use rekindle_proto::ByteSize;
 use serde::Serialize;
 use tracing::Level;
@@ -33,16 +34,26 @@ impl Write for Stderr {
     }
 }
 
-/// A service keeps a log. A command only warns, and leaves an origin's faults to its last line.
-pub fn start_logging(is_service: bool) {
+fn ours(level: Level) -> Targets {
+    Targets::new().with_default(Level::ERROR).with_target("rekindle", level)
+}
+
+/// For a service.
+pub fn keep_log(format: LogFormat) {
     let lines = tracing_subscriber::fmt().with_writer(|| Stderr).with_target(false);
-    let ours = |level| Targets::new().with_default(Level::ERROR).with_target("rekindle", level);
-    if is_service {
-        lines.finish().with(ours(Level::INFO)).init();
-    } else {
-        let filter = ours(Level::WARN).with_target("rekindle_repair", Level::ERROR);
-        lines.without_time().finish().with(filter).init();
+    match format {
+        LogFormat::Text => lines.finish().with(ours(Level::INFO)).init(),
+        LogFormat::Json => {
+            let lines = lines.json().flatten_event(true).with_span_list(false);
+            lines.finish().with(ours(Level::INFO)).init();
+        }
     }
+}
+
+/// For a command, which leaves an origin's faults to its last line.
+pub fn show_warnings() {
+    let lines = tracing_subscriber::fmt().with_writer(|| Stderr).with_target(false).without_time();
+    lines.finish().with(ours(Level::WARN).with_target("rekindle_repair", Level::ERROR)).init();
 }
 
 pub fn note(line: &str) {

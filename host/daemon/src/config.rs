@@ -1,11 +1,16 @@
-//! The host's configuration: one TOML file, to which flags may add.
+//! The host's configuration: one TOML file, which `docs/operating.md` describes.
 
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use rekindle_format::PublicKey;
-use rekindle_proto::{SOCKET_NAME, absolute_origin, default_state_dir, text_file};
-use rekindle_trust::Domain;
+use rekindle_proto::{
+    ByteSize, Period, SOCKET_NAME, absolute_origin, default_state_dir, text_file,
+};
+use rekindle_repo::Credentials;
 use serde::Deserialize;
+
+const SMALLEST_CACHE: ByteSize = ByteSize(8 << 20);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields, default)]
@@ -17,6 +22,34 @@ pub struct Config {
     pub trust: Vec<PathBuf>,
     pub origins: Vec<String>,
     pub ca_certs: Vec<PathBuf>,
+    pub cache_limit: Option<ByteSize>,
+    pub keep_free: Option<ByteSize>,
+    pub overlay_quota: Option<ByteSize>,
+    /// Bytes per second, for all healers together.
+    pub heal_bandwidth: Option<ByteSize>,
+    /// How often the channels in use are looked up.
+    pub refresh: Option<Period>,
+    pub metrics_listen: Option<SocketAddr>,
+    pub log_format: LogFormat,
+    pub domains: BTreeMap<String, DomainConfig>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+/// A tenant. It inherits nothing from the top level, nor from the daemon's own credentials.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct DomainConfig {
+    pub trust: Vec<PathBuf>,
+    pub origins: Vec<String>,
+    pub ca_certs: Vec<PathBuf>,
+    pub credentials: Credentials,
 }
 
 impl Config {
@@ -25,17 +58,21 @@ impl Config {
 
     /// Paths in the file are relative to its folder.
     pub fn read(path: &Path) -> Result<Self, String> {
-        let mut config: Self = text_file::read(path)
+        let mut config = text_file::read(path)
             .and_then(|text| text_file::parse_toml(&text))
+            .and_then(Self::validated)
             .map_err(|why| format!("cannot use the configuration {path:?}: {why}"))?;
         let folder = path.parent().unwrap_or(Path::new(""));
-        let paths = config.trust.iter_mut().chain(&mut config.ca_certs);
-        for path in paths.chain(&mut config.state_dir).chain(&mut config.socket) {
-            *path = folder.join(&path);
+        let mut paths: Vec<_> = config.trust.iter_mut().chain(&mut config.ca_certs).collect();
+        paths.extend(config.state_dir.iter_mut().chain(&mut config.socket));
+        let mut origins: Vec<_> = config.origins.iter_mut().collect();
+        for domain in config.domains.values_mut() {
+            domain.credentials.resolve_against(folder);
+            paths.extend(domain.trust.iter_mut().chain(&mut domain.ca_certs));
+            origins.extend(&mut domain.origins);
         }
-        for origin in &mut config.origins {
-            *origin = absolute_origin(folder, origin);
-        }
+        paths.into_iter().for_each(|path| *path = folder.join(&path));
+        origins.into_iter().for_each(|origin| *origin = absolute_origin(folder, origin));
         Ok(config)
     }
 
@@ -47,17 +84,16 @@ impl Config {
         self.socket.clone().unwrap_or_else(|| self.state_dir().join(SOCKET_NAME))
     }
 
-    pub(crate) fn domains(&self) -> Result<Vec<Domain>, String> {
-        if self.trust.is_empty() {
-            let advice = "name a public key with --trust, or with `trust` in the configuration";
-            return Err(format!("no key is trusted; {advice}"));
+    fn validated(self) -> Result<Self, String> {
+        if self.cache_limit.is_some_and(|limit| limit < SMALLEST_CACHE) {
+            return Err(format!("cache_limit must be at least {SMALLEST_CACHE}"));
         }
-        self.trust.iter().map(|path| read_key(path).map(Domain::of_key)).collect()
+        if self.heal_bandwidth == Some(ByteSize(0)) {
+            return Err("heal_bandwidth must be above zero".to_owned());
+        }
+        if self.refresh.is_some_and(|refresh| refresh.0.is_zero()) {
+            return Err("refresh must be above zero".to_owned());
+        }
+        Ok(self)
     }
-}
-
-fn read_key(path: &Path) -> Result<PublicKey, String> {
-    text_file::read(path)
-        .and_then(|text| PublicKey::from_pem(text.as_bytes()).map_err(|why| why.to_string()))
-        .map_err(|why| format!("cannot use the key {path:?}: {why}"))
 }

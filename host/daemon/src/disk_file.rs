@@ -16,7 +16,8 @@ use nix::fcntl::{FcntlArg, fcntl};
 use rekindle_disk::Storage;
 use rekindle_format::Stream;
 
-use crate::state::{Hint, StateFile, content_id, is_out_of_room};
+use crate::state::{Hint, content_id, is_out_of_room};
+use crate::state_file::StateFile;
 
 /// A user that has just ended may not have been noticed yet.
 const CLAIM_ATTEMPTS: usize = 20;
@@ -30,12 +31,8 @@ pub(crate) struct DiskFile {
 impl DiskFile {
     /// One that the daemon places in its state folder.
     pub(crate) fn managed(hint: &Hint, writable: bool) -> io::Result<Self> {
-        let file = match writable {
-            true => hint.open()?,
-            false => {
-                StateFile::new(Err(ErrorKind::PermissionDenied.into()), || hint.open_existing())?
-            }
-        };
+        let file =
+            if writable { hint.open()? } else { StateFile::read_only(hint.open_existing())? };
         Ok(Self { path: hint.path.clone(), file })
     }
 
@@ -55,13 +52,13 @@ impl DiskFile {
             File::options().read(true).write(write).create(write).truncate(false).open(path)
         };
         let file = match open(writable) {
-            Ok(file) if writable => StateFile::new(Ok(file), || None)?,
-            Ok(file) => StateFile::new(Err(ErrorKind::PermissionDenied.into()), || Some(file))?,
+            Ok(file) if writable => StateFile::new(Ok(file), || None, None)?,
+            Ok(file) => StateFile::read_only(Some(file))?,
             Err(error) if !writable && error.kind() == ErrorKind::NotFound => {
-                StateFile::new(Err(error), || None)?
+                StateFile::read_only(None)?
             }
             Err(error) if is_out_of_room(&error) => {
-                StateFile::new(Err(error), || open(false).ok())?
+                StateFile::new(Err(error), || open(false).ok(), None)?
             }
             Err(error) => return Err(error),
         };

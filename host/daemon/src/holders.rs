@@ -12,7 +12,8 @@ use rekindle_repair::{Holder, HolderId, Holders, Library};
 
 use crate::disk_file::DiskFile;
 use crate::impatient::Impatient;
-use crate::state::{DomainState, StateFile};
+use crate::state::DomainState;
+use crate::state_file::StateFile;
 
 /// Two paths with one number only miss each other's blocks.
 pub(crate) fn id_of(path: &Path) -> HolderId {
@@ -33,7 +34,7 @@ pub(crate) fn join(state: &DomainState, disk: &DiskFile) -> io::Result<Library> 
 
 /// The view of one who writes no disk and needs no block.
 pub(crate) fn none(state: &DomainState) -> io::Result<Library> {
-    let nothing = StateFile::or_absent(None)?;
+    let nothing = StateFile::read_only(None)?;
     let own = Holder { disk: nothing.clone(), cache: nothing.clone() };
     Ok(Library::new(nothing, 0, own, Box::new(Others(state.clone()))))
 }
@@ -58,8 +59,8 @@ impl Holders for Others {
         let disk = (kind.is_file() || kind.is_block_device())
             .then(|| File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok());
         Some(Holder {
-            disk: Impatient::wrap(StateFile::or_absent(disk.flatten()).ok()?),
-            cache: StateFile::or_absent(self.0.holder(id, "cache").open_existing()).ok()?,
+            disk: Impatient::wrap(StateFile::read_only(disk.flatten()).ok()?),
+            cache: StateFile::read_only(self.0.holder(id, "cache").open_existing()).ok()?,
         })
     }
 }

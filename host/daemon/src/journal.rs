@@ -6,15 +6,17 @@
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rekindle_disk::{Checkpoint, Pass, Storage};
-use rekindle_format::Digest;
+use rekindle_format::{Digest, Stream};
 use rekindle_repair::Journal;
 use serde::{Deserialize, Serialize};
 
-use crate::state::{Hint, StateFile};
+use crate::holders;
+use crate::state::{DomainState, Hint, content_id};
+use crate::state_file::StateFile;
 
 #[derive(Serialize, Deserialize)]
 struct Record {
@@ -34,17 +36,40 @@ pub(crate) struct FileJournal {
     unsaved: Option<Checkpoint>,
 }
 
+/// Whether the disk file that the daemon placed for `stream` is on record as whole.
+pub(crate) fn is_whole(state: &DomainState, stream: &Stream) -> bool {
+    let hints = [state.disk(stream), state.tree(stream), state.index(stream)];
+    let [Ok(disk), Ok(tree), Ok(index)] =
+        hints.each_ref().map(|hint| StateFile::read_only(hint.open_existing()))
+    else {
+        return false;
+    };
+    let journal = FileJournal::at(state, stream, &hints[0].path, [disk, tree, index]);
+    journal.load().is_some_and(|checkpoint| checkpoint.pass == Pass::Whole)
+}
+
 impl FileJournal {
-    pub(crate) fn new(
-        record: Hint,
-        content: Digest,
-        disk_path: PathBuf,
+    pub(crate) fn open(
+        state: &DomainState,
+        stream: &Stream,
+        disk: &Path,
         files: [Arc<StateFile>; 3],
     ) -> Self {
-        let mut journal = Self { record, content, disk_path, files, unsaved: None };
+        let mut journal = Self::at(state, stream, disk, files);
         // From here on guests' repairs change the files, which must not void an unfinished record.
         journal.unsaved = journal.load().filter(|checkpoint| checkpoint.pass != Pass::Whole);
         journal
+    }
+
+    fn at(state: &DomainState, stream: &Stream, disk: &Path, files: [Arc<StateFile>; 3]) -> Self {
+        let record = state.holder(holders::id_of(disk), "progress");
+        Self {
+            record,
+            content: content_id(stream),
+            disk_path: disk.to_owned(),
+            files,
+            unsaved: None,
+        }
     }
 
     fn load(&self) -> Option<Checkpoint> {

@@ -5,19 +5,30 @@
 //! async runtime. Daemons that share a state folder coordinate by file locks.
 
 mod admission;
+mod budget;
+mod cache;
 mod config;
+mod daemon;
 mod disk_file;
+mod grants;
 mod holders;
 mod host;
+mod images;
 mod impatient;
 mod journal;
 mod listener;
+mod metrics;
 mod origins;
 mod state;
+mod state_file;
+mod tenants;
+mod warming;
 mod worker;
 
-pub use config::Config;
-pub use listener::Daemon;
+pub mod doctor;
+
+pub use config::{Config, DomainConfig, LogFormat};
+pub use daemon::Daemon;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

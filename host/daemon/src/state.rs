@@ -5,29 +5,39 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::SystemTime;
 
-use rekindle_disk::{HostFile, SharedStorage, Storage};
 use rekindle_format::{Digest, MAX_SIGNED_SIZE, Stream};
 use rekindle_proto::Refusal;
 use rekindle_trust::{Domain, Floors};
-use rustix::fs::MemfdFlags;
+
+use crate::Config;
+use crate::cache::{Cache, Entry};
+use crate::state_file::StateFile;
 
 const MARKER: &str = "rekindle-state 1\n";
 
 pub(crate) struct State {
     root: PathBuf,
     pub(crate) floors: Floors,
+    pub(crate) cache: Arc<Cache>,
 }
 
 impl State {
-    pub(crate) fn open(root: &Path) -> Result<Self, Refusal> {
+    pub(crate) fn open(config: &Config) -> Result<Self, Refusal> {
+        let root = &config.state_dir();
         let refuse =
             |why: String| Refusal::failed(format!("cannot use the state folder {root:?}: {why}"));
         let root = std::path::absolute(root).map_err(|why| refuse(why.to_string()))?;
-        let marker = Hint { root: root.clone(), path: root.join("format") };
+        let (limit, keep_free) =
+            (config.cache_limit.map(|size| size.0), config.keep_free.map(|size| size.0));
+        let cache = Arc::new(Cache::new(root.clone(), limit, keep_free));
+        let state =
+            Self { floors: Floors::new(&root, &root.join("domains")), cache, root: root.clone() };
+        let marker = state.hint("format");
         let found = String::from_utf8(marker.read().unwrap_or_default()).unwrap_or_default();
         let version = found.strip_prefix("rekindle-state ").map(|rest| rest.trim().parse::<u32>());
         if let Some(Ok(version @ 2..)) = version {
@@ -44,16 +54,32 @@ impl State {
             Err(error) => tracing::warn!("nothing can be stored in {root:?}: {}", error.kind()),
             Ok(()) => {}
         }
-        Ok(Self { floors: Floors::new(&root, &root.join("domains")), root })
+        Ok(state)
+    }
+
+    pub(crate) fn grant(&self, socket: &Path) -> Hint {
+        self.hint(&format!("grants/{:.32}", Digest::of(socket.as_os_str().as_encoded_bytes())))
+    }
+
+    pub(crate) fn grants(&self) -> Vec<Hint> {
+        self.hint("grants").children()
+    }
+
+    fn hint(&self, relative: &str) -> Hint {
+        Hint {
+            root: Some(self.root.clone()),
+            path: self.root.join(relative),
+            cache: self.cache.clone(),
+        }
     }
 
     /// Fails if the floors are lost.
     pub(crate) fn domain(&self, domain: &Domain) -> Result<DomainState, Refusal> {
         // Once `domains` exists, missing floors count as lost. So it must not be made before them.
         let has_floors = self.floors.establish().map_err(Refusal::trust)?;
-        let domains = self.root.join("domains");
-        let root = if has_floors || domains.exists() { self.root.clone() } else { PathBuf::new() };
-        Ok(DomainState { root, folder: domains.join(domain.name()) })
+        let mut domains = self.hint("domains");
+        domains.root.take_if(|_| !has_floors && !domains.path.exists());
+        Ok(DomainState(domains.join(domain.name())))
     }
 }
 
@@ -70,11 +96,7 @@ pub(crate) fn content_id(stream: &Stream) -> Digest {
 
 /// One trust domain's part of the state folder.
 #[derive(Clone)]
-pub(crate) struct DomainState {
-    /// Empty while nothing may be made.
-    root: PathBuf,
-    folder: PathBuf,
-}
+pub(crate) struct DomainState(Hint);
 
 impl DomainState {
     /// A copy of the repository's file at `path`.
@@ -95,6 +117,41 @@ impl DomainState {
         self.hint(format!("trees/{}.{digest:.16}.index", content_id(stream)))
     }
 
+    /// The stored releases of every image.
+    pub(crate) fn releases(&self) -> Vec<Hint> {
+        let images = self.0.join("images").children();
+        images.iter().flat_map(|image| image.join("releases").children()).collect()
+    }
+
+    /// All the files that hold this content.
+    pub(crate) fn content(&self, stream: &Stream) -> Entry {
+        let files = [self.disk(stream), self.tree(stream), self.index(stream), self.used(stream)];
+        Entry::of(files.map(|hint| hint.path))
+    }
+
+    /// The tree, read-only. While it or a copy of its descriptor is open, the content is in use.
+    pub(crate) fn use_content(&self, stream: &Stream) -> io::Result<File> {
+        let hint = self.tree(stream);
+        loop {
+            let tree = hint.open()?.reopen()?;
+            // It may have been evicted while this waited. Without locks nothing is ever evicted.
+            let is_locked = tree.lock_shared().is_ok();
+            if !is_locked || tree.metadata()?.nlink() > 0 || hint.create().is_err() {
+                self.touch(stream);
+                return Ok(tree);
+            }
+        }
+    }
+
+    /// Notes that the content was used now. Failing to only gets it evicted sooner.
+    pub(crate) fn touch(&self, stream: &Stream) {
+        let _ = self.used(stream).create().and_then(|file| file.set_modified(SystemTime::now()));
+    }
+
+    fn used(&self, stream: &Stream) -> Hint {
+        self.hint(format!("trees/{}.used", content_id(stream)))
+    }
+
     pub(crate) fn catalog(&self) -> Hint {
         self.hint("catalog".to_owned())
     }
@@ -105,18 +162,32 @@ impl DomainState {
     }
 
     fn hint(&self, relative: String) -> Hint {
-        Hint { root: self.root.clone(), path: self.folder.join(relative) }
+        self.0.join(&relative)
     }
 }
 
 /// A file of the state folder.
 #[derive(Clone)]
 pub(crate) struct Hint {
-    root: PathBuf,
+    /// The state folder; `None` while nothing may be made.
+    root: Option<PathBuf>,
     pub(crate) path: PathBuf,
+    cache: Arc<Cache>,
 }
 
 impl Hint {
+    fn join(&self, relative: impl AsRef<Path>) -> Self {
+        Self { path: self.path.join(relative), ..self.clone() }
+    }
+
+    fn children(&self) -> Vec<Self> {
+        let children = fs::read_dir(&self.path).into_iter().flatten().flatten();
+        children.map(|child| self.join(child.file_name())).collect()
+    }
+
+    pub(crate) fn remove(&self) {
+        let _ = fs::remove_file(&self.path);
+    }
     /// The content of a small file.
     pub(crate) fn read(&self) -> Option<Vec<u8>> {
         let mut bytes = Vec::new();
@@ -149,16 +220,16 @@ impl Hint {
     }
 
     pub(crate) fn open(&self) -> io::Result<Arc<StateFile>> {
-        StateFile::new(self.create(), || self.open_existing())
+        StateFile::new(self.create(), || self.open_existing(), Some(self.cache.clone()))
     }
 
     /// Makes the folders above the file, and removes whatever is not of the right kind.
     fn clear_the_way(&self) -> io::Result<&Path> {
-        if self.root.as_os_str().is_empty() {
+        let Some(root) = &self.root else {
             return Err(io::Error::new(ErrorKind::StorageFull, "the state folder takes no files"));
-        }
-        let folder = self.path.parent().unwrap_or(&self.root);
-        for above in folder.ancestors().take_while(|above| *above != self.root) {
+        };
+        let folder = self.path.parent().unwrap_or(root);
+        for above in folder.ancestors().take_while(|above| above != root) {
             if !above.is_dir() && above.symlink_metadata().is_ok() {
                 fs::remove_file(above)?;
             }
@@ -178,80 +249,4 @@ fn options() -> fs::OpenOptions {
     let mut options = File::options();
     options.read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK);
     options
-}
-
-/// A file that may be read-only, or absent and therefore empty. Then each write says why.
-pub(crate) struct StateFile {
-    host: HostFile,
-    unwritable: Option<String>,
-}
-
-impl StateFile {
-    pub(crate) fn new(
-        writable: io::Result<File>,
-        read_only: impl FnOnce() -> Option<File>,
-    ) -> io::Result<Arc<Self>> {
-        let unwritable = writable.as_ref().err().map(io::Error::to_string);
-        let file = match writable.ok().or_else(read_only) {
-            Some(file) => file,
-            None => rustix::fs::memfd_create("absent", MemfdFlags::CLOEXEC)?.into(),
-        };
-        Ok(Arc::new(Self { host: HostFile::new(file), unwritable }))
-    }
-
-    /// For reading only.
-    pub(crate) fn or_absent(file: Option<File>) -> io::Result<SharedStorage> {
-        Ok(Self::new(Err(ErrorKind::PermissionDenied.into()), || file)?)
-    }
-
-    pub(crate) fn file(&self) -> &File {
-        self.host.file()
-    }
-
-    pub(crate) fn is_device(&self) -> bool {
-        self.host.is_device()
-    }
-
-    /// The same file, read-only, with a position and locks of its own.
-    pub(crate) fn reopen(&self) -> io::Result<File> {
-        File::open(format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(self.file())))
-    }
-
-    fn writable(&self) -> io::Result<&HostFile> {
-        self.unwritable.as_deref().map_or(Ok(&self.host), |why| Err(io::Error::other(why)))
-    }
-}
-
-impl Storage for StateFile {
-    fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
-        self.host.read(buffer, offset)
-    }
-
-    fn read_ready(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
-        self.host.read_ready(buffer, offset)
-    }
-
-    fn write(&self, data: &[u8], offset: u64) -> io::Result<()> {
-        self.writable()?.write(data, offset)
-    }
-
-    fn zero(&self, offset: u64, len: u64) -> io::Result<()> {
-        self.writable()?.zero(offset, len)
-    }
-
-    fn sync(&self) -> io::Result<()> {
-        self.writable().map_or(Ok(()), Storage::sync)
-    }
-
-    fn next_data(&self, offset: u64) -> u64 {
-        self.host.next_data(offset)
-    }
-
-    fn size(&self) -> io::Result<u64> {
-        self.host.size()
-    }
-
-    fn resize(&self, size: u64) -> io::Result<()> {
-        self.writable()?.resize(size)
-    }
 }

@@ -54,8 +54,10 @@ impl Background {
         drive.lock().healing.state = state;
         let signals = Arc::<Signals>::default();
         let now = Instant::now();
+        let mut target = link.target.clone();
+        target.request.is_drive = false;
         let worker = Worker {
-            target: link.target.clone(),
+            target,
             settings: HealerSettings { rate: spec.heal_rate.map(|rate| rate.0), patience: None },
             scrub: spec.scrub.map(|period| period.0),
             drive,
@@ -139,7 +141,10 @@ impl Worker {
                 self.sleep(scrub_at.into_iter().chain([whole_at + rest]).min(), false)?;
                 rest = (rest * 2).min(LONGEST_REST);
             }
-            (goal, retry, was_whole) = (Goal::Heal, FIRST_RETRY, true);
+            // After damage, another drive's healer may have looked over the disk already.
+            let is_scrub = scrub_at.is_some_and(|at| Instant::now() >= at);
+            goal = if is_scrub { Goal::Heal } else { Goal::Resume };
+            (retry, was_whole) = (FIRST_RETRY, true);
         }
     }
 
@@ -196,7 +201,7 @@ impl Watcher for Worker {
         waiting > 0 || self.last_request.1.is_some_and(|at| now < at + BUSY_FOR)
     }
 
-    fn full_look_begins(&mut self) {
+    fn run_begins(&mut self) {
         self.signals.damage_seen.store(false, Ordering::SeqCst);
     }
 }

@@ -11,6 +11,7 @@ use rekindle_proto::{DriveStatus, HealStatus, ImageSpec, Period, ReadStatus, Ref
 use crate::background::Background;
 use crate::link::{Event, Link};
 use crate::local_reads::LocalReads;
+use crate::overlay_file::OverlayFile;
 use crate::{COMMAND_PATIENCE, Target, overlay_file};
 
 /// Shows how a drive is doing, from any thread.
@@ -46,13 +47,14 @@ pub fn open<R: Request>(
     spec.validate(read_only).map_err(Refusal::failed)?;
     let mut target = Target::new(spec, socket, false);
     target.request.patience = Period(target.patience().min(COMMAND_PATIENCE));
+    target.request.is_drive = true;
     let (link, kept) = open_with_overlay(target, spec.overlay.as_deref(), read_only)?;
     let (opened, asked_size) = (&link.opened, spec.size.map(|size| size.0));
     let size = asked_size.unwrap_or(opened.size);
     let overlay =
         match (kept, &spec.overlay) {
             (Some(mut kept), Some(path)) => {
-                let grown = asked_size.map_or(Ok(()), |size| kept.grow(size));
+                let grown = asked_size.map_or(Ok(()), |size| kept.overlay.grow(size));
                 grown.map_err(|why| overlay_file::refusal(path, why))?;
                 Some(kept)
             }
@@ -65,6 +67,8 @@ pub fn open<R: Request>(
                 Refusal::failed(format!("cannot make a throw-away overlay: {why}"))
             })?),
         };
+    let quota = spec.quota.map(|quota| quota.0);
+    let overlay = overlay.map(|overlay| overlay.limited(opened.overlay_limits, quota));
     let deadline = spec.deadline.unwrap_or(ImageSpec::DEFAULT_DEADLINE);
     let mut drive = VerifiedDrive::new(link, overlay, read_only, deadline.0);
     drive.healer = Background::start(spec, &drive.link, drive.handle.clone())
@@ -78,7 +82,7 @@ pub(crate) fn open_with_overlay(
     mut target: Target,
     path: Option<&Path>,
     read_only: bool,
-) -> Result<(Link, Option<Overlay>), Refusal> {
+) -> Result<(Link, Option<OverlayFile>), Refusal> {
     let Some(path) = path else { return Ok((Link::open(&target)?, None)) };
     let refuse = |why: &dyn std::fmt::Display| overlay_file::refusal(path, why);
     let overlay = match overlay_file::open(path, read_only).map_err(|why| refuse(&why))? {
@@ -86,7 +90,7 @@ pub(crate) fn open_with_overlay(
         None if read_only => return Err(refuse(&"it does not exist")),
         None => return Ok((Link::open(&target)?, None)),
     };
-    let binding = overlay.binding();
+    let binding = overlay.overlay.binding();
     let own = format!("the overlay {path:?} belongs to {}:{}", binding.name, binding.version);
     overlay_file::pin(&mut target, binding);
     let link = Link::open(&target).map_err(|refusal| refusal.about(&own))?;

@@ -65,6 +65,7 @@ pub fn raw(
     };
     let inputs: Vec<_> = overlay.into_iter().chain([&*link.opened.disk]).collect();
     let output = Output::create(path, &inputs)?;
+    let kept = kept.map(|kept| kept.overlay);
     let size = kept.as_ref().map_or(link.opened.size, |overlay| overlay.size());
     let mut drive = VerifiedDrive::new(link, kept, true, target.patience());
     for span in 0..size.div_ceil(SPAN_BYTES) {

@@ -22,8 +22,9 @@ pub(crate) trait Watcher {
         false
     }
 
-    /// Damage that was seen before this will be found.
-    fn full_look_begins(&mut self) {}
+    /// Damage that was seen before this needs no further run: its repair changed the disk file,
+    /// so the daemon no longer recalls it as whole.
+    fn run_begins(&mut self) {}
 }
 
 impl<F: FnMut(&HealStatus)> Watcher for F {
@@ -153,9 +154,7 @@ fn run(
     repaired_before: u64,
     watcher: &mut impl Watcher,
 ) -> Result<Option<Progress>, String> {
-    if goal != Goal::Resume {
-        watcher.full_look_begins();
-    }
+    watcher.run_begins();
     let (geometry, root_hash) = (link.geometry.clone(), link.opened.root_hash);
     let mut healer = Healer::new(Instant::now(), geometry, root_hash, link.files(), goal, settings);
     loop {

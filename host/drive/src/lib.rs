@@ -7,6 +7,7 @@ mod heal;
 mod link;
 mod local_reads;
 mod overlay_file;
+mod quota;
 mod waker;
 
 pub mod export;

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -13,27 +13,23 @@ use rekindle_disk::{Answer, Ask, HostFile, ImageFiles, MAX_OPEN_ASKS, Outgoing, 
 use rekindle_format::{Geometry, ImageRef, Selector};
 use rekindle_proto::{
     Connection, Control, ImageSpec, Message, OpenRequest, Opened, Period, Purpose, Refusal,
-    Traffic, absolute_origin,
+    Traffic, absolute_origin, client,
 };
 
 use crate::waker::Waker;
 
 /// How long a command, or the start of a VM, waits for an origin or the daemon.
 pub const COMMAND_PATIENCE: Duration = Duration::from_secs(30);
-/// What the daemon gets, beyond its own patience with an origin, to say that it gave up.
-const GRACE: Duration = Duration::from_secs(15);
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 const RETRY_AFTER_REFUSAL: Duration = Duration::from_secs(2);
-/// A restarting daemon has no socket for a moment. One that stays missing is a wrong path.
-const MISSING_SOCKET_PATIENCE: Duration = Duration::from_secs(2);
 /// So that a flood of answers leaves time for other work.
 const READS_PER_POLL: usize = 16;
 
 /// An image, and the daemon to ask for it.
 #[derive(Clone, Debug)]
 pub struct Target {
-    pub(crate) socket: PathBuf,
-    pub(crate) request: OpenRequest,
+    pub socket: PathBuf,
+    pub request: OpenRequest,
 }
 
 impl Target {
@@ -49,6 +45,7 @@ impl Target {
             root_hash: None,
             fresh,
             patience: Period(patience),
+            is_drive: false,
         };
         Self { socket: socket.to_owned(), request }
     }
@@ -65,13 +62,13 @@ impl Target {
     }
 
     /// The same release again, whatever has happened to its channel or the floor since.
-    fn pinned(&self, opened: &Opened) -> Self {
+    pub fn pinned(&self, opened: &Opened) -> Self {
         let mut pinned = self.clone();
         let request = &mut pinned.request;
         request.image =
             ImageRef { name: opened.name.clone(), selector: Selector::Version(opened.version) };
         (request.domain, request.root_hash) = (Some(opened.domain.clone()), Some(opened.root_hash));
-        if request.purpose == Purpose::Start {
+        if request.purpose != Purpose::Check {
             request.purpose = Purpose::Continue;
         }
         pinned
@@ -81,10 +78,6 @@ impl Target {
         let mut connection = Connection::connect(&self.socket)?;
         connection.queue(&Control::Open(self.request.clone()).into())?;
         Ok(connection)
-    }
-
-    fn unreachable(&self, cause: &io::Error) -> String {
-        format!("cannot reach the daemon at {}: {cause}", self.socket.display())
     }
 }
 
@@ -124,27 +117,8 @@ pub(crate) struct Link {
 impl Link {
     /// Blocks until the daemon has admitted the release or refused it.
     pub(crate) fn open(target: &Target) -> Result<Self, Refusal> {
-        let started = Instant::now();
-        let deadline = started + target.patience() + GRACE;
-        let attempt = || {
-            let mut connection = target.dial()?;
-            connection.exchange(deadline).map(|reply| (connection, reply))
-        };
-        let (mut connection, reply) = loop {
-            let error = match attempt() {
-                Ok(answered) => break answered,
-                Err(error) => error,
-            };
-            let patience = match error.kind() {
-                ErrorKind::NotFound => MISSING_SOCKET_PATIENCE,
-                ErrorKind::InvalidData | ErrorKind::PermissionDenied => Duration::ZERO,
-                _ => target.patience(),
-            };
-            if started.elapsed() >= patience {
-                return Err(Refusal::failed(target.unreachable(&error)));
-            }
-            std::thread::sleep(RETRY_AFTER);
-        };
+        let request = Control::Open(target.request.clone());
+        let (reply, mut connection) = client::call(&target.socket, &request, target.patience())?;
         let (opened, files) = accept(&mut connection, reply)?;
         let waker = Waker::new().map_err(Refusal::failed)?;
         waker.watch(&connection).map_err(Refusal::failed)?;
@@ -232,10 +206,12 @@ impl Link {
     pub(crate) fn traffic(&mut self) -> Option<Traffic> {
         let State::Up(connection) = &mut self.state else { return None };
         connection.queue(&Control::GetTraffic.into()).ok()?;
-        let Message::Control(reply) = connection.exchange(Instant::now() + GRACE).ok()? else {
-            return None;
-        };
-        if let Control::Traffic(traffic) = *reply { Some(traffic) } else { None }
+        let reply = connection.exchange(Instant::now() + COMMAND_PATIENCE).ok()?;
+        if let Ok(Control::Traffic(traffic)) = client::control(reply) {
+            Some(traffic)
+        } else {
+            None
+        }
     }
 
     fn reconnect(&mut self) -> io::Result<()> {
@@ -261,7 +237,9 @@ impl Link {
 
     fn handle(&mut self, message: Message) -> io::Result<()> {
         if let State::Opening(connection) = &mut self.state {
-            let (_, files) = accept(connection, message).map_err(io::Error::other)?;
+            let (_, files) = client::control(message)
+                .and_then(|reply| accept(connection, reply))
+                .map_err(io::Error::other)?;
             // The old descriptors may carry a healer's lock, so they stay if they will do.
             if files.each_ref().map(identity) != self.files.each_ref().map(identity) {
                 self.files = files;
@@ -309,8 +287,10 @@ impl Link {
         if let Err(error) = result {
             let refusal = error.get_ref().and_then(|inner| inner.downcast_ref::<Refusal>());
             let delay = if refusal.is_some() { RETRY_AFTER_REFUSAL } else { RETRY_AFTER };
-            let outage =
-                refusal.map_or_else(|| self.target.unreachable(&error), Refusal::to_string);
+            let outage = refusal.map_or_else(
+                || client::unreachable(&self.target.socket, &error),
+                Refusal::to_string,
+            );
             let down = State::Down { retry_at: Instant::now() + delay };
             if let State::Up(lost) | State::Opening(lost) = std::mem::replace(&mut self.state, down)
             {
@@ -346,16 +326,12 @@ impl Link {
 
 fn accept(
     connection: &mut Connection,
-    reply: Message,
+    reply: Control,
 ) -> Result<(Opened, [Arc<HostFile>; 2]), Refusal> {
-    let control = if let Message::Control(control) = reply { Some(*control) } else { None };
-    match (control, connection.take_files()) {
-        (Some(Control::Opened(opened)), Some(files)) => {
-            Ok((opened, files.map(|file| Arc::new(HostFile::new(file.into())))))
-        }
-        (Some(Control::Refused(refusal)), _) => Err(refusal),
-        _ => Err(Refusal::failed("the daemon's answer makes no sense")),
-    }
+    let (Control::Opened(opened), Some(files)) = (reply, connection.take_files()) else {
+        return Err(client::nonsense());
+    };
+    Ok((opened, files.map(|file| Arc::new(HostFile::new(file.into())))))
 }
 
 fn identity(file: &Arc<HostFile>) -> Option<(u64, u64)> {

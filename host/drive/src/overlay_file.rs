@@ -8,13 +8,29 @@ use std::sync::Arc;
 
 use rekindle_disk::{Binding, HostFile, Overlay, OverlayError};
 use rekindle_format::Selector;
-use rekindle_proto::{Opened, Refusal};
+use rekindle_proto::{Opened, OverlayLimits, Refusal};
 use rustix::fs::{FlockOperation, OFlags};
 
 use crate::Target;
+use crate::quota::Quota;
+
+pub(crate) struct OverlayFile {
+    pub(crate) overlay: Overlay,
+    file: Arc<HostFile>,
+}
+
+impl OverlayFile {
+    /// Holds writes to the host's limits, and to the drive's own `quota`.
+    pub(crate) fn limited(mut self, host: OverlayLimits, quota: Option<u64>) -> Overlay {
+        let limit = quota.into_iter().chain(host.quota).min();
+        let quota = Quota { file: self.file, limit, keep_free: host.keep_free };
+        self.overlay.guard_writes(quota.into_guard());
+        self.overlay
+    }
+}
 
 /// `None` if there is no such file.
-pub(crate) fn open(path: &Path, read_only: bool) -> Result<Option<Overlay>, OverlayError> {
+pub(crate) fn open(path: &Path, read_only: bool) -> Result<Option<OverlayFile>, OverlayError> {
     // Without NONBLOCK, opening a FIFO would wait for its other end.
     let flags = OFlags::NONBLOCK.bits().cast_signed();
     let file = match File::options().read(true).write(!read_only).custom_flags(flags).open(path) {
@@ -25,10 +41,11 @@ pub(crate) fn open(path: &Path, read_only: bool) -> Result<Option<Overlay>, Over
         return Err(OverlayError::NotAnOverlay);
     }
     lock(&file, read_only)?;
-    Overlay::open(Arc::new(HostFile::new(file))).map(Some)
+    let file = Arc::new(HostFile::new(file));
+    Ok(Some(OverlayFile { overlay: Overlay::open(file.clone())?, file }))
 }
 
-pub(crate) fn create(path: &Path, opened: &Opened, size: u64) -> Result<Overlay, OverlayError> {
+pub(crate) fn create(path: &Path, opened: &Opened, size: u64) -> Result<OverlayFile, OverlayError> {
     let path = std::path::absolute(path)?;
     let folder = path.parent().ok_or(io::Error::from(ErrorKind::IsADirectory))?;
     // The error would name the temporary file, which means nothing to the user.
@@ -43,7 +60,7 @@ pub(crate) fn create(path: &Path, opened: &Opened, size: u64) -> Result<Overlay,
 }
 
 /// It has no name, so its space is freed however the process ends.
-pub(crate) fn throw_away(opened: &Opened, size: u64) -> Result<Overlay, OverlayError> {
+pub(crate) fn throw_away(opened: &Opened, size: u64) -> Result<OverlayFile, OverlayError> {
     // `/tmp` is often in memory, and a jail has only its own root.
     let folders =
         std::env::var_os("TMPDIR").into_iter().chain(["/var/tmp", "/tmp", "."].map(Into::into));
@@ -66,7 +83,12 @@ pub(crate) fn refusal(path: &Path, why: impl std::fmt::Display) -> Refusal {
     Refusal::failed(format!("cannot use the overlay {path:?}: {why}"))
 }
 
-fn lay_out(file: File, opened: &Opened, size: u64, durable: bool) -> Result<Overlay, OverlayError> {
+fn lay_out(
+    file: File,
+    opened: &Opened,
+    size: u64,
+    durable: bool,
+) -> Result<OverlayFile, OverlayError> {
     let binding = Binding {
         root_hash: opened.root_hash,
         image_size: opened.size,
@@ -75,7 +97,8 @@ fn lay_out(file: File, opened: &Opened, size: u64, durable: bool) -> Result<Over
     };
     let mut id = [0; 16];
     getrandom::fill(&mut id).map_err(|why| io::Error::other(why.to_string()))?;
-    Overlay::create(Arc::new(HostFile::new(file)), binding, size, id, durable)
+    let file = Arc::new(HostFile::new(file));
+    Ok(OverlayFile { overlay: Overlay::create(file.clone(), binding, size, id, durable)?, file })
 }
 
 fn lock(file: &File, shared: bool) -> io::Result<()> {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use rekindle_format::{Digest, ImageName, ImageRef, Process};
 use serde::{Deserialize, Serialize};
 
-use crate::Period;
+use crate::{Grant, HostStatus, Period, ReleaseName};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
@@ -17,6 +17,29 @@ pub enum Control {
     Refused(Refusal),
     GetTraffic,
     Traffic(Traffic),
+    // The operator's: each is the only request of its connection.
+    GetStatus,
+    Status(HostStatus),
+    /// Has the daemon heal a release by itself. The answer is `Opened`, without descriptors.
+    Warm(OpenRequest),
+    Remove(Removal),
+    Removed(Removed),
+    /// The answer is the same message.
+    Grant(Grant),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Removal {
+    pub name: ImageName,
+    /// By default, every version.
+    pub version: Option<u64>,
+    pub domain: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Removed {
+    pub versions: Vec<u64>,
+    pub freed_bytes: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,6 +49,8 @@ pub enum Purpose {
     Start,
     /// To look at the disk: they apply, nothing rises, and the disk is not written.
     Check,
+    /// To fetch ahead of need: they apply, and the floor does not rise.
+    Stage,
     /// To go on with what was admitted earlier, or to get data out of an overlay: neither applies.
     Continue,
 }
@@ -43,6 +68,9 @@ pub struct OpenRequest {
     pub fresh: bool,
     /// How long to wait for an origin that is away.
     pub patience: Period,
+    /// The connection serves a guest, and is listed in the status.
+    #[serde(default)]
+    pub is_drive: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,9 +84,30 @@ pub struct Opened {
     /// What the release says to run.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub process: Option<Process>,
+    #[serde(default, skip_serializing_if = "OverlayLimits::is_default")]
+    pub overlay_limits: OverlayLimits,
 }
 
-/// What the daemon has done for a disk since it was last opened by nobody.
+impl Opened {
+    pub fn release_name(&self) -> ReleaseName {
+        ReleaseName { domain: self.domain.clone(), name: self.name.clone(), version: self.version }
+    }
+}
+
+/// The host's limits on overlays, in bytes, which a client keeps.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OverlayLimits {
+    pub quota: Option<u64>,
+    pub keep_free: Option<u64>,
+}
+
+impl OverlayLimits {
+    fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+/// What the daemon has done for a disk, while it has had clients without a break.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Traffic {
     pub fetched_blocks: u64,
@@ -66,6 +115,16 @@ pub struct Traffic {
     pub zeroed_blocks: u64,
     pub fetched_bytes: u64,
     pub requests: u64,
+}
+
+impl std::ops::AddAssign for Traffic {
+    fn add_assign(&mut self, other: Self) {
+        self.fetched_blocks += other.fetched_blocks;
+        self.copied_blocks += other.copied_blocks;
+        self.zeroed_blocks += other.zeroed_blocks;
+        self.fetched_bytes += other.fetched_bytes;
+        self.requests += other.requests;
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -48,6 +48,9 @@ pub struct ImageSpec {
     /// Makes the drive larger than the image.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub size: Option<ByteSize>,
+    /// The most space that the overlay may take. The host's own quota holds if it is lower.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub quota: Option<ByteSize>,
     #[serde(default)]
     pub heal: HealMode,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -76,6 +79,7 @@ impl ImageSpec {
             overlay: None,
             ephemeral: false,
             size: None,
+            quota: None,
             heal: HealMode::On,
             heal_delay: None,
             heal_rate: None,
@@ -110,7 +114,10 @@ impl ImageSpec {
                 !read_only && !has_overlay,
                 "a writable verified drive must name its overlay or say ephemeral",
             ),
-            (read_only && self.size.is_some(), "size needs a writable drive"),
+            (
+                read_only && self.size.or(self.quota).is_some(),
+                "size and quota need a writable drive",
+            ),
             (
                 self.heal_delay.is_some() && self.heal != HealMode::Delayed,
                 "heal_delay needs heal to be delayed",

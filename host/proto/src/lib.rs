@@ -3,19 +3,28 @@
 
 mod connection;
 mod control;
+mod host_status;
 mod image_spec;
 mod status;
 mod units;
 mod wire;
 
+pub mod client;
 pub mod text_file;
 
 use std::path::PathBuf;
 
 pub use connection::Connection;
-pub use control::{Control, OpenRequest, Opened, Purpose, Refusal, RefusalKind, Traffic};
+pub use control::{
+    Control, OpenRequest, Opened, OverlayLimits, Purpose, Refusal, RefusalKind, Removal, Removed,
+    Traffic,
+};
+pub use host_status::{
+    CacheStatus, DiskStatus, Grant, HealingPass, HostStatus, ImageStatus, OriginStatus,
+    ReleaseName, Totals, WarmStatus,
+};
 pub use image_spec::{HealMode, ImageSpec, absolute_origin};
-pub use status::{DriveStatus, HealState, HealStatus, ReadStatus};
+pub use status::{DriveStatus, HealState, HealStatus, ReadStatus, SourceStatus, SourcesStatus};
 pub use units::{ByteSize, Period};
 pub use wire::{Message, WireError};
 

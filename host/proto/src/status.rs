@@ -1,7 +1,7 @@
 //! The body of `GET /rekindle/drives/{id}`.
 
-use rekindle_disk::ReadStats;
-use rekindle_format::{Digest, ImageName};
+use rekindle_disk::{ReadStats, Source, Sources};
+use rekindle_format::{BLOCK_BYTES, Digest, ImageName};
 use serde::Serialize;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -51,6 +51,43 @@ pub struct ReadStatus {
     pub damaged_blocks: u64,
     pub unstored_repairs: u64,
     pub unstored_because: Option<String>,
+    pub sources: SourcesStatus,
+}
+
+/// Where the blocks that requests needed came from, and what was waited for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct SourcesStatus {
+    pub overlay: SourceStatus,
+    pub zeros: SourceStatus,
+    pub disk: SourceStatus,
+    pub host: SourceStatus,
+    pub origin: SourceStatus,
+    pub tree: SourceStatus,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct SourceStatus {
+    pub bytes: u64,
+    pub stalls: u64,
+    pub stalled_us: u64,
+}
+
+impl From<Sources> for SourcesStatus {
+    fn from(sources: Sources) -> Self {
+        let status = |source| {
+            let stats = sources.get(source);
+            let stalled_us = stats.stalled.as_micros() as u64;
+            SourceStatus { bytes: stats.blocks * BLOCK_BYTES, stalls: stats.stalls, stalled_us }
+        };
+        Self {
+            overlay: status(Source::Overlay),
+            zeros: status(Source::Zeros),
+            disk: status(Source::Disk),
+            host: status(Source::Host),
+            origin: status(Source::Origin),
+            tree: status(Source::Tree),
+        }
+    }
 }
 
 impl From<ReadStats> for ReadStatus {
@@ -63,6 +100,7 @@ impl From<ReadStats> for ReadStatus {
             damaged_blocks: stats.damaged_blocks,
             unstored_repairs: stats.unstored_repairs,
             unstored_because: stats.unstored_because,
+            sources: stats.sources.into(),
         }
     }
 }

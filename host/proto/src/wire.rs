@@ -8,7 +8,7 @@ use crate::Control;
 /// Each side starts with this: a magic, and the version in the last four bytes.
 pub(crate) const GREETING: &[u8; 20] = b"rekindle-daemon\0\x01\0\0\0";
 const MAGIC_SIZE: usize = 16;
-const MAX_MESSAGE_SIZE: usize = 1 << 20;
+const MAX_MESSAGE_SIZE: usize = 8 << 20;
 const SCOPES: [Scope; 3] = [Scope::Ahead, Scope::Remote, Scope::All];
 
 mod kind {
@@ -27,6 +27,7 @@ mod kind {
     pub const FAILED: u8 = 36;
     pub const WAITING: u8 = 37;
     pub const UNSTORED: u8 = 38;
+    pub const FETCHED: u8 = 39;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -79,7 +80,7 @@ impl Message {
         let Some((length, rest)) = bytes.split_first_chunk() else { return Ok(None) };
         let length = u32::from_le_bytes(*length) as usize;
         if length > MAX_MESSAGE_SIZE {
-            return Err(malformed("it is larger than 1 MiB"));
+            return Err(malformed("it is larger than 8 MiB"));
         }
         let Some(body) = rest.get(..length) else { return Ok(None) };
         Ok(Some((Self::decode_body(Fields(body))?, size_of::<u32>() + length)))
@@ -119,6 +120,7 @@ impl Message {
             kind::FAILED => answer(Answer::Failed(fields.text())),
             kind::WAITING => answer(Answer::Waiting(fields.text())),
             kind::UNSTORED => answer(Answer::Unstored(fields.text())),
+            kind::FETCHED => answer(Answer::Fetched(fields.byte()?)),
             unknown => return Err(malformed(format!("its kind, {unknown}, is unknown"))),
         })
     }
@@ -152,6 +154,7 @@ fn encode_answer(ticket: Ticket, answer: &Answer) -> Vec<u8> {
         Answer::Checkpoint(Checkpoint { pass, span }) => {
             frame(kind::CHECKPOINT, ticket, &[&span.to_le_bytes(), &[*pass as u8]])
         }
+        Answer::Fetched(blocks) => frame(kind::FETCHED, ticket, &[&[*blocks]]),
         Answer::Done => frame(kind::DONE, ticket, &[]),
         Answer::Failed(text) => frame(kind::FAILED, ticket, &[text.as_bytes()]),
         Answer::Waiting(text) => frame(kind::WAITING, ticket, &[text.as_bytes()]),
@@ -224,6 +227,7 @@ mod tests {
             .into_iter()
             .chain([
                 Answer::Data(vec![1, 2]),
+                Answer::Fetched(3),
                 Answer::Done,
                 Answer::Checkpoint(Checkpoint::default()),
             ])

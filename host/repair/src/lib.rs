@@ -13,4 +13,4 @@ mod nodes;
 
 pub use fetcher::{Fetch, FetchFailure, FetchId, MAX_ORIGINS};
 pub use library::{Holder, HolderId, Holders, Library};
-pub use mender::{Asker, ClientId, Journal, Mender, MenderParts, RepairStats};
+pub use mender::{Asker, ClientId, Journal, Mender, MenderParts, RepairStats, Room};

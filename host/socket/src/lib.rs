@@ -1,13 +1,16 @@
 //! A listening Unix socket's life in the file system. One that a dead process left is replaced, and
 //! nothing else is ever removed.
 
-use std::fs::{self, Metadata};
+use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::{SocketAddr, UnixDatagram, UnixListener};
 use std::path::{Path, PathBuf};
+
+use rustix::fs::{Mode, OFlags};
 
 #[derive(Debug, thiserror::Error)]
 pub enum BindError {
@@ -30,6 +33,7 @@ pub struct Socket {
     listener: UnixListener,
     path: PathBuf,
     inode: Option<(u64, u64)>,
+    lasts: bool,
 }
 
 impl Socket {
@@ -55,7 +59,27 @@ impl Socket {
         }
         let listener = UnixListener::bind_addr(&address).map_err(failed)?;
         listener.set_nonblocking(true).map_err(failed)?;
-        Ok(Self { listener, path: path.into(), inode: on_disk().as_ref().map(inode) })
+        Ok(Self { listener, path: path.into(), inode: on_disk().as_ref().map(inode), lasts: false })
+    }
+
+    /// Like [`Socket::bind`], but anyone who can reach the path may connect, and the socket stays
+    /// in the file system when this is dropped. Others may be able to write to its folder.
+    pub fn bind_lasting(path: &Path) -> Result<Self, BindError> {
+        let mut socket = Self::bind(path)?;
+        let open_to_all = || {
+            // By descriptor, since a link may have taken the socket's place by now.
+            let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+            let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
+            let found = file.metadata()?;
+            if !found.file_type().is_socket() || Some(inode(&found)) != socket.inode {
+                return Err(io::Error::other("it was replaced at once"));
+            }
+            let own = format!("/proc/self/fd/{}", file.as_raw_fd());
+            fs::set_permissions(own, Permissions::from_mode(0o666))
+        };
+        open_to_all().map_err(|cause| BindError::Listen { path: path.into(), cause })?;
+        socket.lasts = true;
+        Ok(socket)
     }
 
     pub fn listener(&self) -> &UnixListener {
@@ -75,7 +99,7 @@ impl Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        if self.inode.is_some() && self.is_in_place() {
+        if !self.lasts && self.inode.is_some() && self.is_in_place() {
             // A socket that stays is replaced by the next listener.
             let _ = fs::remove_file(&self.path);
         }

@@ -8,6 +8,7 @@ pub mod error;
 mod layout;
 mod machine;
 pub mod monitor;
+pub mod start_record;
 pub mod threads;
 
 /// The release of Firecracker whose interface this is. Clients choose their requests by it.

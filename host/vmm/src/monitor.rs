@@ -7,21 +7,21 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use rekindle_devices::virtio::VirtioDevice;
-use rekindle_drive::DriveHandle;
+
 use rekindle_proto::DriveStatus;
 
 use crate::config::Config;
 use crate::drives;
 use crate::error::{Error, ensure};
 use crate::machine::{Machine, Stop};
+use crate::start_record::{self, StartRecord};
 use crate::threads::lock;
 
 /// Told how a start went, on the main thread.
 pub type OnStarted = Box<dyn FnOnce(Result<(), Error>) + Send>;
-
-type DriveHandles = BTreeMap<String, DriveHandle>;
 
 enum Event {
     /// With nobody to tell, a failure ends the process.
@@ -32,8 +32,7 @@ enum Event {
 enum Phase {
     Configuring,
     Starting,
-    /// With the verified drives, by their IDs.
-    Running(DriveHandles),
+    Running(Arc<StartRecord>),
 }
 
 struct State {
@@ -86,12 +85,19 @@ impl Monitor {
     pub fn drive_status(&self, id: &str) -> Result<DriveStatus, Error> {
         let state = lock(&self.state);
         ensure!(state.config.drive(id).is_some(), "there is no drive {id}");
-        let Phase::Running(handles) = &state.phase else {
+        let Phase::Running(record) = &state.phase else {
             return Err(Error::new(format!("drive {id} has no status until the microVM runs")));
         };
         let handle =
-            handles.get(id).ok_or_else(|| Error::new(format!("drive {id} is not verified")));
+            record.drives.get(id).ok_or_else(|| Error::new(format!("drive {id} is not verified")));
         Ok(handle?.status())
+    }
+
+    pub fn start_record(&self) -> Result<Arc<StartRecord>, Error> {
+        match &lock(&self.state).phase {
+            Phase::Running(record) => Ok(record.clone()),
+            _ => Err(Error::new("there is no start record until the microVM runs")),
+        }
     }
 
     pub fn config(&self) -> Config {
@@ -133,7 +139,7 @@ impl MainLoop {
     /// Returns when the guest has stopped and its drives are closed.
     pub fn run(self) -> Result<(), Error> {
         let mut machine = None;
-        for event in &self.inbox {
+        while let Some(event) = self.next_event() {
             match event {
                 Event::Start(on_started) => {
                     let outcome = self.start().map(|started| machine = Some(started));
@@ -144,6 +150,7 @@ impl MainLoop {
                 }
                 Event::Stop(outcome) => {
                     drop(machine);
+                    self.look_at_start(true);
                     return outcome.map(|stop| tracing::info!("{stop}"));
                 }
             }
@@ -151,27 +158,46 @@ impl MainLoop {
         Ok(())
     }
 
+    fn next_event(&self) -> Option<Event> {
+        while self.look_at_start(false) {
+            if let Ok(event) = self.inbox.recv_timeout(start_record::LOOK_EVERY) {
+                return Some(event);
+            }
+        }
+        self.inbox.recv().ok()
+    }
+
+    /// Whether the guest is still starting.
+    fn look_at_start(&self, has_stopped: bool) -> bool {
+        self.monitor.start_record().is_ok_and(|record| record.look(Instant::now(), has_stopped))
+    }
+
     fn start(&self) -> Result<Machine, Error> {
         let (phase, outcome) = match self.boot(&self.monitor.config()) {
-            Ok((machine, handles)) => (Phase::Running(handles), Ok(machine)),
+            Ok((machine, record)) => (Phase::Running(Arc::new(record)), Ok(machine)),
             Err(error) => (Phase::Configuring, Err(error)),
         };
         lock(&self.monitor.state).phase = phase;
         outcome
     }
 
-    fn boot(&self, config: &Config) -> Result<(Machine, DriveHandles), Error> {
+    fn boot(&self, config: &Config) -> Result<(Machine, StartRecord), Error> {
+        let began = Instant::now();
         let source = config.boot_source()?;
         let mut devices = Vec::<Box<dyn VirtioDevice>>::new();
-        let mut handles = DriveHandles::new();
+        let mut handles = BTreeMap::new();
         for drive in config.drives() {
             let (device, handle) = drives::open(drive, &self.daemon_socket)?;
             devices.push(Box::new(device));
             handles.extend(handle.map(|handle| (drive.id.clone(), handle)));
         }
+        let drives_open = Instant::now();
         let monitor = self.monitor.clone();
         let on_stop = Arc::new(move |outcome| monitor.stop(outcome));
         let root = config.root_arguments();
-        Ok((Machine::start(&config.machine, source, &root, devices, on_stop)?, handles))
+        let machine = Machine::start(&config.machine, source, &root, devices, on_stop)?;
+        let now = Instant::now();
+        let phases = vec![("drives", drives_open - began), ("machine", now - drives_open)];
+        Ok((machine, StartRecord::new(now, phases, handles)))
     }
 }

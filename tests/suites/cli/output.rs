@@ -79,7 +79,7 @@ fn a_second_publisher_says_that_it_waits() {
     let lock = File::open(world.repo.join("os/.lock")).unwrap();
     lock.lock().unwrap();
     let mut second = world.publish_command(source(&world, 2), "os").spawn();
-    wait_until("a word from it", PATIENCE, || second.stderr().contains("another publisher"));
+    wait_until("a word from it", PATIENCE, || second.stderr().contains("another writer"));
     lock.unlock().unwrap();
     assert!(second.wait().exits(0).stdout.contains("os:2"));
 }

@@ -3,7 +3,7 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, IoSliceMut};
-use std::os::unix::fs::{FileExt, FileTypeExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 
 use rustix::fs::{FallocateFlags, SeekFrom};
 use rustix::io::{Errno, ReadWriteFlags};
@@ -12,6 +12,8 @@ use crate::Storage;
 
 const TMPFS_MAGIC: rustix::fs::FsWord = 0x0102_1994;
 const SECTOR: u64 = 512;
+/// Unless it is set, a fiftieth of a file system is kept free, and no more than this.
+const MOST_KEPT_FREE: u64 = 1 << 30;
 
 #[derive(Debug)]
 pub struct HostFile {
@@ -35,6 +37,29 @@ impl HostFile {
 
     pub fn is_device(&self) -> bool {
         self.is_device
+    }
+
+    /// The bytes that it takes on its file system.
+    pub fn allocated(&self) -> io::Result<u64> {
+        Ok(self.file.metadata()?.blocks() * SECTOR)
+    }
+
+    /// Whether this range can be written without taking more space.
+    pub fn is_allocated(&self, offset: u64, len: u64) -> bool {
+        rustix::fs::seek(&self.file, SeekFrom::Hole(offset)).is_ok_and(|hole| hole >= offset + len)
+    }
+
+    /// The free bytes of its file system, less those that are to stay free.
+    pub fn room_above(&self, keep_free: Option<u64>) -> io::Result<u64> {
+        let system = rustix::fs::fstatvfs(&self.file)?;
+        let bytes = |blocks: u64| blocks.saturating_mul(system.f_frsize);
+        let kept = keep_free.unwrap_or((bytes(system.f_blocks) / 50).min(MOST_KEPT_FREE));
+        // Some file systems, such as a tmpfs with no limit, give no figures.
+        Ok(if system.f_blocks == 0 {
+            u64::MAX
+        } else {
+            bytes(system.f_bavail).saturating_sub(kept)
+        })
     }
 
     fn write_zeros(&self, offset: u64, len: u64) -> io::Result<()> {

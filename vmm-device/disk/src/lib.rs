@@ -22,7 +22,7 @@ pub use message::{
     Answer, Ask, Checkpoint, MAX_BLOCKS_PER_ASK, MAX_OPEN_ASKS, Outgoing, Pass, Scope, Ticket,
 };
 pub use overlay::{Binding, MAX_DRIVE_SIZE, Overlay, OverlayError};
-pub use reader::{LocalRead, ReadStats, Reader};
+pub use reader::{LocalRead, ReadStats, Reader, Source, SourceStats, Sources};
 pub use request::{Completed, Disk, DiskError, Op, Request};
 pub use storage::{ImageFiles, SharedStorage, Storage, read_blocks};
 pub use throttle::Throttle;

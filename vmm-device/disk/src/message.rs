@@ -23,7 +23,8 @@ pub enum Ask {
     Survey { span: u64, wrong: Slots, stray: Slots },
     /// How far the last healer came.
     Recall,
-    /// How far this one has come. [`Pass::Whole`] also makes the disk durable.
+    /// How far this one has come. The first of all checkpoints announces a survey of the whole
+    /// disk, and [`Pass::Whole`] makes the disk durable.
     Record(Checkpoint),
 }
 
@@ -53,11 +54,13 @@ pub enum Answer {
     Waiting(String),
     /// Not final: the data will come, but the host could not store it.
     Unstored(String),
+    /// Not final: so many of the blocks that will come were fetched from an origin.
+    Fetched(u8),
 }
 
 impl Answer {
     pub fn is_final(&self) -> bool {
-        !matches!(self, Self::Waiting(_) | Self::Unstored(_))
+        !matches!(self, Self::Waiting(_) | Self::Unstored(_) | Self::Fetched(_))
     }
 }
 

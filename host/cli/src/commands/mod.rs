@@ -1,6 +1,8 @@
 //! The commands, and what those on a host have in common: finding a daemon.
 
 pub mod disk;
+pub mod doctor;
+pub mod host;
 pub mod publisher;
 pub mod repository;
 pub mod run;
@@ -21,7 +23,7 @@ pub type Outcome = Result<ExitCode, Refusal>;
 /// The host's daemon, or one that lasts as long as this does.
 struct Service {
     socket: PathBuf,
-    _private: Option<Daemon>,
+    private: Option<Daemon>,
 }
 
 impl Host {
@@ -51,17 +53,19 @@ impl Host {
         self.origins.iter().map(|origin| absolute_origin(Path::new(""), origin)).collect()
     }
 
+    fn running_daemon(&self) -> Result<Option<Service>, Refusal> {
+        let socket = self.config()?.socket();
+        Ok(rekindle_socket::is_alive(&socket).then_some(Service { socket, private: None }))
+    }
+
     /// A running daemon trusts only what it was started with, so other trust needs another daemon.
     fn service(&self) -> Result<Service, Refusal> {
-        let config = self.config()?;
-        if self.trust.is_empty()
-            && self.ca_certs.is_empty()
-            && rekindle_socket::is_alive(&config.socket())
-        {
-            return Ok(Service { socket: config.socket(), _private: None });
+        let has_own_trust = !self.trust.is_empty() || !self.ca_certs.is_empty();
+        if let Some(running) = self.running_daemon()?.filter(|_| !has_own_trust) {
+            return Ok(running);
         }
-        let daemon = Daemon::start_private(&config)?;
-        Ok(Service { socket: daemon.socket().to_owned(), _private: Some(daemon) })
+        let daemon = Daemon::start_private(&self.config()?)?;
+        Ok(Service { socket: daemon.socket().to_owned(), private: Some(daemon) })
     }
 }
 
@@ -69,6 +73,7 @@ impl Image {
     fn spec(&self) -> ImageSpec {
         ImageSpec {
             origins: self.host.absolute_origins(),
+            domain: self.domain.clone(),
             disk: self.disk.clone(),
             deadline: self.deadline,
             ..ImageSpec::new(self.image.clone())
@@ -80,6 +85,7 @@ impl Image {
             overlay: drive.overlay.clone(),
             ephemeral: drive.overlay.is_none() && !drive.read_only,
             size: drive.size,
+            quota: drive.quota,
             heal: drive.heal,
             heal_delay: drive.heal_delay,
             heal_rate: drive.heal_rate,

@@ -13,7 +13,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::Outcome;
 use crate::args::{Drive, Host, Image};
-use crate::output::say;
+use crate::output::{keep_log, say};
 use crate::signals;
 
 #[derive(Args)]
@@ -66,10 +66,14 @@ pub fn daemon(args: Daemon) -> Outcome {
     allow_many_files();
     let mut config = args.host.config()?;
     config.socket = args.socket.or(config.socket);
+    keep_log(config.log_format);
     let daemon = rekindle_daemon::Daemon::start(&config)?;
     let (stop, stopped) = mpsc::sync_channel::<()>(0);
     signals::on_stop(move |_| drop(stop))?;
     say(&format!("listening on {}", daemon.socket().display()));
+    if let Some(address) = daemon.metrics_address() {
+        say(&format!("metrics on http://{address}/metrics"));
+    }
     let _ = stopped.recv();
     Ok(ExitCode::SUCCESS)
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use rekindle_format::{Document, MAX_SIGNED_SIZE};
+use rekindle_format::Document;
 use rekindle_proto::{Refusal, RefusalKind};
 use rekindle_repair::FetchFailure;
 use rekindle_trust::Domain;
@@ -68,9 +68,9 @@ async fn persevere(
 ) -> (Source, Result<bytes::Bytes, String>) {
     let mut back_off = FIRST_BACK_OFF;
     loop {
-        let failure = match source.origin.read_file(&path, MAX_SIGNED_SIZE).await {
+        let failure = match source.read_signed(&path).await {
             Ok(bytes) => return (source, Ok(bytes)),
-            Err(error) => source.failure(error),
+            Err(failure) => failure,
         };
         let (reason, retry_after) = match failure {
             // A folder that is not there is far more often misspelt than away.

@@ -4,6 +4,7 @@
 //! only after its release, so what the host last knew is always enough to start from.
 
 mod fetch;
+mod watchlist;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
@@ -15,6 +16,7 @@ use rekindle_format::{
 use rekindle_proto::{OpenRequest, Purpose, Refusal};
 use rekindle_trust::{Domain, Subject};
 
+pub(crate) use self::watchlist::Watchlist;
 use crate::origins::Source;
 use crate::state::{DomainState, State};
 
@@ -101,24 +103,17 @@ impl Lookup {
         channel: &ChannelName,
         request: &OpenRequest,
     ) -> Result<Verified<Manifest>, Refusal> {
-        let path = layout::channel(&self.name, channel);
         let remember = request.purpose != Purpose::Check;
-        let Some(known) =
-            self.stored(&self.domains, &path, |found| self.check_channel(found, channel))?
+        let known = self.stored_channel(channel)?;
+        let Some(known_release) =
+            known.as_ref().map_or(Ok(None), |known| self.stored_release(known))?
         else {
-            return self.refresh(channel, None, request.patience.0, remember).await;
+            return self.refresh(channel, known.as_ref(), request.patience.0, remember).await;
         };
-        let known_release = self.stored_release(&known)?;
-        let Some(known_release) = known_release else {
-            return self.refresh(channel, Some(&known), request.patience.0, remember).await;
-        };
-        let (lookup, channel) = (self.clone(), channel.clone());
-        let refresh =
-            async move { lookup.refresh(&channel, Some(&known), Duration::ZERO, remember).await };
         if !request.fresh {
-            tokio::spawn(refresh);
             return Ok(known_release);
         }
+        let refresh = self.refresh(channel, known.as_ref(), Duration::ZERO, remember);
         let late = |_| Err(Refusal::failed(format!("no origin answered in {SHORT_WAIT:?}")));
         match tokio::time::timeout(SHORT_WAIT, refresh).await.unwrap_or_else(late) {
             Ok(release) => Ok(release),
@@ -132,6 +127,11 @@ impl Lookup {
                 Ok(known_release)
             }
         }
+    }
+
+    async fn refresh_known(&self, channel: &ChannelName) -> Result<(), Refusal> {
+        let known = self.stored_channel(channel)?;
+        self.refresh(channel, known.as_ref(), Duration::ZERO, true).await.map(drop)
     }
 
     /// Asks the origins where `channel` points, and returns that release.
@@ -188,6 +188,11 @@ impl Lookup {
             return Err(Refusal::trust(why));
         }
         Ok(())
+    }
+
+    fn stored_channel(&self, channel: &ChannelName) -> Result<Option<Verified<Channel>>, Refusal> {
+        let path = layout::channel(&self.name, channel);
+        self.stored(&self.domains, &path, |found| self.check_channel(found, channel))
     }
 
     fn stored_release(

@@ -8,19 +8,21 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use rekindle_format::Digest;
-use rekindle_proto::{Connection, Opened, Refusal};
+use rekindle_proto::{Connection, DiskStatus, Opened, Refusal, Traffic};
 use rekindle_repair::{FetchFailure, FetchId};
 use rustix::event::EventfdFlags;
 use tokio::runtime::Handle;
 
 use self::run::Worker;
 use crate::admission::Release;
+use crate::budget::Budget;
 use crate::disk_file::DiskFile;
 use crate::host::refuse;
+use crate::listener::Caller;
 use crate::lock;
 use crate::origins::Source;
 
@@ -38,10 +40,12 @@ pub(crate) struct Assignment {
 
 pub(crate) struct Client {
     pub(crate) opened: Opened,
-    /// Goes to the client.
-    pub(crate) disk_file: File,
-    /// Stays here while the client does.
-    pub(crate) claim: File,
+    pub(crate) is_drive: bool,
+    /// The disk file and the tree, which go to the client.
+    pub(crate) files: [File; 2],
+    /// The daemon's own locks on those, kept while the client is there.
+    pub(crate) holds: (File, File),
+    pub(crate) caller: Caller,
 }
 
 /// Clients with the same key share a worker, and so their fetches.
@@ -63,6 +67,8 @@ enum Mail {
 struct Mailbox {
     mail: Mutex<Vec<Mail>>,
     bell: OwnedFd,
+    /// What the worker last said of itself.
+    status: Mutex<DiskStatus>,
 }
 
 impl Mailbox {
@@ -83,17 +89,42 @@ struct Registry {
     mailboxes: HashMap<Key, Arc<Mailbox>>,
     /// Includes those that have left `mailboxes` and are still closing their files.
     threads: usize,
+    /// Of the workers that have left `mailboxes`.
+    past_traffic: Traffic,
+}
+
+impl Registry {
+    fn remove(&mut self, own: &Mailbox) {
+        for (_, mailbox) in self.mailboxes.extract_if(|_, mailbox| std::ptr::eq(&**mailbox, own)) {
+            self.past_traffic += lock(&mailbox.status).traffic;
+        }
+    }
 }
 
 pub(crate) struct Workers {
     registry: Mutex<Registry>,
     thread_ended: Condvar,
     runtime: Handle,
+    budget: Mutex<Budget>,
 }
 
 impl Workers {
-    pub(crate) fn new(runtime: Handle) -> Arc<Self> {
-        Arc::new(Self { registry: Mutex::default(), thread_ended: Condvar::new(), runtime })
+    pub(crate) fn new(runtime: Handle, heal_bandwidth: Option<u64>) -> Arc<Self> {
+        let budget = Mutex::new(Budget::new(Instant::now(), heal_bandwidth));
+        Arc::new(Self { registry: Mutex::default(), thread_ended: Condvar::new(), runtime, budget })
+    }
+
+    /// The disks in use, and the traffic of all disks so far.
+    pub(crate) fn status(&self) -> (Vec<DiskStatus>, Traffic) {
+        let registry = lock(&self.registry);
+        let (mut disks, mut traffic) = (Vec::new(), registry.past_traffic);
+        for (key, mailbox) in &registry.mailboxes {
+            let status = lock(&mailbox.status);
+            traffic += status.traffic;
+            disks.extend(key.disk.as_ref().map(|_| status.clone()));
+        }
+        disks.sort_by(|one, other| (&one.release, &one.disk).cmp(&(&other.release, &other.disk)));
+        (disks, traffic)
     }
 
     pub(crate) fn assign(self: &Arc<Self>, assignment: Assignment, connection: Connection) {
@@ -108,7 +139,7 @@ impl Workers {
         let mut registry = lock(&self.registry);
         let mailbox = match registry.mailboxes.get(&key) {
             Some(mailbox) => mailbox.clone(),
-            None => match self.spawn(key.clone(), release, sources, disk) {
+            None => match self.spawn(&client.opened, release, sources, disk) {
                 Ok(mailbox) => {
                     registry.threads += 1;
                     registry.mailboxes.entry(key).or_insert(mailbox).clone()
@@ -129,19 +160,26 @@ impl Workers {
 
     fn spawn(
         self: &Arc<Self>,
-        key: Key,
+        opened: &Opened,
         release: Release,
         sources: Vec<Source>,
         disk: Option<DiskFile>,
     ) -> io::Result<Arc<Mailbox>> {
         let bell = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        let mailbox = Arc::new(Mailbox { mail: Mutex::default(), bell });
+        let status = Mutex::new(DiskStatus {
+            release: opened.release_name(),
+            disk: opened.disk.clone(),
+            drives: Vec::new(),
+            healing: None,
+            traffic: Traffic::default(),
+        });
+        let mailbox = Arc::new(Mailbox { mail: Mutex::default(), bell, status });
         let (workers, own) = (self.clone(), mailbox.clone());
         std::thread::Builder::new().name("disk".to_owned()).spawn(move || {
-            let worker = Worker::new(release, sources, disk, own.clone(), workers.runtime.clone());
-            let outcome = worker.and_then(|mut worker| worker.run(|| workers.retire(&key, &own)));
+            let worker = Worker::new(release, sources, disk, own.clone(), workers.clone());
+            let outcome = worker.and_then(|mut worker| worker.run());
             let mut registry = lock(&workers.registry);
-            registry.mailboxes.retain(|_, mailbox| !Arc::ptr_eq(mailbox, &own));
+            registry.remove(&own);
             for mail in own.take() {
                 if let (Mail::Client(waiting), Err(why)) = (mail, &outcome) {
                     refuse(waiting.1, cannot_serve(why));
@@ -154,11 +192,11 @@ impl Workers {
     }
 
     /// Takes an idle worker off the list, unless a client is on its way to it.
-    fn retire(&self, key: &Key, mailbox: &Mailbox) -> bool {
+    fn retire(&self, mailbox: &Mailbox) -> bool {
         let mut registry = lock(&self.registry);
         let is_wanted = lock(&mailbox.mail).iter().any(|mail| matches!(mail, Mail::Client(_)));
         if !is_wanted {
-            registry.mailboxes.remove(key);
+            registry.remove(mailbox);
         }
         !is_wanted
     }

@@ -7,22 +7,23 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rekindle_disk::{Ask, Checkpoint, Outgoing};
-use rekindle_format::{ImageName, layout};
-use rekindle_proto::{Connection, Control, Message, Traffic};
+use rekindle_disk::{Ask, Checkpoint, Outgoing, Pass};
+use rekindle_format::{BLOCK_BYTES, FANOUT, ImageName, Stream, layout};
+use rekindle_proto::{Connection, Control, HealingPass, Message, Traffic};
 use rekindle_repair::{Asker, ClientId, Journal, Mender, MenderParts, RepairStats};
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use tokio::runtime::Handle;
+
 use tokio::task::JoinSet;
 
-use super::{Client, Mail, Mailbox};
+use super::{Client, Mail, Mailbox, Workers};
 use crate::admission::Release;
 use crate::disk_file::DiskFile;
-use crate::holders;
 use crate::journal::FileJournal;
+use crate::listener::Caller;
 use crate::origins::Source;
-use crate::state::{StateFile, content_id};
+use crate::state::DomainState;
+use crate::{holders, lock};
 
 /// The mailbox's token; those of clients count up from it.
 const MAILBOX: u64 = 0;
@@ -31,17 +32,22 @@ const REST_AFTER: Duration = Duration::from_secs(1);
 struct Peer {
     connection: Connection,
     watches_writable: bool,
-    _claim: File,
+    is_drive: bool,
+    caller: Caller,
+    _holds: (File, File),
 }
 
 pub(super) struct Worker {
     mender: Mender,
     name: ImageName,
     sources: Vec<Source>,
-    tree: Arc<StateFile>,
+    state: DomainState,
+    stream: Stream,
     only_checks: bool,
     mailbox: Arc<Mailbox>,
-    runtime: Handle,
+    workers: Arc<Workers>,
+    /// The budget allows the healer no fetch before this.
+    background_at: Instant,
     /// Dropping it ends the fetches that nobody waits for any more.
     fetches: JoinSet<()>,
     epoll: OwnedFd,
@@ -69,25 +75,25 @@ impl Worker {
         sources: Vec<Source>,
         disk: Option<DiskFile>,
         mailbox: Arc<Mailbox>,
-        runtime: Handle,
+        workers: Arc<Workers>,
     ) -> io::Result<Self> {
         let Release { manifest, disk: stream, state, .. } = release;
         let (tree, index) = (state.tree(&stream).open()?, state.index(&stream).open()?);
         let (library, journal): (_, Box<dyn Journal>) = match &disk {
             Some(disk) => {
-                let record = state.holder(holders::id_of(&disk.path), "progress");
                 let files = [disk.file.clone(), tree.clone(), index.clone()];
-                let journal =
-                    FileJournal::new(record, content_id(&stream), disk.path.clone(), files);
+                let journal = FileJournal::open(&state, &stream, &disk.path, files);
                 (holders::join(&state, disk)?, Box::new(journal))
             }
             None => (holders::none(&state)?, Box::new(NoJournal)),
         };
+        let cache = disk.as_ref().and_then(|disk| disk.file.cache().cloned());
         let parts = MenderParts {
-            stream,
+            stream: stream.clone(),
+            room: Box::new(move || cache.as_ref().map_or(Ok(()), |cache| cache.room_to_heal())),
             packs: manifest.packs,
             origins: sources.iter().map(|source| source.origin.to_string()).collect(),
-            tree: tree.clone(),
+            tree,
             index,
             library,
             journal,
@@ -101,10 +107,12 @@ impl Worker {
             _span: tracing::warn_span!("disk", release).entered(),
             name: manifest.name,
             sources,
-            tree,
+            state,
+            stream,
             only_checks: disk.is_none(),
             mailbox,
-            runtime,
+            workers,
+            background_at: Instant::now(),
             fetches: JoinSet::new(),
             epoll,
             peers: HashMap::new(),
@@ -112,14 +120,16 @@ impl Worker {
         })
     }
 
-    /// Returns on [`Mail::Stop`], or when it has no client and `may_retire`.
-    pub(super) fn run(&mut self, may_retire: impl Fn() -> bool) -> io::Result<()> {
+    /// Returns on [`Mail::Stop`], or when it has no client left.
+    pub(super) fn run(&mut self) -> io::Result<()> {
         let mut events = Vec::with_capacity(256);
         let mut is_rested = true;
-        while !(self.peers.is_empty() && may_retire()) {
+        while !(self.peers.is_empty() && self.workers.retire(&self.mailbox)) {
             let now = Instant::now();
             self.start_fetches(now);
-            let wake_in = self.mender.wake_at(now).map(|at| at - now);
+            let budget_at = Some(self.background_at).filter(|at| *at > now);
+            let wake_in =
+                self.mender.wake_at(now).into_iter().chain(budget_at).min().map(|at| at - now);
             let timeout = wake_in.or((!is_rested).then_some(REST_AFTER));
             let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
             events.clear();
@@ -139,6 +149,7 @@ impl Worker {
                     return Ok(());
                 }
             }
+            lock(&self.mailbox.status).traffic = traffic(self.mender.stats());
         }
         Ok(())
     }
@@ -172,10 +183,13 @@ impl Worker {
         client: Client,
         mut connection: Connection,
     ) -> io::Result<()> {
-        connection.attach([client.disk_file.into(), self.tree.reopen()?.into()]);
+        connection.attach(client.files.map(Into::into));
         connection.queue(&Control::Opened(client.opened).into())?;
         epoll::add(&self.epoll, &connection, EventData::new_u64(id), EventFlags::IN)?;
-        self.peers.insert(id, Peer { connection, watches_writable: false, _claim: client.claim });
+        let Client { is_drive, caller, holds: _holds, .. } = client;
+        self.peers
+            .insert(id, Peer { connection, watches_writable: false, is_drive, caller, _holds });
+        self.publish_drives();
         self.receive(id)
     }
 
@@ -189,6 +203,9 @@ impl Worker {
                     if !self.only_checks || matches!(ask, Ask::Hashes { .. }) =>
                 {
                     self.mender.ask(Instant::now(), Asker { client, ticket }, ask);
+                    if let Ask::Record(checkpoint) = ask {
+                        self.publish_healing(checkpoint);
+                    }
                 }
                 Message::Outgoing(Outgoing::Cancel(ticket)) => {
                     self.mender.cancel(Asker { client, ticket })
@@ -237,20 +254,44 @@ impl Worker {
             let _ = epoll::delete(&self.epoll, &peer.connection);
             self.peers.remove(&client);
             self.mender.disconnect(client);
+            self.publish_drives();
+            if self.peers.is_empty() {
+                self.state.touch(&self.stream);
+            }
         }
+    }
+
+    fn publish_drives(&self) {
+        let drives = self.peers.values().filter(|peer| peer.is_drive);
+        let mut status = lock(&self.mailbox.status);
+        status.drives = drives.map(|peer| peer.caller.pid).collect();
+        status.drives.sort_unstable();
+    }
+
+    fn publish_healing(&self, Checkpoint { pass, span }: Checkpoint) {
+        let spans = self.stream.size.div_ceil(FANOUT * BLOCK_BYTES);
+        let percent = (span.min(spans) * 100 / spans) as u8;
+        lock(&self.mailbox.status).healing = Some(match pass {
+            Pass::Survey => HealingPass::Checking { percent },
+            Pass::Fetch => HealingPass::Fetching { percent },
+            Pass::Copy => HealingPass::Copying { percent },
+            Pass::Whole => HealingPass::Whole,
+        });
     }
 
     fn start_fetches(&mut self, now: Instant) {
         while self.fetches.try_join_next().is_some() {}
-        while let Some(fetch) = self.mender.next_fetch(now) {
+        while let Some(fetch) = self.mender.next_fetch(now, now >= self.background_at) {
+            if fetch.background {
+                self.background_at =
+                    lock(&self.workers.budget).spend(now, fetch.range.end - fetch.range.start);
+            }
             let (source, mailbox) = (self.sources[fetch.origin].clone(), self.mailbox.clone());
             let path = layout::pack(&self.name, &fetch.pack);
             let task = async move {
-                let result = source.origin.read_range(&path, fetch.range).await;
-                mailbox
-                    .post(Mail::Fetched(fetch.id, result.map_err(|error| source.failure(error))));
+                mailbox.post(Mail::Fetched(fetch.id, source.read_range(&path, fetch.range).await));
             };
-            self.fetches.spawn_on(task, &self.runtime);
+            self.fetches.spawn_on(task, &self.workers.runtime);
         }
     }
 }

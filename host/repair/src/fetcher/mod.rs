@@ -20,11 +20,15 @@ const MAX_GAP: u64 = 256;
 const REFUSAL_MEMORY: Duration = Duration::from_secs(5);
 const MAX_REFUSALS_REMEMBERED: usize = 4096;
 
-/// What may be in flight for guests, and for the background.
-const LIMITS: [Limits; 2] = [
-    Limits { requests: 32, bytes: 4 << 20, request_bytes: 128 << 10 },
-    Limits { requests: 16, bytes: 3 << 20, request_bytes: 1 << 20 },
-];
+/// What may be in flight for guests that wait.
+const GUEST_LIMITS: Limits = Limits { requests: 32, bytes: 4 << 20, request_bytes: 128 << 10 };
+
+/// What is in flight when the daemon dies has to be fetched again. So for all other work it is only
+/// what keeps a link of this many bytes a second busy, or a small part of what has been fetched.
+const LINK_RATE: f64 = 125e6;
+const PART_OF_FETCHED: u64 = 64;
+const SMALLEST_WINDOW: u64 = 128 << 10;
+const LARGEST_WINDOW: u64 = 3 << 20;
 
 struct Limits {
     requests: usize,
@@ -32,9 +36,11 @@ struct Limits {
     request_bytes: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Urgency {
     Guest,
+    /// A guest is expected to want it soon.
+    Ahead,
     Background,
 }
 
@@ -62,8 +68,8 @@ pub struct Fetch {
     pub origin: usize,
     pub pack: Digest,
     pub range: Range<u64>,
-    /// Whether a guest waits for it.
-    pub urgent: bool,
+    /// It is for the healer, and no guest is waiting or about to.
+    pub background: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -76,6 +82,8 @@ pub enum FetchFailure {
 
 struct Want<W> {
     waiters: Vec<W>,
+    /// The last waiter to leave while it was in flight.
+    departed: Option<W>,
     urgency: Urgency,
     /// Its key in the queue; `None` while it is in flight.
     queued: Option<u64>,
@@ -89,6 +97,7 @@ pub(crate) struct Flight {
     /// In the packs laid end to end.
     pub(crate) range: Range<u64>,
     urgency: Urgency,
+    started: Instant,
 }
 
 pub(crate) struct Fetcher<W> {
@@ -96,17 +105,29 @@ pub(crate) struct Fetcher<W> {
     pub(crate) origins: Origins,
     wants: BTreeMap<Frame, Want<W>>,
     /// By urgency, oldest first.
-    queues: [BTreeMap<u64, Frame>; 2],
+    queues: [BTreeMap<u64, Frame>; 3],
     flights: BTreeMap<FetchId, Flight>,
     refused: HashMap<Frame, (Instant, String)>,
     counter: u64,
+    fetched_bytes: u64,
+    quickest_fetch: Option<Duration>,
 }
 
 impl<W: PartialEq> Fetcher<W> {
     pub(crate) fn new(packs: Packs, origins: Vec<String>, seed: u64) -> Self {
         let (wants, queues, flights, refused) = Default::default();
         let origins = Origins::new(origins, seed);
-        Self { packs, origins, wants, queues, flights, refused, counter: 0 }
+        Self {
+            packs,
+            origins,
+            wants,
+            queues,
+            flights,
+            refused,
+            counter: 0,
+            fetched_bytes: 0,
+            quickest_fetch: None,
+        }
     }
 
     /// Has `waiter` wait for `frame`, or says why that would be in vain.
@@ -119,7 +140,7 @@ impl<W: PartialEq> Fetcher<W> {
     ) -> Result<(), String> {
         if let Some(want) = self.wants.get_mut(&frame) {
             want.waiters.push(waiter);
-            if urgency == Urgency::Guest && want.urgency != urgency {
+            if urgency < want.urgency {
                 let queued = want.queued.map(|key| self.queues[want.urgency as usize].remove(&key));
                 want.urgency = urgency;
                 if queued.is_some() {
@@ -138,17 +159,29 @@ impl<W: PartialEq> Fetcher<W> {
             return Err(reason.clone());
         }
         let strikes = Strikes::default();
-        self.wants.insert(frame, Want { waiters: vec![waiter], urgency, queued: None, strikes });
+        self.wants.insert(
+            frame,
+            Want { waiters: vec![waiter], departed: None, urgency, queued: None, strikes },
+        );
         self.enqueue(frame);
         Ok(())
     }
 
     pub(crate) fn forget(&mut self, frame: &Frame, is_leaving: impl Fn(&W) -> bool) {
         let Some(want) = self.wants.get_mut(frame) else { return };
-        want.waiters.retain(|waiter| !is_leaving(waiter));
+        want.departed = want
+            .waiters
+            .extract_if(.., |waiter| is_leaving(waiter))
+            .last()
+            .or(want.departed.take());
         if want.waiters.is_empty() && want.queued.is_some() {
             self.remove(frame);
         }
+    }
+
+    /// Who wanted `frame` last, if nobody waits for it any more.
+    pub(crate) fn departed(&self, frame: &Frame) -> Option<&W> {
+        self.wants.get(frame).filter(|want| want.waiters.is_empty())?.departed.as_ref()
     }
 
     /// Ends the want for `frame`, and returns its waiters.
@@ -163,6 +196,13 @@ impl<W: PartialEq> Fetcher<W> {
     /// Ends a fetch. Each of its frames must then be removed, retried or struck.
     pub(crate) fn land(&mut self, id: FetchId) -> Option<Flight> {
         self.flights.remove(&id)
+    }
+
+    /// `flight` brought bytes.
+    pub(crate) fn measure(&mut self, now: Instant, flight: &Flight) {
+        self.fetched_bytes += flight.range.end - flight.range.start;
+        let took = now - flight.started;
+        self.quickest_fetch = Some(self.quickest_fetch.map_or(took, |quickest| quickest.min(took)));
     }
 
     pub(crate) fn retry(&mut self, frame: Frame) {
@@ -201,13 +241,17 @@ impl<W: PartialEq> Fetcher<W> {
     }
 
     /// The next fetch to start, if the limits and the origins allow one.
-    pub(crate) fn next_fetch(&mut self, now: Instant) -> Option<Fetch> {
+    pub(crate) fn next_fetch(&mut self, now: Instant, least: Urgency) -> Option<Fetch> {
         let mut load = [0; MAX_ORIGINS];
         self.flights.values().for_each(|flight| load[flight.origin] += 1);
-        let (urgency, first, origin) =
-            [Urgency::Guest, Urgency::Background].into_iter().find_map(|urgency| {
+        let (urgency, first, origin) = [Urgency::Guest, Urgency::Ahead, Urgency::Background]
+            .into_iter()
+            .find_map(|urgency| {
                 let choose = |strikes| self.origins.choose(now, urgency, strikes, &load);
-                if !self.has_room(urgency) || choose(&const { Strikes::NONE }).is_none() {
+                if urgency > least
+                    || !self.has_room(urgency)
+                    || choose(&const { Strikes::NONE }).is_none()
+                {
                     return None;
                 }
                 self.queues[urgency as usize].values().find_map(|frame| {
@@ -215,27 +259,48 @@ impl<W: PartialEq> Fetcher<W> {
                 })
             })?;
         let (pack, pack_range) = self.packs.find(first.location)?;
-        let limit = first.location.offset + LIMITS[urgency as usize].request_bytes;
-        let flight = self.board(first, origin, urgency, limit.min(pack_range.end));
+        let limit = first.location.offset + self.limits(urgency).request_bytes;
+        let flight = self.board(now, first, origin, urgency, limit.min(pack_range.end));
         let range = flight.range.start - pack_range.start..flight.range.end - pack_range.start;
         self.counter += 1;
         self.flights.insert(self.counter, flight);
-        Some(Fetch { id: self.counter, origin, pack, range, urgent: urgency == Urgency::Guest })
+        let background = urgency == Urgency::Background;
+        Some(Fetch { id: self.counter, origin, pack, range, background })
+    }
+
+    fn limits(&self, urgency: Urgency) -> Limits {
+        if urgency == Urgency::Guest {
+            return GUEST_LIMITS;
+        }
+        let for_link = (self.quickest_fetch.unwrap_or_default().as_secs_f64() * LINK_RATE) as u64;
+        let bytes = for_link
+            .max(self.fetched_bytes / PART_OF_FETCHED)
+            .clamp(SMALLEST_WINDOW, LARGEST_WINDOW);
+        Limits { requests: 16, bytes, request_bytes: bytes / 3 }
     }
 
     fn has_room(&self, urgency: Urgency) -> bool {
-        let flights = self.flights.values().filter(|flight| flight.urgency == urgency);
+        let is_guest = |urgency| urgency == Urgency::Guest;
+        let flights =
+            self.flights.values().filter(|flight| is_guest(flight.urgency) == is_guest(urgency));
         let (requests, bytes) = flights.fold((0, 0), |(requests, bytes), flight| {
             (requests + 1, bytes + (flight.range.end - flight.range.start))
         });
-        let limits = &LIMITS[urgency as usize];
+        let limits = self.limits(urgency);
         requests < limits.requests && bytes < limits.bytes
     }
 
     /// Takes `first` off the queue, and with it the wanted frames that follow it closely.
-    fn board(&mut self, first: Frame, origin: usize, urgency: Urgency, limit: u64) -> Flight {
+    fn board(
+        &mut self,
+        now: Instant,
+        first: Frame,
+        origin: usize,
+        urgency: Urgency,
+        limit: u64,
+    ) -> Flight {
         let range = first.location.offset..first.location.end();
-        let mut flight = Flight { origin, frames: Vec::new(), range, urgency };
+        let mut flight = Flight { origin, frames: Vec::new(), range, urgency, started: now };
         for (frame, want) in self.wants.range_mut((Bound::Included(first), Bound::Unbounded)) {
             let Location { offset, .. } = frame.location;
             let fits = offset <= flight.range.end + MAX_GAP && frame.location.end() <= limit;

@@ -133,7 +133,7 @@ impl Origins {
             let has_room = health.away.is_none() || load[origin] < PROBES;
             has_room && !health.is_paused(now) && !strikes.is_out(origin)
         });
-        let avoided = |health: &Health| urgency == Urgency::Guest && health.away.is_some();
+        let avoided = |health: &Health| urgency != Urgency::Background && health.away.is_some();
         usable.min_by_key(|(_, health)| avoided(health)).map(|(origin, _)| origin)
     }
 }

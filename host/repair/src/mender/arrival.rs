@@ -3,7 +3,7 @@
 
 use std::time::Instant;
 
-use rekindle_format::FormatError;
+use rekindle_format::{FANOUT, FormatError};
 
 use super::{Mender, Role, Waiter};
 use crate::fetcher::{Content, Flight, Frame};
@@ -32,6 +32,7 @@ impl Mender {
 
     fn unload(&mut self, now: Instant, flight: &Flight, bytes: &[u8]) {
         self.fetcher.origins.answered(flight.origin);
+        self.fetcher.measure(now, flight);
         self.stats.fetched_bytes += bytes.len() as u64;
         let (mut rejected, mut problem) = (Vec::new(), None);
         for frame in &flight.frames {
@@ -58,10 +59,15 @@ impl Mender {
             Content::Block(digest) => {
                 let block = self.nodes.decompressor()?.block(bytes, digest)?;
                 self.stats.fetched_blocks += 1;
+                if let Some(&Waiter { role: Role::Block(at), .. }) = self.fetcher.departed(frame) {
+                    // It has been paid for. Nobody is left to tell if it cannot be stored.
+                    let _ = self.write(at, digest, &block);
+                }
                 for Waiter { asker, role } in self.fetcher.remove(frame) {
-                    if let (Role::Slot(slot), Some(mut job)) = (role, self.parked.remove(&asker)) {
-                        self.store(&mut job, slot, digest, &block);
-                        self.settle(job, slot);
+                    if let (Role::Block(at), Some(mut job)) = (role, self.parked.remove(&asker)) {
+                        job.fetched += 1;
+                        self.store(&mut job, slot_of(at), digest, &block);
+                        self.settle(job, slot_of(at));
                     }
                 }
                 return Ok(());
@@ -102,8 +108,8 @@ impl Mender {
                     continue;
                 };
                 match role {
-                    Role::Slot(slot) if job.lose(slot, reason.to_owned()).is_ok() => {
-                        self.settle(job, slot);
+                    Role::Block(at) if job.lose(slot_of(at), reason.to_owned()).is_ok() => {
+                        self.settle(job, slot_of(at));
                     }
                     _ => self.fail(job, reason.to_owned()),
                 }
@@ -126,4 +132,8 @@ impl Mender {
             tracing::warn!("{problem}");
         }
     }
+}
+
+fn slot_of(block: u64) -> usize {
+    (block % FANOUT) as usize
 }

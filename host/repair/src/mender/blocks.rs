@@ -9,7 +9,7 @@ use rekindle_disk::{Ask, Scope, read_blocks};
 use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, Block, Digest, FANOUT, Node, Slots};
 
 use super::{Job, Mender, Role};
-use crate::fetcher::{Content, Frame};
+use crate::fetcher::{Content, Frame, Urgency};
 
 impl Job {
     fn leaf(&self) -> Arc<Node> {
@@ -46,6 +46,9 @@ impl Job {
 impl Mender {
     /// Deals with each block that the job has not looked for yet. True if none is left to wait for.
     pub(super) fn find_blocks(&mut self, now: Instant, job: &mut Job) -> Result<bool, String> {
+        if job.urgency() == Urgency::Background {
+            (self.room)()?;
+        }
         let leaf = job.leaf();
         let readable = self.read_own(job.span, job.unseen);
         for slot in job.unseen.iter() {
@@ -90,7 +93,7 @@ impl Mender {
                 }
                 (Some(child), None) => {
                     let frame = Frame { location: child.location, content: Content::Block(digest) };
-                    match self.want(now, job, frame, Role::Slot(slot)) {
+                    match self.want(now, job, frame, Role::Block(block)) {
                         Ok(()) => job.fetching.insert(slot),
                         Err(reason) => job.lose(slot, reason)?,
                     }
@@ -100,16 +103,21 @@ impl Mender {
         Ok(job.fetching.is_empty())
     }
 
-    /// Puts a verified block on the disk, or failing that in the cache, and passes it on.
+    /// Stores a verified block, and passes it on.
     pub(super) fn store(&mut self, job: &mut Job, slot: usize, digest: &Digest, content: &Block) {
-        let block = job.block(slot);
+        let written = self.write(job.block(slot), digest, content);
+        job.hand_over(slot, content);
+        count(job, written);
+    }
+
+    /// Puts a verified block on the disk, or failing that in the cache.
+    pub(super) fn write(&mut self, block: u64, digest: &Digest, content: &Block) -> io::Result<()> {
         let (own, offset) = (&self.library.own, block * BLOCK_BYTES);
         let written = own.disk.write(&content[..self.length_of(block)], offset);
         if written.is_ok() || own.cache.write(content, offset).is_ok() {
             self.library.note_settled(digest, block);
         }
-        job.hand_over(slot, content);
-        count(job, written);
+        written
     }
 
     /// Notes what the disk holds and what it lacks.

@@ -13,8 +13,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rekindle_disk::{
-    Answer, Ask, Checkpoint, MAX_BLOCKS_PER_ASK, MAX_OPEN_ASKS, Pass, SharedStorage, Throttle,
-    Ticket,
+    Answer, Ask, Checkpoint, MAX_BLOCKS_PER_ASK, MAX_OPEN_ASKS, Pass, Scope, SharedStorage,
+    Throttle, Ticket,
 };
 use rekindle_format::{BLOCK_SIZE, Block, FANOUT, FormatError, Node, NodeId, Packs, Slots, Stream};
 
@@ -38,6 +38,9 @@ pub trait Journal: Send {
     fn record(&mut self, checkpoint: Checkpoint) -> io::Result<()>;
 }
 
+/// Says why there is no room for what the healer would fetch, if there is none.
+pub type Room = Box<dyn FnMut() -> Result<(), String> + Send>;
+
 pub struct MenderParts {
     pub stream: Stream,
     pub packs: Packs,
@@ -47,6 +50,7 @@ pub struct MenderParts {
     pub index: SharedStorage,
     pub library: Library,
     pub journal: Box<dyn Journal>,
+    pub room: Room,
     pub seed: u64,
 }
 
@@ -69,8 +73,8 @@ struct Waiter {
 enum Role {
     /// The job cannot go on without this node or dictionary.
     Blocked,
-    /// The frame is this block of the job's span.
-    Slot(usize),
+    /// The frame is this block of the image.
+    Block(u64),
     /// The job only expects that the frame will be needed soon.
     Expecting,
 }
@@ -86,6 +90,7 @@ struct Job {
     fetching: Slots,
     frames: Vec<Frame>,
     data: Vec<u8>,
+    fetched: u8,
     repaired: u8,
     left: u8,
     failure: Option<String>,
@@ -97,6 +102,7 @@ impl Job {
     fn urgency(&self) -> Urgency {
         match self.ask {
             Ask::Blocks { .. } | Ask::Hashes { urgent: true, .. } => Urgency::Guest,
+            Ask::Mend { scope: Scope::Ahead, .. } => Urgency::Ahead,
             _ => Urgency::Background,
         }
     }
@@ -107,6 +113,7 @@ pub struct Mender {
     library: Library,
     fetcher: Fetcher<Waiter>,
     journal: Box<dyn Journal>,
+    room: Room,
     needed: Needed,
     parked: BTreeMap<Asker, Job>,
     scratch: Box<[Block]>,
@@ -123,6 +130,7 @@ impl Mender {
             library: parts.library,
             fetcher: Fetcher::new(parts.packs, parts.origins, parts.seed),
             journal: parts.journal,
+            room: parts.room,
             needed: Needed::Unknown,
             parked: BTreeMap::new(),
             scratch: vec![[0; BLOCK_SIZE]; FANOUT as usize].into(),
@@ -173,6 +181,7 @@ impl Mender {
             fetching: Slots::NONE,
             frames: Vec::new(),
             data: vec![0; returned * BLOCK_SIZE],
+            fetched: 0,
             repaired: 0,
             left: 0,
             failure: None,
@@ -193,9 +202,11 @@ impl Mender {
         askers.into_iter().for_each(|asker| self.cancel(asker));
     }
 
-    /// Call until it gives `None`, after every other call and at [`Mender::wake_at`].
-    pub fn next_fetch(&mut self, now: Instant) -> Option<Fetch> {
-        self.fetcher.next_fetch(now)
+    /// Call until it gives `None`, after every other call and at [`Mender::wake_at`]. The caller
+    /// keeps the healer within a budget by withholding `with_background`.
+    pub fn next_fetch(&mut self, now: Instant, with_background: bool) -> Option<Fetch> {
+        let least = if with_background { Urgency::Background } else { Urgency::Ahead };
+        self.fetcher.next_fetch(now, least)
     }
 
     pub fn wake_at(&self, now: Instant) -> Option<Instant> {
@@ -336,7 +347,11 @@ impl Mender {
                 let failure = job.failure.or(job.unstored.take());
                 Answer::Mended { repaired: job.repaired, left: job.left, failure }
             }
-            _ => Answer::Data(job.data),
+            _ => {
+                self.answers
+                    .extend((job.fetched > 0).then_some((job.asker, Answer::Fetched(job.fetched))));
+                Answer::Data(job.data)
+            }
         };
         self.answers.extend(job.unstored.map(|reason| (job.asker, Answer::Unstored(reason))));
         self.answers.push((job.asker, answer));

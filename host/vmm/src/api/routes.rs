@@ -66,6 +66,7 @@ fn try_route(monitor: &Monitor, request: &Request, mailbox: &Arc<Mailbox>) -> Re
             let drive = drive.check()?;
             monitor.configure(|config| config.set_drive(drive))?;
         }
+        ("GET", ["rekindle", "start"]) => return json(monitor.start_record()?.get()),
         ("GET", ["rekindle", "drives", id]) => return json(json!(monitor.drive_status(id)?)),
         ("PUT", ["actions"]) => return act(monitor, &parse(body)?, mailbox),
         _ => return Err(Error::new(format!("{method} {path} is not supported"))),

@@ -144,7 +144,8 @@ impl Healer {
             return Step::Wait(Some(start_at));
         }
         self.last_span = now;
-        if now >= self.last_record + RECORD_EVERY {
+        // A record at the very start says that a survey begins, so it is made only once.
+        if now >= self.last_record + RECORD_EVERY && self.checkpoint() != Checkpoint::default() {
             self.record(now);
         }
         match self.tree.load(self.at.span, &*self.files.tree) {
@@ -255,17 +256,20 @@ impl Healer {
     }
 
     fn record(&mut self, now: Instant) {
-        if self.goal == Goal::Check {
-            return;
+        if self.goal != Goal::Check {
+            self.last_record = now;
+            self.ask(now, Ask::Record(self.checkpoint()));
         }
+    }
+
+    fn checkpoint(&self) -> Checkpoint {
         let unfinished = self.open.values().filter_map(|ask| match ask {
             Ask::Mend { span, .. } | Ask::Survey { span, .. } => Some(*span),
             _ => None,
         });
         let failed = self.failure.as_ref().map(|(span, _)| *span);
         let span = unfinished.chain(failed).fold(self.at.span, u64::min);
-        self.last_record = now;
-        self.ask(now, Ask::Record(Checkpoint { span, ..self.at }));
+        Checkpoint { span, ..self.at }
     }
 
     fn fail(&mut self, span: u64, reason: String) {

@@ -37,6 +37,8 @@ pub enum OverlayError {
     Io(#[from] io::Error),
 }
 
+type Guard = Box<dyn FnMut(u64, u64) -> io::Result<()> + Send>;
+
 pub struct Overlay {
     file: SharedStorage,
     header: Header,
@@ -44,6 +46,7 @@ pub struct Overlay {
     durable: bool,
     /// After a failed sync the kernel may have dropped writes, and would not say so twice.
     sync_failed: bool,
+    guard: Option<Guard>,
 }
 
 impl Overlay {
@@ -60,7 +63,7 @@ impl Overlay {
         file.resize(map::file_size(header.size))?;
         let map = Map::create(&*file, id)?;
         header.write(&*file)?;
-        let mut overlay = Self { file, header, map, durable, sync_failed: false };
+        let mut overlay = Self { file, header, map, durable, sync_failed: false, guard: None };
         overlay.sync()?;
         Ok(overlay)
     }
@@ -71,7 +74,13 @@ impl Overlay {
             return Err(OverlayError::Damaged("it is cut short"));
         }
         let map = Map::open(&*file, header.id)?;
-        Ok(Self { file, header, map, durable: true, sync_failed: false })
+        Ok(Self { file, header, map, durable: true, sync_failed: false, guard: None })
+    }
+
+    /// Has `guard` approve each write of data, by its offset in the file and its length. The map is
+    /// exempt, so that what was written can always be flushed.
+    pub fn guard_writes(&mut self, guard: impl FnMut(u64, u64) -> io::Result<()> + Send + 'static) {
+        self.guard = Some(Box::new(guard));
     }
 
     pub fn binding(&self) -> &Binding {
@@ -115,6 +124,9 @@ impl Overlay {
 
     /// Writes within one span. A block that the overlay does not hold must be written whole.
     pub(crate) fn write(&mut self, data: &[u8], offset: u64) -> io::Result<()> {
+        if let Some(guard) = &mut self.guard {
+            guard(map::data_offset(offset), data.len() as u64)?;
+        }
         self.change(offset, data.len() as u64, |file, at| file.write(data, at))
     }
 

@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, Block, Digest, FANOUT, HashBlock, Slots};
 
+use super::{Source, Sources};
 use crate::{Ask, DiskError, Leaf, Op, Overlay, Request};
 
 const SPAN_BYTES: u64 = FANOUT * BLOCK_BYTES;
@@ -18,9 +19,15 @@ pub(super) struct Wait {
     pub(super) overlap_at: Option<Instant>,
     pub(super) asked: Option<Ask>,
     pub(super) reason: Option<String>,
+    pub(super) since: Option<Instant>,
+    /// How many of the blocks that the daemon is about to send came from an origin.
+    pub(super) fetched: usize,
 }
 
 impl Wait {
+    pub(super) fn length(&self, now: Instant) -> Duration {
+        self.since.map_or(Duration::ZERO, |since| now - since)
+    }
     pub(super) fn is_waiting(&self) -> bool {
         self.local.is_some() || self.asked.is_some()
     }
@@ -88,15 +95,16 @@ impl<R: Request> Job<R> {
         image_blocks: u64,
         mut overlay: Option<&mut Overlay>,
         scratch: &mut [Block],
+        sources: &mut Sources,
     ) -> Result<(), DiskError> {
         (self.span, self.hashes) = (self.cursor / SPAN_BYTES, None);
         if let Op::Read { .. } = self.op {
-            self.read_window(overlay.as_deref_mut(), scratch)?;
+            sources.served(Source::Overlay, self.read_window(overlay.as_deref_mut(), scratch)?);
         } else {
             self.write_window(overlay.as_deref_mut().ok_or(DiskError::ReadOnly)?, scratch)?;
         }
         let in_image = image_blocks.saturating_sub(self.span * FANOUT).min(FANOUT) as usize;
-        self.serve_zeros(self.needed & !Slots::range(0..in_image), overlay)
+        self.serve_zeros(self.needed & !Slots::range(0..in_image), overlay, sources)
     }
 
     /// Takes the digests of the window's span, and serves the blocks that they show to be zeros.
@@ -104,20 +112,22 @@ impl<R: Request> Job<R> {
         &mut self,
         leaf: Leaf,
         overlay: Option<&mut Overlay>,
+        sources: &mut Sources,
     ) -> Result<(), DiskError> {
         let zeros = match leaf {
             Leaf::Zeros { .. } => self.needed,
             Leaf::Hashes(hashes) => self.hashes.insert(hashes).zero_blocks(self.needed),
         };
-        self.serve_zeros(zeros, overlay)
+        self.serve_zeros(zeros, overlay, sources)
     }
 
-    /// Serves each candidate that is needed and matches its digest.
+    /// Serves each candidate that is needed and matches its digest. Returns how many did.
     pub(super) fn offer<'a>(
         &mut self,
         candidates: impl Iterator<Item = (usize, &'a Block)>,
         mut overlay: Option<&mut Overlay>,
-    ) -> Result<(), DiskError> {
+    ) -> Result<usize, DiskError> {
+        let before = self.needed.len();
         for (slot, block) in candidates {
             if self.needed.contains(slot)
                 && self
@@ -128,19 +138,20 @@ impl<R: Request> Job<R> {
                 self.serve(slot, block, overlay.as_deref_mut())?;
             }
         }
-        Ok(())
+        Ok(before - self.needed.len())
     }
 
+    /// Returns how many blocks came from the overlay.
     fn read_window(
         &mut self,
         overlay: Option<&mut Overlay>,
         scratch: &mut [Block],
-    ) -> Result<(), DiskError> {
+    ) -> Result<usize, DiskError> {
         let first = self.slot(self.cursor);
         let end = (first + scratch.len()).min(FANOUT as usize);
         self.cursor = self.offset(end).min(self.range.end);
         self.needed = Slots::range(first..self.slot(self.cursor - 1) + 1);
-        let Some(overlay) = overlay else { return Ok(()) };
+        let Some(overlay) = overlay else { return Ok(0) };
         let held = overlay.held(self.span).map_err(DiskError::Storage)? & self.needed;
         self.needed = self.needed & !held;
         for run in held.runs() {
@@ -149,7 +160,7 @@ impl<R: Request> Job<R> {
             overlay.read(buffer, bytes.start).map_err(DiskError::Storage)?;
             self.request.put(bytes.start - self.range.start, buffer).map_err(DiskError::Buffer)?;
         }
-        Ok(())
+        Ok(held.len())
     }
 
     fn write_window(
@@ -192,7 +203,9 @@ impl<R: Request> Job<R> {
         &mut self,
         slots: Slots,
         mut overlay: Option<&mut Overlay>,
+        sources: &mut Sources,
     ) -> Result<(), DiskError> {
+        sources.served(Source::Zeros, slots.len());
         slots.iter().try_for_each(|slot| self.serve(slot, &ZEROS, overlay.as_deref_mut()))
     }
 

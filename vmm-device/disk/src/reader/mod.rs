@@ -4,6 +4,7 @@
 //! that the guest cannot touch. A request that has to wait is parked, and holds up no other.
 
 mod job;
+mod stats;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
@@ -13,6 +14,7 @@ use std::time::{Duration, Instant};
 use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, Block, Digest, FANOUT, Geometry, Slots};
 
 use self::job::{Job, Wait};
+pub use self::stats::{ReadStats, Source, SourceStats, Sources};
 use crate::read_ahead::ReadAhead;
 use crate::{
     Answer, Ask, Completed, DiskError, ImageFiles, Leaf, MAX_BLOCKS_PER_ASK, Op, Outgoing, Overlay,
@@ -31,20 +33,6 @@ const OVERLAP_AFTER_DAMAGE: Duration = Duration::from_millis(50);
 pub struct LocalRead {
     pub ticket: Ticket,
     pub blocks: Range<u64>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct ReadStats {
-    pub requests: u64,
-    pub failed_requests: u64,
-    /// Requests that wait for the daemon now.
-    pub waiting_requests: u64,
-    /// Why, if the daemon has said.
-    pub waiting_for: Option<String>,
-    /// Blocks that were wrong on the disk when a request needed them.
-    pub damaged_blocks: u64,
-    pub unstored_repairs: u64,
-    pub unstored_because: Option<String>,
 }
 
 pub struct Reader<R> {
@@ -167,15 +155,28 @@ impl<R: Request> Reader<R> {
                 self.stats.unstored_because = Some(reason);
                 Ok(())
             }
+            (Answer::Fetched(blocks), _) => {
+                job.wait.fetched = blocks.into();
+                Ok(())
+            }
             (Answer::Data(path), Some(Ask::Hashes { span, .. })) => {
+                self.stats.sources.served(Source::Tree, path.len() / BLOCK_SIZE);
+                self.stats.sources.stalled(Source::Tree, job.wait.length(now));
                 match self.tree.accept(span, &path) {
-                    Some(leaf) => job.learn(leaf, self.overlay.as_mut()),
+                    Some(leaf) => self.learn(&mut job, leaf),
                     None => Err(job.unavailable("the daemon sent a wrong hash block")),
                 }
             }
-            (Answer::Data(data), Some(Ask::Blocks { slots, .. })) => job
-                .offer(slots.iter().zip(data.as_chunks().0), self.overlay.as_mut())
-                .and_then(|()| job.expect_served("the daemon sent a wrong block")),
+            (Answer::Data(data), Some(Ask::Blocks { slots, .. })) => {
+                let (sources, fetched) =
+                    (&mut self.stats.sources, job.wait.fetched.min(slots.len()));
+                sources.served(Source::Origin, fetched);
+                sources.served(Source::Host, slots.len() - fetched);
+                let slowest = if fetched > 0 { Source::Origin } else { Source::Host };
+                sources.stalled(slowest, job.wait.length(now));
+                job.offer(slots.iter().zip(data.as_chunks().0), self.overlay.as_mut())
+                    .and_then(|_| job.expect_served("the daemon sent a wrong block"))
+            }
             // The slow disk may yet have the right bytes.
             (Answer::Failed(_), _) if job.wait.local.is_some() => Ok(()),
             (Answer::Failed(reason), _) => Err(job.unavailable(&reason)),
@@ -195,9 +196,12 @@ impl<R: Request> Reader<R> {
         let slots = job.wait.local.take().unwrap_or_default();
         job.wait.overlap_at = None;
         let result = job.offer(slots.zip(&blocks.unwrap_or_default()), self.overlay.as_mut());
-        if result.is_ok() {
+        self.stats.sources.stalled(Source::Disk, job.wait.length(now));
+        job.wait.since = Some(now);
+        let result = result.map(|served| {
+            self.stats.sources.served(Source::Disk, served);
             self.repair(ticket, &mut job);
-        }
+        });
         self.proceed(now, ticket, job, result, done);
     }
 
@@ -255,16 +259,17 @@ impl<R: Request> Reader<R> {
                 return self.finish(job.request, result, done);
             }
             let blocks = self.tree.geometry().blocks();
-            result = job.next_window(blocks, self.overlay.as_mut(), &mut self.scratch);
+            let (overlay, sources) = (self.overlay.as_mut(), &mut self.stats.sources);
+            result = job.next_window(blocks, overlay, &mut self.scratch, sources);
         }
     }
 
     /// Takes one step toward the blocks that `job` needs: serves some, or starts a wait.
     fn find(&mut self, now: Instant, ticket: Ticket, job: &mut Job<R>) -> Result<(), DiskError> {
-        job.wait = Wait::default();
+        job.wait = Wait { since: Some(now), ..Wait::default() };
         if !job.knows_hashes() {
             if let Some(leaf) = self.tree.load(job.span, &*self.files.tree) {
-                return job.learn(leaf, self.overlay.as_mut());
+                return self.learn(job, leaf);
             }
             self.ask(ticket, job, Ask::Hashes { span: job.span, urgent: true });
             return Ok(());
@@ -274,7 +279,10 @@ impl<R: Request> Reader<R> {
         let blocks = first..first + slots.len() as u64;
         let (disk, scratch) = (&self.files.disk, &mut self.scratch[..slots.len()]);
         match read_blocks(self.tree.geometry(), first, scratch, |to, at| disk.read_ready(to, at)) {
-            Ok(()) => job.offer(slots.zip(&*scratch), self.overlay.as_mut())?,
+            Ok(()) => {
+                let served = job.offer(slots.zip(&*scratch), self.overlay.as_mut())?;
+                self.stats.sources.served(Source::Disk, served);
+            }
             Err(error)
                 if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Unsupported)
                     && disk.next_data(first * BLOCK_BYTES) < blocks.end * BLOCK_BYTES =>
@@ -289,6 +297,10 @@ impl<R: Request> Reader<R> {
         }
         self.repair(ticket, job);
         Ok(())
+    }
+
+    fn learn(&mut self, job: &mut Job<R>, leaf: Leaf) -> Result<(), DiskError> {
+        job.learn(leaf, self.overlay.as_mut(), &mut self.stats.sources)
     }
 
     /// The disk file has had its turn, and what `job` still needs is wrong there.

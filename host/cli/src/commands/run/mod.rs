@@ -162,7 +162,7 @@ fn run_monitor(mut command: Command) -> Result<u8, Refusal> {
 }
 
 /// The one beside this program, or else the one on the `PATH`.
-fn monitor() -> PathBuf {
+pub fn monitor() -> PathBuf {
     let beside = std::env::current_exe().map(|own| own.with_file_name(MONITOR));
     beside.ok().filter(|path| path.exists()).unwrap_or_else(|| MONITOR.into())
 }

@@ -1,0 +1,71 @@
+//! Starts and stops the daemon.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rekindle_proto::Refusal;
+use rekindle_socket::Socket;
+use tokio::runtime::Runtime;
+
+use crate::host::Host;
+use crate::listener::Listener;
+use crate::{Config, metrics};
+
+/// Serves until it is dropped.
+pub struct Daemon {
+    host: Arc<Host>,
+    listener: Listener,
+    metrics: Option<SocketAddr>,
+    runtime: Option<Runtime>,
+}
+
+impl Daemon {
+    /// The host's service, on the socket that `config` names. It asks no origin until it has to.
+    pub fn start(config: &Config) -> Result<Self, Refusal> {
+        let mut daemon = Self::listen(config, config.socket(), false)?;
+        let host = &daemon.host;
+        daemon.metrics =
+            config.metrics_listen.map(|address| metrics::serve(host, address)).transpose()?;
+        host.grants.restore(host);
+        host.state.cache.enforce();
+        Ok(daemon)
+    }
+
+    /// One command's own daemon, on a socket that leaves nothing behind.
+    pub fn start_private(config: &Config) -> Result<Self, Refusal> {
+        let name = format!("@rekindle-{}-{:016x}", std::process::id(), fastrand::u64(..));
+        Self::listen(config, name.into(), true)
+    }
+
+    pub fn socket(&self) -> &Path {
+        self.listener.socket.path()
+    }
+
+    pub fn metrics_address(&self) -> Option<SocketAddr> {
+        self.metrics
+    }
+
+    fn listen(config: &Config, path: PathBuf, is_private: bool) -> Result<Self, Refusal> {
+        let cannot_start = |why| Refusal::failed(format!("cannot start the daemon: {why}"));
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(if is_private { 1 } else { cores.min(4) })
+            .thread_name("origins")
+            .enable_all()
+            .build()
+            .map_err(cannot_start)?;
+        let host = Arc::new(Host::new(config, path.clone(), runtime.handle().clone(), is_private)?);
+        let socket = Socket::bind(&path).map_err(Refusal::failed)?;
+        let listener = Listener::start(&host, socket, None).map_err(cannot_start)?;
+        Ok(Self { host, listener, metrics: None, runtime: Some(runtime) })
+    }
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        self.host.workers.stop();
+        // A read of a folder that hangs must not keep the process alive.
+        self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
+    }
+}

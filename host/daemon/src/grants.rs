@@ -1,0 +1,84 @@
+//! Sockets that serve only named images, for monitors that are not to be trusted with more.
+//!
+//! A grant lasts for as long as its socket stays in the file system, across restarts of the daemon.
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::FileTypeExt;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use rekindle_proto::{Grant, Refusal};
+use rekindle_socket::Socket;
+
+use crate::host::Host;
+use crate::listener::Listener;
+use crate::lock;
+
+const MAX_GRANTS: usize = 4096;
+const SWEEP_EVERY: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub(crate) struct Grants(Mutex<BTreeMap<PathBuf, (Arc<Grant>, Listener)>>);
+
+impl Grants {
+    pub(crate) fn add(&self, host: &Arc<Host>, grant: Grant) -> Result<(), Refusal> {
+        let mut grants = lock(&self.0);
+        let path = grant.socket.clone();
+        let standing = grants.get(&path).filter(|(_, listener)| listener.socket.is_in_place());
+        if standing.is_some_and(|(same, _)| **same == grant) {
+            return Ok(());
+        }
+        if !path.is_absolute() || grants.len() >= MAX_GRANTS {
+            return Err(Refusal::failed(format!(
+                "a grant needs an absolute path, and there can be {MAX_GRANTS}"
+            )));
+        }
+        let socket = Socket::bind_lasting(&path).map_err(Refusal::failed)?;
+        let record = serde_json::to_vec(&grant).map_err(Refusal::failed)?;
+        if let Err(error) = host.state.grant(&path).replace(&record) {
+            tracing::warn!("the grant at {path:?} will not outlast the daemon: {}", error.kind());
+        }
+        let grant = Arc::new(grant);
+        let listener =
+            Listener::start(host, socket, Some(grant.clone())).map_err(Refusal::failed)?;
+        grants.insert(path, (grant, listener));
+        Ok(())
+    }
+
+    /// Takes up the grants of the daemon before, and from now on ends those whose socket is gone.
+    pub(crate) fn restore(&self, host: &Arc<Host>) {
+        for record in host.state.grants() {
+            let grant =
+                record.read().and_then(|bytes| serde_json::from_slice::<Grant>(&bytes).ok());
+            let is_wanted = |grant: &Grant| {
+                grant.socket.symlink_metadata().is_ok_and(|found| found.file_type().is_socket())
+            };
+            match grant.filter(is_wanted).map(|grant| self.add(host, grant)) {
+                Some(Ok(())) => {}
+                Some(Err(refusal)) => tracing::warn!("a grant could not be taken up: {refusal}"),
+                None => record.remove(),
+            }
+        }
+        let (runtime, host) = (host.runtime.clone(), host.clone());
+        runtime.spawn(async move {
+            loop {
+                tokio::time::sleep(SWEEP_EVERY).await;
+                let host = host.clone();
+                let _ = tokio::task::spawn_blocking(move || host.grants.sweep(&host)).await;
+            }
+        });
+    }
+
+    pub(crate) fn status(&self) -> Vec<Grant> {
+        lock(&self.0).values().map(|(grant, _)| (**grant).clone()).collect()
+    }
+
+    fn sweep(&self, host: &Host) {
+        for (path, _) in
+            lock(&self.0).extract_if(.., |_, (_, listener)| !listener.socket.is_in_place())
+        {
+            host.state.grant(&path).remove();
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! Lists and removes the releases that the host knows.
+
+use std::time::UNIX_EPOCH;
+
+use rekindle_format::{DISK_STREAM, Manifest, Signed, Stream, layout};
+use rekindle_proto::{ImageStatus, Refusal, ReleaseName, Removal, Removed};
+use rekindle_trust::Domain;
+
+use crate::journal;
+use crate::state::{DomainState, State, content_id};
+
+pub(crate) fn list(state: &State, domain: &Domain) -> Vec<ImageStatus> {
+    let Ok(state) = state.domain(domain) else { return Vec::new() };
+    let status = |(release, disk): (ReleaseName, Stream)| {
+        let entry = state.content(&disk);
+        let last_used = entry.last_used.and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+        ImageStatus {
+            release,
+            size: disk.size,
+            stored_bytes: entry.bytes,
+            whole: journal::is_whole(&state, &disk),
+            last_used: last_used.map(|since| since.as_secs()),
+        }
+    };
+    releases(&state, domain).into_iter().map(status).collect()
+}
+
+/// Deletes releases and the files that only they use. The floors stay, and so do the disk files
+/// that an operator named.
+pub(crate) fn remove(
+    state: &State,
+    domains: &[Domain],
+    removal: &Removal,
+) -> Result<Removed, Refusal> {
+    let mut removed = Removed::default();
+    for domain in domains {
+        let state = state.domain(domain)?;
+        let is_meant = |release: &ReleaseName| {
+            release.name == removal.name
+                && removal.version.is_none_or(|version| version == release.version)
+        };
+        let (going, mut staying): (Vec<_>, Vec<_>) =
+            releases(&state, domain).into_iter().partition(|(release, _)| is_meant(release));
+        // All are locked first, so that a refusal leaves everything as it was.
+        let mut locked = Vec::new();
+        for (release, disk) in &going {
+            if staying.iter().all(|(_, other)| content_id(other) != content_id(disk)) {
+                let entry = state.content(disk);
+                let why = || {
+                    format!(
+                        "{}:{} is in use; stop what uses it first",
+                        release.name, release.version
+                    )
+                };
+                locked.push((entry.lock().ok_or_else(|| Refusal::failed(why()))?, entry));
+                staying.push((release.clone(), disk.clone()));
+            }
+        }
+        removed.freed_bytes +=
+            locked.into_iter().map(|(lock, entry)| entry.delete(lock)).sum::<u64>();
+        for (release, _) in going {
+            state.signed(&layout::release(&release.name, release.version)).remove();
+            removed.versions.push(release.version);
+        }
+    }
+    if removed.versions.is_empty() {
+        let version = removal.version.map(|version| format!(":{version}")).unwrap_or_default();
+        return Err(Refusal::failed(format!(
+            "the host has no {}{version}; see `rekindle status`",
+            removal.name
+        )));
+    }
+    Ok(removed)
+}
+
+/// Those whose stored manifest verifies, in order, each with its disk.
+fn releases(state: &DomainState, domain: &Domain) -> Vec<(ReleaseName, Stream)> {
+    let read = |bytes: Vec<u8>| {
+        let (mut manifest, _) =
+            Signed::<Manifest>::parse(&bytes).ok()?.verify(|key| domain.trusts(key)).ok()?;
+        let release = ReleaseName {
+            domain: domain.name().to_owned(),
+            name: manifest.name,
+            version: manifest.version,
+        };
+        Some((release, manifest.streams.remove(DISK_STREAM)?))
+    };
+    let mut releases: Vec<_> =
+        state.releases().iter().filter_map(|hint| read(hint.read()?)).collect();
+    releases.sort_by(|one, other| one.0.cmp(&other.0));
+    releases
+}

@@ -1,0 +1,124 @@
+//! What drives share: fetches, bandwidth and space.
+
+use std::fs;
+use std::time::Instant;
+
+use rekindle_e2e::blk::{Io, IoError};
+use rekindle_e2e::fleet::space_taken;
+use rekindle_e2e::{Fault, KIB, MIB, wait_until};
+
+use crate::{LIMIT, NO_HEALER, host, publish, whole};
+
+#[test]
+fn many_drives_fetch_an_image_once_while_the_daemon_is_killed() {
+    let (mut host, source) = host(48 * MIB, "heal_bandwidth = '16M'");
+    let reads = [5 * MIB..6 * MIB, 0..MIB];
+    let outcome = host.cold_start(&source, 16, &reads, &[MIB, 8 * MIB, 16 * MIB], true);
+    assert_eq!((outcome.bad_reads, outcome.kills > 0), (0, true));
+    assert!(outcome.origin_bytes < 54 * MIB, "{} bytes", outcome.origin_bytes);
+}
+
+#[test]
+fn the_limit_holds_when_one_image_in_use_is_ten_times_the_cache() {
+    let (mut host, source) = host(80 * MIB, "cache_limit = '8M'");
+    let outcome = host.cold_start(&source, 2, &[0..40 * MIB, 40 * MIB..80 * MIB], &[], false);
+    assert_eq!(outcome.bad_reads, 0);
+    assert!((4 * MIB..=8 * MIB).contains(&outcome.peak_bytes), "{} bytes", outcome.peak_bytes);
+
+    host.proxy.take_traffic();
+    host.rekindle("heal").arg("web").run().refuses(1, &["web:1", "the cache is full"]);
+    assert!(host.proxy.traffic().bytes() < 40 * MIB, "the healer fetched what it could not keep");
+}
+
+#[test]
+fn the_least_recently_used_image_is_evicted_but_never_one_in_use() {
+    let (mut host, _) = host(8 * MIB, "cache_limit = '31M'");
+    for (name, seed) in [("old", 2), ("used", 3), ("new", 4)] {
+        publish(&host, name, 8 * MIB, seed);
+    }
+    host.rekindle("heal").arg("web").ok();
+    let _guest = host.attach("blk", "web", NO_HEALER);
+    for name in ["used", "old", "used", "new"] {
+        host.rekindle("heal").arg(name).ok();
+    }
+    assert_eq!(whole(&host), ["new:1", "used:1", "web:1"]);
+    assert!(space_taken(&host.world.state) <= 31 * MIB);
+
+    // The drive holds its image by itself, though the daemon that admitted it is gone.
+    host.configure("cache_limit = '12M'");
+    assert_eq!(whole(&host), ["web:1"]);
+}
+
+#[test]
+fn healers_share_one_budget_and_guests_are_outside_it() {
+    let (host, source) = host(4 * MIB, "heal_bandwidth = '64K'");
+    publish(&host, "other", 4 * MIB, 2);
+    let started = Instant::now();
+    let (mut guest, _blk) = host.attach("blk-1", "web", &["--read-only"]);
+    let _other = host.attach("blk-2", "other", &["--read-only"]);
+    let fetched =
+        |disk: usize| host.status()["disks"][disk]["traffic"]["fetched_bytes"].as_u64().unwrap();
+    wait_until("both healers have had turns", LIMIT, || fetched(0).min(fetched(1)) > 200 * KIB);
+    // Each disk may be one request ahead of the budget.
+    let (bytes, allowed) = (host.proxy.traffic().down, started.elapsed().as_secs_f64() * 65536.0);
+    assert!(bytes < allowed as u64 + 200 * KIB, "{bytes} bytes in {:?}", started.elapsed());
+
+    // If the guest had to share the budget, the other healer would get about as far as it.
+    assert!(guest.read(0, 4 * MIB as usize) == Ok(fs::read(source).unwrap()));
+    assert!(fetched(0) < 3 * MIB);
+}
+
+#[test]
+fn an_overlay_at_its_quota_fails_new_writes_only() {
+    let (host, _) = host(8 * MIB, "overlay_quota = '2M'");
+    let block = [7; 64 * KIB as usize];
+    for (name, own_quota, quota) in [("a", "1G", 2 * MIB), ("b", "1M", MIB)] {
+        let flags = ["--overlay", &format!("{name}.overlay"), "--quota", own_quota];
+        let (mut guest, blk) = host.attach(name, "web", &flags);
+        // Zeroing first must not buy free writes.
+        guest.run(Io::WriteZeroes { offset: 0, len: 8 * MIB }).unwrap();
+        let written = (0..8 * MIB)
+            .step_by(block.len())
+            .take_while(|&at| guest.write(at, &block).is_ok())
+            .count();
+        let taken = space_taken(&host.world.path(flags[1]));
+        assert!(
+            (quota - 128 * KIB..=quota).contains(&taken),
+            "{taken} bytes after {written} writes"
+        );
+        wait_until("the log says why", LIMIT, || blk.stderr().contains("reached its quota"));
+
+        assert_eq!(guest.write(0, &[8; 4096]).and(guest.flush()), Ok(()));
+        assert_eq!(guest.write(7 * MIB, &block), Err(IoError));
+        guest.run(Io::Discard { offset: 0, len: MIB / 2 }).unwrap();
+        assert_eq!(guest.write(7 * MIB, &block), Ok(()));
+    }
+}
+
+#[test]
+fn space_that_is_kept_free_goes_to_neither_the_cache_nor_an_overlay() {
+    let (host, source) = host(4 * MIB, "keep_free = '1000T'");
+    let (mut guest, _blk) = host.attach("blk", "web", &["--overlay", "kept", "--heal", "off"]);
+    assert!(guest.read(0, 4 * MIB as usize) == Ok(fs::read(source).unwrap()));
+    assert_eq!(guest.write(0, &[1; 4096]), Err(IoError));
+    assert!(space_taken(&host.world.state) < MIB);
+}
+
+#[test]
+fn a_daemon_starts_with_its_origin_down_and_follows_the_channel_once_it_is_back() {
+    let (mut host, first) = host(MIB, "refresh = '200ms'");
+    host.rekindle("heal").arg("web").ok();
+    host.proxy.set(Fault::Away);
+    host.kill_daemon();
+    let second = publish(&host, "web", MIB, 2);
+    let (mut old, _blk) = host.attach("old", "web", NO_HEALER);
+
+    host.proxy.set(Fault::None);
+    wait_until("the channel is refreshed", LIMIT, || host.status()["images"][1]["version"] == 2);
+    wait_until("a new drive gets version 2", LIMIT, || {
+        host.attach("new", "web", NO_HEALER).0.read(0, MIB as usize)
+            == Ok(fs::read(&second).unwrap())
+    });
+    host.kill_daemon();
+    assert!(old.read(0, MIB as usize) == Ok(fs::read(first).unwrap()));
+}
