@@ -22,7 +22,7 @@ struct Bench {
 }
 
 pub fn run() -> Table {
-    let [a, b] = ["a", "b"].map(guest_image);
+    let [a, b] = ["a", "b"].map(crate::guest_image);
     let world = crate::world();
     for image in [&a, &b] {
         world.publish_command(image, "debian").limit(TIME_LIMIT).ok();

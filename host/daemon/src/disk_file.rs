@@ -14,7 +14,8 @@ use std::time::Duration;
 
 use nix::fcntl::{FcntlArg, fcntl};
 use rekindle_disk::Storage;
-use rekindle_format::Stream;
+use rekindle_format::{Digest, Stream};
+use rekindle_trust::Domain;
 
 use crate::state::{Hint, content_id, is_out_of_room};
 use crate::state_file::StateFile;
@@ -87,9 +88,10 @@ impl DiskFile {
     }
 }
 
-/// A read-only descriptor that claims `disk` for the content of `stream`.
-pub(crate) fn claim(disk: &StateFile, stream: &Stream) -> io::Result<File> {
-    let byte = (content_id(stream).words()[0] >> 2 | 1 << 61) as i64;
+/// A read-only descriptor that claims `disk` for the content of `stream`, in `domain`.
+pub(crate) fn claim(disk: &StateFile, domain: &Domain, stream: &Stream) -> io::Result<File> {
+    let claimant = Digest::of_parts(&[&content_id(stream).0, domain.name().as_bytes()]);
+    let byte = (claimant.words()[0] >> 2 | 1 << 61) as i64;
     let range = |kind: i32, start, len| libc::flock {
         l_type: kind as i16,
         l_whence: libc::SEEK_SET as i16,
@@ -107,7 +109,10 @@ pub(crate) fn claim(disk: &StateFile, stream: &Stream) -> io::Result<File> {
                 && i32::from(probe.l_type) == libc::F_UNLCK
         };
         match locked {
-            Ok(_) if is_free(0, byte) && is_free(byte + 1, 0) => return Ok(file),
+            // The name of a file in the state folder fixes its content, whatever a client locks.
+            Ok(_) if disk.cache().is_some() || is_free(0, byte) && is_free(byte + 1, 0) => {
+                return Ok(file);
+            }
             Ok(_) | Err(nix::Error::EAGAIN | nix::Error::EACCES) => {}
             Err(errno) => return Err(io::Error::other(format!("it cannot be locked: {errno}"))),
         }

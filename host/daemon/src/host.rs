@@ -25,6 +25,7 @@ use crate::{Config, images, lock};
 
 /// How long a client gets to say what it wants, and to take the answer.
 const CONVERSATION_TIME: Duration = Duration::from_secs(10);
+const MAX_REQUEST_SIZE: usize = 64 << 10;
 const LONGEST_PATIENCE: Duration = Duration::from_secs(3600);
 const DEFAULT_REFRESH: Duration = Duration::from_secs(60);
 
@@ -73,6 +74,7 @@ impl Host {
 
     /// Blocks for as long as the admission or the request takes.
     pub(crate) fn serve(self: &Arc<Self>, mut connection: Connection, caller: Caller) {
+        connection.limit_messages(MAX_REQUEST_SIZE);
         let Ok(first) = connection.exchange(Instant::now() + CONVERSATION_TIME) else { return };
         let _context = self.runtime.enter();
         let outcome = match (client::control(first), caller.grant.is_some()) {
@@ -86,7 +88,9 @@ impl Host {
             (Ok(Control::GetStatus), _) => Ok(Control::Status(self.status())),
             (Ok(Control::Warm(request)), _) => self.warm(request).map(Control::Opened),
             (Ok(Control::Remove(removal)), _) => (self.tenants.find(removal.domain.as_deref()))
-                .and_then(|(_, domains)| images::remove(&self.state, &domains, &removal))
+                .and_then(|(_, domains)| {
+                    images::remove(&self.state, &domains, &removal, &self.workers.status().0)
+                })
                 .map(Control::Removed),
             (Ok(Control::Grant(grant)), _) => (self.tenants.find(grant.domain.as_deref()))
                 .and_then(|_| self.grants.add(self, grant.clone()))
@@ -149,15 +153,16 @@ impl Host {
         };
         let disk = disk.map_err(unusable)?;
         // One claim for the client, which may outlive the daemon, and one for the daemon's writes.
-        let claim = || {
-            if writes { disk_file::claim(&disk.file, &release.disk) } else { disk.file.reopen() }
+        let claim = || match writes {
+            true => disk_file::claim(&disk.file, &release.domain, &release.disk),
+            false => disk.file.reopen(),
         };
         let (disk_file, claim) = (claim().map_err(unusable)?, claim().map_err(unusable)?);
         if writes {
             disk.make_room(release.disk.size).map_err(unusable)?;
         }
         if request.purpose == Purpose::Start {
-            lookup.pass_floor(&release, release.manifest.min_version)?;
+            lookup.raise_floor(&release)?;
         }
         let client = Client {
             opened: self.describe(&release, disk.path.clone()),

@@ -3,7 +3,7 @@
 use std::time::UNIX_EPOCH;
 
 use rekindle_format::{DISK_STREAM, Manifest, Signed, Stream, layout};
-use rekindle_proto::{ImageStatus, Refusal, ReleaseName, Removal, Removed};
+use rekindle_proto::{DiskStatus, ImageStatus, Refusal, ReleaseName, Removal, Removed};
 use rekindle_trust::Domain;
 
 use crate::journal;
@@ -31,6 +31,7 @@ pub(crate) fn remove(
     state: &State,
     domains: &[Domain],
     removal: &Removal,
+    in_use: &[DiskStatus],
 ) -> Result<Removed, Refusal> {
     let mut removed = Removed::default();
     for domain in domains {
@@ -44,15 +45,14 @@ pub(crate) fn remove(
         // All are locked first, so that a refusal leaves everything as it was.
         let mut locked = Vec::new();
         for (release, disk) in &going {
+            let why =
+                format!("{}:{} is in use; stop what uses it first", release.name, release.version);
+            if in_use.iter().any(|disk| disk.release == *release && !disk.drives.is_empty()) {
+                return Err(Refusal::failed(why));
+            }
             if staying.iter().all(|(_, other)| content_id(other) != content_id(disk)) {
                 let entry = state.content(disk);
-                let why = || {
-                    format!(
-                        "{}:{} is in use; stop what uses it first",
-                        release.name, release.version
-                    )
-                };
-                locked.push((entry.lock().ok_or_else(|| Refusal::failed(why()))?, entry));
+                locked.push((entry.lock().ok_or(Refusal::failed(why))?, entry));
                 staying.push((release.clone(), disk.clone()));
             }
         }

@@ -34,6 +34,8 @@ pub(crate) struct FileJournal {
     files: [Arc<StateFile>; 3],
     /// What a healer has reported and the record does not hold.
     unsaved: Option<Checkpoint>,
+    /// Damage has been found since the disk was last whole.
+    is_damaged: bool,
 }
 
 /// Whether the disk file that the daemon placed for `stream` is on record as whole.
@@ -69,6 +71,7 @@ impl FileJournal {
             disk_path: disk.to_owned(),
             files,
             unsaved: None,
+            is_damaged: false,
         }
     }
 
@@ -108,6 +111,13 @@ impl Journal for FileJournal {
         self.load().or(self.unsaved).unwrap_or_default()
     }
 
+    fn note_damage(&mut self) {
+        // A bad sector changes no time of the file, so the stamp would not show it.
+        if !std::mem::replace(&mut self.is_damaged, true) {
+            self.record.remove();
+        }
+    }
+
     fn record(&mut self, checkpoint: Checkpoint) -> io::Result<()> {
         self.unsaved = Some(checkpoint).filter(|checkpoint| checkpoint.pass != Pass::Whole);
         if self.unsaved.is_some() {
@@ -120,6 +130,7 @@ impl Journal for FileJournal {
             let path = &self.disk_path;
             return Err(io::Error::other(format!("{path:?} was deleted or replaced while in use")));
         }
+        self.is_damaged = false;
         self.save(checkpoint);
         Ok(())
     }

@@ -3,12 +3,12 @@
 //! Apart from the floors, everything in it is a hint that is verified on use. So whatever stands
 //! in a file's place is replaced, and a file that cannot be had is done without.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use rekindle_format::{Digest, MAX_SIGNED_SIZE, Stream};
 use rekindle_proto::Refusal;
@@ -19,6 +19,8 @@ use crate::cache::{Cache, Entry};
 use crate::state_file::StateFile;
 
 const MARKER: &str = "rekindle-state 1\n";
+const LOCK_ATTEMPTS: usize = 100;
+const LOCK_RETRY: Duration = Duration::from_millis(10);
 
 pub(crate) struct State {
     root: PathBuf,
@@ -117,6 +119,11 @@ impl DomainState {
         self.hint(format!("trees/{}.{digest:.16}.index", content_id(stream)))
     }
 
+    /// Keeps other threads and processes out while it is held, where the folder can be locked.
+    pub(crate) fn lock(&self) -> Option<File> {
+        File::open(&self.0.path).ok().filter(|folder| folder.lock().is_ok())
+    }
+
     /// The stored releases of every image.
     pub(crate) fn releases(&self) -> Vec<Hint> {
         let images = self.0.join("images").children();
@@ -132,15 +139,18 @@ impl DomainState {
     /// The tree, read-only. While it or a copy of its descriptor is open, the content is in use.
     pub(crate) fn use_content(&self, stream: &Stream) -> io::Result<File> {
         let hint = self.tree(stream);
-        loop {
-            let tree = hint.open()?.reopen()?;
-            // It may have been evicted while this waited. Without locks nothing is ever evicted.
-            let is_locked = tree.lock_shared().is_ok();
-            if !is_locked || tree.metadata()?.nlink() > 0 || hint.create().is_err() {
-                self.touch(stream);
-                return Ok(tree);
+        let mut tree = hint.open()?.reopen()?;
+        // An eviction holds the lock briefly. A client that holds it for ever must not stop others.
+        for _ in 0..LOCK_ATTEMPTS {
+            match tree.try_lock_shared() {
+                Err(TryLockError::WouldBlock) => std::thread::sleep(LOCK_RETRY),
+                Ok(()) if tree.metadata()?.nlink() == 0 && hint.create().is_ok() => {}
+                _ => break,
             }
+            tree = hint.open()?.reopen()?;
         }
+        self.touch(stream);
+        Ok(tree)
     }
 
     /// Notes that the content was used now. Failing to only gets it evicted sooner.

@@ -22,8 +22,8 @@ pub(crate) trait Watcher {
         false
     }
 
-    /// Damage that was seen before this needs no further run: its repair changed the disk file,
-    /// so the daemon no longer recalls it as whole.
+    /// Damage that was seen before this needs no further run: the daemon has seen it too, and
+    /// no longer recalls the disk as whole.
     fn run_begins(&mut self) {}
 }
 

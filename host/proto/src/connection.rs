@@ -28,6 +28,7 @@ const MAX_UNSENT: usize = (MAX_OPEN_ASKS + 8) * MAX_BLOCKS_PER_ASK * BLOCK_SIZE;
 pub struct Connection {
     socket: OwnedFd,
     greeted: bool,
+    message_limit: usize,
     received: Vec<u8>,
     /// How much of `received` has been parsed.
     parsed: usize,
@@ -41,6 +42,7 @@ impl Connection {
         Self {
             socket,
             greeted: false,
+            message_limit: usize::MAX,
             received: Vec::new(),
             parsed: 0,
             received_files: Vec::new(),
@@ -59,6 +61,11 @@ impl Connection {
         let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
         net::connect(&socket, &address)?;
         Ok(Self::new(socket))
+    }
+
+    /// Refuses longer messages than this from the other side, before they are parsed.
+    pub fn limit_messages(&mut self, bytes: usize) {
+        self.message_limit = bytes;
     }
 
     pub fn queue(&mut self, message: &Message) -> io::Result<()> {
@@ -138,6 +145,10 @@ impl Connection {
             wire::check_greeting(greeting).map_err(invalid)?;
             (self.greeted, self.parsed) = (true, GREETING.len());
         }
+        let length = self.received[self.parsed..].first_chunk().copied().map(u32::from_le_bytes);
+        if length.is_some_and(|length| length as usize > self.message_limit) {
+            return Err(invalid(WireError::Malformed("it is too long".to_owned())));
+        }
         let decoded = Message::decode(&self.received[self.parsed..]).map_err(invalid)?;
         Ok(decoded.map(|(message, length)| {
             self.parsed += length;
@@ -206,6 +217,15 @@ mod tests {
         assert!(receiver.exchange(Instant::now() + Duration::from_secs(60)).unwrap() == large());
         assert!(receiver.take_files().is_some());
         assert_eq!(receiver.exchange(Instant::now()).unwrap_err().kind(), ErrorKind::TimedOut);
+    }
+
+    #[test]
+    fn a_message_over_the_limit_is_refused() {
+        let (mut sender, mut receiver) = pair();
+        receiver.limit_messages(1000);
+        sender.queue(&large()).and(sender.flush()).unwrap();
+        let refusal = receiver.exchange(Instant::now() + Duration::from_secs(60)).unwrap_err();
+        assert_eq!(refusal.kind(), ErrorKind::InvalidData);
     }
 
     #[test]

@@ -88,7 +88,7 @@ impl Floors {
             && value > before
         {
             tracing::warn!(
-                "the floor of {key} could not be stored, and holds only until exit: {error}"
+                "the floor of {key} could not be stored twice, and may be lost: {error}"
             );
         }
         Ok(before)
@@ -122,9 +122,10 @@ impl Floors {
             copy.as_ref().map(|copy| copy.values().map(|&floor| u128::from(floor)).sum::<u128>())
         });
         let stored = folder.and_then(|folder| {
-            copies
-                .iter()
-                .try_for_each(|(_, path)| write(path, table).and_then(|()| folder.sync_all()))
+            let write =
+                |(_, path): &(_, PathBuf)| write(path, table).and_then(|()| folder.sync_all());
+            // One copy that cannot be written must not hold the other back.
+            copies.iter().map(write).collect::<Vec<_>>().into_iter().collect()
         });
         Ok((result, stored))
     }

@@ -189,5 +189,8 @@ fn the_bytes_depend_on_the_files_alone() {
     };
     assert_eq!(digest(&["a", "b"]), digest(&["gone", "b", "a", "b"]));
     // A change here gives every image that is published again a new root hash.
-    assert_eq!(digest(&["a", "b"]), "1430a4a9c5665deffae49789b52fcac19ddc934df37910beaeb3668f58c26493");
+    assert_eq!(
+        digest(&["a", "b"]),
+        "1430a4a9c5665deffae49789b52fcac19ddc934df37910beaeb3668f58c26493"
+    );
 }

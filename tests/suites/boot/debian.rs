@@ -62,6 +62,8 @@ fn boot(fixture: &Fixture, host: &World, job: &str, hashes: bool) -> Value {
     assert_guest_is_up(fixture, &mut vm, hashes);
     vm.wait_for_line("waiting");
     let status = api.wait_until_whole("root");
+    let record = api.get("/rekindle/start");
+    assert!(record["phases_us"]["guest"].as_u64() > Some(0), "{record}");
     assert_eq!(status["reads"]["failed_requests"], 0);
     assert_eq!(status["root_hash"], fixture.text("debian.root-hash"));
 
@@ -72,6 +74,13 @@ fn boot(fixture: &Fixture, host: &World, job: &str, hashes: bool) -> Value {
     let output = vm.wait().exits(0);
     assert!(output.stderr.contains("the guest has powered off"), "{output}");
     assert_disk_is_right(fixture, host, &disk);
+
+    let records = output.stderr.lines().filter_map(|line| line.split_once("start record: "));
+    let records: Vec<Value> =
+        records.map(|(_, json)| serde_json::from_str(json).unwrap()).collect();
+    assert_eq!(records.len(), 1, "{output}");
+    assert_eq!(records[0]["drives"]["root"]["root_hash"], status["root_hash"]);
+    assert_eq!(records[0]["phases_us"]["machine"], record["phases_us"]["machine"]);
     status
 }
 
@@ -102,6 +111,9 @@ pub fn boots_from_a_sound_disk(fixture: &Fixture) {
     let status = boot_and_hash(fixture, &Disk::Sound);
     assert_eq!(status["reads"]["damaged_blocks"], 0);
     assert_eq!(status["healing"]["repaired_blocks"], 0);
+    let sources = &status["reads"]["sources"];
+    assert!(sources["disk"]["bytes"].as_u64() > Some(200 << 20), "{sources}");
+    assert_eq!((&sources["origin"]["bytes"], &sources["origin"]["stalls"]), (&0.into(), &0.into()));
 }
 
 pub fn boots_from_a_damaged_disk(fixture: &Fixture) {
@@ -112,6 +124,8 @@ pub fn boots_from_a_damaged_disk(fixture: &Fixture) {
 pub fn boots_from_no_disk(fixture: &Fixture) {
     let status = boot_and_hash(fixture, &Disk::Absent);
     assert_ne!(status["reads"]["damaged_blocks"], 0, "the guest met no missing block");
+    let origin = &status["reads"]["sources"]["origin"];
+    assert!(["bytes", "stalls", "stalled_us"].iter().all(|field| origin[field].as_u64() > Some(0)));
 }
 
 pub fn the_healer_alone_finishes_the_disk_of_an_idle_guest(fixture: &Fixture) {

@@ -122,3 +122,27 @@ fn a_daemon_starts_with_its_origin_down_and_follows_the_channel_once_it_is_back(
     host.kill_daemon();
     assert!(old.read(0, MIB as usize) == Ok(fs::read(first).unwrap()));
 }
+
+#[test]
+fn a_known_release_that_the_floor_has_passed_does_not_block_its_channel() {
+    let (host, _) = host(MIB, "");
+    host.rekindle("heal").arg("web").ok();
+    let source = host.world.path("second");
+    fs::write(&source, [2; 4096]).unwrap();
+    host.world.publish_command(&source, "web").flag("--min-version", "2").ok();
+    host.rekindle("heal").arg("web:2").ok();
+    assert_eq!(host.attach("blk", "web", NO_HEALER).0.read(0, 4096), Ok(vec![2; 4096]));
+}
+
+#[test]
+fn a_client_that_locks_the_tree_stops_nobody() {
+    let (host, _) = host(MIB, "");
+    host.rekindle("heal").arg("web").ok();
+    let domain = fs::read_dir(host.world.state.join("domains")).unwrap().next().unwrap().unwrap();
+    let mut files =
+        fs::read_dir(domain.path().join("trees")).unwrap().map(|file| file.unwrap().path());
+    let tree =
+        fs::File::open(files.find(|path| path.extension().unwrap() == "tree").unwrap()).unwrap();
+    tree.lock().unwrap();
+    assert!(host.attach("blk", "web", NO_HEALER).0.read(0, 4096).is_ok());
+}

@@ -8,7 +8,8 @@ use clap::Args;
 use rekindle_daemon::doctor::{Finding, examine};
 use serde_json::json;
 
-use super::{Outcome, run};
+use super::Outcome;
+use super::run::{self, GuestFile, find_guest_file};
 use crate::args::{Host, Report};
 
 #[derive(Args)]
@@ -20,8 +21,11 @@ pub struct Doctor {
 }
 
 pub fn doctor(args: Doctor) -> Outcome {
-    let mut findings: Vec<Finding> =
-        vec![("KVM".to_owned(), kvm()), ("monitor".to_owned(), monitor())];
+    let mut findings: Vec<Finding> = vec![
+        ("KVM".to_owned(), kvm()),
+        ("monitor".to_owned(), monitor()),
+        ("default guest".to_owned(), default_guest()),
+    ];
     match args.host.config() {
         Ok(config) => {
             let socket = config.socket();
@@ -75,4 +79,10 @@ fn monitor() -> Result<String, String> {
         Ok(output) if output.status.success() => Ok(format!("{} runs", path.display())),
         _ => Err("rekindle-vmm does not run; put it beside rekindle, or on the PATH".to_owned()),
     }
+}
+
+/// Container images are run on it.
+fn default_guest() -> Result<String, String> {
+    let found = find_guest_file(GuestFile::Agent).and_then(|_| find_guest_file(GuestFile::Kernel));
+    found.map(|kernel| kernel.display().to_string()).map_err(|refusal| refusal.message)
 }

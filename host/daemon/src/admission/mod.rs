@@ -60,6 +60,9 @@ impl Lookup {
             }
             Selector::Channel(channel) => self.follow(channel, request).await?,
         };
+        if request.purpose != Purpose::Continue {
+            self.check_usable(&release)?;
+        }
         let Verified { signed, document: manifest, domain } = release;
         let version = manifest.version;
         let disk = manifest.streams.get(DISK_STREAM).cloned();
@@ -68,27 +71,37 @@ impl Lookup {
             return Err(Refusal::failed("it is another release, with other content"));
         }
         let state = self.state.domain(&domain)?;
-        let release = Release { id: signed.id(), manifest, disk, domain, state };
-        if request.purpose != Purpose::Continue {
-            let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
-            if let Some(expires) = release.manifest.expires.filter(|&expires| expires <= now) {
-                let when =
-                    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(expires));
-                return Err(Refusal::trust(format!(
-                    "version {version} expired at {when}; use a newer release"
-                )));
-            }
-            self.pass_floor(&release, 0)?;
-        }
-        Ok(release)
+
+        Ok(Release { id: signed.id(), manifest, disk, domain, state })
     }
 
-    /// Refuses a release below the floor, and otherwise raises the floor to `min_version`.
-    pub(crate) fn pass_floor(&self, release: &Release, min_version: u64) -> Result<(), Refusal> {
-        // `min_version` is at most the version, so for a release that is refused this raises nothing.
-        let subject = Subject::Image(&release.domain, &self.name);
-        let floor = self.state.floors.raise(subject, min_version).map_err(Refusal::trust)?;
-        let version = release.manifest.version;
+    /// Raises the floor to the `min_version` of a release that is being started.
+    pub(crate) fn raise_floor(&self, release: &Release) -> Result<(), Refusal> {
+        self.pass_floor(&release.domain, &release.manifest, release.manifest.min_version)
+    }
+
+    fn check_usable(&self, release: &Verified<Manifest>) -> Result<(), Refusal> {
+        let Manifest { version, expires, .. } = release.document;
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+        if let Some(expires) = expires.filter(|&expires| expires <= now) {
+            let when = humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(expires));
+            return Err(Refusal::trust(format!(
+                "version {version} expired at {when}; use a newer release"
+            )));
+        }
+        self.pass_floor(&release.domain, &release.document, 0)
+    }
+
+    /// `raise_to` is at most the version, so a release that is refused raises nothing.
+    fn pass_floor(
+        &self,
+        domain: &Domain,
+        manifest: &Manifest,
+        raise_to: u64,
+    ) -> Result<(), Refusal> {
+        let subject = Subject::Image(domain, &self.name);
+        let floor = self.state.floors.raise(subject, raise_to).map_err(Refusal::trust)?;
+        let version = manifest.version;
         if version < floor {
             let why = format!(
                 "version {version} is below this host's floor of {floor}; use a newer release"
@@ -110,7 +123,8 @@ impl Lookup {
         else {
             return self.refresh(channel, known.as_ref(), request.patience.0, remember).await;
         };
-        if !request.fresh {
+        // One that would be refused is worth a wait, in case the channel has moved on.
+        if !request.fresh && self.check_usable(&known_release).is_ok() {
             return Ok(known_release);
         }
         let refresh = self.refresh(channel, known.as_ref(), Duration::ZERO, remember);
@@ -163,7 +177,10 @@ impl Lookup {
         let release = self.release(&domain, version, Some(release), left).await?;
         self.store(&release, &layout::release(&self.name, version));
         let subject = Subject::Channel(&found.domain, &self.name, channel);
-        if remember && self.state.floors.get(subject).map_err(Refusal::trust)? <= sequence {
+        // Another lookup may have found a newer channel meanwhile, which this must not overwrite.
+        let _turn = self.state.domain(&found.domain)?.lock();
+        self.check_channel(&found, channel)?;
+        if remember {
             self.store(&found, &path);
             self.state.floors.raise(subject, sequence).map_err(Refusal::trust)?;
         }

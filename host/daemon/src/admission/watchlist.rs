@@ -10,6 +10,7 @@ use tokio::sync::Notify;
 use super::Lookup;
 use crate::lock;
 
+/// For each trust domain, so that no tenant can crowd out another.
 const MAX_CHANNELS: usize = 4096;
 /// However many VMs start, the origins are asked no more often than this.
 const SHORTEST_GAP: Duration = Duration::from_secs(1);
@@ -39,7 +40,9 @@ impl Watchlist {
         let mut watched = lock(&self.watched);
         if let Some(used) = watched.get(&key) {
             used.notify_one();
-        } else if watched.len() < MAX_CHANNELS && !lookup.sources.is_empty() {
+        } else if watched.keys().filter(|other| other.0 == key.0).count() < MAX_CHANNELS
+            && !lookup.sources.is_empty()
+        {
             let used = watched.entry(key.clone()).or_default().clone();
             tokio::spawn(self.clone().watch(key, lookup, used));
         }

@@ -73,6 +73,7 @@ impl Mender {
                 job.unseen.remove(slot);
                 continue;
             }
+            self.journal.note_damage();
             let copy = self.library.copy(&digest, &places, block);
             if copy.is_none()
                 && child.is_some()

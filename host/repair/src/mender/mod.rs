@@ -34,6 +34,8 @@ pub struct Asker {
 /// Remembers how far healing has come, from one healer to the next.
 pub trait Journal: Send {
     fn recall(&mut self) -> Checkpoint;
+    /// A block was found wrong, so the disk is not whole, whatever was recorded.
+    fn note_damage(&mut self) {}
     /// By the time this is [`Pass::Whole`], the disk is durable.
     fn record(&mut self, checkpoint: Checkpoint) -> io::Result<()>;
 }
