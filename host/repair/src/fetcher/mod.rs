@@ -30,6 +30,9 @@ const PART_OF_FETCHED: u64 = 64;
 const SMALLEST_WINDOW: u64 = 128 << 10;
 const LARGEST_WINDOW: u64 = 3 << 20;
 
+/// A request to an origin that was last seen away risks no more than this, or one frame.
+const PROBE_SIZE: u64 = 16 << 10;
+
 struct Limits {
     requests: usize,
     bytes: u64,
@@ -259,7 +262,9 @@ impl<W: PartialEq> Fetcher<W> {
                 })
             })?;
         let (pack, pack_range) = self.packs.find(first.location)?;
-        let limit = first.location.offset + self.limits(urgency).request_bytes;
+        let is_probe = self.origins.is_away(origin);
+        let size = if is_probe { PROBE_SIZE } else { self.limits(urgency).request_bytes };
+        let limit = first.location.offset + size;
         let flight = self.board(now, first, origin, urgency, limit.min(pack_range.end));
         let range = flight.range.start - pack_range.start..flight.range.end - pack_range.start;
         self.counter += 1;

@@ -9,7 +9,8 @@ pub const MAX_ORIGINS: usize = 16;
 const FIRST_BACK_OFF: Duration = Duration::from_millis(100);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(4);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60);
-/// Requests at once to an origin that is away. More than one, as a single range may be what hangs.
+/// Requests at once to an origin that is away, while no other answers. More than one, as a single
+/// range may be what hangs.
 const PROBES: usize = 4;
 /// An origin that keeps answering wrongly gets no more requests than this.
 const REFUSALS_PER_SECOND: u32 = 32;
@@ -108,6 +109,10 @@ impl Origins {
         health.paused_until = health.paused_until.max(Some(now + pause));
     }
 
+    pub(super) fn is_away(&self, origin: usize) -> bool {
+        self.origins[origin].away.is_some()
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.origins.is_empty()
     }
@@ -129,8 +134,10 @@ impl Origins {
         strikes: &Strikes,
         load: &[usize; MAX_ORIGINS],
     ) -> Option<usize> {
+        let has_alternative = self.origins.iter().any(|health| health.away.is_none());
+        let probes = if has_alternative { 1 } else { PROBES };
         let usable = self.origins.iter().enumerate().filter(|&(origin, health)| {
-            let has_room = health.away.is_none() || load[origin] < PROBES;
+            let has_room = health.away.is_none() || load[origin] < probes;
             has_room && !health.is_paused(now) && !strikes.is_out(origin)
         });
         let avoided = |health: &Health| urgency != Urgency::Background && health.away.is_some();

@@ -75,6 +75,7 @@ fn bytes_seeds() -> Vec<Vec<u8>> {
     let (name, root_hash) = ("web".parse().unwrap(), Digest::of(b""));
     let controls = [
         Control::Open(OpenRequest {
+            is_drive: true,
             image: "web:3".parse().unwrap(),
             purpose: Purpose::Start,
             domain: Some("tenant".into()),
@@ -85,6 +86,7 @@ fn bytes_seeds() -> Vec<Vec<u8>> {
             patience: Period::seconds(90),
         }),
         Control::Opened(Opened {
+            overlay_limits: Default::default(),
             name,
             version: 3,
             domain: "a".into(),
@@ -161,6 +163,7 @@ impl Daemon {
         let pack = rekindle_format::Pack { sha256: Digest::of(b""), size: IMAGE.pack.len() as u64 };
         let holder = Holder { disk: disk.clone(), cache };
         let parts = MenderParts {
+            room: Box::new(|| Ok(())),
             stream: IMAGE.stream.clone(),
             packs: Packs(vec![pack]),
             origins: vec!["origin".into()],
@@ -174,7 +177,7 @@ impl Daemon {
     }
 
     fn fetch_all(&mut self) {
-        while let Some(fetch) = self.mender.next_fetch(self.now) {
+        while let Some(fetch) = self.mender.next_fetch(self.now, true) {
             let bytes = &IMAGE.pack[fetch.range.start as usize..fetch.range.end as usize];
             self.mender.fetched(self.now, fetch.id, Ok(bytes));
         }
