@@ -19,8 +19,16 @@ const DEFAULT_LIMIT: Duration = Duration::from_secs(120);
 const SETTINGS: [&str; 3] = ["rekindle_", "aws_", "docker_"];
 
 /// What a line of progress says before its figures.
-const PROGRESS: [&str; 6] =
-    ["checking", "exporting", "healing", "packing", "storing", "waiting for an origin"];
+const PROGRESS: [&str; 8] = [
+    "checking",
+    "exporting",
+    "healing",
+    "making the file system",
+    "packing",
+    "storing",
+    "unpacking",
+    "waiting for an origin",
+];
 
 pub fn project_root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()

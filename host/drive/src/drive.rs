@@ -6,7 +6,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use rekindle_disk::{Completed, Disk, DiskError, Op, Overlay, Reader, Request, Throttle};
-use rekindle_proto::{DriveStatus, HealStatus, ImageSpec, Period, ReadStatus, Refusal};
+use rekindle_proto::{
+    DriveStatus, HealStatus, ImageSpec, Opened, Period, Purpose, ReadStatus, Refusal,
+};
 
 use crate::background::Background;
 use crate::link::{Event, Link};
@@ -45,8 +47,7 @@ pub fn open<R: Request>(
     socket: &Path,
 ) -> Result<(VerifiedDrive<R>, DriveHandle), Refusal> {
     spec.validate(read_only).map_err(Refusal::failed)?;
-    let mut target = Target::new(spec, socket, false);
-    target.request.patience = Period(target.patience().min(COMMAND_PATIENCE));
+    let mut target = start_target(spec, socket);
     target.request.is_drive = true;
     let (link, kept) = open_with_overlay(target, spec.overlay.as_deref(), read_only)?;
     let (opened, asked_size) = (&link.opened, spec.size.map(|size| size.0));
@@ -75,6 +76,21 @@ pub fn open<R: Request>(
         .map_err(|why| Refusal::failed(format!("cannot start the healer: {why}")))?;
     let handle = drive.handle.clone();
     Ok((drive, handle))
+}
+
+/// Finds the release that [`open`] would start on. The host follows the channel, as for a start,
+/// but raises no floor.
+pub fn describe(spec: &ImageSpec, socket: &Path) -> Result<Opened, Refusal> {
+    let target = start_target(spec, socket).purpose(Purpose::Stage);
+    let kept = spec.overlay.as_deref().filter(|path| path.exists());
+    Ok(open_with_overlay(target, kept, true)?.0.opened)
+}
+
+/// A start does not wait as long as a running guest's reads do.
+fn start_target(spec: &ImageSpec, socket: &Path) -> Target {
+    let mut target = Target::new(spec, socket, false);
+    target.request.patience = Period(target.patience().min(COMMAND_PATIENCE));
+    target
 }
 
 /// Opens the release, which is the overlay's own if that exists. A read-only one has to.

@@ -12,6 +12,6 @@ mod waker;
 
 pub mod export;
 
-pub use drive::{DriveHandle, VerifiedDrive, open};
+pub use drive::{DriveHandle, VerifiedDrive, describe, open};
 pub use heal::{Checked, Healed, check, heal};
-pub use link::{COMMAND_PATIENCE, Target, describe};
+pub use link::{COMMAND_PATIENCE, Target};

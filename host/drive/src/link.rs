@@ -81,11 +81,6 @@ impl Target {
     }
 }
 
-/// Finds the release that `target` stands for. It raises no floor and changes no disk.
-pub fn describe(target: &Target) -> Result<Opened, Refusal> {
-    Ok(Link::open(&target.purpose(Purpose::Check))?.opened)
-}
-
 pub(crate) enum Event {
     Answer(Ticket, Answer),
     /// After a reconnection, [`Link::files`] are other files than before.

@@ -146,3 +146,23 @@ fn a_client_that_locks_the_tree_stops_nobody() {
     tree.lock().unwrap();
     assert!(host.attach("blk", "web", NO_HEALER).0.read(0, 4096).is_ok());
 }
+
+/// `run` holds a container image to one version, which must not keep the host from its channel.
+#[test]
+fn finding_the_program_to_run_follows_the_channel_or_a_kept_overlay() {
+    let (host, _) = host(MIB, "");
+    let run = |flags: &[&str]| {
+        let run = host.rekindle("run").arg("web").args(flags).args(["--", "true"]);
+        run.env("REKINDLE_GUEST_DIR", host.world.path("nowhere")).run()
+    };
+    run(&[]).refuses(1, &["default kernel"]);
+    host.proxy.set(Fault::Away);
+    drop(host.attach("blk", "web", &["--overlay", "kept", "--heal", "off", "--deadline", "2s"]));
+
+    host.proxy.set(Fault::None);
+    let source = host.world.path("second");
+    fs::write(&source, [2; 4096]).unwrap();
+    host.world.publish_command(&source, "web").flag("--min-version", "2").ok();
+    host.rekindle("heal").arg("web").ok();
+    run(&["--overlay", "kept"]).refuses(4, &["belongs to web:1", "floor of 2"]);
+}

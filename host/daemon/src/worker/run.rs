@@ -79,7 +79,7 @@ impl Worker {
     ) -> io::Result<Self> {
         let Release { manifest, disk: stream, state, .. } = release;
         let (tree, index) = (state.tree(&stream).open()?, state.index(&stream).open()?);
-        let (library, journal): (_, Box<dyn Journal>) = match &disk {
+        let (copies, journal): (_, Box<dyn Journal>) = match &disk {
             Some(disk) => {
                 let files = [disk.file.clone(), tree.clone(), index.clone()];
                 let journal = FileJournal::open(&state, &stream, &disk.path, files);
@@ -95,7 +95,7 @@ impl Worker {
             origins: sources.iter().map(|source| source.origin.to_string()).collect(),
             tree,
             index,
-            library,
+            copies,
             journal,
             seed: fastrand::u64(..),
         };

@@ -60,9 +60,9 @@ impl Mender {
                 continue;
             }
             let child = leaf.index.get(slot);
-            let places = child.map(|_| self.library.places(&digest)).unwrap_or_default();
+            let places = child.map(|_| self.copies.places(&digest)).unwrap_or_default();
             let is_local = child.is_none()
-                || places.iter().any(|&place| place != self.library.own_place(block));
+                || places.iter().any(|&place| place != self.copies.own_place(block));
             let is_for_later = match job.scope() {
                 Scope::Ahead => found.is_none() || child.is_none(),
                 Scope::Remote => is_local,
@@ -74,7 +74,7 @@ impl Mender {
                 continue;
             }
             self.journal.note_damage();
-            let copy = self.library.copy(&digest, &places, block);
+            let copy = self.copies.copy(&digest, &places, block);
             if copy.is_none()
                 && child.is_some()
                 && let Some(dictionary) = self.nodes.missing_dictionary()
@@ -113,10 +113,10 @@ impl Mender {
 
     /// Puts a verified block on the disk, or failing that in the cache.
     pub(super) fn write(&mut self, block: u64, digest: &Digest, content: &Block) -> io::Result<()> {
-        let (own, offset) = (&self.library.own, block * BLOCK_BYTES);
+        let (own, offset) = (&self.copies.own, block * BLOCK_BYTES);
         let written = own.disk.write(&content[..self.length_of(block)], offset);
         if written.is_ok() || own.cache.write(content, offset).is_ok() {
-            self.library.note_settled(digest, block);
+            self.copies.note_settled(digest, block);
         }
         written
     }
@@ -128,11 +128,11 @@ impl Mender {
             if wrong.contains(slot) {
                 self.needed.insert(&leaf.hashes.get(slot));
             } else {
-                self.library.note_settled(&leaf.hashes.get(slot), job.block(slot));
+                self.copies.note_settled(&leaf.hashes.get(slot), job.block(slot));
             }
         }
         for slot in self.read_own(job.span, stray).iter() {
-            self.library.note_stray(&Digest::of(&self.scratch[slot]), job.block(slot));
+            self.copies.note_stray(&Digest::of(&self.scratch[slot]), job.block(slot));
         }
     }
 
@@ -141,25 +141,25 @@ impl Mender {
         let content = &mut self.scratch[slot];
         // Where this image ends within a block, an older and longer one goes on.
         if self.nodes.geometry.size() < (block + 1) * BLOCK_BYTES
-            && self.library.own.disk.read(content, block * BLOCK_BYTES).is_ok()
+            && self.copies.own.disk.read(content, block * BLOCK_BYTES).is_ok()
         {
             old = Digest::of_block(content);
         }
         if old != Digest::ZERO_BLOCK && self.needed.may_include(&old) {
-            self.library.save(&old, block, content);
+            self.copies.save(&old, block, content);
         }
     }
 
     fn store_zeros(&mut self, job: &mut Job, slot: usize) {
         let block = job.block(slot);
         self.stats.zeroed_blocks += 1;
-        count(job, self.library.own.disk.zero(block * BLOCK_BYTES, self.length_of(block) as u64));
+        count(job, self.copies.own.disk.zero(block * BLOCK_BYTES, self.length_of(block) as u64));
     }
 
     /// Reads these blocks of the disk into `scratch`, and returns those that could be read at
     /// once. A client has just read what it asks about, so a block that takes time is a bad one.
     fn read_own(&mut self, span: u64, slots: Slots) -> Slots {
-        let disk = &self.library.own.disk;
+        let disk = &self.copies.own.disk;
         let read = |buffer: &mut [u8], offset: u64| {
             if disk.next_data(offset) >= offset + buffer.len() as u64 {
                 return Ok(0);

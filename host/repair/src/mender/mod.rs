@@ -50,7 +50,7 @@ pub struct MenderParts {
     pub origins: Vec<String>,
     pub tree: SharedStorage,
     pub index: SharedStorage,
-    pub library: Library,
+    pub copies: Library,
     pub journal: Box<dyn Journal>,
     pub room: Room,
     pub seed: u64,
@@ -112,7 +112,7 @@ impl Job {
 
 pub struct Mender {
     nodes: Nodes,
-    library: Library,
+    copies: Library,
     fetcher: Fetcher<Waiter>,
     journal: Box<dyn Journal>,
     room: Room,
@@ -129,7 +129,7 @@ impl Mender {
     pub fn new(parts: MenderParts) -> Result<Self, FormatError> {
         Ok(Self {
             nodes: Nodes::new(parts.stream, parts.tree, parts.index)?,
-            library: parts.library,
+            copies: parts.copies,
             fetcher: Fetcher::new(parts.packs, parts.origins, parts.seed),
             journal: parts.journal,
             room: parts.room,
@@ -217,7 +217,7 @@ impl Mender {
 
     /// Lets go of other images' files. Call when there has been nothing to do for a while.
     pub fn rest(&mut self) {
-        self.library.let_go();
+        self.copies.let_go();
     }
 
     fn askers(&self, client: ClientId) -> impl Iterator<Item = Asker> {
@@ -233,7 +233,7 @@ impl Mender {
             Checkpoint { pass: Pass::Survey, .. } => {}
             Checkpoint { pass: Pass::Fetch | Pass::Copy, .. } => self.needed.finish(),
             Checkpoint { pass: Pass::Whole, .. } => {
-                let own = &self.library.own;
+                let own = &self.copies.own;
                 // Only now is what lies past the end, and what was saved, of no more use.
                 if own.disk.size()? != self.nodes.geometry.size() {
                     own.disk.resize(self.nodes.geometry.size())?;

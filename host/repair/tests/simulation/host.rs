@@ -58,7 +58,7 @@ impl Files {
             origins: (0..ORIGINS).map(|origin| origin.to_string()).collect(),
             tree: self.tree.clone(),
             index: self.index.clone(),
-            library: Library::new(self.catalog.clone(), self.id, self.holder(), older),
+            copies: Library::new(self.catalog.clone(), self.id, self.holder(), older),
             journal: Box::new(Memory(self.checkpoint.clone())),
             room: Box::new(|| Ok(())),
             seed,

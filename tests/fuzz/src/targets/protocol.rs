@@ -169,7 +169,7 @@ impl Daemon {
             origins: vec!["origin".into()],
             tree,
             index,
-            library: Library::new(catalog, 1, holder, Box::new(Alone)),
+            copies: Library::new(catalog, 1, holder, Box::new(Alone)),
             journal: Box::new(Alone),
             seed: 0,
         };

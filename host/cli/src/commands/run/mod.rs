@@ -12,7 +12,6 @@ use std::process::{Command, Stdio};
 
 use clap::Args;
 use rekindle_agent::Job;
-use rekindle_drive::Target;
 use rekindle_format::Selector;
 use rekindle_proto::{ImageSpec, Refusal};
 use rustix::fs::MemfdFlags;
@@ -93,7 +92,7 @@ pub fn run(args: Run) -> Outcome {
 
 /// Holds `image` to the release that the job comes from, since its channel may move meanwhile.
 fn find_job(args: &Run, image: &mut ImageSpec, socket: &Path) -> Result<Option<Job>, Refusal> {
-    let release = rekindle_drive::describe(&Target::new(image, socket, false))?;
+    let release = rekindle_drive::describe(image, socket)?;
     let job = args.program.job(release.process).map_err(|why| why.about(&image.name))?;
     if job.is_some() {
         image.name.selector = Selector::Version(release.version);
