@@ -41,11 +41,23 @@ pub fn wait_for_line(vm: &mut Process, marker: &str) -> String {
     vm.wait_for_line(marker)
 }
 
-/// This very program with its arguments, to be run where KVM can boot a guest. That may be an
-/// emulated machine, which takes seconds to start and computes slowly: call it once for a whole
-/// suite, and do heavy work before. Variables named `REKINDLE_…` reach it.
-pub fn rerun_with_kvm() -> Command {
-    let mut command = Command::new(project_root().join("scripts/with-kvm"));
-    command.arg(std::env::current_exe().unwrap()).args(std::env::args_os().skip(1));
-    command
+/// Runs one case of this test program where KVM can boot a guest, and tells it of `fixture` through
+/// `variable`. Each case gets a machine of its own, so that emulated ones run side by side.
+pub fn run_with_kvm(case: &str, variable: &str, fixture: &Path) -> Result<(), String> {
+    let attempt = || {
+        let mut command = Command::new(project_root().join("scripts/with-kvm"));
+        command.arg(std::env::current_exe().unwrap()).args(["--exact", case]);
+        let output = command.env(variable, fixture).output().unwrap();
+        let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        if output.status.success() && said.contains(" 1 passed;") { Ok(()) } else { Err(said) }
+    };
+    match attempt() {
+        // Emulated SVM has been seen to reset a running guest without a word from its kernel. On
+        // real KVM, and for any other failure, there is no second try.
+        Err(said) if said.contains("under emulation") && said.contains("triple fault") => {
+            eprintln!("{said}\nwarning: the emulated guest of {case} was reset; trying once more");
+            attempt()
+        }
+        outcome => outcome,
+    }
 }

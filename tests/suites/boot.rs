@@ -1,7 +1,7 @@
 //! Boots Debian's kernel from sound, damaged and absent disks.
 //!
-//! The program runs twice. The first run publishes the images, runs the cases that need no KVM,
-//! and starts the second where KVM works, which may be an emulated machine.
+//! The first run of this program publishes the images. It runs itself again for each case that needs
+//! KVM, where that works, which may be an emulated machine.
 
 #[path = "boot/debian.rs"]
 mod debian;
@@ -10,6 +10,7 @@ mod fixture;
 #[path = "boot/small.rs"]
 mod small;
 
+use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
 
@@ -17,7 +18,7 @@ use fixture::Fixture;
 use libtest_mimic::{Arguments, Trial};
 use rekindle_e2e::{Scratch, guest};
 
-/// Tells the second run where the first one has left the fixture.
+/// Tells a later run where the first one has left the fixture.
 const FIXTURE_VARIABLE: &str = "REKINDLE_BOOT_FIXTURE";
 
 type Case = (&'static str, fn(&Fixture));
@@ -31,15 +32,15 @@ macro_rules! cases {
 const WITHOUT_KVM: &[Case] = cases![debian::qemu_boots_a_damaged_disk_through_blk];
 
 const WITH_KVM: &[Case] = cases![
+    debian::the_healer_alone_finishes_the_disk_of_an_idle_guest,
+    debian::boots_from_no_disk,
+    debian::boots_from_a_damaged_disk,
+    debian::boots_from_a_sound_disk,
     small::an_elf_kernel_gets_two_vcpus_and_plain_drives,
     small::a_reboot_ends_the_monitor,
     small::a_lie_about_one_block_fails_that_block_alone,
     small::guest_writes_go_to_the_overlay,
     small::the_api_sets_up_verified_drives_and_reports_on_them,
-    debian::boots_from_a_sound_disk,
-    debian::boots_from_a_damaged_disk,
-    debian::boots_from_no_disk,
-    debian::the_healer_alone_finishes_the_disk_of_an_idle_guest,
 ];
 
 fn trials(cases: &[Case], fixture: &Arc<Fixture>) -> Vec<Trial> {
@@ -53,9 +54,17 @@ fn trials(cases: &[Case], fixture: &Arc<Fixture>) -> Vec<Trial> {
     cases.iter().map(trial).collect()
 }
 
+fn with_kvm(fixture: &Path) -> impl Iterator<Item = Trial> {
+    WITH_KVM.iter().map(|&(name, _)| {
+        let fixture = fixture.to_owned();
+        Trial::test(name, move || Ok(guest::run_with_kvm(name, FIXTURE_VARIABLE, &fixture)?))
+    })
+}
+
 fn main() -> ExitCode {
     let mut arguments = Arguments::from_args();
-    arguments.test_threads.get_or_insert(1);
+    // An emulated machine takes a core, and up to 3 GiB.
+    arguments.test_threads.get_or_insert(2);
     if let Some(folder) = std::env::var_os(FIXTURE_VARIABLE) {
         let fixture = Arc::new(Fixture::at(folder.into()));
         return libtest_mimic::run(&arguments, trials(WITH_KVM, &fixture)).exit_code();
@@ -63,20 +72,9 @@ fn main() -> ExitCode {
 
     let scratch = Scratch::inside(env!("CARGO_TARGET_TMPDIR").as_ref());
     let fixture = Arc::new(Fixture::at(scratch.root().to_owned()));
-    let [native, nested] = [WITHOUT_KVM, WITH_KVM].map(|cases| trials(cases, &fixture));
-    let any_chosen =
-        |trials: &[Trial]| trials.iter().any(|trial| !arguments.is_filtered_out(trial));
-    let needs_kvm = any_chosen(&nested);
-    if arguments.list || !(needs_kvm || any_chosen(&native)) {
-        return libtest_mimic::run(&arguments, native.into_iter().chain(nested).collect())
-            .exit_code();
+    let cases: Vec<_> = with_kvm(scratch.root()).chain(trials(WITHOUT_KVM, &fixture)).collect();
+    if !arguments.list && cases.iter().any(|case| !arguments.is_filtered_out(case)) {
+        fixture.prepare();
     }
-
-    fixture.prepare();
-    let mut passed = !libtest_mimic::run(&arguments, native).has_failed();
-    if needs_kvm {
-        let second_run = guest::rerun_with_kvm().env(FIXTURE_VARIABLE, scratch.root()).status();
-        passed &= second_run.unwrap().success();
-    }
-    if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    libtest_mimic::run(&arguments, cases).exit_code()
 }

@@ -13,6 +13,7 @@ mod running;
 #[path = "oci/sources.rs"]
 mod sources;
 
+use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
 
@@ -62,9 +63,17 @@ fn trials(cases: &[Case], fixture: &Arc<Fixture>) -> Vec<Trial> {
     cases.iter().map(trial).collect()
 }
 
+fn with_kvm(fixture: &Path) -> impl Iterator<Item = Trial> {
+    WITH_KVM.iter().map(|&(name, _)| {
+        let fixture = fixture.to_owned();
+        Trial::test(name, move || Ok(guest::run_with_kvm(name, FIXTURE_VARIABLE, &fixture)?))
+    })
+}
+
 fn main() -> ExitCode {
     let mut arguments = Arguments::from_args();
-    arguments.test_threads.get_or_insert(1);
+    // An emulated machine takes a core, and up to 3 GiB.
+    arguments.test_threads.get_or_insert(2);
     if let Some(folder) = std::env::var_os(FIXTURE_VARIABLE) {
         let fixture = Arc::new(Fixture(folder.into()));
         return libtest_mimic::run(&arguments, trials(WITH_KVM, &fixture)).exit_code();
@@ -72,18 +81,13 @@ fn main() -> ExitCode {
 
     let scratch = Scratch::default();
     let fixture = Arc::new(Fixture(scratch.root().to_owned()));
-    let [native, nested] = [WITHOUT_KVM, WITH_KVM].map(|cases| trials(cases, &fixture));
-    if arguments.list {
-        let all = native.into_iter().chain(nested).collect();
-        return libtest_mimic::run(&arguments, all).exit_code();
+    let nested: Vec<_> = with_kvm(scratch.root()).collect();
+    if !arguments.list {
+        fixture.prepare();
+        if nested.iter().any(|trial| !arguments.is_filtered_out(trial)) {
+            fixture.prepare_to_run();
+        }
     }
-
-    fixture.prepare();
-    let mut passed = !libtest_mimic::run(&arguments, native).has_failed();
-    if nested.iter().any(|trial| !arguments.is_filtered_out(trial)) {
-        fixture.prepare_to_run();
-        let second_run = guest::rerun_with_kvm().env(FIXTURE_VARIABLE, scratch.root()).status();
-        passed &= second_run.unwrap().success();
-    }
-    if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    let cases = nested.into_iter().chain(trials(WITHOUT_KVM, &fixture)).collect();
+    libtest_mimic::run(&arguments, cases).exit_code()
 }
