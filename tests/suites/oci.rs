@@ -1,8 +1,8 @@
 //! Publishes container images, tars and compressed sources, and runs a container image.
 //!
-//! The program runs twice. The first run builds the image, runs the cases that need no KVM, and
-//! starts the second where KVM works, which may be an emulated machine. Only `umoci unpack`, the
-//! reference, needs root; whatever is published is published without.
+//! The first run of this program builds the image. It runs itself again for each case that needs KVM,
+//! where that works, which may be an emulated machine. Only `umoci unpack`, the reference, needs
+//! root; whatever is published is published without.
 
 #[path = "oci/fixture.rs"]
 mod fixture;
@@ -21,7 +21,7 @@ use fixture::Fixture;
 use libtest_mimic::{Arguments, Trial};
 use rekindle_e2e::{Scratch, guest};
 
-/// Tells the second run where the first one has left the fixture.
+/// Tells a later run where the first one has left the fixture.
 const FIXTURE_VARIABLE: &str = "REKINDLE_OCI_FIXTURE";
 
 type Case = (&'static str, fn(&Fixture));
