@@ -51,13 +51,19 @@ pub fn run_with_kvm(case: &str, variable: &str, fixture: &Path) -> Result<(), St
         let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
         if output.status.success() && said.contains(" 1 passed;") { Ok(()) } else { Err(said) }
     };
-    match attempt() {
-        // Emulated SVM has been seen to reset a running guest without a word from its kernel. On
-        // real KVM, and for any other failure, there is no second try.
-        Err(said) if said.contains("under emulation") && said.contains("triple fault") => {
-            eprintln!("{said}\nwarning: the emulated guest of {case} was reset; trying once more");
-            attempt()
+    // The emulator sometimes halts, or resets a running guest without a word from its kernel. On
+    // real KVM, and for any other failure, there is no second try.
+    let is_emulators_fault = |said: &str| {
+        said.contains("did not finish under emulation")
+            || said.contains("run under emulation") && said.contains("triple fault")
+    };
+    for _ in 0..2 {
+        match attempt() {
+            Err(said) if is_emulators_fault(&said) => {
+                eprintln!("{said}\nwarning: the emulator failed under {case}; trying again");
+            }
+            outcome => return outcome,
         }
-        outcome => outcome,
     }
+    attempt()
 }
