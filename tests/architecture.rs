@@ -57,11 +57,20 @@ fn each_folder_in_the_table_exists() {
 }
 
 #[test]
-fn the_monitor_links_no_async_runtime_and_no_tls() {
+fn the_monitor_links_no_async_runtime_no_tls_and_no_reader_of_file_systems() {
     let tree = cargo("tree --package rekindle-vmm --edges normal --prefix none");
     let linked: BTreeSet<_> = tree.lines().filter_map(|line| line.split(' ').next()).collect();
     assert!(linked.contains("kvm-ioctls"));
-    for name in ["tokio", "async-std", "smol", "rustls", "openssl-sys", "native-tls", "tss-esapi"] {
+    for name in [
+        "tokio",
+        "async-std",
+        "smol",
+        "rustls",
+        "openssl-sys",
+        "native-tls",
+        "tss-esapi",
+        "ext4-view",
+    ] {
         assert!(!linked.contains(name), "the monitor links {name}");
     }
 }

@@ -3,6 +3,7 @@
 //! A figure counts only once the disk that it paid for has been compared with its source. A missed
 //! goal is printed as one, and fails the run.
 
+mod boot_chain;
 mod fleet;
 mod memory;
 mod peers;
@@ -19,10 +20,18 @@ use crate::table::Table;
 
 type Benchmark = fn() -> Table;
 
-const BENCHMARKS: [(&str, Benchmark); 3] =
-    [("traffic", traffic::run), ("memory", memory::run), ("fleet", fleet::run)];
+const BENCHMARKS: [(&str, Benchmark); 4] = [
+    ("traffic", traffic::run),
+    ("memory", memory::run),
+    ("fleet", fleet::run),
+    ("boot-chain", boot_chain::run),
+];
 
 fn main() -> ExitCode {
+    if let Some(folder) = std::env::var_os(boot_chain::COLD_BOOT_VARIABLE) {
+        boot_chain::cold_boot(folder.as_ref());
+        return ExitCode::SUCCESS;
+    }
     let names: Vec<String> = std::env::args().skip(1).collect();
     let known = BENCHMARKS.map(|(name, _)| name);
     if !names.iter().all(|name| known.contains(&name.as_str())) {

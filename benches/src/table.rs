@@ -18,6 +18,12 @@ impl Table {
         self.missed += usize::from(!met);
     }
 
+    /// A figure that has no goal.
+    pub fn report(&mut self, case: &str, ours: String, beside: String) {
+        eprintln!("{case}: {ours}");
+        self.rows.push([case.to_owned(), ours, beside, String::new(), String::new()]);
+    }
+
     pub fn all_met(&self) -> bool {
         self.missed == 0
     }

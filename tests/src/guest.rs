@@ -1,4 +1,4 @@
-//! Guests: their files, the jobs that they run, and a place where KVM can boot them.
+//! Guests: their files, and the jobs that they run.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -30,40 +30,22 @@ pub fn add_job(initrd: &Path, script: &str, output: &Path) {
     add.arg(project_root().join("images/guests/add-job")).args([initrd, &job, output]).ok();
 }
 
-/// [`Process::wait_for_line`] for a long wait. It looks seldom, since under emulation each look takes
-/// time from the guest.
+/// [`Process::wait_for_line`] for a long wait.
 #[track_caller]
 pub fn wait_for_line(vm: &mut Process, marker: &str) -> String {
-    wait_until(&format!("the guest to say {marker:?}"), LIMIT, || {
-        std::thread::sleep(Duration::from_millis(500));
-        vm.stdout().contains(marker) || !vm.is_running()
-    });
+    wait_for_text(vm, marker);
     vm.wait_for_line(marker)
 }
 
-/// Runs one case of this test program where KVM can boot a guest, and tells it of `fixture` through
-/// `variable`. Each case gets a machine of its own, so that emulated ones run side by side.
-pub fn run_with_kvm(case: &str, variable: &str, fixture: &Path) -> Result<(), String> {
-    let attempt = || {
-        let mut command = Command::new(project_root().join("scripts/with-kvm"));
-        command.arg(std::env::current_exe().unwrap()).args(["--exact", case]);
-        let output = command.env(variable, fixture).output().unwrap();
-        let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-        if output.status.success() && said.contains(" 1 passed;") { Ok(()) } else { Err(said) }
-    };
-    // The emulator sometimes halts, or resets a running guest without a word from its kernel. On
-    // real KVM, and for any other failure, there is no second try.
-    let is_emulators_fault = |said: &str| {
-        said.contains("did not finish under emulation")
-            || said.contains("run under emulation") && said.contains("triple fault")
-    };
-    for _ in 0..2 {
-        match attempt() {
-            Err(said) if is_emulators_fault(&said) => {
-                eprintln!("{said}\nwarning: the emulator failed under {case}; trying again");
-            }
-            outcome => return outcome,
+/// It looks seldom, since under emulation each look takes time from the guest.
+#[track_caller]
+pub fn wait_for_text(vm: &mut Process, marker: &str) {
+    wait_until(&format!("the guest to say {marker:?}"), LIMIT, || {
+        let is_over = vm.stdout().contains(marker) || !vm.is_running();
+        if !is_over {
+            std::thread::sleep(Duration::from_millis(500));
         }
-    }
-    attempt()
+        is_over
+    });
+    assert!(vm.stdout().contains(marker), "no {marker:?} from {}", vm.kill());
 }

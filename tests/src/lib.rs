@@ -11,6 +11,7 @@ mod monitor;
 mod process;
 mod proxy;
 mod release;
+pub mod suite;
 mod world;
 
 pub use monitor::{Api, Connection, Response};

@@ -293,6 +293,14 @@ impl Output {
         self.exits(code)
     }
 
+    /// The one record that a monitor logs of its VM's start.
+    #[track_caller]
+    pub fn start_record(&self) -> serde_json::Value {
+        let records = self.stderr.lines().filter_map(|line| line.split_once("start record: "));
+        let [(_, record)] = records.collect::<Vec<_>>()[..] else { panic!("not one from {self}") };
+        serde_json::from_str(record).unwrap()
+    }
+
     /// Standard output, which must be one JSON value and nothing else.
     #[track_caller]
     pub fn json(&self) -> serde_json::Value {

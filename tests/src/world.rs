@@ -1,8 +1,10 @@
 //! A publisher, an origin and a host, in one scratch folder.
 
 use std::ffi::OsStr;
+use std::fs;
 use std::path::{Path, PathBuf};
 
+use rekindle_format::{Manifest, SecretKey, Signed, layout};
 use tempfile::TempDir;
 
 use crate::{Cmd, Process, Release, binary};
@@ -98,6 +100,13 @@ impl World {
     pub fn publish(&self, source: impl AsRef<Path>, name: &str) -> Release {
         let report = self.publish_command(source, name).arg("--json").ok().json();
         Release::open(&self.repo, name, report["version"].as_u64().unwrap())
+    }
+
+    /// Adds a release as a publisher with tools of their own could, whatever it says.
+    pub fn sign(&self, manifest: &Manifest) {
+        let key = SecretKey::from_pem(&fs::read(&self.key).unwrap()).unwrap();
+        let path = self.repo.join(layout::release(&manifest.name, manifest.version));
+        fs::write(path, Signed::sign(manifest, &key).unwrap().as_bytes()).unwrap();
     }
 
     /// `release` is `NAME:VERSION`.

@@ -21,7 +21,7 @@ use crate::state::State;
 use crate::tenants::Tenants;
 use crate::warming::Warming;
 use crate::worker::{Assignment, Client, Workers};
-use crate::{Config, images, lock};
+use crate::{Config, boot_files, images, lock};
 
 /// How long a client gets to say what it wants, and to take the answer.
 const CONVERSATION_TIME: Duration = Duration::from_secs(10);
@@ -82,6 +82,20 @@ impl Host {
                 Ok(assignment) => return self.workers.assign(assignment, connection),
                 Err(refusal) => Err(refusal),
             },
+            (Ok(Control::GetBootFiles(request)), _) => {
+                self.admit(&request, caller.grant.as_deref()).map(|(_, release)| {
+                    boot_files::find(&release)
+                        .into_iter()
+                        .for_each(|file| connection.attach([file.into()]));
+                    Control::Done
+                })
+            }
+            (Ok(Control::KeepBootFiles(request)), _) => {
+                let offered = connection.take_files().map(|[file]| file.into());
+                self.admit(&request, caller.grant.as_deref())
+                    .and_then(|(_, release)| boot_files::keep(&release, offered))
+                    .map(|()| Control::Done)
+            }
             (_, true) => {
                 Err(Refusal::trust("this socket only opens the images that it was granted"))
             }
@@ -241,6 +255,7 @@ impl Host {
             root_hash: release.disk.root_hash,
             disk,
             process: release.manifest.process.clone(),
+            boot: release.manifest.boot.clone().map(Box::new),
             overlay_limits: self.overlay_limits,
         }
     }

@@ -1,28 +1,31 @@
 //! Lists and removes the releases that the host knows.
 
+use std::collections::BTreeSet;
 use std::time::UNIX_EPOCH;
 
-use rekindle_format::{DISK_STREAM, Manifest, Signed, Stream, layout};
+use rekindle_format::{DISK_STREAM, Digest, Manifest, Signed, layout};
 use rekindle_proto::{DiskStatus, ImageStatus, Refusal, ReleaseName, Removal, Removed};
 use rekindle_trust::Domain;
 
+use crate::cache::Entry;
 use crate::journal;
 use crate::state::{DomainState, State, content_id};
 
 pub(crate) fn list(state: &State, domain: &Domain) -> Vec<ImageStatus> {
     let Ok(state) = state.domain(domain) else { return Vec::new() };
-    let status = |(release, disk): (ReleaseName, Stream)| {
-        let entry = state.content(&disk);
-        let last_used = entry.last_used.and_then(|time| time.duration_since(UNIX_EPOCH).ok());
-        ImageStatus {
+    let status = |(release, manifest): (ReleaseName, Manifest)| {
+        let disk = manifest.streams.get(DISK_STREAM)?;
+        let last_used = state.content(disk).last_used;
+        let last_used = last_used.and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+        Some(ImageStatus {
             release,
             size: disk.size,
-            stored_bytes: entry.bytes,
-            whole: journal::is_whole(&state, &disk),
+            stored_bytes: contents(&state, &manifest).map(|(_, entry)| entry.bytes).sum(),
+            whole: journal::is_whole(&state, disk),
             last_used: last_used.map(|since| since.as_secs()),
-        }
+        })
     };
-    releases(&state, domain).into_iter().map(status).collect()
+    releases(&state, domain).into_iter().filter_map(status).collect()
 }
 
 /// Deletes releases and the files that only they use. The floors stay, and so do the disk files
@@ -40,20 +43,20 @@ pub(crate) fn remove(
             release.name == removal.name
                 && removal.version.is_none_or(|version| version == release.version)
         };
-        let (going, mut staying): (Vec<_>, Vec<_>) =
+        let (going, staying): (Vec<_>, Vec<_>) =
             releases(&state, domain).into_iter().partition(|(release, _)| is_meant(release));
+        let needed = staying.iter().flat_map(|(_, manifest)| contents(&state, manifest));
+        let mut spared: BTreeSet<_> = needed.map(|(id, _)| id).collect();
         // All are locked first, so that a refusal leaves everything as it was.
         let mut locked = Vec::new();
-        for (release, disk) in &going {
+        for (release, manifest) in &going {
             let why =
                 format!("{}:{} is in use; stop what uses it first", release.name, release.version);
             if in_use.iter().any(|disk| disk.release == *release && !disk.drives.is_empty()) {
                 return Err(Refusal::failed(why));
             }
-            if staying.iter().all(|(_, other)| content_id(other) != content_id(disk)) {
-                let entry = state.content(disk);
-                locked.push((entry.lock().ok_or(Refusal::failed(why))?, entry));
-                staying.push((release.clone(), disk.clone()));
+            for (_, entry) in contents(&state, manifest).filter(|(id, _)| spared.insert(*id)) {
+                locked.push((entry.lock().ok_or_else(|| Refusal::failed(&why))?, entry));
             }
         }
         removed.freed_bytes +=
@@ -73,17 +76,24 @@ pub(crate) fn remove(
     Ok(removed)
 }
 
-/// Those whose stored manifest verifies, in order, each with its disk.
-fn releases(state: &DomainState, domain: &Domain) -> Vec<(ReleaseName, Stream)> {
+/// What the host may hold of a release: its streams, and its unpacked boot files.
+fn contents(state: &DomainState, manifest: &Manifest) -> impl Iterator<Item = (Digest, Entry)> {
+    let streams =
+        manifest.streams.values().map(|stream| (content_id(stream), state.content(stream)));
+    streams.chain(manifest.boot.iter().map(|boot| (boot.content_id(), state.boot_content(boot))))
+}
+
+/// Those whose stored manifest verifies, in order.
+fn releases(state: &DomainState, domain: &Domain) -> Vec<(ReleaseName, Manifest)> {
     let read = |bytes: Vec<u8>| {
-        let (mut manifest, _) =
+        let (manifest, _) =
             Signed::<Manifest>::parse(&bytes).ok()?.verify(|key| domain.trusts(key)).ok()?;
         let release = ReleaseName {
             domain: domain.name().to_owned(),
-            name: manifest.name,
+            name: manifest.name.clone(),
             version: manifest.version,
         };
-        Some((release, manifest.streams.remove(DISK_STREAM)?))
+        Some((release, manifest))
     };
     let mut releases: Vec<_> =
         state.releases().iter().filter_map(|hint| read(hint.read()?)).collect();

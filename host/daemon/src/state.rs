@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use rekindle_format::{Digest, MAX_SIGNED_SIZE, Stream};
+use rekindle_format::{Boot, Digest, MAX_SIGNED_SIZE, Stream};
 use rekindle_proto::Refusal;
 use rekindle_trust::{Domain, Floors};
 
@@ -132,7 +132,12 @@ impl DomainState {
 
     /// All the files that hold this content.
     pub(crate) fn content(&self, stream: &Stream) -> Entry {
-        let files = [self.disk(stream), self.tree(stream), self.index(stream), self.used(stream)];
+        let files = [
+            self.disk(stream),
+            self.tree(stream),
+            self.index(stream),
+            self.used(content_id(stream)),
+        ];
         Entry::of(files.map(|hint| hint.path))
     }
 
@@ -149,17 +154,26 @@ impl DomainState {
             }
             tree = hint.open()?.reopen()?;
         }
-        self.touch(stream);
+        self.touch(content_id(stream));
         Ok(tree)
     }
 
     /// Notes that the content was used now. Failing to only gets it evicted sooner.
-    pub(crate) fn touch(&self, stream: &Stream) {
-        let _ = self.used(stream).create().and_then(|file| file.set_modified(SystemTime::now()));
+    pub(crate) fn touch(&self, content: Digest) {
+        let _ = self.used(content).create().and_then(|file| file.set_modified(SystemTime::now()));
     }
 
-    fn used(&self, stream: &Stream) -> Hint {
-        self.hint(format!("trees/{}.used", content_id(stream)))
+    fn used(&self, content: Digest) -> Hint {
+        self.hint(format!("trees/{content}.used"))
+    }
+
+    /// The unpacked kernel and initrd. They lie among the trees, which are evicted whole.
+    pub(crate) fn boot_files(&self, boot: &Boot) -> Hint {
+        self.hint(format!("trees/{}.boot", boot.content_id()))
+    }
+
+    pub(crate) fn boot_content(&self, boot: &Boot) -> Entry {
+        Entry::of([self.boot_files(boot).path, self.used(boot.content_id()).path])
     }
 
     pub(crate) fn catalog(&self) -> Hint {

@@ -14,19 +14,24 @@ use crate::background::Background;
 use crate::link::{Event, Link};
 use crate::local_reads::LocalReads;
 use crate::overlay_file::OverlayFile;
-use crate::{COMMAND_PATIENCE, Target, overlay_file};
+use crate::{BootImage, COMMAND_PATIENCE, Target, overlay_file};
 
 /// Shows how a drive is doing, from any thread.
 #[derive(Clone)]
-pub struct DriveHandle(Arc<Mutex<DriveStatus>>);
+pub struct DriveHandle(Arc<(Mutex<DriveStatus>, BootImage)>);
 
 impl DriveHandle {
     pub fn status(&self) -> DriveStatus {
         self.lock().clone()
     }
 
+    /// The very release that the drive has.
+    pub fn boot_image(&self) -> BootImage {
+        self.0.1.clone()
+    }
+
     pub(crate) fn lock(&self) -> MutexGuard<'_, DriveStatus> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -74,7 +79,7 @@ pub fn open<R: Request>(
     let mut drive = VerifiedDrive::new(link, overlay, read_only, deadline.0);
     drive.healer = Background::start(spec, &drive.link, drive.handle.clone())
         .map_err(|why| Refusal::failed(format!("cannot start the healer: {why}")))?;
-    let handle = drive.handle.clone();
+    let handle = drive.handle();
     Ok((drive, handle))
 }
 
@@ -87,7 +92,7 @@ pub fn describe(spec: &ImageSpec, socket: &Path) -> Result<Opened, Refusal> {
 }
 
 /// A start does not wait as long as a running guest's reads do.
-fn start_target(spec: &ImageSpec, socket: &Path) -> Target {
+pub(crate) fn start_target(spec: &ImageSpec, socket: &Path) -> Target {
     let mut target = Target::new(spec, socket, false);
     target.request.patience = Period(target.patience().min(COMMAND_PATIENCE));
     target
@@ -137,12 +142,16 @@ impl<R: Request> VerifiedDrive<R> {
         Self {
             reader,
             local_reads: LocalReads::new(geometry, link.waker.bell()),
+            handle: DriveHandle(Arc::new((Mutex::new(status), BootImage::of(&link)))),
             link,
             read_only,
-            handle: DriveHandle(Arc::new(Mutex::new(status))),
             healer: None,
             warnings: Throttle::default(),
         }
+    }
+
+    pub(crate) fn handle(&self) -> DriveHandle {
+        self.handle.clone()
     }
 
     /// Carries out what the reader wants, and publishes how it is doing.

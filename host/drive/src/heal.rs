@@ -4,6 +4,7 @@ use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 use rekindle_disk::{Goal, Healer, HealerSettings, Pass, Progress, Step};
+use rekindle_format::DISK_STREAM;
 use rekindle_proto::{HealState, HealStatus, Opened, Purpose, Refusal, Traffic};
 use rustix::fs::FlockOperation;
 
@@ -68,7 +69,7 @@ pub fn check(target: &Target, mut watch: impl FnMut(&HealStatus)) -> Result<Chec
     })
 }
 
-/// Makes the whole disk right.
+/// Makes the whole disk right, and any stream of boot files, so that the release needs no origin.
 pub fn heal(
     target: &Target,
     rate: Option<u64>,
@@ -78,7 +79,14 @@ pub fn heal(
     let settings = HealerSettings { rate, patience: Some(target.patience()) };
     let repaired_blocks = make_whole(&mut link, Goal::Heal, settings, &mut watch)
         .map_err(|why| Refusal::failed(why).about(link.release()))?;
-    let traffic = link.traffic().unwrap_or_default();
+    let mut traffic = link.traffic().unwrap_or_default();
+    if let Some(boot) = link.opened.boot.as_deref().filter(|boot| boot.stream != DISK_STREAM) {
+        let mut link = Link::open(&link.target.for_stream(&boot.stream))?;
+        make_whole(&mut link, Goal::Heal, settings, &mut watch).map_err(|why| {
+            Refusal::failed(format!("its boot files: {why}")).about(link.release())
+        })?;
+        traffic += link.traffic().unwrap_or_default();
+    }
     Ok(Healed {
         total_blocks: link.geometry.blocks(),
         repaired_blocks,

@@ -2,6 +2,7 @@
 //! clocks and threads, with a link to the daemon. It uses no async runtime.
 
 mod background;
+mod boot_image;
 mod drive;
 mod heal;
 mod link;
@@ -12,6 +13,7 @@ mod waker;
 
 pub mod export;
 
+pub use boot_image::BootImage;
 pub use drive::{DriveHandle, VerifiedDrive, describe, open};
 pub use heal::{Checked, Healed, check, heal};
 pub use link::{COMMAND_PATIENCE, Target};

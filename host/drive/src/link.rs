@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rekindle_disk::{Answer, Ask, HostFile, ImageFiles, MAX_OPEN_ASKS, Outgoing, Ticket};
-use rekindle_format::{Geometry, ImageRef, Selector};
+use rekindle_format::{DISK_STREAM, Geometry, ImageRef, Selector};
 use rekindle_proto::{
     Connection, Control, ImageSpec, Message, OpenRequest, Opened, Period, Purpose, Refusal,
     Traffic, absolute_origin, client,
@@ -46,6 +46,7 @@ impl Target {
             fresh,
             patience: Period(patience),
             is_drive: false,
+            stream: None,
         };
         Self { socket: socket.to_owned(), request }
     }
@@ -72,6 +73,16 @@ impl Target {
             request.purpose = Purpose::Continue;
         }
         pinned
+    }
+
+    /// Another stream of the same pinned release. Only the disk goes into a file that was named.
+    pub(crate) fn for_stream(&self, stream: &str) -> Self {
+        let mut target = self.clone();
+        if stream != DISK_STREAM {
+            let request = &mut target.request;
+            (request.stream, request.disk, request.root_hash) = (Some(stream.into()), None, None);
+        }
+        target
     }
 
     fn dial(&self) -> io::Result<Connection> {

@@ -1,5 +1,6 @@
 //! A first exchange with the daemon, which may be restarting.
 
+use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -19,9 +20,22 @@ pub fn call(
     request: &Control,
     patience: Duration,
 ) -> Result<(Control, Connection), Refusal> {
+    call_with(socket, request, None, patience)
+}
+
+/// [`call`], with a descriptor that goes along.
+pub fn call_with(
+    socket: &Path,
+    request: &Control,
+    file: Option<&File>,
+    patience: Duration,
+) -> Result<(Control, Connection), Refusal> {
     let started = Instant::now();
     let attempt = || {
         let mut connection = Connection::connect(socket)?;
+        if let Some(file) = file {
+            connection.attach([file.try_clone()?.into()]);
+        }
         connection.queue(&request.clone().into())?;
         connection.exchange(started + patience + GRACE).map(|reply| (reply, connection))
     };

@@ -77,11 +77,13 @@ impl Connection {
     }
 
     /// Sends `files` with the next bytes, so that they arrive no later than what is queued now.
-    pub fn attach(&mut self, files: [OwnedFd; MAX_FILES]) {
+    pub fn attach<const N: usize>(&mut self, files: [OwnedFd; N]) {
+        const { assert!(N <= MAX_FILES) };
         self.unsent_files = files.into();
     }
 
-    pub fn take_files(&mut self) -> Option<[OwnedFd; MAX_FILES]> {
+    /// `None` unless exactly that many have arrived.
+    pub fn take_files<const N: usize>(&mut self) -> Option<[OwnedFd; N]> {
         std::mem::take(&mut self.received_files).try_into().ok()
     }
 
@@ -215,7 +217,7 @@ mod tests {
         sender.queue(&large()).unwrap();
         sender.flush().unwrap();
         assert!(receiver.exchange(Instant::now() + Duration::from_secs(60)).unwrap() == large());
-        assert!(receiver.take_files().is_some());
+        assert!(receiver.take_files::<2>().is_some());
         assert_eq!(receiver.exchange(Instant::now()).unwrap_err().kind(), ErrorKind::TimedOut);
     }
 

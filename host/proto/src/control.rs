@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use rekindle_format::{Digest, ImageName, ImageRef, Process};
+use rekindle_format::{Boot, Digest, ImageName, ImageRef, Process};
 use serde::{Deserialize, Serialize};
 
 use crate::{Grant, HostStatus, Period, ReleaseName};
@@ -17,6 +17,11 @@ pub enum Control {
     Refused(Refusal),
     GetTraffic,
     Traffic(Traffic),
+    /// The answer is `Done`, with a read-only descriptor if the host has kept the release's.
+    GetBootFiles(OpenRequest),
+    /// Comes with a sealed memory file. The answer is `Done`.
+    KeepBootFiles(OpenRequest),
+    Done,
     // The operator's: each is the only request of its connection.
     GetStatus,
     Status(HostStatus),
@@ -71,6 +76,9 @@ pub struct OpenRequest {
     /// The connection serves a guest, and is listed in the status.
     #[serde(default)]
     pub is_drive: bool,
+    /// One of the release's streams, in place of its disk.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stream: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -84,6 +92,8 @@ pub struct Opened {
     /// What the release says to run.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub process: Option<Process>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub boot: Option<Box<Boot>>,
     #[serde(default, skip_serializing_if = "OverlayLimits::is_default")]
     pub overlay_limits: OverlayLimits,
 }

@@ -46,6 +46,7 @@ pub struct HealStatus {
 pub struct ReadStatus {
     pub requests: u64,
     pub failed_requests: u64,
+    pub failed_because: Option<String>,
     pub waiting_requests: u64,
     pub waiting_for: Option<String>,
     pub damaged_blocks: u64,
@@ -95,6 +96,7 @@ impl From<ReadStats> for ReadStatus {
         Self {
             requests: stats.requests,
             failed_requests: stats.failed_requests,
+            failed_because: stats.failed_because.clone(),
             waiting_requests: stats.waiting_requests,
             waiting_for: stats.waiting_for,
             damaged_blocks: stats.damaged_blocks,

@@ -5,6 +5,7 @@ mod boot;
 pub mod config;
 mod drives;
 pub mod error;
+mod first_stage;
 mod layout;
 mod machine;
 pub mod monitor;

@@ -10,12 +10,14 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use rekindle_devices::virtio::VirtioDevice;
+use rekindle_drive::{BootImage, DriveHandle};
+use rekindle_proto::{DriveStatus, ImageSpec};
 
-use rekindle_proto::DriveStatus;
-
-use crate::config::Config;
+use crate::config::{Backing, Config, Drive};
 use crate::drives;
 use crate::error::{Error, ensure};
+use crate::first_stage::FirstStage;
+use crate::layout;
 use crate::machine::{Machine, Stop};
 use crate::start_record::{self, StartRecord};
 use crate::threads::lock;
@@ -191,13 +193,39 @@ impl MainLoop {
             devices.push(Box::new(device));
             handles.extend(handle.map(|handle| (drive.id.clone(), handle)));
         }
+        let image = source.image.as_deref().map(|spec| self.boot_image(spec, config, &handles));
+        let image = image.transpose()?;
         let drives_open = Instant::now();
+        let slots: Vec<_> = layout::virtio_slots().take(devices.len()).collect();
+        let first_stage = FirstStage { config, slots: &slots, image }.run()?;
+        let kernel_loaded = Instant::now();
         let monitor = self.monitor.clone();
         let on_stop = Arc::new(move |outcome| monitor.stop(outcome));
-        let root = config.root_arguments();
-        let machine = Machine::start(&config.machine, source, &root, devices, on_stop)?;
-        let now = Instant::now();
-        let phases = vec![("drives", drives_open - began), ("machine", now - drives_open)];
-        Ok((machine, StartRecord::new(now, phases, handles)))
+        let machine = Machine::start(&config.machine, first_stage.loaded, devices, on_stop)?;
+        let (now, recovery) = (Instant::now(), first_stage.recovery);
+        let mut phases = vec![
+            ("drives", drives_open - began),
+            ("kernel", kernel_loaded - drives_open - recovery.unwrap_or_default()),
+            ("machine", now - kernel_loaded),
+        ];
+        phases.extend(recovery.map(|took| ("recovery", took)));
+        Ok((machine, StartRecord::new(now, phases, first_stage.record, handles)))
+    }
+
+    /// A drive that names the image in the same way decides the release. Otherwise a channel that has
+    /// just moved, or an overlay of an older version, would part the kernel from its modules.
+    fn boot_image<'a>(
+        &self,
+        spec: &ImageSpec,
+        config: &'a Config,
+        handles: &BTreeMap<String, DriveHandle>,
+    ) -> Result<(BootImage, Option<&'a Drive>), Error> {
+        let is_same = |drive: &&Drive| matches!(&drive.backing, Backing::Verified(its) if its.name == spec.name && its.domain == spec.domain);
+        match config.drives().find(is_same) {
+            Some(drive) => Ok((handles[&drive.id].boot_image(), Some(drive))),
+            None => BootImage::open(spec, &self.daemon_socket)
+                .map(|image| (image, None))
+                .map_err(|refusal| Error::Refused(refusal.about("boot source"))),
+        }
     }
 }

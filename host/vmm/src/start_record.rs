@@ -1,5 +1,5 @@
-//! The one record that explains a VM's start: the time of each phase, and for each verified drive
-//! its release, and the bytes and stalls of each source.
+//! The one record that explains a VM's start: the time of each phase, where the kernel came from,
+//! and for each verified drive its release, and the bytes and stalls of each source.
 //!
 //! The monitor cannot see into the guest, so it takes the start to be over when the guest has left
 //! its drives alone for a while.
@@ -27,6 +27,7 @@ pub struct StartRecord {
     /// By their IDs.
     pub drives: BTreeMap<String, DriveHandle>,
     phases: Vec<(&'static str, Duration)>,
+    boot: Value,
     running_since: Instant,
     state: Mutex<State>,
 }
@@ -36,10 +37,11 @@ impl StartRecord {
     pub fn new(
         now: Instant,
         phases: Vec<(&'static str, Duration)>,
+        boot: Value,
         drives: BTreeMap<String, DriveHandle>,
     ) -> Self {
         let state = Mutex::new(State { activity: (0, now), finished: None });
-        Self { drives, phases, running_since: now, state }
+        Self { drives, phases, boot, running_since: now, state }
     }
 
     /// The record; until the start is over, as far as it has come.
@@ -87,7 +89,7 @@ impl StartRecord {
             )
         };
         let drives: Map<_, _> = self.drives.iter().map(drive).collect();
-        json!({ "ended_by": ended_by, "phases_us": phases, "drives": drives })
+        json!({ "ended_by": ended_by, "phases_us": phases, "boot": self.boot, "drives": drives })
     }
 }
 
@@ -98,13 +100,20 @@ mod tests {
     #[test]
     fn a_record_is_finished_once() {
         let now = Instant::now();
-        let record =
-            StartRecord::new(now, vec![("drives", Duration::from_millis(2))], BTreeMap::new());
+        let record = StartRecord::new(
+            now,
+            vec![("drives", Duration::from_millis(2))],
+            Value::Null,
+            BTreeMap::new(),
+        );
         assert!(record.look(now + QUIET_FOR / 2, false));
         assert_eq!(record.get()["ended_by"], Value::Null);
         assert!(!record.look(now + QUIET_FOR, false));
         assert!(!record.look(now + QUIET_FOR, true));
         let phases = json!({ "drives": 2000, "guest": 0 });
-        assert_eq!(record.get(), json!({ "ended_by": "quiet", "phases_us": phases, "drives": {} }));
+        assert_eq!(
+            record.get(),
+            json!({ "ended_by": "quiet", "phases_us": phases, "boot": null, "drives": {} })
+        );
     }
 }

@@ -9,6 +9,7 @@ use crate::error::{Context, Error};
 pub enum Role {
     Api,
     Console,
+    Recovery,
     Vcpu(u8),
 }
 
@@ -16,6 +17,7 @@ pub fn spawn(role: Role, work: impl FnOnce() + Send + 'static) -> Result<JoinHan
     let name = match role {
         Role::Api => "api".to_owned(),
         Role::Console => "console".to_owned(),
+        Role::Recovery => "recovery".to_owned(),
         // Firecracker's clients find the vCPU threads by this name.
         Role::Vcpu(index) => format!("fc_vcpu {index}"),
     };

@@ -23,6 +23,8 @@ pub enum BuildError {
     Release { name: ImageName, version: u64, why: String },
     #[error("cannot promote {name}:{version}: {why}")]
     Promote { name: ImageName, version: u64, why: String },
+    #[error("cannot publish the boot files: {0}")]
+    Boot(String),
     #[error("cannot pack the image: {0}")]
     Pack(io::Error),
     #[error("cannot sign: {0}")]

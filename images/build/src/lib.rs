@@ -1,6 +1,7 @@
 //! The publisher's side: a disk, a folder or a container image in, a signed release out.
 //! Every call blocks.
 
+mod boot;
 mod channel;
 mod dictionary;
 mod error;
@@ -12,6 +13,7 @@ mod stream;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
+pub use boot::BootOptions;
 pub use channel::{PromoteOptions, PromoteReport, promote};
 pub use error::BuildError;
 pub use keys::{KeygenReport, keygen, read_secret_key};

@@ -3,11 +3,13 @@
 //! Versions and `min_version` only rise. Nothing is visible before every check has passed.
 //! Repeating a publish finishes what a crash left undone, and otherwise changes nothing.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use rekindle_format::{
-    Channel, ChannelName, DISK_STREAM, Digest, ImageName, MAX_VERSION, Manifest, Packs, SecretKey,
-    Signed, Stream,
+    BOOT_STREAM, Boot, Channel, ChannelName, DISK_STREAM, Digest, ImageName, MAX_VERSION, Manifest,
+    Packs, SecretKey, Signed, Stream,
 };
 use rekindle_repo::{OriginOptions, Repository, RepositoryError, StagedPack};
 use serde::Serialize;
@@ -15,7 +17,7 @@ use serde::Serialize;
 use crate::channel::{point, signed_by};
 use crate::packs::PackSink;
 use crate::source::Source;
-use crate::{BuildError, has_expired, stream};
+use crate::{BootOptions, BuildError, boot, has_expired, stream};
 
 #[derive(Clone, Debug)]
 pub struct PublishOptions {
@@ -36,6 +38,7 @@ pub struct PublishOptions {
     pub zero_free: bool,
     /// The bytes of the disk that files become. By default, enough with room to spare.
     pub size: Option<u64>,
+    pub boot: BootOptions,
 }
 
 impl PublishOptions {
@@ -51,6 +54,7 @@ impl PublishOptions {
             channel: ChannelName::default(),
             zero_free: false,
             size: None,
+            boot: BootOptions::default(),
         }
     }
 }
@@ -84,6 +88,7 @@ pub struct PublishReport {
     pub size: u64,
     /// Of all its packs.
     pub packed_bytes: u64,
+    pub boot: Option<Boot>,
     /// False if the repository held this release, and the channel was left as it was.
     pub changed: bool,
     /// Lines for the user.
@@ -115,18 +120,26 @@ pub fn publish(
 
     let disk;
     (disk, manifest.process) = source.into_disk(writer.scratch(), &mut progress)?;
+    let disk = Arc::new(disk);
+    let boot::Planned { boot, stream: boot_files, mut warnings } =
+        boot::plan(&options.boot, &disk, writer.scratch())?;
+    manifest.boot = boot;
     let mut sink = PackSink::new(&writer, disk.data_bytes());
     let stream = stream::pack(&disk, &mut sink, &mut progress)?;
+    let (root_hash, size) = (stream.root_hash, stream.size);
+    let mut streams = BTreeMap::from([(DISK_STREAM.to_owned(), stream)]);
+    if let Some(files) = boot_files {
+        streams.insert(BOOT_STREAM.to_owned(), stream::pack(&files, &mut sink, &mut progress)?);
+    }
     let staged = sink.finish()?;
     disk.check_unchanged()?;
-    let (root_hash, size) = (stream.root_hash, stream.size);
 
-    let mut warnings = Vec::new();
     if before.as_ref().is_some_and(|(signed, _)| !signed_by(signed, key)) {
         warnings.push(format!("another key signed {name} before; hosts must trust the new one"));
     }
     let repeated = before.filter(|before| {
-        before.1.process == manifest.process && repeats(options, key, &stream, before)
+        (&before.1.process, &before.1.boot) == (&manifest.process, &manifest.boot)
+            && repeats(options, key, &streams[DISK_STREAM], before)
     });
     if let (None, Some(version)) = (&repeated, taken) {
         return Err(RepositoryError::VersionTaken { name: name.clone(), version }.into());
@@ -135,7 +148,7 @@ pub fn publish(
     let (signed, manifest) = match repeated {
         Some(release) => release,
         None => {
-            manifest.streams.insert(DISK_STREAM.to_owned(), stream);
+            manifest.streams = streams;
             manifest.packs = Packs(staged.iter().map(StagedPack::pack).collect());
             (Signed::sign(&manifest, key)?, manifest)
         }
@@ -169,6 +182,7 @@ pub fn publish(
         release: signed.id(),
         root_hash,
         size,
+        boot: manifest.boot,
         changed: is_new || moved,
         warnings,
     })
@@ -199,6 +213,7 @@ fn plan(options: &PublishOptions, before: Option<&Manifest>) -> Result<Manifest,
             streams,
             packs,
             process: None,
+            boot: None,
         });
     };
     Err(BuildError::Release { name, version, why })

@@ -2,6 +2,7 @@
 //!
 //! Every decoder takes untrusted bytes, and returns an error rather than panicking.
 
+mod boot;
 mod digest;
 mod error;
 mod frame;
@@ -17,7 +18,8 @@ mod signed;
 pub mod layout;
 pub mod verity;
 
-pub use digest::{BLOCK_BYTES, BLOCK_SIZE, Block, Digest, is_zero};
+pub use boot::{BOOT_STREAM, Boot, BootFile};
+pub use digest::{BLOCK_BYTES, BLOCK_SIZE, Block, Digest, Hasher, is_zero};
 pub use error::FormatError;
 pub use frame::{Compressor, Decompressor, Dictionary};
 pub use geometry::{FANOUT, Geometry, MAX_STREAM_SIZE, NodeId, Slots};

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::layout::PACK_HEADER;
 use crate::{
-    ChannelName, Dictionary, Digest, Document, FormatError, Geometry, ImageName, Location,
+    Boot, ChannelName, Dictionary, Digest, Document, FormatError, Geometry, ImageName, Location,
     MAX_VERSION, Node, Process,
 };
 
@@ -33,6 +33,8 @@ pub struct Manifest {
     /// What to run, if the disk was a container image.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub process: Option<Process>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub boot: Option<Boot>,
 }
 
 /// A release in the same repository that another cannot be used without, as a snapshot needs its disk.
@@ -135,6 +137,7 @@ impl Document for Manifest {
                 }
             }
         }
+        self.boot.as_ref().map_or(Ok(()), |boot| boot.validate(&self.streams))?;
         self.process.as_ref().map_or(Ok(()), Process::validate)
     }
 }

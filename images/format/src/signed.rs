@@ -171,7 +171,7 @@ mod tests {
     fn new_fields_are_ignored_unless_they_are_required() {
         let with =
             |extra| open(&file(&format!("rekindle-release 1\n{{{extra},{BODY}}}\n"), &[1]), 1);
-        assert!(with(r#""boot":{"kernel":"/vmlinuz"}"#).is_ok());
+        assert!(with(r#""colour":{"of":"sky"}"#).is_ok());
         let refusal = with(r#""requires":["teleport"]"#).unwrap_err().to_string();
         assert!(refusal.contains("newer Rekindle") && refusal.contains("teleport"), "{refusal}");
     }

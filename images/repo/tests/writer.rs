@@ -29,6 +29,7 @@ fn release(version: u64, min_version: u64) -> (Signed<Manifest>, Manifest) {
         streams,
         packs,
         process: None,
+        boot: None,
     };
     (Signed::sign(&manifest, &SecretKey::from_seed([1; 32])).unwrap(), manifest)
 }

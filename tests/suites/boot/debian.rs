@@ -75,12 +75,9 @@ fn boot(fixture: &Fixture, host: &World, job: &str, hashes: bool) -> Value {
     assert!(output.stderr.contains("the guest has powered off"), "{output}");
     assert_disk_is_right(fixture, host, &disk);
 
-    let records = output.stderr.lines().filter_map(|line| line.split_once("start record: "));
-    let records: Vec<Value> =
-        records.map(|(_, json)| serde_json::from_str(json).unwrap()).collect();
-    assert_eq!(records.len(), 1, "{output}");
-    assert_eq!(records[0]["drives"]["root"]["root_hash"], status["root_hash"]);
-    assert_eq!(records[0]["phases_us"]["machine"], record["phases_us"]["machine"]);
+    let logged = output.start_record();
+    assert_eq!(logged["drives"]["root"]["root_hash"], status["root_hash"]);
+    assert_eq!(logged["phases_us"]["machine"], record["phases_us"]["machine"]);
     status
 }
 

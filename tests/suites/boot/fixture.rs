@@ -4,17 +4,17 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use rekindle_e2e::{Cmd, MIB, World, guest, image};
+use rekindle_e2e::{Cmd, MIB, World, guest, image, suite};
 
 pub struct Fixture(PathBuf);
 
-impl Fixture {
-    pub fn at(folder: PathBuf) -> Self {
+impl suite::Fixture for Fixture {
+    fn at(folder: PathBuf) -> Self {
         Self(folder)
     }
 
     /// Publishes the images `debian` and `small`, each from the file of that name.
-    pub fn prepare(&self) {
+    fn prepare(&self) {
         for name in ["kernel", "vmlinux", "initrd"] {
             symlink(guest::file(name), self.path(name)).unwrap();
         }
@@ -33,7 +33,9 @@ impl Fixture {
         let root_hash = export.flag("--verity", self.path("debian.verity")).ok().stdout;
         fs::write(self.path("debian.root-hash"), root_hash.trim()).unwrap();
     }
+}
 
+impl Fixture {
     pub fn path(&self, name: &str) -> PathBuf {
         self.0.join(name)
     }

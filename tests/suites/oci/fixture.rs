@@ -4,7 +4,7 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use rekindle_e2e::{Cmd, World, binary, guest};
+use rekindle_e2e::{Cmd, World, binary, guest, suite};
 use serde_json::Value;
 
 use crate::layers;
@@ -18,19 +18,12 @@ fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }
 
-impl Fixture {
-    pub fn path(&self, name: &str) -> PathBuf {
-        self.0.join(name)
+impl suite::Fixture for Fixture {
+    fn at(folder: PathBuf) -> Self {
+        Self(folder)
     }
 
-    /// Runs in the fixture's folder, and returns what it printed.
-    #[track_caller]
-    pub fn shell(&self, script: &str) -> String {
-        let shell = Cmd::new("sh").args(["-ec", script]).current_dir(&self.0);
-        shell.env("HOME", &self.0).limit(guest::LIMIT).ok().stdout
-    }
-
-    pub fn prepare(&self) {
+    fn prepare(&self) {
         fs::set_permissions(&self.0, Permissions::from_mode(0o777)).unwrap();
         // The build folder may be closed to other users.
         fs::copy(binary("rekindle"), self.path("rekindle")).unwrap();
@@ -42,9 +35,7 @@ impl Fixture {
              --config.env GREETING=hello --config.user app --config.workingdir /srv",
         );
         self.publish("layout", "app");
-    }
 
-    pub fn prepare_to_run(&self) {
         fs::create_dir(self.path("guest")).unwrap();
         symlink(guest::file("small-kernel"), self.path("guest/kernel")).unwrap();
         symlink(guest::file("agent"), self.path("guest/agent.cpio")).unwrap();
@@ -53,6 +44,19 @@ impl Fixture {
             "{sudo} sh -ec 'trap \"rm -rf bundle\" EXIT; umoci unpack --image layout:v1 bundle >&2
              PATH=/bin /usr/sbin/chroot bundle/rootfs list /' >expected"
         ));
+    }
+}
+
+impl Fixture {
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.join(name)
+    }
+
+    /// Runs in the fixture's folder, and returns what it printed.
+    #[track_caller]
+    pub fn shell(&self, script: &str) -> String {
+        let shell = Cmd::new("sh").args(["-ec", script]).current_dir(&self.0);
+        shell.env("HOME", &self.0).limit(guest::LIMIT).ok().stdout
     }
 
     /// Its one image is tagged `v1`.

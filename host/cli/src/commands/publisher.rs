@@ -5,8 +5,10 @@ use std::process::ExitCode;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use clap::Args;
-use rekindle_build::{Progress as Step, PromoteOptions, PublishOptions, read_secret_key};
-use rekindle_format::{ChannelName, ImageName, ImageRef, Selector};
+use rekindle_build::{
+    BootOptions, Progress as Step, PromoteOptions, PublishOptions, read_secret_key,
+};
+use rekindle_format::{Boot, ChannelName, DISK_STREAM, ImageName, ImageRef, Selector};
 use rekindle_proto::{ByteSize, Period, Refusal};
 
 use super::Outcome;
@@ -59,6 +61,18 @@ pub struct Publish {
     /// The size of the disk that a folder, tar or container image becomes [default: enough, with room to spare]
     #[arg(long)]
     pub size: Option<ByteSize>,
+    /// A bzImage or ELF kernel to boot the release with [default: the one on the disk, if any]
+    #[arg(long, value_name = "FILE")]
+    pub kernel: Option<PathBuf>,
+    /// [default: the one beside the disk's kernel, unless --kernel is given]
+    #[arg(long, value_name = "FILE")]
+    pub initrd: Option<PathBuf>,
+    /// The kernel's command line [default: the disk's /etc/kernel/cmdline, if any]
+    #[arg(long, value_name = "TEXT")]
+    pub cmdline: Option<String>,
+    /// Name no kernel, even if the disk holds one
+    #[arg(long, conflicts_with_all = ["kernel", "initrd", "cmdline"])]
+    pub no_boot: bool,
     #[command(flatten)]
     pub report: Report,
 }
@@ -91,6 +105,12 @@ pub fn publish(args: Publish) -> Outcome {
         channel: args.signing.channel,
         zero_free: args.zero_free,
         size: args.size.map(|size| size.0),
+        boot: BootOptions {
+            kernel: args.kernel,
+            initrd: args.initrd,
+            cmdline: args.cmdline,
+            skip: args.no_boot,
+        },
         ..PublishOptions::new(args.source, args.signing.place.repo, args.name)
     };
     let mut progress = Progress::new();
@@ -109,7 +129,9 @@ pub fn publish(args: Publish) -> Outcome {
         true => format!("published {release} as {}: {size}, packed to {packed}", done.channel),
         false => format!("{release} is published already"),
     };
-    args.report.print(&done, &format!("{text}\nroot hash {}", done.root_hash));
+    let on_disk = done.boot.iter().filter(|boot| boot.stream == DISK_STREAM).flat_map(Boot::files);
+    let found: String = on_disk.map(|(file, _)| format!("\nboots with {}", file.path)).collect();
+    args.report.print(&done, &format!("{text}{found}\nroot hash {}", done.root_hash));
     Ok(ExitCode::SUCCESS)
 }
 

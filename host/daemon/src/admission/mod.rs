@@ -65,8 +65,10 @@ impl Lookup {
         }
         let Verified { signed, document: manifest, domain } = release;
         let version = manifest.version;
-        let disk = manifest.streams.get(DISK_STREAM).cloned();
-        let disk = disk.ok_or_else(|| Refusal::failed(format!("version {version} has no disk")))?;
+        let stream = request.stream.as_deref().unwrap_or(DISK_STREAM);
+        let disk = manifest.streams.get(stream).cloned();
+        let disk =
+            disk.ok_or_else(|| Refusal::failed(format!("version {version} has no {stream}")))?;
         if request.root_hash.is_some_and(|expected| expected != disk.root_hash) {
             return Err(Refusal::failed("it is another release, with other content"));
         }

@@ -256,7 +256,7 @@ impl Worker {
             self.mender.disconnect(client);
             self.publish_drives();
             if self.peers.is_empty() {
-                self.state.touch(&self.stream);
+                self.state.touch(crate::state::content_id(&self.stream));
             }
         }
     }

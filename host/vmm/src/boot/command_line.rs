@@ -27,6 +27,11 @@ pub fn assemble(client: &str, root: &[String], slots: &[Slot]) -> Result<String,
     Ok(line)
 }
 
+/// Whether one of the kernel's own arguments is `word`.
+pub fn has_word(line: &str, word: &str) -> bool {
+    line[..init_arguments_start(line)].split_ascii_whitespace().any(|found| found == word)
+}
+
 /// Linux hands all from a lone, unquoted `--` onward to init.
 fn init_arguments_start(line: &str) -> usize {
     let (mut start, mut quoted) = (0, false);

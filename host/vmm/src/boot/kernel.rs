@@ -1,86 +1,154 @@
 //! Loads an ELF or bzImage kernel, told apart by their contents.
+//!
+//! An ELF kernel that has relocations goes to a random place. A bzImage does that for itself.
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
+use std::ops::Range;
+use std::time::{Duration, Instant};
 
-use linux_loader::bootparam::{XLF_KERNEL_64, setup_header};
-use linux_loader::loader::{BzImage, Elf, KernelLoader};
-use rekindle_devices::virtio::GuestRam;
-use vm_memory::GuestAddress;
+use linux_loader::bootparam::{KASLR_FLAG, LOADED_HIGH, XLF_KERNEL_64, setup_header};
+use rekindle_kernel::{Elf, Placement, Relocations};
+use vm_memory::ByteValued;
 
-use super::reader::WholeReads;
+use super::{BootFiles, BootReader};
 use crate::error::{Context, Error, ensure};
 use crate::layout::HIGH_RAM;
 
-const BZIMAGE_MAGIC: [u8; 4] = *b"HdrS";
-const BZIMAGE_MAGIC_AT: u64 = 0x202;
+const BZIMAGE_MAGIC: u32 = u32::from_le_bytes(*b"HdrS");
+const SETUP_HEADER_AT: usize = 0x1f1;
 /// The first version of the boot protocol that tells of a 64-bit entry point.
 const PROTOCOL_2_12: u16 = 0x20c;
 const ENTRY_64_OFFSET: u64 = 0x200;
-const ELF_MACHINE_AT: u64 = 18;
-const ELF_X86_64: [u8; 2] = [62, 0];
+const PAGE: u64 = 4096;
 
 pub struct Kernel {
     pub entry: u64,
-    /// The end of the memory that it uses before it reads the memory map.
-    pub end: u64,
+    /// With the initrd's place filled in.
     pub header: setup_header,
+    /// How long it took to choose a random place and to relocate, if that was done.
+    pub kaslr: Option<Duration>,
 }
 
-pub fn load(memory: &GuestRam, file: &File, ram_end: u64) -> Result<Kernel, Error> {
-    let holds = |at, expected: &[u8]| {
-        let mut found = vec![0; expected.len()];
-        file.read_exact_at(&mut found, at).is_ok() && found == expected
-    };
-    let kernel = if holds(0, b"\x7fELF") {
-        ensure!(holds(ELF_MACHINE_AT, &ELF_X86_64), "it is not for x86-64");
-        load_elf(memory, file)?
-    } else {
-        ensure!(holds(BZIMAGE_MAGIC_AT, &BZIMAGE_MAGIC), "it is neither an ELF file nor a bzImage");
-        load_bzimage(memory, file)?
-    };
-    let needed = kernel.end.div_ceil(1 << 20);
-    ensure!(kernel.end <= ram_end, "it needs {needed} MiB to start; raise `mem_size_mib`");
-    ensure!(kernel.entry < kernel.end, "its entry point lies outside it");
-    Ok(kernel)
+/// `ram` starts at address zero. Leaves room in it for the initrd.
+pub fn load(ram: &mut [u8], files: &mut BootFiles, wants_kaslr: bool) -> Result<Kernel, Error> {
+    let head = files.kernel.read_head()?;
+    match Elf::parse(&head) {
+        Ok(elf) => load_elf(ram, files, &elf, wants_kaslr),
+        Err(rekindle_kernel::Error::NotElf) => load_bzimage(ram, files, &head),
+        Err(why) => Err(Error::new(why.to_string())),
+    }
 }
 
-/// The loader cannot tell these apart.
-const UNFIT: &str = "it is damaged, or too large for `mem_size_mib`";
-
-fn load_elf(memory: &GuestRam, file: &File) -> Result<Kernel, Error> {
-    // An offset, even of zero, keeps the loader from parsing the notes, which only PVH needs.
-    let loaded = Elf::load(
-        memory,
-        Some(GuestAddress(0)),
-        &mut WholeReads(file),
-        Some(GuestAddress(HIGH_RAM)),
-    )
-    .context(UNFIT)?;
+fn load_elf(
+    ram: &mut [u8],
+    files: &mut BootFiles,
+    elf: &Elf,
+    wants_kaslr: bool,
+) -> Result<Kernel, Error> {
+    ensure!(elf.memory.start >= HIGH_RAM, "it is linked for an address below 1 MiB");
     // An ELF kernel has no header of its own; these are the values in a 64-bit bzImage's.
-    let header = setup_header {
+    let mut header = setup_header {
         boot_flag: 0xaa55,
-        header: u32::from_le_bytes(BZIMAGE_MAGIC),
+        header: BZIMAGE_MAGIC,
         version: PROTOCOL_2_12,
         kernel_alignment: 2 << 20,
         initrd_addr_max: 0x7fff_ffff,
         ..Default::default()
     };
-    Ok(Kernel { entry: loaded.kernel_load.0, end: loaded.kernel_end, header })
+    let free_end = place_initrd(&mut header, files, elf.memory.end, ram)?;
+
+    let began = Instant::now();
+    let table = if wants_kaslr { read_relocations(files, elf)? } else { Vec::new() };
+    let relocations = Relocations::parse(&table).ok();
+    let placement = match relocations {
+        Some(_) => Placement::random(&elf.memory, free_end, getrandom::u64)
+            .context("the host gives no random numbers")?,
+        None => Placement::default(),
+    };
+    let choosing = began.elapsed();
+
+    for segment in &elf.segments {
+        let start = segment.address + placement.physical_offset;
+        let place = part(ram, start..start + (segment.file.end - segment.file.start));
+        files.kernel.read(segment.file.start, place)?;
+    }
+
+    let began = Instant::now();
+    if let Some(relocations) = &relocations {
+        let Range { start, end } = elf.memory;
+        let image = part(ram, start + placement.physical_offset..end + placement.physical_offset);
+        let applied = relocations.apply(image, start, placement.virtual_offset);
+        applied.map_err(|why| Error::new(why.to_string()))?;
+        // Without it, the kernel would leave its other memory regions where they always are.
+        header.loadflags |= KASLR_FLAG;
+    }
+    let kaslr = relocations.map(|_| choosing + began.elapsed());
+    Ok(Kernel { entry: elf.entry + placement.physical_offset, header, kaslr })
 }
 
-fn load_bzimage(memory: &GuestRam, file: &File) -> Result<Kernel, Error> {
-    let loaded = BzImage::load(memory, Some(GuestAddress(HIGH_RAM)), &mut WholeReads(file), None)
-        .context(UNFIT)?;
-    let header = loaded.setup_header.unwrap_or_default();
+/// A file beside the kernel must hold relocations. What follows the ELF file need not.
+fn read_relocations(files: &mut BootFiles, elf: &Elf) -> Result<Vec<u8>, Error> {
+    let fits =
+        |reader: &BootReader, start| reader.size().saturating_sub(start) <= Relocations::MAX_BYTES;
+    match &mut files.relocations {
+        Some(beside) => {
+            ensure!(fits(beside, 0), "{} is too large to be relocations", beside.name);
+            let table = beside.read_tail(0)?;
+            Relocations::parse(&table).context(&beside.name)?;
+            Ok(table)
+        }
+        None if fits(&files.kernel, elf.file_end) => files.kernel.read_tail(elf.file_end),
+        None => Ok(Vec::new()),
+    }
+}
+
+fn load_bzimage(ram: &mut [u8], files: &mut BootFiles, head: &[u8]) -> Result<Kernel, Error> {
+    let mut header = setup_header::default();
+    if let Some(stored) = head.get(SETUP_HEADER_AT..SETUP_HEADER_AT + size_of_val(&header)) {
+        header.as_mut_slice().copy_from_slice(stored);
+    }
+    ensure!(header.header == BZIMAGE_MAGIC, "it is neither an ELF file nor a bzImage");
     ensure!(
-        header.version >= PROTOCOL_2_12 && header.xloadflags & XLF_KERNEL_64 != 0,
+        header.version >= PROTOCOL_2_12
+            && header.loadflags & LOADED_HIGH != 0
+            && header.xloadflags & XLF_KERNEL_64 != 0,
         "it has no 64-bit entry point"
     );
+    let setup_sectors = if header.setup_sects == 0 { 4 } else { header.setup_sects.into() };
+    let start: u64 = (setup_sectors + 1) * 512;
+    let size = files.kernel.size().saturating_sub(start);
     let payload_end = u64::from(header.payload_offset) + u64::from(header.payload_length);
-    ensure!(HIGH_RAM + payload_end <= loaded.kernel_end, "it is cut short");
+    ensure!(payload_end <= size && ENTRY_64_OFFSET < size, "it is cut short");
     // It unpacks itself at its preferred address, or the next aligned one if that is higher.
     let unpacked = header.pref_address.max(header.kernel_alignment.into());
-    let end = unpacked.saturating_add(header.init_size.into()).max(loaded.kernel_end);
-    Ok(Kernel { entry: HIGH_RAM + ENTRY_64_OFFSET, end, header })
+    let end = unpacked.saturating_add(header.init_size.into()).max(HIGH_RAM + size);
+    place_initrd(&mut header, files, end, ram)?;
+    files.kernel.read(start, part(ram, HIGH_RAM..HIGH_RAM + size))?;
+    Ok(Kernel { entry: HIGH_RAM + ENTRY_64_OFFSET, header, kaslr: None })
+}
+
+/// Puts it as high as the kernel allows. Returns where the RAM that is left for the kernel ends.
+fn place_initrd(
+    header: &mut setup_header,
+    files: &BootFiles,
+    kernel_end: u64,
+    ram: &[u8],
+) -> Result<u64, Error> {
+    let (ram_end, needed) = (ram.len() as u64, kernel_end.div_ceil(1 << 20));
+    ensure!(kernel_end <= ram_end, "it needs {needed} MiB to start; raise `mem_size_mib`");
+    (header.ramdisk_image, header.ramdisk_size) = (0, 0);
+    let Some(initrd) = &files.initrd else { return Ok(ram_end) };
+    let limit = ram_end.min(u64::from(header.initrd_addr_max) + 1);
+    let address = limit.saturating_sub(initrd.size()) / PAGE * PAGE;
+    ensure!(
+        address >= kernel_end,
+        "the initrd {} does not fit beside the kernel; raise `mem_size_mib`",
+        initrd.name
+    );
+    (header.ramdisk_image, header.ramdisk_size) = (address as u32, initrd.size() as u32);
+    Ok(address)
+}
+
+/// [`place_initrd`] has made sure that the range lies in `ram`.
+fn part(ram: &mut [u8], range: Range<u64>) -> &mut [u8] {
+    &mut ram[range.start as usize..range.end as usize]
 }

@@ -4,23 +4,23 @@ mod acpi;
 pub mod command_line;
 mod kernel;
 pub mod long_mode;
+mod ram;
 mod reader;
 #[cfg(test)]
 mod tests;
 
-use std::io::Seek;
+use std::time::Duration;
 
 use linux_loader::bootparam::{boot_e820_entry, boot_params};
 use rekindle_devices::virtio::GuestRam;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryError};
 
-use crate::config::{BootFile, BootSource, MachineConfig};
-use crate::error::{Context, Error, ensure};
+use crate::config::MachineConfig;
+use crate::error::{Context, Error};
 use crate::layout::{self, Slot};
-use kernel::Kernel;
-use reader::WholeReads;
+use ram::FreshRam;
+pub use reader::BootReader;
 
-const PAGE: u64 = 4096;
 const E820_RAM: u32 = 1;
 const E820_RESERVED: u32 = 2;
 const UNREGISTERED_LOADER: u8 = 0xff;
@@ -29,23 +29,41 @@ const UNREGISTERED_LOADER: u8 = 0xff;
 /// all the firmware: `mov al, COMMAND; out PORT, al; hlt`.
 const RESET_CODE: [u8; 5] = [0xb0, layout::RESET_COMMAND, 0xe6, layout::RESET_PORT as u8, 0xf4];
 
-/// Returns the address at which the first vCPU starts.
+pub struct BootFiles {
+    pub kernel: BootReader,
+    /// Those in a file of their own.
+    pub relocations: Option<BootReader>,
+    pub initrd: Option<BootReader>,
+}
+
+/// A guest that is ready to run.
+pub struct Loaded {
+    pub memory: GuestRam,
+    /// Where its first vCPU starts.
+    pub entry: u64,
+    /// How long KASLR took, if the monitor did it.
+    pub kaslr: Option<Duration>,
+}
+
 pub fn load(
-    memory: &GuestRam,
     machine: &MachineConfig,
-    source: &BootSource,
+    files: &mut BootFiles,
+    arguments: &str,
     root_arguments: &[String],
     slots: &[Slot],
-) -> Result<u64, Error> {
-    let ram = layout::ram(machine.memory_mib);
-    let failure = format!("cannot load the kernel {}", source.kernel.path.display());
-    let kernel = kernel::load(memory, &source.kernel.file, ram[0].end).context(failure)?;
-    let mut params = boot_params { hdr: kernel.header, ..Default::default() };
-    if let Some(initrd) = &source.initrd {
-        (params.hdr.ramdisk_image, params.hdr.ramdisk_size) =
-            load_initrd(memory, initrd, &kernel, ram[0].end)
-                .context(format!("cannot load the initrd {}", initrd.path.display()))?;
+) -> Result<Loaded, Error> {
+    let (ram, mut memory) = (layout::ram(machine.memory_mib), FreshRam::new(machine)?);
+    let failure = format!("cannot load the kernel {}", files.kernel.name);
+    let wants_kaslr = !command_line::has_word(arguments, "nokaslr");
+    let kernel = kernel::load(memory.low(), files, wants_kaslr).context(failure)?;
+    if let Some(initrd) = &mut files.initrd {
+        let place = &mut memory.low()[kernel.header.ramdisk_image as usize..];
+        let read = initrd.read(0, &mut place[..kernel.header.ramdisk_size as usize]);
+        read.context(format!("cannot load the initrd {}", initrd.name))?;
     }
+    let memory = memory.share();
+
+    let mut params = boot_params { hdr: kernel.header, ..Default::default() };
     params.hdr.type_of_loader = UNREGISTERED_LOADER;
     params.hdr.cmd_line_ptr = layout::COMMAND_LINE as u32;
     params.acpi_rsdp_addr = layout::ACPI_TABLES;
@@ -61,7 +79,7 @@ pub fn load(
         params.e820_entries += 1;
     }
 
-    let command_line = command_line::assemble(&source.arguments, root_arguments, slots)?;
+    let command_line = command_line::assemble(arguments, root_arguments, slots)?;
     let write_all = || -> Result<(), GuestMemoryError> {
         for (address, bytes) in [
             (layout::GDT, long_mode::gdt()),
@@ -75,23 +93,5 @@ pub fn load(
         memory.write_obj(params, GuestAddress(layout::ZERO_PAGE))
     };
     write_all().context("cannot write the boot tables")?;
-    Ok(kernel.entry)
-}
-
-/// Puts it as high as the kernel allows. Returns its address and size, which are below 4 GiB.
-fn load_initrd(
-    memory: &GuestRam,
-    initrd: &BootFile,
-    kernel: &Kernel,
-    ram_end: u64,
-) -> Result<(u32, u32), Error> {
-    let mut file = &*initrd.file;
-    let size = file.rewind().and_then(|()| file.metadata()).context("cannot read it")?.len();
-    let limit = ram_end.min(u64::from(kernel.header.initrd_addr_max) + 1);
-    let address = limit.saturating_sub(size) / PAGE * PAGE;
-    ensure!(address >= kernel.end, "it does not fit beside the kernel; raise `mem_size_mib`");
-    memory
-        .read_exact_volatile_from(GuestAddress(address), &mut WholeReads(file), size as usize)
-        .context("cannot read it")?;
-    Ok((address as u32, size as u32))
+    Ok(Loaded { memory, entry: kernel.entry, kaslr: kernel.kaslr })
 }

@@ -1,13 +1,17 @@
+use std::collections::BTreeSet;
 use std::io::Write;
 
 use linux_loader::bootparam::setup_header;
 use proptest::prelude::*;
+use rekindle_format::Digest;
 use vm_memory::ByteValued;
 
 use super::*;
-use crate::machine::allocate_ram;
+use crate::config::BootFile;
 
 const MIB: u64 = 1 << 20;
+const PAGE: u64 = 4096;
+const POINTER: u64 = 0xffff_ffff_8000_0000 + 2 * MIB;
 
 fn file(bytes: &[u8]) -> BootFile {
     let mut file = tempfile::NamedTempFile::new().unwrap();
@@ -46,12 +50,75 @@ fn elf() -> Vec<u8> {
     image
 }
 
+/// The same, with a pointer at its start, and relocations after it that name the pointer.
+fn relocatable() -> Vec<u8> {
+    let mut image = elf();
+    image[72..76].copy_from_slice(&4096_u32.to_le_bytes());
+    image.extend(POINTER.to_le_bytes());
+    image.resize(8192, 7);
+    image.extend([0, POINTER as u32, 0].into_iter().flat_map(u32::to_le_bytes));
+    image
+}
+
+fn plain(bytes: &[u8]) -> BootReader {
+    BootReader::plain(&file(bytes)).unwrap()
+}
+
+fn load_files(files: &mut BootFiles, arguments: &str, memory_mib: u32) -> Result<Loaded, Error> {
+    load(&MachineConfig { memory_mib, ..Default::default() }, files, arguments, &[], &[])
+}
+
 fn boot(kernel: &[u8], initrd: &[u8], memory_mib: u32) -> Result<(u64, GuestRam), Error> {
-    let source =
-        BootSource { kernel: file(kernel), initrd: Some(file(initrd)), arguments: "quiet".into() };
-    let memory = allocate_ram(memory_mib)?;
-    let entry = load(&memory, &MachineConfig { vcpus: 1, memory_mib }, &source, &[], &[])?;
-    Ok((entry, memory))
+    let mut files =
+        BootFiles { kernel: plain(kernel), relocations: None, initrd: Some(plain(initrd)) };
+    load_files(&mut files, "quiet", memory_mib).map(|loaded| (loaded.entry, loaded.memory))
+}
+
+/// The physical and the virtual offset that a [`relocatable`] kernel got, and whether it was told.
+fn placement(kernel: &[u8], beside: Option<&[u8]>, arguments: &str) -> (u64, u64, bool) {
+    let initrd = Some(plain(&[1; 3 * MIB as usize]));
+    let mut files = BootFiles { kernel: plain(kernel), relocations: beside.map(plain), initrd };
+    let Loaded { memory, entry, .. } = load_files(&mut files, arguments, 12).unwrap();
+    let params: boot_params = memory.read_obj(GuestAddress(layout::ZERO_PAGE)).unwrap();
+    let pointer: u64 = memory.read_obj(GuestAddress(entry)).unwrap();
+    (entry - 2 * MIB, pointer - POINTER, params.hdr.loadflags & 2 != 0)
+}
+
+#[test]
+fn a_kernel_with_relocations_moves_but_stays_clear_of_the_initrd() {
+    let kernel = relocatable();
+    let (bare, relocations) = kernel.split_at(8192);
+    for (kernel, beside) in [(&kernel[..], None), (bare, Some(relocations))] {
+        let placed: Vec<_> = (0..100).map(|_| placement(kernel, beside, "-- nokaslr")).collect();
+        let physical: BTreeSet<_> = placed.iter().map(|at| at.0).collect();
+        assert_eq!(physical, [0, 2 * MIB, 4 * MIB].into());
+        assert!(placed.iter().map(|at| at.1).collect::<BTreeSet<_>>().len() > 50);
+        assert!(placed.iter().all(|at| at.1 % (2 * MIB) == 0 && at.2));
+        assert_eq!(placement(kernel, beside, "quiet nokaslr"), (0, 0, false));
+    }
+    assert_eq!(placement(&[bare, b"a signature"].concat(), None, ""), (0, 0, false));
+}
+
+#[test]
+fn a_change_anywhere_in_a_signed_kernel_is_noticed() {
+    let kernel = relocatable();
+    let ends_intact = |stored: &[u8], arguments| {
+        let (size, digest) = (kernel.len() as u64, Digest::of(&kernel));
+        let stored = file(&[b"before", stored].concat()).file;
+        let kernel = BootReader::signed("kernel".into(), stored, 6..6 + size, digest);
+        let mut files = BootFiles { kernel, relocations: None, initrd: None };
+        let _ = load_files(&mut files, arguments, 12);
+        files.kernel.ends_intact()
+    };
+    for arguments in ["", "nokaslr"] {
+        assert!(ends_intact(&kernel, arguments));
+        assert!(!ends_intact(&kernel[..kernel.len() - 1], arguments));
+        for at in (0..128).chain([4095, 4096, 8191]).chain(8192..kernel.len()) {
+            let mut changed = kernel.clone();
+            changed[at] ^= 1;
+            assert!(!ends_intact(&changed, arguments), "byte {at}");
+        }
+    }
 }
 
 #[test]
@@ -81,7 +148,7 @@ fn files_that_cannot_boot_are_refused_with_the_cause() {
         (Vec::new(), 0, 32, "neither an ELF file nor a bzImage"),
         (changed(elf(), 18, 183), 0, 32, "not for x86-64"),
         (changed(elf(), 27, 1), 0, 32, "entry point lies outside"),
-        (elf(), 0, 1, "too large for `mem_size_mib`"),
+        (elf(), 0, 1, "it needs 3 MiB"),
         (changed(bzimage(), 0x236, 0), 0, 32, "no 64-bit entry point"),
         (bzimage()[..4000].to_vec(), 0, 32, "cut short"),
         (bzimage(), 0, 23, "it needs 24 MiB"),

@@ -1,25 +1,28 @@
-//! `/boot-source`: kernel, initrd and command line.
+//! `/boot-source`: kernel, initrd and command line. Each comes from a release, unless it is given.
 
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use rekindle_proto::ImageSpec;
 use serde::Deserialize;
 
 use super::OtherFields;
+use super::drive::descriptor;
 use crate::boot::command_line;
 use crate::error::{Context, Error, ensure};
 
-/// Firecracker's: no console, and a panic ends the VM.
-const DEFAULT_ARGUMENTS: &str = "reboot=k panic=1 nomodule 8250.nr_uarts=0 i8042.noaux \
-                                 i8042.nomux i8042.dumbkbd swiotlb=noforce";
-
+/// It has an image, a kernel, or both.
 #[derive(Clone)]
 pub struct BootSource {
-    pub kernel: BootFile,
+    pub image: Option<Box<ImageSpec>>,
+    /// With it, the release's initrd is not used either, since that belongs to another kernel.
+    pub kernel: Option<BootFile>,
+    /// `KERNEL.relocs`, if there is such a file.
+    pub relocations: Option<BootFile>,
     pub initrd: Option<BootFile>,
-    pub arguments: String,
+    pub arguments: Option<String>,
 }
 
 /// Open from the moment that it is named, so a client may then remove it.
@@ -43,7 +46,8 @@ impl BootFile {
 #[derive(Deserialize)]
 #[serde(expecting = "an object")]
 pub struct BootSourceBody {
-    kernel_image_path: PathBuf,
+    image: Option<Box<ImageSpec>>,
+    kernel_image_path: Option<PathBuf>,
     initrd_path: Option<PathBuf>,
     boot_args: Option<String>,
     #[serde(flatten)]
@@ -53,12 +57,23 @@ pub struct BootSourceBody {
 impl BootSourceBody {
     pub fn check(self) -> Result<BootSource, Error> {
         self.others.refuse(&[])?;
-        let arguments = self.boot_args.unwrap_or_else(|| DEFAULT_ARGUMENTS.to_owned());
-        command_line::check(&arguments).context("`boot_args`")?;
+        self.boot_args.as_deref().map_or(Ok(()), command_line::check).context("`boot_args`")?;
+        let described = self.kernel_image_path.as_deref().map(descriptor).transpose()?.flatten();
+        ensure!(
+            described.is_none() || self.image.is_none(),
+            "`image` and a .rekindle path exclude each other"
+        );
+        let kernel = self.kernel_image_path.filter(|_| described.is_none());
+        let image = described.or(self.image);
+        ensure!(kernel.is_some() || image.is_some(), "give `kernel_image_path` or `image`");
+        let beside = kernel.as_ref().map(|path| path.with_added_extension("relocs"));
+        let open = |what, path: Option<_>| path.map(|path| BootFile::open(what, path)).transpose();
         Ok(BootSource {
-            kernel: BootFile::open("kernel", self.kernel_image_path)?,
-            initrd: self.initrd_path.map(|path| BootFile::open("initrd", path)).transpose()?,
-            arguments,
+            image,
+            kernel: open("kernel", kernel)?,
+            relocations: open("relocations", beside.filter(|path| path.exists()))?,
+            initrd: open("initrd", self.initrd_path)?,
+            arguments: self.boot_args,
         })
     }
 }

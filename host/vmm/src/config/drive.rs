@@ -1,6 +1,6 @@
 //! `/drives/{id}`: plain and verified drives. Checking one never waits for the daemon.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use rekindle_devices::block::Cache;
 use rekindle_proto::ImageSpec;
@@ -27,23 +27,23 @@ pub enum Backing {
 }
 
 impl Backing {
-    /// The name decides, never the contents: a guest writes those.
     fn choose(path: Option<PathBuf>, image: Option<Box<ImageSpec>>) -> Result<Self, Error> {
         match (path, image) {
-            (Some(path), None) if path.as_os_str().as_encoded_bytes().ends_with(b".rekindle") => {
-                // A FIFO could keep the API waiting.
-                ensure!(
-                    path.is_file() || !path.exists(),
-                    "{} is not a regular file",
-                    path.display()
-                );
-                Ok(Self::Verified(ImageSpec::from_descriptor(&path).map_err(Error::new)?.into()))
-            }
-            (Some(path), None) => Ok(Self::Plain(path)),
+            (Some(path), None) => Ok(descriptor(&path)?.map_or(Self::Plain(path), Self::Verified)),
             (None, Some(image)) => Ok(Self::Verified(image)),
             _ => Err(Error::new("a drive needs exactly one of `path_on_host` and `image`")),
         }
     }
+}
+
+/// What a `.rekindle` file says. The name decides, never the contents: a guest writes those.
+pub(super) fn descriptor(path: &Path) -> Result<Option<Box<ImageSpec>>, Error> {
+    if !path.as_os_str().as_encoded_bytes().ends_with(b".rekindle") {
+        return Ok(None);
+    }
+    // A FIFO could keep the API waiting.
+    ensure!(path.is_file() || !path.exists(), "{} is not a regular file", path.display());
+    Ok(Some(ImageSpec::from_descriptor(path).map_err(Error::new)?.into()))
 }
 
 #[derive(Deserialize)]

@@ -120,12 +120,13 @@ impl Config {
         Ok(())
     }
 
-    /// What the kernel's command line must say of the root device.
-    pub fn root_arguments(&self) -> Vec<String> {
+    /// What the kernel's command line must say of the root device. `signed` is where the drive's
+    /// release says that the root file system is.
+    pub fn root_arguments(&self, signed: Option<&str>) -> Vec<String> {
         let Some(root) = self.root() else { return Vec::new() };
         let device = match &root.partuuid {
             Some(uuid) => format!("root=PARTUUID={uuid}"),
-            None => "root=/dev/vda".to_owned(),
+            None => format!("root={}", signed.unwrap_or("/dev/vda")),
         };
         vec![device, if root.read_only { "ro" } else { "rw" }.to_owned()]
     }

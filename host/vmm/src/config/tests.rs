@@ -18,16 +18,19 @@ fn the_root_device_comes_first_and_the_others_keep_their_order() {
     let drive = |id, root| json!({"drive_id": id, "is_root_device": root});
     let config = config(&[drive("z", false), drive("root", true), drive("a", false)]).unwrap();
     assert_eq!(config.drives().map(|drive| &drive.id).collect::<Vec<_>>(), ["root", "z", "a"]);
-    assert_eq!(config.root_arguments(), ["root=/dev/vda", "rw"]);
+    assert_eq!(config.root_arguments(None), ["root=/dev/vda", "rw"]);
 }
 
 #[test]
 fn the_root_arguments_follow_the_drive() {
     let mut drive =
         json!({"drive_id": "a", "is_root_device": true, "is_read_only": true, "partuuid": "0e-01"});
-    assert_eq!(config(&[drive.clone()]).unwrap().root_arguments(), ["root=PARTUUID=0e-01", "ro"]);
+    assert_eq!(
+        config(&[drive.clone()]).unwrap().root_arguments(None),
+        ["root=PARTUUID=0e-01", "ro"]
+    );
     drive["is_root_device"] = json!(false);
-    assert!(config(&[drive]).unwrap().root_arguments().is_empty());
+    assert!(config(&[drive]).unwrap().root_arguments(None).is_empty());
 }
 
 #[test]

@@ -5,6 +5,7 @@
 mod bus;
 mod console;
 mod cpuid;
+pub mod recovery;
 mod vcpu;
 mod vm;
 
@@ -14,8 +15,8 @@ use std::sync::{Arc, OnceLock};
 use kvm_ioctls::Kvm;
 use rekindle_devices::virtio::VirtioDevice;
 
-use crate::boot;
-use crate::config::{BootSource, MachineConfig};
+use crate::boot::Loaded;
+use crate::config::MachineConfig;
 use crate::error::{Context, Error};
 use crate::layout;
 use crate::threads::{self, Role};
@@ -54,19 +55,17 @@ pub struct Machine {
 impl Machine {
     pub fn start(
         config: &MachineConfig,
-        source: &BootSource,
-        root_arguments: &[String],
+        Loaded { memory, entry, .. }: Loaded,
         devices: Vec<Box<dyn VirtioDevice>>,
         on_stop: OnStop,
     ) -> Result<Self, Error> {
-        let slots: Vec<_> = layout::virtio_slots().take(devices.len()).collect();
-        let memory = allocate_ram(config.memory_mib)?;
-        let entry = boot::load(&memory, config, source, root_arguments, &slots)?;
-
         let kvm = Kvm::new().context("cannot open /dev/kvm")?;
         let vm = Arc::new(Vm::new(&kvm, memory)?);
         let console = Arc::new(Console::new(vm.interrupt_line(layout::SERIAL_IRQ)?));
-        let transports = devices.into_iter().zip(slots).map(|(device, slot)| vm.plug(device, slot));
+        let transports = devices
+            .into_iter()
+            .zip(layout::virtio_slots())
+            .map(|(device, slot)| vm.plug(device, slot));
         let bus = Arc::new(Bus::new(console.clone(), transports.collect::<Result<_, _>>()?));
         let machine = Self { bus };
 

@@ -29,6 +29,15 @@ pub struct Vm {
 
 impl Vm {
     pub fn new(kvm: &Kvm, memory: GuestRam) -> Result<Self, Error> {
+        let vm = Self::without_interrupts(kvm, memory)?;
+        let timer = kvm_pit_config { flags: KVM_PIT_SPEAKER_DUMMY, ..Default::default() };
+        vm.fd.create_irq_chip().context("KVM cannot create the interrupt controllers")?;
+        vm.fd.create_pit2(timer).context("KVM cannot create the timer")?;
+        Ok(vm)
+    }
+
+    /// A vCPU of such a VM leaves KVM when it halts.
+    pub fn without_interrupts(kvm: &Kvm, memory: GuestRam) -> Result<Self, Error> {
         let fd = loop {
             match kvm.create_vm() {
                 // It gives up whenever a signal is pending.
@@ -38,10 +47,7 @@ impl Vm {
         };
         let vm = Self { fd, memory: Arc::new(memory) };
         vm.map_memory().context("KVM cannot take the guest's memory")?;
-        let timer = kvm_pit_config { flags: KVM_PIT_SPEAKER_DUMMY, ..Default::default() };
         vm.fd.set_tss_address(layout::KVM_TSS).context("KVM cannot place its task segment")?;
-        vm.fd.create_irq_chip().context("KVM cannot create the interrupt controllers")?;
-        vm.fd.create_pit2(timer).context("KVM cannot create the timer")?;
         Ok(vm)
     }
 

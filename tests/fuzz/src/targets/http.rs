@@ -97,7 +97,7 @@ fn body(data: &[u8]) -> bool {
     confine_paths(&mut value, file.path());
     let Ok(config) = Config::from_json(value.to_string().as_bytes()) else { return false };
     assert!(config.drives().skip(1).all(|drive| !drive.is_root));
-    let arguments = config.root_arguments();
+    let arguments = config.root_arguments(None);
     assert!(!arguments.concat().contains([' ', '"', '\0']), "a drive cannot add kernel arguments");
     true
 }

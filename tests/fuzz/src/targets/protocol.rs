@@ -76,6 +76,7 @@ fn bytes_seeds() -> Vec<Vec<u8>> {
     let controls = [
         Control::Open(OpenRequest {
             is_drive: true,
+            stream: None,
             image: "web:3".parse().unwrap(),
             purpose: Purpose::Start,
             domain: Some("tenant".into()),
@@ -94,6 +95,7 @@ fn bytes_seeds() -> Vec<Vec<u8>> {
             root_hash,
             disk: "d".into(),
             process: Some(Default::default()),
+            boot: None,
         }),
         Control::Refused(Refusal::trust("no")),
         Control::GetTraffic,

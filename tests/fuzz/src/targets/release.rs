@@ -34,6 +34,18 @@ fn manifest() -> Manifest {
         base: None,
         min_version: 2,
         expires: Some(1 << 32),
+        boot: Some(rekindle_format::Boot {
+            stream: "disk".to_owned(),
+            partition: Some(1),
+            kernel: rekindle_format::BootFile {
+                path: "/k".to_owned(),
+                size: 1,
+                sha256: Digest::ZERO_BLOCK,
+            },
+            initrd: None,
+            cmdline: Some("quiet".to_owned()),
+            root: None,
+        }),
         process: Some(rekindle_format::Process {
             command: vec!["sh".into()],
             ..Default::default()

@@ -161,7 +161,7 @@ impl Guest {
         let before = self.progress();
         (0..4).for_each(|_| self.engine.turn(&self.line));
         assert!(!self.engine.has_work() || self.progress() != before, "the device spins");
-        assert!(self.held.lock().unwrap().waiting.len() <= self.layout.size.into());
+        assert!(self.held.lock().unwrap().waiting.len() <= usize::from(self.layout.size));
     }
 
     fn pause_and_resume(&mut self) {

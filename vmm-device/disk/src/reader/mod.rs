@@ -344,7 +344,10 @@ impl<R: Request> Reader<R> {
     }
 
     fn finish(&mut self, request: R, result: Result<(), DiskError>, done: &mut Completed<R>) {
-        self.stats.failed_requests += u64::from(result.is_err());
+        if let Err(why) = &result {
+            self.stats.failed_requests += 1;
+            self.stats.failed_because = Some(why.to_string());
+        }
         done.push((request, result));
     }
 }

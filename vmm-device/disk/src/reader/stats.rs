@@ -46,6 +46,8 @@ impl Sources {
 pub struct ReadStats {
     pub requests: u64,
     pub failed_requests: u64,
+    /// Why the last of them failed.
+    pub failed_because: Option<String>,
     /// Requests that wait for the daemon now.
     pub waiting_requests: u64,
     /// Why, if the daemon has said.

@@ -11,7 +11,6 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use clap::Args;
-use rekindle_agent::Job;
 use rekindle_format::Selector;
 use rekindle_proto::{ImageSpec, Refusal};
 use rustix::fs::MemfdFlags;
@@ -30,13 +29,13 @@ const CMDLINE: &str = "console=ttyS0 reboot=k panic=1";
 
 #[derive(Args)]
 pub struct Run {
-    /// An ELF or bzImage kernel [default: the host's small one]
+    /// An ELF or bzImage kernel [default: the release's; for a program, or if it has none, the host's]
     #[arg(long, value_name = "FILE")]
     pub kernel: Option<PathBuf>,
-    /// [default: the guest agent if there is a program to run, else none]
+    /// [default: for a program, the guest agent; with the release's kernel, its own]
     #[arg(long, value_name = "FILE")]
     pub initrd: Option<PathBuf>,
-    /// The kernel's command line; the root device is added to it [default: a serial console]
+    /// The kernel's command line; the root device is added to it [default: the release's, or a serial console]
     #[arg(long, value_name = "TEXT")]
     pub cmdline: Option<String>,
     #[arg(long, value_name = "N", default_value_t = 1)]
@@ -57,18 +56,28 @@ pub struct Run {
 pub fn run(args: Run) -> Outcome {
     let mut image = args.image.drive_spec(&args.drive);
     let service = args.image.host.service()?;
+    let release = rekindle_drive::describe(&image, &service.socket)?;
     let job = match args.initrd {
         Some(_) => None,
-        None => find_job(&args, &mut image, &service.socket)?,
+        None => args.program.job(release.process).map_err(|why| why.about(&image.name))?,
     };
-    let kernel = args.kernel.clone().map_or_else(|| find_guest_file(GuestFile::Kernel), Ok)?;
+    // What is decided here holds for this release, and its channel may move meanwhile.
+    image.name.selector = Selector::Version(release.version);
+    image.domain = Some(release.domain);
+    // The agent loads no modules, which a release's own kernel may need.
+    let boots_itself = release.boot.is_some() && job.is_none();
+    let kernel = match &args.kernel {
+        None if !boots_itself => Some(find_guest_file(GuestFile::Kernel)?),
+        named => named.clone(),
+    };
     let agent = job.as_ref().map(|_| find_guest_file(GuestFile::Agent)).transpose()?;
     let initrd = agent.as_deref().or(args.initrd.as_deref());
 
     let failed = |why| Refusal::failed(format!("cannot describe the VM to the monitor: {why}"));
     let mailbox = job.as_ref().map(Mailbox::new).transpose().map_err(failed)?;
     let config =
-        machine_config(&args, &image, &kernel, initrd, mailbox.as_ref()).map_err(failed)?;
+        machine_config(&args, &image, boots_itself, [kernel.as_deref(), initrd], mailbox.as_ref())
+            .map_err(failed)?;
     let mut command = Command::new(monitor());
     command.arg("--config-file").arg(inherited_path(&config));
     command.arg("--daemon-socket").arg(&service.socket);
@@ -90,29 +99,18 @@ pub fn run(args: Run) -> Outcome {
     }
 }
 
-/// Holds `image` to the release that the job comes from, since its channel may move meanwhile.
-fn find_job(args: &Run, image: &mut ImageSpec, socket: &Path) -> Result<Option<Job>, Refusal> {
-    let release = rekindle_drive::describe(image, socket)?;
-    let job = args.program.job(release.process).map_err(|why| why.about(&image.name))?;
-    if job.is_some() {
-        image.name.selector = Selector::Version(release.version);
-        image.domain = Some(release.domain);
-    }
-    Ok(job)
-}
-
 fn machine_config(
     args: &Run,
     image: &ImageSpec,
-    kernel: &Path,
-    initrd: Option<&Path>,
+    boots_itself: bool,
+    [kernel, initrd]: [Option<&Path>; 2],
     mailbox: Option<&Mailbox>,
 ) -> io::Result<File> {
     // `json!` would panic on a path that is not UTF-8.
     let image = serde_json::to_value(image)?;
     let (kernel, initrd) = (serde_json::to_value(kernel)?, serde_json::to_value(initrd)?);
     let default_cmdline = if mailbox.is_some() { container::CMDLINE } else { CMDLINE };
-    let cmdline = args.cmdline.as_deref().unwrap_or(default_cmdline);
+    let cmdline = args.cmdline.as_deref().or((!boots_itself).then_some(default_cmdline));
     let mut drives = vec![json!({
         "drive_id": "root",
         "is_root_device": true,
@@ -124,7 +122,12 @@ fn machine_config(
         json!({ "drive_id": "mailbox", "is_root_device": false, "path_on_host": inherited_path(file) })
     }));
     let config = json!({
-        "boot-source": { "kernel_image_path": kernel, "initrd_path": initrd, "boot_args": cmdline },
+        "boot-source": {
+            "image": boots_itself.then_some(image),
+            "kernel_image_path": kernel,
+            "initrd_path": initrd,
+            "boot_args": cmdline,
+        },
         "machine-config": { "vcpu_count": args.cpus, "mem_size_mib": args.memory },
         "drives": drives,
     });

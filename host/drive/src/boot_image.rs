@@ -1,0 +1,69 @@
+//! The release that a VM boots from: the host's copy of its boot files, and the disk that holds them.
+
+use std::fs::File;
+use std::path::Path;
+
+use rekindle_disk::Request;
+use rekindle_format::{Boot, ImageRef};
+use rekindle_proto::{Control, ImageSpec, Refusal, client};
+
+use crate::drive::start_target;
+use crate::link::Link;
+use crate::{COMMAND_PATIENCE, DriveHandle, Target, VerifiedDrive};
+
+/// An admitted release. It stays the same one, whatever happens to its channel.
+#[derive(Clone)]
+pub struct BootImage {
+    target: Target,
+    boot: Option<Boot>,
+}
+
+impl BootImage {
+    /// For a release that none of the VM's drives has. Blocks until it is admitted or refused.
+    pub fn open(spec: &ImageSpec, socket: &Path) -> Result<Self, Refusal> {
+        Link::open(&start_target(spec, socket)).map(|link| Self::of(&link))
+    }
+
+    pub(crate) fn of(link: &Link) -> Self {
+        let mut target = link.target.clone();
+        target.request.patience.0 = target.patience().min(COMMAND_PATIENCE);
+        Self { target, boot: link.opened.boot.as_deref().cloned() }
+    }
+
+    /// `NAME:VERSION`.
+    pub fn release(&self) -> &ImageRef {
+        &self.target.request.image
+    }
+
+    pub fn boot(&self) -> Option<&Boot> {
+        self.boot.as_ref()
+    }
+
+    /// What the host has kept, unverified.
+    pub fn kept_files(&self) -> Result<Option<File>, Refusal> {
+        let request = Control::GetBootFiles(self.target.request.clone());
+        let (_, mut connection) =
+            client::call(&self.target.socket, &request, self.target.patience())?;
+        Ok(connection.take_files().map(|[file]| file.into()))
+    }
+
+    /// `files` is a sealed memory file.
+    pub fn keep_files(&self, files: &File) -> Result<(), Refusal> {
+        let request = Control::KeepBootFiles(self.target.request.clone());
+        client::call_with(&self.target.socket, &request, Some(files), self.target.patience())
+            .map(drop)
+    }
+
+    /// The stream that holds `boot`'s files: read-only, with no overlay and no healer.
+    pub fn open_stream<R: Request>(
+        &self,
+        boot: &Boot,
+    ) -> Result<(VerifiedDrive<R>, DriveHandle), Refusal> {
+        let mut target = self.target.for_stream(&boot.stream);
+        target.request.is_drive = false;
+        // The recovery VM asks twice for a block before it gives up.
+        let drive = VerifiedDrive::new(Link::open(&target)?, None, true, target.patience() / 2);
+        let handle = drive.handle();
+        Ok((drive, handle))
+    }
+}

@@ -1,0 +1,131 @@
+//! One ext4 file system on a disk. The bytes that it may read are counted, so one that loops fails.
+
+use alloc::boxed::Box;
+use alloc::rc::Rc;
+use alloc::string::{String, ToString};
+use alloc::vec;
+use alloc::vec::Vec;
+use core::cell::Cell;
+
+use ext4_view::{Ext4, Ext4Error, Ext4Read, File};
+
+use crate::{Disk, Error, partitions};
+
+/// Enough for the group descriptors of the largest disk, and for a full journal.
+const METADATA_ALLOWANCE: u64 = 256 << 20;
+/// A scattered file is read with its neighbours.
+const ALLOWANCE_PER_FILE_BYTE: u64 = 8;
+const MAX_FOLDER_ENTRIES: usize = 4096;
+const MAGIC: (u64, [u8; 2]) = (1080, [0x53, 0xef]);
+
+pub struct Volume {
+    files: Ext4,
+    allowance: Rc<Cell<u64>>,
+}
+
+impl Volume {
+    /// Without a `partition`, the file system starts where the disk does.
+    pub fn open(disk: Rc<dyn Disk>, partition: Option<u32>) -> Result<Self, Error> {
+        let Some(number) = partition else { return Self::at(disk, 0) };
+        let found = partitions::list(&*disk)?.into_iter().find(|found| found.number == number);
+        Self::at(disk, found.ok_or(Error::NoPartition(number))?.offset)
+    }
+
+    pub(crate) fn starts_at(disk: &dyn Disk, offset: u64) -> bool {
+        let mut magic = [0; 2];
+        disk.read(offset.saturating_add(MAGIC.0), &mut magic).is_ok() && magic == MAGIC.1
+    }
+
+    pub(crate) fn at(disk: Rc<dyn Disk>, offset: u64) -> Result<Self, Error> {
+        let allowance = Rc::new(Cell::new(METADATA_ALLOWANCE));
+        let reader = Reader { disk, offset, allowance: allowance.clone() };
+        let files = Ext4::load(Box::new(reader));
+        Ok(Self { files: files.map_err(|why| Error::FileSystem(why.to_string()))?, allowance })
+    }
+
+    /// Refuses a file of more than `limit` bytes.
+    pub fn read(&self, path: &str, limit: usize) -> Result<Vec<u8>, Error> {
+        let (file, size) = self.open_file(path, limit)?;
+        let mut bytes = vec![0; size];
+        fill(file, &mut bytes).map_err(|why| about(path, why))?;
+        Ok(bytes)
+    }
+
+    /// Returns the file's size.
+    pub fn read_into(&self, path: &str, room: &mut [u8]) -> Result<usize, Error> {
+        let (file, size) = self.open_file(path, room.len())?;
+        fill(file, &mut room[..size]).map_err(|why| about(path, why))?;
+        Ok(size)
+    }
+
+    fn open_file(&self, path: &str, limit: usize) -> Result<(File, usize), Error> {
+        let file = self.files.open(path).map_err(|why| about(path, why))?;
+        let size = file.metadata().len();
+        if size > limit as u64 {
+            return Err(about(path, format_args!("it has {size} bytes, and may have {limit}")));
+        }
+        self.allowance.update(|left| left + size * ALLOWANCE_PER_FILE_BYTE);
+        Ok((file, size as usize))
+    }
+
+    /// The path without links, if it leads to a regular file.
+    pub(crate) fn resolve(&self, path: &str) -> Result<Option<String>, Error> {
+        let resolve = || {
+            let real = self.files.canonicalize(path)?;
+            let is_file = self.files.metadata(&real)?.file_type().is_regular_file();
+            Ok(real.to_str().ok().filter(|_| is_file).map(String::from))
+        };
+        or_nothing(resolve()).map_err(|why| about(path, why))
+    }
+
+    /// Empty if there is no such folder.
+    pub(crate) fn names_in(&self, folder: &str) -> Result<Vec<String>, Error> {
+        let list = || {
+            let mut names = Vec::new();
+            for entry in self.files.read_dir(folder)?.take(MAX_FOLDER_ENTRIES) {
+                names.extend(entry?.file_name().as_str().ok().map(String::from));
+            }
+            Ok(names)
+        };
+        or_nothing(list()).map_err(|why| about(folder, why))
+    }
+}
+
+fn or_nothing<T: Default>(outcome: Result<T, Ext4Error>) -> Result<T, Ext4Error> {
+    match outcome {
+        Err(Ext4Error::NotFound | Ext4Error::NotADirectory) => Ok(T::default()),
+        outcome => outcome,
+    }
+}
+
+fn fill(mut file: File, mut room: &mut [u8]) -> Result<(), String> {
+    while !room.is_empty() {
+        match file.read_bytes(room).map_err(|why| why.to_string())? {
+            0 => return Err("it is shorter than its size says".into()),
+            count => room = &mut room[count..],
+        }
+    }
+    Ok(())
+}
+
+fn about(path: &str, why: impl ToString) -> Error {
+    Error::File { path: path.into(), why: why.to_string() }
+}
+
+struct Reader {
+    disk: Rc<dyn Disk>,
+    offset: u64,
+    allowance: Rc<Cell<u64>>,
+}
+
+impl Ext4Read for Reader {
+    fn read(
+        &mut self,
+        start: u64,
+        bytes: &mut [u8],
+    ) -> Result<(), Box<dyn core::error::Error + Send + Sync>> {
+        let left = self.allowance.get().checked_sub(bytes.len() as u64);
+        self.allowance.set(left.ok_or("the file system loops: there is no end to reading it")?);
+        Ok(self.disk.read(self.offset.saturating_add(start), bytes)?)
+    }
+}

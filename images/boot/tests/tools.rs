@@ -1,0 +1,170 @@
+//! Holds the crate against what the usual tools write.
+
+use std::fs;
+use std::process::Command;
+use std::rc::Rc;
+
+use rekindle_boot::{Disk, Error, Found, Volume, find, unpack_kernel};
+
+/// Runs `script` beside a file `in`, and returns the file `out`.
+fn shell(input: &[u8], script: &str) -> Vec<u8> {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("in"), input).unwrap();
+    let script = format!("PATH=$PATH:/usr/sbin:/sbin\n{script}");
+    let ran = Command::new("sh").args(["-ec", &script]).current_dir(&folder).output().unwrap();
+    assert!(ran.status.success(), "{}", String::from_utf8_lossy(&ran.stderr));
+    fs::read(folder.path().join("out")).unwrap()
+}
+
+/// The commands of Linux's own build.
+const PACKERS: [(&str, &str); 4] = [
+    ("gzip", "gzip -9 -c in >out"),
+    ("LZ4", "lz4 -l -9 <in >out"),
+    ("zstd", "zstd --long=27 <in >out"),
+    ("xz", "xz --check=crc32 --x86 --lzma2=dict=32MiB <in >out"),
+];
+
+fn kernel(size: usize) -> Vec<u8> {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut bytes: Vec<_> = (0..100_000).map(|_| rng.u8(0xe4..0xec)).take(size).collect();
+    bytes.resize(size, 0);
+    bytes[..4].copy_from_slice(b"\x7fELF");
+    bytes
+}
+
+fn bzimage(packed: &[u8], size: usize) -> Vec<u8> {
+    let mut image = vec![0; 1024 + 100];
+    image[0x1f1] = 1;
+    image[0x202..0x206].copy_from_slice(b"HdrS");
+    image[0x248] = 100;
+    image[0x24c..0x250].copy_from_slice(&(packed.len() as u32 + 4).to_le_bytes());
+    [&image, packed, &(size as u32).to_le_bytes(), b"the code that unpacks"].concat()
+}
+
+fn unpack(file: &[u8], room: usize) -> Result<Vec<u8>, Error> {
+    let mut room = vec![0; room];
+    unpack_kernel(file, &mut room).map(|size| room[..size].to_vec())
+}
+
+#[test]
+fn each_format_unpacks_into_exactly_enough_room() {
+    // More than one of LZ4's blocks.
+    let kernel = kernel(9 << 20);
+    for (format, script) in PACKERS {
+        let packed = shell(&kernel, script);
+        for file in [bzimage(&packed, kernel.len()), packed.clone()] {
+            assert!(unpack(&file, kernel.len()).as_ref() == Ok(&kernel), "{format}");
+            let short = kernel.len() - 1;
+            assert_eq!(unpack(&file, short), Err(Error::TooLarge(short)), "{format}");
+        }
+        let cut = &packed[..packed.len() / 2];
+        assert_eq!(unpack(cut, kernel.len()), Err(Error::Damaged(format)));
+    }
+}
+
+#[test]
+fn damage_never_panics() {
+    let (kernel, mut rng) = (kernel(3000), fastrand::Rng::with_seed(2));
+    for (_, script) in PACKERS {
+        let image = bzimage(&shell(&kernel, script), kernel.len());
+        let refusals = (0..300).filter(|_| {
+            let mut image = image.clone();
+            let at = rng.usize(1124..image.len());
+            image[at] = rng.u8(..);
+            unpack(&image, kernel.len()).is_err()
+        });
+        assert_ne!(refusals.count(), 0);
+    }
+}
+
+#[test]
+fn what_is_no_kernel_is_refused_and_a_rare_format_is_left_packed() {
+    for file in [Vec::new(), b"text".to_vec(), shell(b"text", PACKERS[0].1)] {
+        assert_eq!(unpack(&file, 100), Err(Error::NotAKernel));
+    }
+    let image = bzimage(b"BZh9", 1);
+    assert_eq!(unpack(&image, 4096), Ok(image.clone()));
+    assert_eq!(unpack(&image[..1126], 4096), Err(Error::Damaged("bzImage")));
+}
+
+struct Bytes(Vec<u8>);
+
+impl Disk for Bytes {
+    fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<(), String> {
+        let held = self.0.get(offset as usize..).and_then(|rest| rest.get(..bytes.len()));
+        bytes.copy_from_slice(held.ok_or("past the end")?);
+        Ok(())
+    }
+}
+
+/// `fill` runs in the root of the file system.
+fn ext4(fill: &str) -> Rc<dyn Disk> {
+    let script = format!("mkdir -p r/boot; (cd r; {fill}); mke2fs -qt ext4 -N 4096 -d r out 16M");
+    Rc::new(Bytes(shell(&[], &script)))
+}
+
+#[test]
+fn the_files_of_common_distributions_are_found() {
+    let debian = "touch boot/vmlinuz-6.1.0-9 boot/initrd.img-6.1.0-9 boot/vmlinuz-6.1.0-10";
+    for (fill, kernel, initrd) in [
+        ("touch boot/config", None, None),
+        (debian, Some("/boot/vmlinuz-6.1.0-10"), None),
+        (
+            &format!("{debian}; ln -s boot/vmlinuz-6.1.0-9 vmlinuz"),
+            Some("/boot/vmlinuz-6.1.0-9"),
+            Some("/boot/initrd.img-6.1.0-9"),
+        ),
+        (
+            "touch boot/vmlinuz-6.8.fc40 boot/initramfs-6.8.fc40.img; ln -s gone vmlinuz",
+            Some("/boot/vmlinuz-6.8.fc40"),
+            Some("/boot/initramfs-6.8.fc40.img"),
+        ),
+        (
+            "touch boot/vmlinuz-virt boot/initramfs-virt; mkdir vmlinux",
+            Some("/boot/vmlinuz-virt"),
+            Some("/boot/initramfs-virt"),
+        ),
+    ] {
+        let found = find(&ext4(fill)).unwrap();
+        assert_eq!((found.kernel.as_deref(), found.initrd.as_deref()), (kernel, initrd), "{fill}");
+    }
+    assert_eq!(find(&(Rc::new(Bytes(vec![1; 8192])) as _)), Ok(Found::default()));
+}
+
+#[test]
+fn boot_and_root_may_be_partitions_of_their_own() {
+    let uuid = "01234567-89ab-cdef-0123-456789abcdef";
+    let script = format!(
+        r"mkdir -p b r/etc/kernel; printf kernel >b/vmlinuz-1; touch r/etc/os-release
+        printf '\357\273\277# why\r\nquiet \r\n\r\nro\r\n' >r/etc/kernel/cmdline
+        truncate -s 16M out
+        printf 'label: gpt\nstart=2048,size=2048\nstart=4096,size=8192\nstart=12288,size=8192,uuid={uuid}' |
+            sfdisk -q out
+        mke2fs -qFt ext4 -E offset=2097152 -d b out 4M; mke2fs -qFt ext4 -E offset=6291456 -d r out 4M"
+    );
+    let disk: Rc<dyn Disk> = Rc::new(Bytes(shell(&[], &script)));
+    let expected = Found {
+        partition: Some(2),
+        kernel: Some("/vmlinuz-1".into()),
+        initrd: None,
+        command_line: Some("quiet ro".into()),
+        root_partition: Some(uuid.into()),
+    };
+    assert_eq!(find(&disk), Ok(expected));
+    let volume = Volume::open(disk.clone(), Some(2)).unwrap();
+    assert_eq!(volume.read("/vmlinuz-1", 6).unwrap(), b"kernel");
+    assert!(volume.read("/vmlinuz-1", 5).unwrap_err().to_string().contains("it has 6 bytes"));
+    assert_eq!(Volume::open(disk, Some(4)).err(), Some(Error::NoPartition(4)));
+}
+
+#[test]
+fn a_file_system_that_loops_is_given_up() {
+    // Each of the link's many steps searches a large folder.
+    let maze = r#"mkdir m; seq -f m/%0250g 8000 | xargs touch; mkdir m/z
+        ln -s "m/$(yes z/../ | head -190 | tr -d '\n')../second" vmlinuz
+        ln -s "m/$(yes z/../ | head -190 | tr -d '\n')../vmlinuz" second"#;
+    for (fill, cause) in [("ln -s vmlinuz vmlinuz", "too many levels"), (maze, "loops")] {
+        let error = find(&ext4(fill)).unwrap_err().to_string();
+        assert!(error.contains("/vmlinuz") && error.contains(cause), "{error}");
+    }
+}

@@ -1,0 +1,192 @@
+//! Decides how a release boots: by files that were named, or else by those on its disk.
+//!
+//! The files are unpacked here as the recovery VM will unpack them, so that the manifest can bind the
+//! result, and a kernel that no host could load is refused now.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use rekindle_boot::{Found, Volume, unpack_kernel};
+use rekindle_ext4::{Attributes, Kind, Tree};
+use rekindle_format::{BOOT_STREAM, Boot, BootFile, DISK_STREAM, Digest};
+use rekindle_kernel::{Elf, Relocations};
+
+use crate::BuildError;
+use crate::source::Disk;
+
+const KERNEL_PATH: &str = "/kernel";
+const INITRD_PATH: &str = "/initrd";
+
+#[derive(Clone, Debug, Default)]
+pub struct BootOptions {
+    /// With it, the disk's own initrd is not used either, since that belongs to another kernel.
+    pub kernel: Option<PathBuf>,
+    pub initrd: Option<PathBuf>,
+    pub cmdline: Option<String>,
+    /// The release names no kernel, whatever its disk holds.
+    pub skip: bool,
+}
+
+/// A boot file as it is stored, and what to call it in an error.
+struct Stored {
+    label: String,
+    bytes: Vec<u8>,
+}
+
+#[derive(Default)]
+pub(crate) struct Planned {
+    pub boot: Option<Boot>,
+    /// The boot stream, if any file was named.
+    pub stream: Option<Disk>,
+    pub warnings: Vec<String>,
+}
+
+/// May leave a file in `scratch`.
+pub(crate) fn plan(
+    options: &BootOptions,
+    disk: &Arc<Disk>,
+    scratch: &Path,
+) -> Result<Planned, BuildError> {
+    let mut planned = Planned::default();
+    if options.skip {
+        return Ok(planned);
+    }
+    let disk: Rc<dyn rekindle_boot::Disk> = Rc::new(Reads(disk.clone()));
+    let found = rekindle_boot::find(&disk).unwrap_or_else(|why| {
+        planned.warnings.push(format!("the disk was not searched for boot files: {why}"));
+        Found::default()
+    });
+    let on_disk = |path: &String, limit: u64| {
+        let volume = Volume::open(disk.clone(), found.partition);
+        let bytes = volume.and_then(|volume| volume.read(path, limit as usize));
+        bytes.map(|bytes| Stored { label: format!("{path} on the disk"), bytes }).map_err(unusable)
+    };
+
+    let kernel = match (&options.kernel, &found.kernel) {
+        (Some(path), _) => read_kernel(path)?,
+        (None, Some(path)) => on_disk(path, Boot::MAX_KERNEL_SIZE)?,
+        (None, None) if options.initrd.is_none() && options.cmdline.is_none() => {
+            return Ok(planned);
+        }
+        (None, None) => {
+            return Err(BuildError::Boot("the disk has no kernel; give --kernel".into()));
+        }
+    };
+    let initrd = match (&options.initrd, &found.initrd) {
+        (Some(path), _) => Some(read_file(path, Boot::MAX_INITRD_SIZE)?),
+        (None, Some(path)) if options.kernel.is_none() => {
+            Some(on_disk(path, Boot::MAX_INITRD_SIZE)?)
+        }
+        (None, _) => None,
+    };
+
+    let is_named = options.kernel.is_some() || options.initrd.is_some();
+    let path = |in_stream: &str, on_disk: &Option<String>| {
+        on_disk.clone().filter(|_| !is_named).unwrap_or_else(|| in_stream.to_owned())
+    };
+    let describe =
+        |path, bytes: &[u8]| BootFile { path, size: bytes.len() as u64, sha256: Digest::of(bytes) };
+    let unpacked = unpack(&kernel, &mut planned.warnings)?;
+    let cmdline = options.cmdline.clone().or(found.command_line);
+    let root = cmdline.as_deref().and_then(root_device);
+    let boot = Boot {
+        stream: if is_named { BOOT_STREAM } else { DISK_STREAM }.to_owned(),
+        partition: found.partition.filter(|_| !is_named),
+        kernel: describe(path(KERNEL_PATH, &found.kernel), &unpacked),
+        initrd: initrd.as_ref().map(|file| describe(path(INITRD_PATH, &found.initrd), &file.bytes)),
+        root: root.or(found.root_partition.map(|uuid| format!("PARTUUID={uuid}"))),
+        cmdline,
+    };
+    boot.check().map_err(|why| BuildError::Boot(why.into()))?;
+    if is_named {
+        let files = [(KERNEL_PATH, Some(kernel)), (INITRD_PATH, initrd)];
+        let path = scratch.join(BOOT_STREAM);
+        write_stream(files, &path, scratch)
+            .map_err(|why| BuildError::Boot(format!("cannot write to {scratch:?}: {why}")))?;
+        planned.stream = Some(Disk::open(&path)?);
+    }
+    Ok(Planned { boot: Some(boot), ..planned })
+}
+
+/// An ELF kernel takes along the relocations in a file beside it.
+fn read_kernel(path: &Path) -> Result<Stored, BuildError> {
+    let mut kernel = read_file(path, Boot::MAX_KERNEL_SIZE)?;
+    let beside = path.with_added_extension("relocs");
+    if let (Ok(elf), true) = (Elf::parse(&kernel.bytes), beside.exists()) {
+        kernel.bytes.truncate(elf.file_end as usize);
+        kernel.bytes.extend(read_file(&beside, Relocations::MAX_BYTES)?.bytes);
+    }
+    Ok(kernel)
+}
+
+fn read_file(path: &Path, limit: u64) -> Result<Stored, BuildError> {
+    let (label, mut bytes) = (format!("{path:?}"), Vec::new());
+    let why = match File::open(path).and_then(|file| file.take(limit + 1).read_to_end(&mut bytes)) {
+        Ok(size) if size as u64 <= limit => return Ok(Stored { label, bytes }),
+        Ok(_) => format!("it is larger than {} MiB", limit >> 20),
+        Err(why) => why.to_string(),
+    };
+    Err(BuildError::Boot(format!("{label}: {why}")))
+}
+
+fn unpack(kernel: &Stored, warnings: &mut Vec<String>) -> Result<Vec<u8>, BuildError> {
+    let Stored { label, bytes } = kernel;
+    let refuse = |why: &dyn std::fmt::Display| unusable(format!("{label}: {why}"));
+    // Zeros that are never written take no memory.
+    let mut unpacked = vec![0; Boot::MAX_KERNEL_SIZE as usize];
+    let size = unpack_kernel(bytes, &mut unpacked).map_err(|why| refuse(&why))?;
+    unpacked.truncate(size);
+    match Elf::parse(&unpacked[..size.min(Elf::HEAD_BYTES)]) {
+        Err(rekindle_kernel::Error::NotElf) if unpacked == *bytes => warnings.push(format!(
+            "{label} is not packed with gzip, LZ4, zstd or xz, so it unpacks itself at each boot"
+        )),
+        Err(why) => return Err(refuse(&why)),
+        Ok(elf) => match unpacked.get(elf.file_end as usize..).map(Relocations::parse) {
+            None => return Err(refuse(&"it is cut short")),
+            Some(Err(_)) => {
+                warnings.push(format!("{label} has no relocations, so it gets no KASLR"))
+            }
+            Some(Ok(_)) => {}
+        },
+    }
+    Ok(unpacked)
+}
+
+fn unusable(why: impl std::fmt::Display) -> BuildError {
+    BuildError::Boot(format!("{why}; --no-boot publishes without any"))
+}
+
+/// The last one counts, as for Linux.
+fn root_device(cmdline: &str) -> Option<String> {
+    let for_kernel = cmdline.split_whitespace().take_while(|word| *word != "--");
+    for_kernel.filter_map(|word| word.strip_prefix("root=")).last().map(|at| at.replace('"', ""))
+}
+
+fn write_stream(
+    files: [(&str, Option<Stored>); 2],
+    output: &Path,
+    scratch: &Path,
+) -> Result<(), rekindle_ext4::Error> {
+    let mut tree = Tree::new(tempfile::tempfile_in(scratch)?);
+    for (path, file) in files {
+        let Some(Stored { bytes, .. }) = file else { continue };
+        let content = Kind::File(tree.store(bytes.len() as u64, &bytes[..])?);
+        let attributes = Attributes { mode: 0o444, ..Attributes::of_plain_folder() };
+        tree.create(Tree::ROOT, &path.as_bytes()[1..], content, attributes)?;
+    }
+    let size = tree.ample_size();
+    tree.write(&File::create(output)?, size)
+}
+
+struct Reads(Arc<Disk>);
+
+impl rekindle_boot::Disk for Reads {
+    fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<(), String> {
+        // What lies past the end reads as zeros, and the offset must not overflow.
+        let offset = offset.min(self.0.geometry().size());
+        self.0.read_bytes(offset, bytes).map_err(|why: io::Error| why.to_string())
+    }
+}

@@ -1,0 +1,91 @@
+//! The `main` of a suite that boots guests.
+//!
+//! Its first run prepares a fixture. It then runs itself again for each case that needs KVM, where
+//! that works. Each such case gets a machine of its own, so that emulated ones run side by side.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+use std::sync::Arc;
+
+use libtest_mimic::{Arguments, Trial};
+
+use crate::{Scratch, project_root};
+
+/// Tells a later run where the first one has left the fixture.
+const FIXTURE_VARIABLE: &str = "REKINDLE_FIXTURE";
+
+pub type Case<F> = (&'static str, fn(&F));
+
+/// A list of [`Case`]s, each written as `module::function`.
+#[macro_export]
+macro_rules! cases {
+    ($($module:ident::$case:ident),* $(,)?) => {
+        &[$((concat!(stringify!($module), "::", stringify!($case)), $module::$case)),*]
+    };
+}
+
+/// What a suite's cases share and only read, in one folder.
+pub trait Fixture: Send + Sync + 'static {
+    fn at(folder: PathBuf) -> Self;
+
+    /// Fills the folder.
+    fn prepare(&self);
+}
+
+/// The slowest cases should come first.
+pub fn run<F: Fixture>(with_kvm: &[Case<F>], without_kvm: &[Case<F>]) -> ExitCode {
+    let mut arguments = Arguments::from_args();
+    // An emulated machine takes a core, and up to 3 GiB.
+    arguments.test_threads.get_or_insert(2);
+    if let Some(folder) = std::env::var_os(FIXTURE_VARIABLE) {
+        let trials = trials(with_kvm, Arc::new(F::at(folder.into())));
+        return libtest_mimic::run(&arguments, trials.collect()).exit_code();
+    }
+
+    let scratch = Scratch::default();
+    let fixture = Arc::new(F::at(scratch.root().to_owned()));
+    let nested = with_kvm.iter().map(|&(name, _)| {
+        let folder = scratch.root().to_owned();
+        Trial::test(name, move || Ok(run_with_kvm(name, &folder)?))
+    });
+    let trials: Vec<_> = nested.chain(trials(without_kvm, fixture.clone())).collect();
+    if !arguments.list && trials.iter().any(|trial| !arguments.is_filtered_out(trial)) {
+        fixture.prepare();
+    }
+    libtest_mimic::run(&arguments, trials).exit_code()
+}
+
+fn trials<F: Fixture>(cases: &[Case<F>], fixture: Arc<F>) -> impl Iterator<Item = Trial> {
+    cases.iter().map(move |&(name, case)| {
+        let fixture = fixture.clone();
+        Trial::test(name, move || {
+            case(&fixture);
+            Ok(())
+        })
+    })
+}
+
+fn run_with_kvm(case: &str, fixture: &Path) -> Result<(), String> {
+    let attempt = || {
+        let mut command = Command::new(project_root().join("scripts/with-kvm"));
+        command.arg(std::env::current_exe().unwrap()).args(["--exact", case]);
+        let output = command.env(FIXTURE_VARIABLE, fixture).output().unwrap();
+        let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        if output.status.success() && said.contains(" 1 passed;") { Ok(()) } else { Err(said) }
+    };
+    // The emulator sometimes halts, or resets a running guest without a word from its kernel. On
+    // real KVM, and for any other failure, there is no second try.
+    let is_emulators_fault = |said: &str| {
+        said.contains("did not finish under emulation")
+            || said.contains("run under emulation") && said.contains("triple fault")
+    };
+    for _ in 0..2 {
+        match attempt() {
+            Err(said) if is_emulators_fault(&said) => {
+                eprintln!("{said}\nwarning: the emulator failed under {case}; trying again");
+            }
+            outcome => return outcome,
+        }
+    }
+    attempt()
+}

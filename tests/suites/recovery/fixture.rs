@@ -1,0 +1,129 @@
+//! A repository of Debian, and of small images whose initrd says what it was booted with.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::PathBuf;
+
+use rekindle_e2e::{Cmd, Release, World, guest, suite};
+use rekindle_format::{Boot, Digest, Geometry, Stream};
+
+pub const COMPRESSIONS: [&str; 3] = ["gzip", "zstd", "xz"];
+pub const PARTITION_UUID: &str = "01234567-89ab-cdef-0123-456789abcdef";
+
+const JOB: &str = r#"
+    echo "arguments: $(cat /proc/cmdline)"
+    echo "kernel: $(uname -r)"
+    if grep -q wreck /proc/cmdline; then dd if=/dev/zero of=/dev/vda bs=1M count=8 conv=fsync; fi
+    if grep -q linger /proc/cmdline; then read -r _; echo "disk: $(sha256sum </dev/vda)"; fi
+"#;
+
+/// Releases of `broken`, from version 2 on: how each manifest lies, and what a host says to that.
+pub type Lie = (fn(&mut Boot), &'static str);
+pub const LIES: [Lie; 8] = [
+    (|boot| boot.kernel.path = "/absent".into(), "/absent: file not found"),
+    (|boot| boot.kernel.path = "/cut".into(), "/cut: its gzip data is damaged"),
+    (|boot| boot.kernel.path = "/bomb".into(), "/bomb: it unpacks to more than"),
+    (|boot| boot.kernel.path = "/circle".into(), "too many levels"),
+    (|boot| (boot.kernel.path, boot.kernel.size) = ("/maze1".into(), 1), "loop"),
+    (
+        |boot| boot.kernel.sha256 = Digest::of(b"another"),
+        "does not unpack to what the manifest says",
+    ),
+    (|boot| boot.partition = Some(1), "the disk has no partition 1"),
+    (|boot| boot.stream = "zeros".into(), "the file system cannot be read"),
+];
+
+pub struct Fixture(PathBuf);
+
+impl suite::Fixture for Fixture {
+    fn at(folder: PathBuf) -> Self {
+        Self(folder)
+    }
+
+    fn prepare(&self) {
+        for name in ["small-kernel", "small-vmlinux", "vmlinux", "bootable"] {
+            symlink(guest::file(name), self.path(name)).unwrap();
+        }
+        guest::add_job(&guest::file("initrd"), JOB, &self.path("initrd"));
+        let publisher = World { repo: self.path("repo"), ..World::new() };
+        fs::copy(&publisher.public_key, self.path("key.pub")).unwrap();
+        let publish = |source, name| {
+            publisher
+                .publish_command(self.path(source), name)
+                .current_dir(&self.0)
+                .limit(guest::LIMIT)
+        };
+        publish("bootable", "debian").ok();
+
+        self.shell(&format!(
+            "mkdir -p small/boot small/etc/kernel; touch small/etc/os-release; echo data >data
+             cp small-kernel small/boot/vmlinuz-1; cp initrd small/boot/initrd.img-1
+             echo {} stay_in_initrd from=disk >small/etc/kernel/cmdline",
+            guest::ARGUMENTS
+        ));
+        publish("small", "small").ok();
+        publish("small", "small").args(["--channel", "next", "--cmdline", &arguments("v=2")]).ok();
+        let named = ["--kernel", "small-kernel", "--initrd", "initrd", "--cmdline"];
+        publish("data", "named").args(named).arg(arguments("from=flag")).ok();
+        publish("data", "data").ok();
+
+        let packers = ["gzip -1", "zstd --long=27", "xz --check=crc32 --x86 --lzma2=preset=0"];
+        for (name, packer) in COMPRESSIONS.into_iter().zip(packers) {
+            self.shell(&format!(
+                "{packer} <small-vmlinux >small/boot/vmlinuz-1; rm -f gpt; truncate -s 34M gpt
+                 printf 'label: gpt\\nstart=2048,uuid={PARTITION_UUID}' | sfdisk -q gpt
+                 mke2fs -qFt ext4 -E offset=1048576 -d small gpt 31M"
+            ));
+            publish("gpt", name).ok();
+        }
+
+        // Each step of the maze's links searches a large folder. The bomb is 4 GiB of LZ4 blocks.
+        self.shell(
+            r#"mkdir -p broken/m/z; cd broken; cp ../small-kernel vmlinuz; ln -s circle circle
+            gzip -1 <../small-vmlinux | head -c 100000 >cut
+            head -c 8M /dev/zero | lz4 -l -9 >../block; for _ in $(seq 512); do cat ../block; done >bomb
+            seq -f m/%0250g 8000 | xargs touch
+            for n in 1 2; do ln -s "m/$(yes z/../ | head -190 | tr -d '\n')../maze$((3 - n))" maze$n; done"#,
+        );
+        publish("broken", "broken").flag("--initrd", "data").ok();
+        let first = Release::open(&publisher.repo, "broken", 1).manifest;
+        let geometry = Geometry::new(1 << 20).unwrap();
+        let root_hash = geometry.zero_digest(geometry.root());
+        let zeros = Stream { size: geometry.size(), root_hash, index: None, dictionary: None };
+        for (version, (lie, _)) in (2..).zip(LIES) {
+            let mut manifest = first.clone();
+            let boot = manifest.boot.as_mut().unwrap();
+            (boot.stream, boot.kernel.path, boot.initrd) = ("disk".into(), "/vmlinuz".into(), None);
+            lie(boot);
+            manifest.streams.insert("zeros".into(), zeros.clone());
+            manifest.version = version;
+            publisher.sign(&manifest);
+        }
+    }
+}
+
+/// A command line for the small images.
+pub fn arguments(more: &str) -> String {
+    format!("{} stay_in_initrd {more}", guest::ARGUMENTS)
+}
+
+impl Fixture {
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.join(name)
+    }
+
+    fn shell(&self, script: &str) {
+        Cmd::new("sh").args(["-ec", script]).current_dir(&self.0).limit(guest::LIMIT).ok();
+    }
+
+    /// A host that has nothing yet, and trusts the publisher.
+    pub fn host(&self) -> World {
+        World { repo: self.path("repo"), public_key: self.path("key.pub"), ..World::new() }
+    }
+}
+
+/// With no default kernel to fall back on, and no healer to share an emulated CPU with.
+pub fn run(host: &World, image: &str, origin: impl AsRef<std::ffi::OsStr>) -> Cmd {
+    let run = host.host("run", image, origin).args(["--memory", "256", "--heal", "off"]);
+    run.env("REKINDLE_GUEST_DIR", host.path("nowhere")).limit(guest::LIMIT)
+}
