@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use alloc::alloc::{Layout, alloc_zeroed, handle_alloc_error};
+use core::mem::ManuallyDrop;
 use core::ptr::NonNull;
 
 use rekindle_handover::{DEVICE, DEVICE_SIZE};
@@ -12,7 +13,8 @@ use virtio_drivers::{BufferDirection, Error, Hal, PAGE_SIZE, PhysAddr};
 
 use crate::machine;
 
-pub struct Device(VirtIOBlk<OneToOne, MmioTransport<'static>>);
+/// It ends with the VM. The driver's `drop` would wait for a live queue to stop, which takes a reset.
+pub struct Device(ManuallyDrop<VirtIOBlk<OneToOne, MmioTransport<'static>>>);
 
 impl Device {
     /// # Safety
@@ -20,7 +22,7 @@ impl Device {
     pub unsafe fn take() -> Option<Self> {
         // SAFETY: The monitor puts the device's registers there, and nothing else uses them.
         let transport = unsafe { MmioTransport::new(NonNull::new(DEVICE as _)?, DEVICE_SIZE) };
-        VirtIOBlk::new(transport.ok()?).ok().map(Self)
+        VirtIOBlk::new(transport.ok()?).ok().map(ManuallyDrop::new).map(Self)
     }
 
     pub fn size(&self) -> u64 {

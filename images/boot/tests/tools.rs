@@ -99,7 +99,7 @@ impl Disk for Bytes {
 
 /// `fill` runs in the root of the file system.
 fn ext4(fill: &str) -> Rc<dyn Disk> {
-    let script = format!("mkdir -p r/boot; (cd r; {fill}); mke2fs -qt ext4 -N 4096 -d r out 16M");
+    let script = format!("mkdir -p r/boot; (cd r; {fill}); mke2fs -qt ext4 -N 10000 -d r out 32M");
     Rc::new(Bytes(shell(&[], &script)))
 }
 
