@@ -65,8 +65,9 @@ fn serve(files: &Files, request: &Parts) -> io::Result<Response<FileBody>> {
         .map_err(io::Error::other)
 }
 
+/// A release is not: it can gain a signature.
 fn is_immutable(path: &str) -> bool {
-    matches!(path.rsplit('/').nth(1), Some("packs" | "releases"))
+    path.rsplit('/').nth(1) == Some("packs")
 }
 
 /// Not to be cached: a release that is missing now may be published in a moment.

@@ -12,6 +12,7 @@ mod process;
 mod proxy;
 mod release;
 pub mod suite;
+pub mod tpm;
 mod world;
 
 pub use monitor::{Api, Connection, Response};

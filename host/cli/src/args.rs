@@ -6,7 +6,7 @@ use clap::{Args, Parser, Subcommand};
 use rekindle_format::ImageRef;
 use rekindle_proto::{ByteSize, HealMode, Period};
 
-use crate::commands::{disk, doctor, host, publisher, repository, run, services};
+use crate::commands::{disk, doctor, floors, host, publisher, repository, run, services, stage};
 
 /// A microVM host whose system disks heal themselves.
 #[derive(Parser)]
@@ -28,6 +28,8 @@ pub enum Command {
     Publish(publisher::Publish),
     /// Point a channel to a release, forward or back
     Promote(publisher::Promote),
+    /// Add a second signature to a release and its channels
+    Sign(publisher::Sign),
     /// Show a repository's images, releases and channels
     List(repository::Selection),
     /// Copy images from another repository
@@ -54,8 +56,13 @@ pub enum Command {
     Daemon(services::Daemon),
     /// Show the host's images, drives, cache and origins
     Status(host::Status),
-    /// Have the daemon heal an image before a VM needs it
-    Warm(host::Warm),
+    /// Fetch a release in the background, for the next boot
+    #[command(visible_alias = "warm")]
+    Stage(stage::Stage),
+    /// Have the daemon read its keys, deny-lists and origins again
+    Reload(host::Status),
+    /// Show the version floors; set up or recover a TPM; reset a floor
+    Floors(floors::Floors),
     /// Delete an image from this host
     Remove(host::Remove),
     /// Make a socket of the daemon's that serves only the named images

@@ -11,9 +11,11 @@ use clap::Parser;
 use rekindle_daemon::LogFormat;
 
 use crate::args::{Cli, Command};
-use crate::commands::{disk, doctor, host, publisher, repository, run, services};
+use crate::commands::{disk, doctor, floors, host, publisher, repository, run, services, stage};
 
 fn main() -> ExitCode {
+    #[cfg(feature = "tpm")]
+    silence_libtss2();
     let command = Cli::parse().command;
     match command {
         // Its configuration says how.
@@ -25,6 +27,7 @@ fn main() -> ExitCode {
         Command::Keygen(args) => publisher::keygen(args),
         Command::Publish(args) => publisher::publish(args),
         Command::Promote(args) => publisher::promote(args),
+        Command::Sign(args) => publisher::sign(args),
         Command::List(args) => repository::list(args),
         Command::Mirror(args) => repository::mirror(args),
         Command::Pin(args) => repository::pin(args, true),
@@ -38,7 +41,9 @@ fn main() -> ExitCode {
         Command::Check(args) => disk::check(args),
         Command::Export(args) => disk::export(args),
         Command::Status(args) => host::status(args),
-        Command::Warm(args) => host::warm(args),
+        Command::Stage(args) => stage::stage(args),
+        Command::Reload(args) => host::reload(args),
+        Command::Floors(args) => floors::floors(args),
         Command::Remove(args) => host::remove(args),
         Command::Grant(args) => host::grant(args),
         Command::Doctor(args) => doctor::doctor(args),
@@ -47,4 +52,14 @@ fn main() -> ExitCode {
         output::note(&format!("rekindle: {refusal}"));
         refusal.exit_status().into()
     })
+}
+
+/// It prints lines of its own even for answers that are expected, and only this setting stops it.
+#[cfg(feature = "tpm")]
+#[expect(unsafe_code)]
+fn silence_libtss2() {
+    if std::env::var_os("TSS2_LOG").is_none() {
+        // SAFETY: `main` calls this first, so there is no other thread.
+        unsafe { std::env::set_var("TSS2_LOG", "all+none") };
+    }
 }

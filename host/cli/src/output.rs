@@ -119,3 +119,22 @@ impl Drop for Progress {
         self.bar.iter().for_each(ProgressBar::finish_and_clear);
     }
 }
+
+/// Adds nothing if there are no rows.
+pub fn table<const N: usize>(
+    text: &mut String,
+    head: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) {
+    let rows: Vec<_> = std::iter::once(head.map(str::to_owned)).chain(rows).collect();
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: [usize; N] = std::array::from_fn(width);
+    for row in rows.iter().filter(|_| rows.len() > 1) {
+        text.push_str(if *row == rows[0] { "\n" } else { "" });
+        let cells: Vec<_> =
+            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        text.push_str(&cells.join("  ").trim_end().replace(char::is_control, " "));
+        text.push('\n');
+    }
+}

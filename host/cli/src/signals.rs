@@ -7,13 +7,40 @@ use signal_hook::iterator::Signals;
 
 /// Has another thread call `stop` on the first signal to end. A second one ends the process.
 pub fn on_stop(stop: impl FnOnce(i32) + Send + 'static) -> Result<(), Refusal> {
-    let watch = || {
-        let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP])?;
-        std::thread::Builder::new().name("signals".to_owned()).spawn(move || {
-            let mut arrivals = signals.forever();
-            arrivals.next().map(stop);
-            arrivals.next().map(signal_hook::low_level::emulate_default_handler);
+    let mut signals = watch()?;
+    spawn(move || {
+        let mut arrivals = signals.forever();
+        arrivals.next().map(stop);
+        arrivals.next().map(signal_hook::low_level::emulate_default_handler);
+    })
+}
+
+/// For a service, to which SIGHUP means something else.
+pub struct Service(Signals);
+
+impl Service {
+    pub fn new() -> Result<Self, Refusal> {
+        watch().map(Self)
+    }
+
+    /// Returns on the first signal to end. A second one ends the process.
+    pub fn run(mut self, reload: impl Fn()) -> Result<(), Refusal> {
+        self.0.forever().take_while(|&signal| signal == SIGHUP).for_each(|_| reload());
+        spawn(move || {
+            let second = self.0.forever().find(|&signal| signal != SIGHUP);
+            second.map(signal_hook::low_level::emulate_default_handler);
         })
-    };
-    watch().map(drop).map_err(|why| Refusal::failed(format!("cannot watch for signals: {why}")))
+    }
+}
+
+fn watch() -> Result<Signals, Refusal> {
+    Signals::new([SIGTERM, SIGINT, SIGHUP]).map_err(failed)
+}
+
+fn spawn(work: impl FnOnce() + Send + 'static) -> Result<(), Refusal> {
+    std::thread::Builder::new().name("signals".to_owned()).spawn(work).map(drop).map_err(failed)
+}
+
+fn failed(why: std::io::Error) -> Refusal {
+    Refusal::failed(format!("cannot watch for signals: {why}"))
 }

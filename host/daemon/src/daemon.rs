@@ -4,12 +4,13 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rekindle_proto::Refusal;
+use rekindle_proto::{Refusal, Reloaded};
 use rekindle_socket::Socket;
 use tokio::runtime::Runtime;
 
 use crate::host::Host;
 use crate::listener::Listener;
+use crate::reload::{Reread, Settings};
 use crate::{Config, metrics};
 
 /// Serves until it is dropped.
@@ -22,8 +23,12 @@ pub struct Daemon {
 
 impl Daemon {
     /// The host's service, on the socket that `config` names. It asks no origin until it has to.
-    pub fn start(config: &Config) -> Result<Self, Refusal> {
-        let mut daemon = Self::listen(config, config.socket(), false)?;
+    /// `reread` gives the configuration as it is at each reload.
+    pub fn start(
+        config: &Config,
+        reread: impl Fn() -> Result<Config, Refusal> + Send + 'static,
+    ) -> Result<Self, Refusal> {
+        let mut daemon = Self::listen(config, Box::new(reread), config.socket(), false)?;
         let host = &daemon.host;
         daemon.metrics =
             config.metrics_listen.map(|address| metrics::serve(host, address)).transpose()?;
@@ -35,7 +40,13 @@ impl Daemon {
     /// One command's own daemon, on a socket that leaves nothing behind.
     pub fn start_private(config: &Config) -> Result<Self, Refusal> {
         let name = format!("@rekindle-{}-{:016x}", std::process::id(), fastrand::u64(..));
-        Self::listen(config, name.into(), true)
+        let same = config.clone();
+        Self::listen(config, Box::new(move || Ok(same.clone())), name.into(), true)
+    }
+
+    /// It logs how that went.
+    pub fn reload(&self) -> Result<Reloaded, Refusal> {
+        self.host.reload()
     }
 
     pub fn socket(&self) -> &Path {
@@ -46,7 +57,12 @@ impl Daemon {
         self.metrics
     }
 
-    fn listen(config: &Config, path: PathBuf, is_private: bool) -> Result<Self, Refusal> {
+    fn listen(
+        config: &Config,
+        reread: Reread,
+        path: PathBuf,
+        is_private: bool,
+    ) -> Result<Self, Refusal> {
         let cannot_start = |why| Refusal::failed(format!("cannot start the daemon: {why}"));
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let runtime = tokio::runtime::Builder::new_multi_thread()
@@ -55,7 +71,9 @@ impl Daemon {
             .enable_all()
             .build()
             .map_err(cannot_start)?;
-        let host = Arc::new(Host::new(config, path.clone(), runtime.handle().clone(), is_private)?);
+        let settings = Settings { at_start: config.clone(), reread };
+        let host =
+            Arc::new(Host::new(settings, path.clone(), runtime.handle().clone(), is_private)?);
         let socket = Socket::bind(&path).map_err(Refusal::failed)?;
         let listener = Listener::start(&host, socket, None).map_err(cannot_start)?;
         Ok(Self { host, listener, metrics: None, runtime: Some(runtime) })

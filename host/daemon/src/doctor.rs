@@ -8,11 +8,12 @@ use rekindle_disk::{HostFile, Storage};
 use rekindle_format::layout;
 use rekindle_proto::ByteSize;
 use rekindle_repair::FetchFailure;
+use rekindle_trust::date;
 
-use crate::Config;
 use crate::origins::Source;
 use crate::state::State;
 use crate::tenants::Tenants;
+use crate::{Config, now, status};
 
 const ORIGIN_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -25,18 +26,24 @@ pub fn examine(config: &Config) -> Vec<Finding> {
     match State::open(config) {
         Ok(state) => {
             note("state folder", try_files(&config.state_dir()));
-            note("version floors", try_floors(&state));
+            note("version floors", try_floors(&state, config));
             note("space", space(&state));
         }
         Err(refusal) => note("state folder", Err(refusal.message)),
     }
-    match Tenants::new(config) {
+    match Tenants::new(config, &Tenants::default()) {
         Ok(tenants) => {
-            let domains: usize = tenants.all().iter().map(|tenant| tenant.domains.len()).sum();
+            let domains = tenants.domains().count();
             note(
                 "trust",
                 Ok(format!("{domains} trust domain{}", if domains == 1 { "" } else { "s" })),
             );
+            let warn_until = now().saturating_add(config.expiry_warning().as_secs());
+            for key in status::keys(&tenants, warn_until).iter().filter(|key| key.expiring) {
+                let when = key.expires.map(date).unwrap_or_default();
+                let why = format!("its expiry is {when}; rotate it, and take it out of `trust`");
+                note(&format!("key {:.16}", key.key), Err(why));
+            }
             for source in
                 tenants.all().iter().flat_map(|tenant| tenant.sources(&[]).unwrap_or_default())
             {
@@ -64,11 +71,17 @@ fn try_files(folder: &Path) -> Result<String, String> {
     }
 }
 
-fn try_floors(state: &State) -> Result<String, String> {
-    match state.floors.establish() {
-        Ok(true) => {
-            Ok("kept in two files, which whoever can write the state folder can lower".to_owned())
-        }
+fn try_floors(state: &State, config: &Config) -> Result<String, String> {
+    match state.floors.confirm() {
+        Ok(true) => Ok(match &config.tpm {
+            Some(tpm) => {
+                format!("the TPM {} vouches for them, in index {:#010x}", tpm.device, tpm.index)
+            }
+            None => {
+                "kept in files and in no TPM, so whoever can write the state folder can lower them"
+                    .to_owned()
+            }
+        }),
         Ok(false) => Err("they cannot be written; make the state folder writable".to_owned()),
         Err(why) => Err(why.to_string()),
     }

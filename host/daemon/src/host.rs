@@ -6,22 +6,24 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use rekindle_disk::Throttle;
-use rekindle_format::{ImageName, Selector};
+use rekindle_format::Selector;
 use rekindle_proto::{
-    Connection, Control, Grant, HostStatus, OpenRequest, Opened, OverlayLimits, Purpose, Refusal,
-    Totals, client,
+    Connection, Control, Grant, OpenRequest, Opened, OverlayLimits, Purpose, Refusal,
+    StagingStatus, Totals, client,
 };
 use tokio::runtime::Handle;
 
-use crate::admission::{Lookup, Release, Watchlist};
+use crate::admission::{Lookup, Release};
 use crate::disk_file::{self, DiskFile};
 use crate::grants::Grants;
 use crate::listener::Caller;
+use crate::reload::Settings;
+use crate::staging::Staging;
 use crate::state::State;
 use crate::tenants::Tenants;
-use crate::warming::Warming;
+use crate::watchlist::Watchlist;
 use crate::worker::{Assignment, Client, Workers};
-use crate::{Config, boot_files, images, lock};
+use crate::{boot_files, floors, images, lock};
 
 /// How long a client gets to say what it wants, and to take the answer.
 const CONVERSATION_TIME: Duration = Duration::from_secs(10);
@@ -34,42 +36,53 @@ pub(crate) struct Host {
     pub(crate) workers: Arc<Workers>,
     pub(crate) grants: Grants,
     pub(crate) runtime: Handle,
-    tenants: Tenants,
-    watchlist: Arc<Watchlist>,
-    warming: Arc<Warming>,
-    overlay_limits: OverlayLimits,
-    totals: Mutex<Totals>,
-    refusal_lines: Mutex<Throttle>,
+    pub(crate) settings: Mutex<Settings>,
+    /// Replaced at each reload.
+    pub(crate) tenants: Mutex<Arc<Tenants>>,
+    pub(crate) watchlist: Watchlist,
+    pub(crate) staging: Staging,
+    pub(crate) expiry_warning: Duration,
+    pub(crate) totals: Mutex<Totals>,
     /// It serves one command: asks the origins at every start, and leaves the talking to it.
-    is_private: bool,
+    pub(crate) is_private: bool,
+    overlay_limits: OverlayLimits,
+    refusal_lines: Mutex<Throttle>,
 }
 
 impl Host {
     pub(crate) fn new(
-        config: &Config,
+        settings: Settings,
         socket: PathBuf,
         runtime: Handle,
         is_private: bool,
     ) -> Result<Self, Refusal> {
-        let tenants = Tenants::new(config)?;
+        let config = &settings.at_start;
+        let tenants = Tenants::new(config, &Tenants::default())?;
         let state = Arc::new(State::open(config)?);
-        state.floors.establish().map_err(Refusal::trust)?;
+        state.floors.confirm().map_err(floors::refusal)?;
+        let refresh = config.refresh.map_or(DEFAULT_REFRESH, |every| every.0);
         Ok(Self {
             workers: Workers::new(runtime.clone(), config.heal_bandwidth.map(|rate| rate.0)),
             grants: Grants::default(),
-            tenants,
-            watchlist: Watchlist::new(config.refresh.map_or(DEFAULT_REFRESH, |every| every.0)),
-            warming: Warming::new(socket),
+            tenants: Mutex::new(Arc::new(tenants)),
+            watchlist: Watchlist::new(refresh, config.stage_updates.unwrap_or(true)),
+            staging: Staging::new(socket),
+            expiry_warning: config.expiry_warning(),
             overlay_limits: OverlayLimits {
                 quota: config.overlay_quota.map(|quota| quota.0),
                 keep_free: config.keep_free.map(|kept| kept.0),
             },
             totals: Mutex::default(),
             refusal_lines: Mutex::default(),
+            settings: Mutex::new(settings),
             state,
             runtime,
             is_private,
         })
+    }
+
+    pub(crate) fn tenants(&self) -> Arc<Tenants> {
+        lock(&self.tenants).clone()
     }
 
     /// Blocks for as long as the admission or the request takes.
@@ -96,17 +109,23 @@ impl Host {
                     .and_then(|(_, release)| boot_files::keep(&release, offered))
                     .map(|()| Control::Done)
             }
+            (Ok(Control::Stage(request)), _) => (self.stage(&request, caller.grant.as_deref()))
+                .map(|job| Control::Staging { jobs: vec![job] })
+                .map_err(|refusal| refusal.about(&request.image)),
+            (Ok(Control::GetStaging), _) => {
+                Ok(Control::Staging { jobs: self.staging_status(caller.grant.as_deref()) })
+            }
             (_, true) => {
                 Err(Refusal::trust("this socket only opens the images that it was granted"))
             }
             (Ok(Control::GetStatus), _) => Ok(Control::Status(self.status())),
-            (Ok(Control::Warm(request)), _) => self.warm(request).map(Control::Opened),
-            (Ok(Control::Remove(removal)), _) => (self.tenants.find(removal.domain.as_deref()))
+            (Ok(Control::Reload), _) => self.reload().map(Control::Reloaded),
+            (Ok(Control::Remove(removal)), _) => (self.tenants().find(removal.domain.as_deref()))
                 .and_then(|(_, domains)| {
                     images::remove(&self.state, &domains, &removal, &self.workers.status().0)
                 })
                 .map(Control::Removed),
-            (Ok(Control::Grant(grant)), _) => (self.tenants.find(grant.domain.as_deref()))
+            (Ok(Control::Grant(grant)), _) => (self.tenants().find(grant.domain.as_deref()))
                 .and_then(|_| self.grants.add(self, grant.clone()))
                 .map(|()| Control::Grant(grant)),
             _ => Err(Refusal::failed("a connection cannot start with that message")),
@@ -114,21 +133,7 @@ impl Host {
         reply(connection, outcome.unwrap_or_else(Control::Refused));
     }
 
-    pub(crate) fn status(&self) -> HostStatus {
-        let domains = self.tenants.all().iter().flat_map(|tenant| &tenant.domains);
-        let (disks, traffic) = self.workers.status();
-        HostStatus {
-            images: domains.flat_map(|domain| images::list(&self.state, domain)).collect(),
-            disks,
-            warming: self.warming.status(),
-            grants: self.grants.status(),
-            cache: self.state.cache.status(),
-            origins: self.tenants.origin_status(),
-            totals: Totals { traffic, ..*lock(&self.totals) },
-        }
-    }
-
-    fn open(&self, request: OpenRequest, caller: Caller) -> Result<Assignment, Refusal> {
+    fn open(self: &Arc<Self>, request: OpenRequest, caller: Caller) -> Result<Assignment, Refusal> {
         let (image, purpose, pid) = (request.image.clone(), request.purpose, caller.pid);
         let started = Instant::now();
         let outcome = self.assign(request, caller).map_err(|refusal| refusal.about(&image));
@@ -153,7 +158,11 @@ impl Host {
         outcome
     }
 
-    fn assign(&self, request: OpenRequest, caller: Caller) -> Result<Assignment, Refusal> {
+    fn assign(
+        self: &Arc<Self>,
+        request: OpenRequest,
+        caller: Caller,
+    ) -> Result<Assignment, Refusal> {
         let (lookup, release) = self.admit(&request, caller.grant.as_deref())?;
         // From here on the image's files are not evicted.
         let tree = release.state.use_content(&release.disk).map_err(Refusal::failed)?;
@@ -188,65 +197,84 @@ impl Host {
         Ok(Assignment { release, sources: lookup.sources, disk: writes.then_some(disk), client })
     }
 
-    fn warm(&self, request: OpenRequest) -> Result<Opened, Refusal> {
-        let request = OpenRequest { purpose: Purpose::Stage, ..request };
-        let (_, release) =
-            self.admit(&request, None).map_err(|refusal| refusal.about(&request.image))?;
-        let disk = request.disk.clone().unwrap_or_else(|| release.state.disk(&release.disk).path);
-        let opened = self.describe(&release, disk);
-        self.warming.start(request, &opened)?;
-        Ok(opened)
+    fn stage(
+        self: &Arc<Self>,
+        request: &OpenRequest,
+        grant: Option<&Grant>,
+    ) -> Result<StagingStatus, Refusal> {
+        let request = self.confine(request, grant)?;
+        let request =
+            OpenRequest { purpose: Purpose::Stage, is_drive: false, stream: None, ..request };
+        let lookup = self.lookup(&request)?;
+        let (channel, release) = match &request.image.selector {
+            Selector::Version(_) => (None, self.runtime.block_on(lookup.admit(&request))?),
+            Selector::Channel(channel) => {
+                let (found, release) = self.runtime.block_on(lookup.newest(channel, &request))?;
+                (Some(found), release)
+            }
+        };
+        self.staging.start(self, &request, &release, channel, Duration::ZERO)
+    }
+
+    fn staging_status(&self, grant: Option<&Grant>) -> Vec<StagingStatus> {
+        let (tenants, mut all) = (self.tenants(), self.staging.status());
+        all.retain(|StagingStatus { release, .. }| {
+            grant.is_none_or(|grant| {
+                grant.images.contains(&release.name) && tenants.is_granted(grant, &release.domain)
+            })
+        });
+        all
     }
 
     fn admit(
-        &self,
+        self: &Arc<Self>,
         request: &OpenRequest,
         grant: Option<&Grant>,
     ) -> Result<(Lookup, Release), Refusal> {
-        let mut request = request.clone();
-        request.fresh |= self.is_private;
-        request.patience.0 = request.patience.0.min(LONGEST_PATIENCE);
-        let lookup = match grant {
-            Some(grant) => self.granted_lookup(&request, grant)?,
-            None => {
-                self.lookup(request.domain.as_deref(), &request.origins, &request.image.name)?
-            }
-        };
+        let request = self.confine(request, grant)?;
+        let lookup = self.lookup(&request)?;
         let release = self.runtime.block_on(lookup.admit(&request))?;
         if let (Selector::Channel(channel), false) = (&request.image.selector, request.fresh) {
-            self.watchlist.note(lookup.clone(), channel.clone());
+            self.watchlist.note(self, &request, channel);
         }
         Ok((lookup, release))
     }
 
-    fn lookup(
-        &self,
-        domain: Option<&str>,
-        origins: &[String],
-        name: &ImageName,
-    ) -> Result<Lookup, Refusal> {
-        let (tenant, domains) = self.tenants.find(domain)?;
-        let sources = tenant.sources(origins)?;
-        Ok(Lookup { state: self.state.clone(), domains, sources, name: name.clone() })
+    pub(crate) fn lookup(&self, request: &OpenRequest) -> Result<Lookup, Refusal> {
+        let (tenant, domains) = match request.domain.as_deref() {
+            Some(domain) if request.is_reconnection() => self.tenants().find_or_former(domain)?,
+            domain => self.tenants().find(domain)?,
+        };
+        let (sources, name) = (tenant.sources(&request.origins)?, request.image.name.clone());
+        Ok(Lookup { state: self.state.clone(), tenant, domains, sources, name })
     }
 
-    fn granted_lookup(&self, request: &OpenRequest, grant: &Grant) -> Result<Lookup, Refusal> {
+    /// The request as this daemon takes it from this socket.
+    fn confine(
+        &self,
+        request: &OpenRequest,
+        grant: Option<&Grant>,
+    ) -> Result<OpenRequest, Refusal> {
+        let mut request = request.clone();
+        request.fresh |= self.is_private;
+        request.patience.0 = request.patience.0.min(LONGEST_PATIENCE);
+        let Some(grant) = grant else { return Ok(request) };
         if request.disk.is_some() || !request.origins.is_empty() {
             return Err(Refusal::trust(
                 "on a granted socket the daemon chooses the disk file and the origins",
             ));
         }
-        let mut lookup = self.lookup(grant.domain.as_deref(), &[], &request.image.name)?;
-        lookup
-            .domains
-            .retain(|domain| request.domain.as_ref().is_none_or(|name| name == domain.name()));
-        if lookup.domains.is_empty() || !grant.images.contains(&lookup.name) {
+        let is_granted = |domain: &String| self.tenants().is_granted(grant, domain);
+        if !request.domain.as_ref().is_none_or(is_granted)
+            || !grant.images.contains(&request.image.name)
+        {
             return Err(Refusal::trust("this socket was not granted that image"));
         }
-        Ok(lookup)
+        request.domain = request.domain.or(grant.domain.clone());
+        Ok(request)
     }
 
-    fn describe(&self, release: &Release, disk: PathBuf) -> Opened {
+    pub(crate) fn describe(&self, release: &Release, disk: PathBuf) -> Opened {
         Opened {
             name: release.manifest.name.clone(),
             version: release.manifest.version,

@@ -12,7 +12,7 @@ use crate::journal;
 use crate::state::{DomainState, State, content_id};
 
 pub(crate) fn list(state: &State, domain: &Domain) -> Vec<ImageStatus> {
-    let Ok(state) = state.domain(domain) else { return Vec::new() };
+    let state = state.domain(domain);
     let status = |(release, manifest): (ReleaseName, Manifest)| {
         let disk = manifest.streams.get(DISK_STREAM)?;
         let last_used = state.content(disk).last_used;
@@ -23,6 +23,11 @@ pub(crate) fn list(state: &State, domain: &Domain) -> Vec<ImageStatus> {
             stored_bytes: contents(&state, &manifest).map(|(_, entry)| entry.bytes).sum(),
             whole: journal::is_whole(&state, disk),
             last_used: last_used.map(|since| since.as_secs()),
+            id: None,
+            channels: Vec::new(),
+            expires: None,
+            expiring: false,
+            revoked: None,
         })
     };
     releases(&state, domain).into_iter().filter_map(status).collect()
@@ -38,7 +43,7 @@ pub(crate) fn remove(
 ) -> Result<Removed, Refusal> {
     let mut removed = Removed::default();
     for domain in domains {
-        let state = state.domain(domain)?;
+        let state = state.domain(domain);
         let is_meant = |release: &ReleaseName| {
             release.name == removal.name
                 && removal.version.is_none_or(|version| version == release.version)
@@ -83,11 +88,10 @@ fn contents(state: &DomainState, manifest: &Manifest) -> impl Iterator<Item = (D
     streams.chain(manifest.boot.iter().map(|boot| (boot.content_id(), state.boot_content(boot))))
 }
 
-/// Those whose stored manifest verifies, in order.
+/// Those whose stored manifest is intact, whoever signed it, in order.
 fn releases(state: &DomainState, domain: &Domain) -> Vec<(ReleaseName, Manifest)> {
     let read = |bytes: Vec<u8>| {
-        let (manifest, _) =
-            Signed::<Manifest>::parse(&bytes).ok()?.verify(|key| domain.trusts(key)).ok()?;
+        let (manifest, _) = Signed::<Manifest>::parse(&bytes).ok()?.verify(|_| true).ok()?;
         let release = ReleaseName {
             domain: domain.name().to_owned(),
             name: manifest.name.clone(),

@@ -20,19 +20,29 @@ mod journal;
 mod listener;
 mod metrics;
 mod origins;
+mod reload;
+mod staging;
 mod state;
 mod state_file;
+mod status;
 mod tenants;
-mod warming;
+mod watchlist;
 mod worker;
 
 pub mod doctor;
+pub mod floors;
 
-pub use config::{Config, DomainConfig, LogFormat};
+pub use config::{Config, DomainConfig, KeyConfig, LogFormat, TpmConfig};
 pub use daemon::Daemon;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{SystemTime, UNIX_EPOCH};
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Seconds since 1970, UTC.
+fn now() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
 }

@@ -12,7 +12,7 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
-use rekindle_proto::{HostStatus, ImageStatus, OriginStatus, Refusal, ReleaseName};
+use rekindle_proto::{HostStatus, ImageStatus, OriginStatus, Refusal, ReleaseName, StagingState};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
@@ -97,7 +97,7 @@ fn release_labels(release: &ReleaseName) -> String {
 }
 
 fn render(status: &HostStatus) -> String {
-    let HostStatus { images, disks, warming, grants, cache, origins, totals } = status;
+    let HostStatus { images, disks, staging, grants, cache, origins, totals, .. } = status;
     let mut page = Page::default();
     page.single("admissions_total", "Starts and heals that were admitted.", totals.admissions);
     page.single("refusals_total", "Requests for an image that were refused.", totals.refusals);
@@ -107,13 +107,15 @@ fn render(status: &HostStatus) -> String {
         disks.iter().map(|disk| disk.drives.len() as u64).sum::<u64>(),
     );
     page.single("grants", "Granted sockets.", grants.len() as u64);
-    let failed = warming.iter().filter(|job| job.error.is_some()).count();
-    let states = [("pending", warming.len() - failed), ("failed", failed)];
+    let count = |state| staging.iter().filter(|job| job.state == state).count() as u64;
+    let pending = count(StagingState::Queued) + count(StagingState::Fetching);
+    let states = [("pending", pending), ("failed", count(StagingState::Failed))];
     page.family(
-        "warming",
-        "Images to be warmed.",
-        states.map(|(state, count)| (labels(&[("state", state)]), count as u64)),
+        "staging",
+        "Releases that are not staged yet.",
+        states.map(|(state, count)| (labels(&[("state", state)]), count)),
     );
+    render_trust(&mut page, status);
     let traffic = totals.traffic;
     let sources = [
         ("origin", traffic.fetched_blocks),
@@ -165,6 +167,44 @@ fn render(status: &HostStatus) -> String {
         by_origin(|origin| origin.received_bytes),
     );
     page.0
+}
+
+fn render_trust(page: &mut Page, status: &HostStatus) {
+    let HostStatus { images, disks, keys, floors, totals, .. } = status;
+    let revoked = disks.iter().filter(|disk| disk.runs_revoked());
+    page.single(
+        "revoked_drives",
+        "Drives whose release would no longer start.",
+        revoked.map(|disk| disk.drives.len() as u64).sum::<u64>(),
+    );
+    let expiring = [
+        ("key", keys.iter().filter(|key| key.expiring).count()),
+        ("release", images.iter().filter(|image| image.expiring).count()),
+    ];
+    page.family(
+        "expiring",
+        "Keys, and releases in use, that expire soon or have expired.",
+        expiring.map(|(kind, count)| (labels(&[("kind", kind)]), count as u64)),
+    );
+    page.family(
+        "key_expiry_timestamp_seconds",
+        "When a key expires.",
+        keys.iter().filter_map(|key| {
+            Some((labels(&[("domain", &key.domain), ("key", &key.key)]), key.expires?))
+        }),
+    );
+    page.family(
+        "image_expiry_timestamp_seconds",
+        "When a release expires.",
+        images.iter().filter_map(|image| Some((release_labels(&image.release), image.expires?))),
+    );
+    page.single("floors_in_tpm", "Whether a TPM keeps the floors.", u64::from(floors.tpm));
+    let is_usable = u64::from(floors.problem.is_none());
+    page.single("floors_usable", "Whether the floors can be relied on.", is_usable);
+    page.single("floor_resets_total", "Resets and adoptions of the floors.", floors.resets);
+    page.single("reloads_total", "Attempts to reload the configuration.", totals.reloads);
+    let has_failed = u64::from(totals.last_reload_failed);
+    page.single("last_reload_failed", "Whether the keys in force are out of date.", has_failed);
 }
 
 #[cfg(test)]

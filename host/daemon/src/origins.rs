@@ -62,7 +62,7 @@ impl Source {
 }
 
 pub(crate) struct Origins {
-    options: OriginOptions,
+    pub(crate) options: OriginOptions,
     known: Mutex<BTreeMap<String, Source>>,
 }
 

@@ -10,13 +10,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use rekindle_format::{Boot, Digest, MAX_SIGNED_SIZE, Stream};
+use rekindle_format::{Boot, ChannelName, Digest, ImageName, MAX_SIGNED_SIZE, Stream, layout};
 use rekindle_proto::Refusal;
 use rekindle_trust::{Domain, Floors};
 
-use crate::Config;
 use crate::cache::{Cache, Entry};
 use crate::state_file::StateFile;
+use crate::{Config, floors};
 
 const MARKER: &str = "rekindle-state 1\n";
 const LOCK_ATTEMPTS: usize = 100;
@@ -37,8 +37,9 @@ impl State {
         let (limit, keep_free) =
             (config.cache_limit.map(|size| size.0), config.keep_free.map(|size| size.0));
         let cache = Arc::new(Cache::new(root.clone(), limit, keep_free));
-        let state =
-            Self { floors: Floors::new(&root, &root.join("domains")), cache, root: root.clone() };
+        let anchor = config.tpm.as_ref().map(floors::anchor).transpose()?;
+        let floors = Floors::new(&root, &root.join("domains"), anchor);
+        let state = Self { floors, cache, root: root.clone() };
         let marker = state.hint("format");
         let found = String::from_utf8(marker.read().unwrap_or_default()).unwrap_or_default();
         let version = found.strip_prefix("rekindle-state ").map(|rest| rest.trim().parse::<u32>());
@@ -75,13 +76,11 @@ impl State {
         }
     }
 
-    /// Fails if the floors are lost.
-    pub(crate) fn domain(&self, domain: &Domain) -> Result<DomainState, Refusal> {
+    pub(crate) fn domain(&self, domain: &Domain) -> DomainState {
         // Once `domains` exists, missing floors count as lost. So it must not be made before them.
-        let has_floors = self.floors.establish().map_err(Refusal::trust)?;
         let mut domains = self.hint("domains");
-        domains.root.take_if(|_| !has_floors && !domains.path.exists());
-        Ok(DomainState(domains.join(domain.name())))
+        domains.root.take_if(|_| !domains.path.exists() && self.floors.confirm() != Ok(true));
+        DomainState(domains.join(domain.name()))
     }
 }
 
@@ -128,6 +127,15 @@ impl DomainState {
     pub(crate) fn releases(&self) -> Vec<Hint> {
         let images = self.0.join("images").children();
         images.iter().flat_map(|image| image.join("releases").children()).collect()
+    }
+
+    /// The channels of `name` that are stored.
+    pub(crate) fn channels(&self, name: &ImageName) -> Vec<ChannelName> {
+        let files = self.signed(&layout::channels(name)).children();
+        let name = |file: &Hint| file.path.file_name()?.to_str()?.parse().ok();
+        let mut channels: Vec<_> = files.iter().filter_map(name).collect();
+        channels.sort();
+        channels
     }
 
     /// All the files that hold this content.

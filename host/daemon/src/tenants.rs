@@ -1,21 +1,21 @@
 //! The trust domains of the configuration, each with the origins and credentials that go with it.
 
-use std::path::PathBuf;
+use std::sync::Arc;
 
 use rekindle_format::PublicKey;
-use rekindle_proto::{OriginStatus, Refusal, text_file};
+use rekindle_proto::{Grant, OriginStatus, Refusal, text_file};
 use rekindle_repo::OriginOptions;
-use rekindle_trust::Domain;
+use rekindle_trust::{Domain, Policy, TrustedKey};
 
-use crate::Config;
 use crate::origins::{Origins, Source};
+use crate::{Config, KeyConfig};
 
 /// One named domain, or all the keys that are in none.
 pub(crate) struct Tenant {
     pub(crate) name: Option<String>,
-    pub(crate) domains: Vec<Domain>,
+    pub(crate) policy: Policy,
     addresses: Vec<String>,
-    origins: Origins,
+    origins: Arc<Origins>,
 }
 
 impl Tenant {
@@ -23,37 +23,42 @@ impl Tenant {
     pub(crate) fn sources(&self, addresses: &[String]) -> Result<Vec<Source>, Refusal> {
         self.origins.get(if addresses.is_empty() { &self.addresses } else { addresses })
     }
+
+    fn domain(&self, name: &str) -> Option<&Domain> {
+        self.policy.domains.iter().find(|domain| domain.name() == name)
+    }
 }
 
-pub(crate) struct Tenants(Vec<Tenant>);
+#[derive(Default)]
+pub(crate) struct Tenants(Vec<Arc<Tenant>>);
 
 impl Tenants {
-    pub(crate) fn new(config: &Config) -> Result<Self, Refusal> {
+    /// Reads the keys. A tenant of `before` keeps its connections if they would be made alike.
+    pub(crate) fn new(config: &Config, before: &Self) -> Result<Self, Refusal> {
         let mut tenants = Vec::new();
-        if !config.trust.is_empty() {
-            tenants.push(Tenant {
-                name: None,
-                domains: read_keys(&config.trust)?.into_iter().map(Domain::of_key).collect(),
-                addresses: config.origins.clone(),
-                origins: Origins::new(OriginOptions {
-                    ca_certs: config.ca_certs.clone(),
-                    credentials: None,
-                }),
+        let mut add = |name: Option<&String>, policy, addresses: &[String], options| {
+            let same = before.0.iter().find(|old| {
+                old.name.as_ref() == name
+                    && old.addresses == addresses
+                    && old.origins.options == options
             });
+            let origins =
+                same.map_or_else(|| Origins::new(options).into(), |old| old.origins.clone());
+            let (name, addresses) = (name.cloned(), addresses.to_vec());
+            tenants.push(Arc::new(Tenant { name, policy, addresses, origins }));
+        };
+        if let Some(trust) = &config.trust {
+            let domains = read_keys(trust)?.into_iter().map(Domain::of_key).collect();
+            let options = OriginOptions { ca_certs: config.ca_certs.clone(), credentials: None };
+            add(None, Policy { domains, deny: config.deny.clone() }, &config.origins, options);
         }
         for (name, domain) in &config.domains {
-            let credentials = Some(domain.credentials.clone());
-            tenants.push(Tenant {
-                name: Some(name.clone()),
-                domains: vec![
-                    Domain::named(name, read_keys(&domain.trust)?).map_err(Refusal::failed)?,
-                ],
-                addresses: domain.origins.clone(),
-                origins: Origins::new(OriginOptions {
-                    ca_certs: domain.ca_certs.clone(),
-                    credentials,
-                }),
-            });
+            let named = Domain::named(name, read_keys(&domain.trust)?).map_err(Refusal::failed)?;
+            let deny = [&config.deny[..], &domain.deny].concat();
+            let (ca_certs, credentials) =
+                (domain.ca_certs.clone(), Some(domain.credentials.clone()));
+            let options = OriginOptions { ca_certs, credentials };
+            add(Some(name), Policy { domains: vec![named], deny }, &domain.origins, options);
         }
         if tenants.is_empty() {
             let advice = "name a public key with --trust, or with `trust` in the configuration";
@@ -63,47 +68,83 @@ impl Tenants {
         Ok(Self(tenants))
     }
 
-    pub(crate) fn all(&self) -> &[Tenant] {
+    pub(crate) fn all(&self) -> &[Arc<Tenant>] {
         &self.0
+    }
+
+    pub(crate) fn domains(&self) -> impl Iterator<Item = &Domain> {
+        self.0.iter().flat_map(|tenant| &tenant.policy.domains)
     }
 
     /// The domains that a request means, and their tenant. A name is never looked for in more than
     /// one tenant, or one could stand in for another's image.
-    pub(crate) fn find(&self, domain: Option<&str>) -> Result<(&Tenant, Vec<Domain>), Refusal> {
+    pub(crate) fn find(&self, domain: Option<&str>) -> Result<(Arc<Tenant>, Vec<Domain>), Refusal> {
         let Some(name) = domain else {
             let only = self.0.first().filter(|first| first.name.is_none() || self.0.len() == 1);
             let why = "the host has several trust domains; name one with --domain, or `domain` in the drive";
             return only
-                .map(|tenant| (tenant, tenant.domains.clone()))
+                .map(|tenant| (tenant.clone(), tenant.policy.domains.clone()))
                 .ok_or_else(|| Refusal::failed(why));
         };
-        let found = self.0.iter().find_map(|tenant| {
-            Some((
-                tenant,
-                vec![tenant.domains.iter().find(|domain| domain.name() == name)?.clone()],
-            ))
-        });
-        found.ok_or_else(|| Refusal::trust(format!("the host has no trust domain {name:?}")))
+        let within =
+            |tenant: &Arc<Tenant>| Some((tenant.clone(), vec![tenant.domain(name)?.clone()]));
+        let unknown = || Refusal::trust(format!("the host has no trust domain {name:?}"));
+        self.0.iter().find_map(within).ok_or_else(unknown)
+    }
+
+    /// Like [`Tenants::find`], for a release that is running: its domain may have been given up.
+    pub(crate) fn find_or_former(&self, name: &str) -> Result<(Arc<Tenant>, Vec<Domain>), Refusal> {
+        self.find(Some(name)).or_else(|refusal| {
+            let top =
+                self.0.first().filter(|top| top.name.is_none() && Domain::is_of_one_key(name));
+            let tenant = top.cloned().unwrap_or_else(|| {
+                let options =
+                    OriginOptions { ca_certs: Vec::new(), credentials: Some(Default::default()) };
+                let origins = Origins::new(options).into();
+                Arc::new(Tenant {
+                    name: None,
+                    policy: Policy::default(),
+                    addresses: Vec::new(),
+                    origins,
+                })
+            });
+            Ok((tenant, vec![Domain::former(name).ok_or(refusal)?]))
+        })
+    }
+
+    /// Whether `grant` reaches into the domain called `name`.
+    pub(crate) fn is_granted(&self, grant: &Grant, name: &str) -> bool {
+        match &grant.domain {
+            Some(granted) => granted == name,
+            None => {
+                Domain::is_of_one_key(name)
+                    || self.find(None).is_ok_and(|(tenant, _)| tenant.domain(name).is_some())
+            }
+        }
     }
 
     pub(crate) fn origin_status(&self) -> Vec<OriginStatus> {
-        let of = |tenant: &Tenant| {
+        let of = |tenant: &Arc<Tenant>| {
             let domain = tenant.name.clone();
-            tenant
-                .origins
-                .status()
-                .into_iter()
-                .map(move |status| OriginStatus { domain: domain.clone(), ..status })
+            let all = tenant.origins.status().into_iter();
+            all.map(move |status| OriginStatus { domain: domain.clone(), ..status })
         };
         self.0.iter().flat_map(of).collect()
     }
 }
 
-fn read_keys(paths: &[PathBuf]) -> Result<Vec<PublicKey>, Refusal> {
-    let read = |path: &PathBuf| {
-        text_file::read(path)
-            .and_then(|text| PublicKey::from_pem(text.as_bytes()).map_err(|why| why.to_string()))
-            .map_err(|why| Refusal::failed(format!("cannot use the key {path:?}: {why}")))
-    };
-    paths.iter().map(read).collect()
+fn read_keys(entries: &[KeyConfig]) -> Result<Vec<TrustedKey>, Refusal> {
+    let mut keys = Vec::<TrustedKey>::new();
+    for KeyConfig { key: path, images, expires } in entries {
+        let refuse = |why| Refusal::failed(format!("cannot use the key {path:?}: {why}"));
+        let text = text_file::read(path).map_err(refuse)?;
+        let key = PublicKey::from_pem(text.as_bytes()).map_err(|why| refuse(why.to_string()))?;
+        let trusted = TrustedKey { key, images: images.clone(), expires: *expires };
+        match keys.iter().find(|other| other.key == key) {
+            None => keys.push(trusted),
+            Some(same) if *same == trusted => {}
+            Some(_) => return Err(refuse("it is named twice, with different limits".to_owned())),
+        }
+    }
+    Ok(keys)
 }

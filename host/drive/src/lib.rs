@@ -9,6 +9,7 @@ mod link;
 mod local_reads;
 mod overlay_file;
 mod quota;
+mod staging;
 mod waker;
 
 pub mod export;
@@ -17,3 +18,4 @@ pub use boot_image::BootImage;
 pub use drive::{DriveHandle, VerifiedDrive, describe, open};
 pub use heal::{Checked, Healed, check, heal};
 pub use link::{COMMAND_PATIENCE, Target};
+pub use staging::{stage, staging};

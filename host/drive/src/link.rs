@@ -12,8 +12,8 @@ use std::time::{Duration, Instant};
 use rekindle_disk::{Answer, Ask, HostFile, ImageFiles, MAX_OPEN_ASKS, Outgoing, Ticket};
 use rekindle_format::{DISK_STREAM, Geometry, ImageRef, Selector};
 use rekindle_proto::{
-    Connection, Control, ImageSpec, Message, OpenRequest, Opened, Period, Purpose, Refusal,
-    Traffic, absolute_origin, client,
+    Connection, Control, HealMode, ImageSpec, Message, OpenRequest, Opened, Period, Purpose,
+    Refusal, Traffic, absolute_origin, client,
 };
 
 use crate::waker::Waker;
@@ -47,6 +47,7 @@ impl Target {
             patience: Period(patience),
             is_drive: false,
             stream: None,
+            is_lazy: spec.heal != HealMode::On,
         };
         Self { socket: socket.to_owned(), request }
     }

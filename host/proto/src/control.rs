@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use rekindle_format::{Boot, Digest, ImageName, ImageRef, Process};
 use serde::{Deserialize, Serialize};
 
-use crate::{Grant, HostStatus, Period, ReleaseName};
+use crate::{DiskStatus, Grant, HostStatus, Period, ReleaseName, StagingStatus};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
@@ -22,15 +22,29 @@ pub enum Control {
     /// Comes with a sealed memory file. The answer is `Done`.
     KeepBootFiles(OpenRequest),
     Done,
+    /// Has the daemon heal a release by itself. The answer is `Staging`, with that one job.
+    Stage(OpenRequest),
+    GetStaging,
+    Staging {
+        jobs: Vec<StagingStatus>,
+    },
     // The operator's: each is the only request of its connection.
     GetStatus,
     Status(HostStatus),
-    /// Has the daemon heal a release by itself. The answer is `Opened`, without descriptors.
-    Warm(OpenRequest),
+    Reload,
+    Reloaded(Reloaded),
     Remove(Removal),
     Removed(Removed),
     /// The answer is the same message.
     Grant(Grant),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reloaded {
+    /// The settings that have changed, and that a running daemon cannot take up.
+    pub needs_restart: Vec<String>,
+    /// The disks whose drives run what would no longer start.
+    pub revoked: Vec<DiskStatus>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -79,6 +93,16 @@ pub struct OpenRequest {
     /// One of the release's streams, in place of its disk.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stream: Option<String>,
+    /// The client may never need the whole image, so its updates need not be staged.
+    #[serde(default)]
+    pub is_lazy: bool,
+}
+
+impl OpenRequest {
+    /// Whether it comes from a drive that is running, and has lost its daemon.
+    pub fn is_reconnection(&self) -> bool {
+        self.purpose == Purpose::Continue && self.is_drive && self.root_hash.is_some()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -16,12 +16,12 @@ use std::path::PathBuf;
 
 pub use connection::Connection;
 pub use control::{
-    Control, OpenRequest, Opened, OverlayLimits, Purpose, Refusal, RefusalKind, Removal, Removed,
-    Traffic,
+    Control, OpenRequest, Opened, OverlayLimits, Purpose, Refusal, RefusalKind, Reloaded, Removal,
+    Removed, Traffic,
 };
 pub use host_status::{
-    CacheStatus, DiskStatus, Grant, HealingPass, HostStatus, ImageStatus, OriginStatus,
-    ReleaseName, Totals, WarmStatus,
+    CacheStatus, DiskStatus, FloorsStatus, Grant, HealingPass, HostStatus, ImageStatus, KeyStatus,
+    OriginStatus, ReleaseName, StagingState, StagingStatus, Totals,
 };
 pub use image_spec::{HealMode, ImageSpec, absolute_origin};
 pub use status::{DriveStatus, HealState, HealStatus, ReadStatus, SourceStatus, SourcesStatus};

@@ -1,7 +1,16 @@
-//! What a host trusts: keys, grouped in domains, and floors below which it does not go.
+//! What a host trusts: keys, grouped in domains; releases that it denies; and floors below which
+//! it does not go, for which a TPM can vouch.
 
+mod anchor;
+mod deny;
 mod domain;
 mod floors;
+mod policy;
+#[cfg(feature = "tpm")]
+mod tpm;
 
-pub use domain::Domain;
-pub use floors::{Floors, FloorsError, Subject};
+pub use anchor::{Anchor, AnchorError, TpmSettings, open_tpm};
+pub use deny::Denial;
+pub use domain::{Domain, NamePattern, TrustedKey};
+pub use floors::{Floors, FloorsError, Reset, Subject, Table};
+pub use policy::{Policy, PolicyError, Verified, date};

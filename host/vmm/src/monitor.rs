@@ -51,6 +51,7 @@ impl State {
 }
 
 pub struct Monitor {
+    pub daemon_socket: PathBuf,
     id: String,
     state: Mutex<State>,
     events: SyncSender<Event>,
@@ -72,8 +73,8 @@ impl Monitor {
             }
             None => State { config: Config::default(), phase: Phase::Configuring },
         };
-        let monitor = Arc::new(Self { id, state: Mutex::new(state), events });
-        (monitor.clone(), MainLoop { monitor, inbox, daemon_socket })
+        let monitor = Arc::new(Self { daemon_socket, id, state: Mutex::new(state), events });
+        (monitor.clone(), MainLoop { monitor, inbox })
     }
 
     pub fn id(&self) -> &str {
@@ -134,7 +135,6 @@ impl Monitor {
 pub struct MainLoop {
     monitor: Arc<Monitor>,
     inbox: Receiver<Event>,
-    daemon_socket: PathBuf,
 }
 
 impl MainLoop {
@@ -189,7 +189,7 @@ impl MainLoop {
         let mut devices = Vec::<Box<dyn VirtioDevice>>::new();
         let mut handles = BTreeMap::new();
         for drive in config.drives() {
-            let (device, handle) = drives::open(drive, &self.daemon_socket)?;
+            let (device, handle) = drives::open(drive, &self.monitor.daemon_socket)?;
             devices.push(Box::new(device));
             handles.extend(handle.map(|handle| (drive.id.clone(), handle)));
         }
@@ -223,7 +223,7 @@ impl MainLoop {
         let is_same = |drive: &&Drive| matches!(&drive.backing, Backing::Verified(its) if its.name == spec.name && its.domain == spec.domain);
         match config.drives().find(is_same) {
             Some(drive) => Ok((handles[&drive.id].boot_image(), Some(drive))),
-            None => BootImage::open(spec, &self.daemon_socket)
+            None => BootImage::open(spec, &self.monitor.daemon_socket)
                 .map(|image| (image, None))
                 .map_err(|refusal| Error::Refused(refusal.about("boot source"))),
         }

@@ -10,6 +10,7 @@ pub enum Role {
     Api,
     Console,
     Recovery,
+    Staging,
     Vcpu(u8),
 }
 
@@ -18,6 +19,7 @@ pub fn spawn(role: Role, work: impl FnOnce() + Send + 'static) -> Result<JoinHan
         Role::Api => "api".to_owned(),
         Role::Console => "console".to_owned(),
         Role::Recovery => "recovery".to_owned(),
+        Role::Staging => "staging".to_owned(),
         // Firecracker's clients find the vCPU threads by this name.
         Role::Vcpu(index) => format!("fc_vcpu {index}"),
     };

@@ -3,13 +3,11 @@
 
 use std::path::PathBuf;
 
-use rekindle_format::{
-    Channel, ChannelName, Digest, Document, ImageName, Manifest, SecretKey, Signed,
-};
+use rekindle_format::{Channel, ChannelName, Digest, ImageName, Manifest, Signed};
 use rekindle_repo::{ImageWriter, OriginOptions, Repository};
 use serde::Serialize;
 
-use crate::{BuildError, has_expired};
+use crate::{BuildError, Signer, has_expired};
 
 #[derive(Clone, Debug)]
 pub struct PromoteOptions {
@@ -36,7 +34,7 @@ pub struct PromoteReport {
 }
 
 /// Points a channel to a release, forward or back.
-pub fn promote(options: &PromoteOptions, key: &SecretKey) -> Result<PromoteReport, BuildError> {
+pub fn promote(options: &PromoteOptions, key: &Signer) -> Result<PromoteReport, BuildError> {
     let PromoteOptions { repo, access, name, version, channel } = options.clone();
     let repository = Repository::new(repo, &access)?;
     let refuse = |why: String| BuildError::Promote { name: name.clone(), version, why };
@@ -51,7 +49,7 @@ pub fn promote(options: &PromoteOptions, key: &SecretKey) -> Result<PromoteRepor
     let (release, manifest) = writer.release(version)?.ok_or_else(|| missing(Some(&newest)))?;
     let current = writer.channel(&channel)?;
 
-    if !signed_by(&release, key) && !current.as_ref().is_some_and(|(old, _)| signed_by(old, key)) {
+    if !key.has_signed(&release) && !current.as_ref().is_some_and(|(old, _)| key.has_signed(old)) {
         let why = "this key signed neither that release nor the channel; use the image's key";
         return Err(refuse(why.to_owned()));
     }
@@ -79,11 +77,11 @@ pub(crate) fn point(
     current: Option<&(Signed<Channel>, Channel)>,
     manifest: &Manifest,
     release: Digest,
-    key: &SecretKey,
+    key: &Signer,
 ) -> Result<(Channel, bool), BuildError> {
     if let Some((signed, old)) = current
         && old.release == release
-        && signed_by(signed, key)
+        && key.has_signed(signed)
     {
         return Ok((old.clone(), false));
     }
@@ -94,10 +92,6 @@ pub(crate) fn point(
         version: manifest.version,
         release,
     };
-    writer.set_channel(current, (&Signed::sign(&new, key)?, &new))?;
+    writer.set_channel(current, (&key.sign(&new)?, &new))?;
     Ok((new, true))
-}
-
-pub(crate) fn signed_by<T: Document>(signed: &Signed<T>, key: &SecretKey) -> bool {
-    signed.verify(|signer| *signer == key.public()).is_ok()
 }

@@ -23,6 +23,10 @@ pub enum BuildError {
     Release { name: ImageName, version: u64, why: String },
     #[error("cannot promote {name}:{version}: {why}")]
     Promote { name: ImageName, version: u64, why: String },
+    #[error("cannot sign {name}:{version}: {why}")]
+    Cosign { name: ImageName, version: u64, why: String },
+    #[error("the signing command failed: {0}")]
+    SignCommand(String),
     #[error("cannot publish the boot files: {0}")]
     Boot(String),
     #[error("cannot pack the image: {0}")]

@@ -3,11 +3,13 @@
 
 mod boot;
 mod channel;
+mod cosign;
 mod dictionary;
 mod error;
 mod keys;
 mod packs;
 mod publish;
+mod signer;
 mod source;
 mod stream;
 
@@ -15,9 +17,11 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 pub use boot::BootOptions;
 pub use channel::{PromoteOptions, PromoteReport, promote};
+pub use cosign::{SignOptions, SignReport, sign};
 pub use error::BuildError;
 pub use keys::{KeygenReport, keygen, read_secret_key};
 pub use publish::{Progress, PublishOptions, PublishReport, publish};
+pub use signer::Signer;
 pub use source::data_blocks;
 
 fn has_expired(expires: Option<u64>) -> bool {

@@ -9,15 +9,15 @@ use std::sync::Arc;
 
 use rekindle_format::{
     BOOT_STREAM, Boot, Channel, ChannelName, DISK_STREAM, Digest, ImageName, MAX_VERSION, Manifest,
-    Packs, SecretKey, Signed, Stream,
+    Packs, Signed, Stream,
 };
 use rekindle_repo::{OriginOptions, Repository, RepositoryError, StagedPack};
 use serde::Serialize;
 
-use crate::channel::{point, signed_by};
+use crate::channel::point;
 use crate::packs::PackSink;
 use crate::source::Source;
-use crate::{BootOptions, BuildError, boot, has_expired, stream};
+use crate::{BootOptions, BuildError, Signer, boot, has_expired, stream};
 
 #[derive(Clone, Debug)]
 pub struct PublishOptions {
@@ -100,7 +100,7 @@ type Release = (Signed<Manifest>, Manifest);
 /// `progress` is called on this thread, about once for each MiB.
 pub fn publish(
     options: &PublishOptions,
-    key: &SecretKey,
+    key: &Signer,
     mut progress: impl FnMut(Progress),
 ) -> Result<PublishReport, BuildError> {
     let name = &options.name;
@@ -134,7 +134,7 @@ pub fn publish(
     let staged = sink.finish()?;
     disk.check_unchanged()?;
 
-    if before.as_ref().is_some_and(|(signed, _)| !signed_by(signed, key)) {
+    if before.as_ref().is_some_and(|(signed, _)| !key.has_signed(signed)) {
         warnings.push(format!("another key signed {name} before; hosts must trust the new one"));
     }
     let repeated = before.filter(|before| {
@@ -150,7 +150,7 @@ pub fn publish(
         None => {
             manifest.streams = streams;
             manifest.packs = Packs(staged.iter().map(StagedPack::pack).collect());
-            (Signed::sign(&manifest, key)?, manifest)
+            (key.sign(&manifest)?, manifest)
         }
     };
 
@@ -221,7 +221,7 @@ fn plan(options: &PublishOptions, before: Option<&Manifest>) -> Result<Manifest,
 
 fn repeats(
     options: &PublishOptions,
-    key: &SecretKey,
+    key: &Signer,
     stream: &Stream,
     (signed, before): &Release,
 ) -> bool {
@@ -236,5 +236,5 @@ fn repeats(
         && options.version.is_none_or(|version| version == before.version)
         && options.min_version.is_none_or(|floor| floor == before.min_version)
         && before.streams.get(DISK_STREAM).is_some_and(same_disk)
-        && signed_by(signed, key)
+        && key.has_signed(signed)
 }

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, UNIX_EPOCH};
 
-use common::{Publisher, key, noise};
+use common::{Publisher, noise, secret_key};
 
 const DISK_SIZE: usize = 40 << 20;
 
@@ -209,6 +209,6 @@ fn a_folder_gets_the_size_asked_for_or_a_refusal() {
     assert_eq!(publisher.publish(|options| options.size = Some(20 << 20)).unwrap().size, 20 << 20);
     tool(&["e2fsck", "-fn"], &publisher.unpack(1));
 
-    fs::write(publisher.path("source/etc/key"), key().to_pem()).unwrap();
+    fs::write(publisher.path("source/etc/key"), secret_key().to_pem()).unwrap();
     publisher.refusal(|_| {}, "is the secret key");
 }

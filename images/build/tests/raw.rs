@@ -175,7 +175,8 @@ fn only_promote_moves_a_channel_back() {
     let (repo, name) = (publisher.path("repo"), "os".parse().unwrap());
     let (access, channel) = Default::default();
     let options = PromoteOptions { repo, access, name, version: 1, channel };
-    let stranger = promote(&options, &SecretKey::from_seed([2; 32])).unwrap_err();
+    let stranger =
+        promote(&options, &rekindle_build::Signer::Key(SecretKey::from_seed([2; 32]))).unwrap_err();
     assert!(stranger.to_string().contains("this key signed neither"), "{stranger}");
     for changed in [true, false] {
         let report = promote(&options, &key()).unwrap();

@@ -23,7 +23,7 @@ pub use digest::{BLOCK_BYTES, BLOCK_SIZE, Block, Digest, Hasher, is_zero};
 pub use error::FormatError;
 pub use frame::{Compressor, Decompressor, Dictionary};
 pub use geometry::{FANOUT, Geometry, MAX_STREAM_SIZE, NodeId, Slots};
-pub use keys::{PublicKey, SecretKey};
+pub use keys::{PublicKey, SecretKey, Signature};
 pub use manifest::{Base, Channel, DISK_STREAM, Manifest, Pack, Packs, Pointer, Stream};
 pub use names::{ChannelName, ImageName, ImageRef, MAX_VERSION, Selector};
 pub use node::{Child, HashBlock, Index, Location, Node};

@@ -7,7 +7,7 @@ use hex::FromHex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{Digest, FormatError, PublicKey, SecretKey};
+use crate::{Digest, FormatError, PublicKey, SecretKey, Signature};
 
 pub const MAX_SIGNED_SIZE: usize = 256 << 10;
 const MAX_SIGNATURES: usize = 16;
@@ -26,17 +26,49 @@ pub trait Document: Serialize + DeserializeOwned {
 pub struct Signed<T> {
     text: String,
     signed_len: usize,
-    signatures: Vec<(PublicKey, [u8; 64])>,
+    signatures: Vec<(PublicKey, Signature)>,
     document: PhantomData<T>,
 }
 
 impl<T: Document> Signed<T> {
     pub fn sign(document: &T, key: &SecretKey) -> Result<Self, FormatError> {
+        let unsigned = Self::unsigned(document)?;
+        unsigned.with_signature(key.public(), key.sign(unsigned.message()))
+    }
+
+    /// Not a valid file until it has a signature.
+    pub fn unsigned(document: &T) -> Result<Self, FormatError> {
         document.validate()?;
         let json = serde_json::to_string(document).map_err(Self::malformed)?;
-        let signed = format!("rekindle-{} {FORMAT_VERSION}\n{json}\n", T::KIND);
-        let signature = hex::encode(key.sign(signed.as_bytes()));
-        Self::parse(format!("{signed}{ALGORITHM} {} {signature}\n", key.public()).as_bytes())
+        let text = format!("rekindle-{} {FORMAT_VERSION}\n{json}\n", T::KIND);
+        Ok(Self { signed_len: text.len(), text, signatures: Vec::new(), document: PhantomData })
+    }
+
+    /// The new line comes last, because a host files a release under the first key that it trusts.
+    pub fn with_signature(
+        &self,
+        key: PublicKey,
+        signature: Signature,
+    ) -> Result<Self, FormatError> {
+        let (text, signature) = (self.text.trim_end_matches('\n'), hex::encode(signature));
+        Self::parse(format!("{text}\n{ALGORITHM} {key} {signature}\n").as_bytes())
+    }
+
+    /// With the signatures that only `other` has, as many as fit. `None` if that adds none.
+    pub fn with_signatures_of(&self, other: &Self) -> Option<Self> {
+        let own = self.signers();
+        let added = other.signatures.iter().filter(|(key, signature)| {
+            !own.contains(key) && key.verifies(self.message(), signature)
+        });
+        added.fold(None, |so_far: Option<Self>, &(key, signature)| {
+            so_far.as_ref().unwrap_or(self).with_signature(key, signature).ok().or(so_far)
+        })
+    }
+
+    /// The keys whose signatures match.
+    pub fn signers(&self) -> Vec<PublicKey> {
+        let matches = |(key, signature): &&(PublicKey, _)| key.verifies(self.message(), signature);
+        self.signatures.iter().filter(matches).map(|(key, _)| *key).collect()
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self, FormatError> {
@@ -62,7 +94,7 @@ impl<T: Document> Signed<T> {
             .filter_map(|line| line.strip_prefix(ALGORITHM)?.strip_prefix(' '))
             .map(|fields| {
                 let (key, signature) = fields.split_once(' ')?;
-                Some((PublicKey::from_hex(key)?, <[u8; 64]>::from_hex(signature).ok()?))
+                Some((PublicKey::from_hex(key)?, Signature::from_hex(signature).ok()?))
             })
             .collect::<Option<_>>()
             .ok_or_else(|| Self::malformed("a signature line is damaged"))?;
@@ -76,7 +108,7 @@ impl<T: Document> Signed<T> {
 
     /// Names the document, whoever signed it.
     pub fn id(&self) -> Digest {
-        Digest::of(self.signed_bytes())
+        Digest::of(self.message())
     }
 
     /// The document, and the first key that signed it and is `trusted`.
@@ -95,7 +127,7 @@ impl<T: Document> Signed<T> {
             return Err(FormatError::Untrusted { what: T::KIND, signers });
         }
         let (signer, _) = candidates
-            .find(|(key, signature)| key.verifies(self.signed_bytes(), signature))
+            .find(|(key, signature)| key.verifies(self.message(), signature))
             .ok_or(FormatError::BadSignature(T::KIND))?;
         Ok((self.document()?, *signer))
     }
@@ -118,7 +150,8 @@ impl<T: Document> Signed<T> {
         Ok(document)
     }
 
-    fn signed_bytes(&self) -> &[u8] {
+    /// What each signature is over.
+    pub fn message(&self) -> &[u8] {
         &self.as_bytes()[..self.signed_len]
     }
 
@@ -155,6 +188,19 @@ mod tests {
         let text = file(&format!("rekindle-release 1\n{{{BODY}}}\n"), &[1, 2]) + "future 00 00\n";
         assert_eq!(open(&text, 2).unwrap().version, 2);
         assert!(matches!(open(&text, 3), Err(FormatError::Untrusted { .. })));
+    }
+
+    #[test]
+    fn only_signatures_of_the_same_document_are_taken_over() {
+        let signed = |extra: &str, signers: &[u8]| {
+            let text = file(&format!("rekindle-release 1\n{{{extra}{BODY}}}\n"), signers);
+            Signed::<Manifest>::parse(text.trim_end().as_bytes()).unwrap()
+        };
+        let own = signed("", &[1]);
+        let merged = own.with_signatures_of(&signed("", &[2, 1, 3])).unwrap();
+        assert_eq!(merged.signers(), [1, 2, 3].map(|seed| key(seed).public()));
+        assert_eq!((merged.id(), merged.with_signatures_of(&own)), (own.id(), None));
+        assert_eq!(own.with_signatures_of(&signed(r#""other":1,"#, &[2])), None);
     }
 
     #[test]

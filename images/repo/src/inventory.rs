@@ -23,6 +23,8 @@ pub struct ListedRelease {
     pub version: u64,
     /// The id of the signed manifest.
     pub release: Digest,
+    /// In hexadecimal.
+    pub signers: Vec<String>,
     pub min_version: u64,
     pub expires: Option<u64>,
     pub base: Option<Base>,
@@ -55,6 +57,7 @@ impl Repository {
             releases.push(ListedRelease {
                 version,
                 release: signed.id(),
+                signers: signed.signers().iter().map(ToString::to_string).collect(),
                 min_version: manifest.min_version,
                 expires: manifest.expires,
                 root_hash: disk.map(|disk| disk.root_hash),

@@ -14,9 +14,9 @@ const PIECE: u64 = 8 << 20;
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct MirrorReport {
-    /// As `NAME:VERSION`: those that were added, or had packs restored.
+    /// As `NAME:VERSION`: those that were added, had packs restored, or gained a signature.
     pub releases: Vec<String>,
-    /// As `NAME:CHANNEL`: those that were pointed.
+    /// As `NAME:CHANNEL`: those that were pointed, or gained a signature.
     pub channels: Vec<String>,
     /// As `NAME:VERSION`: those that were added.
     pub pins: Vec<String>,
@@ -98,7 +98,11 @@ impl<F: FnMut(Activity)> Mirror<'_, F> {
             }
             Ok((!holds(to, name, version, signed.id())?, lacking))
         };
-        if lacking()? == (false, Vec::new()) {
+        let cosigned = || -> Result<_> {
+            let held = to.release(name, version)?;
+            Ok(held.and_then(|(old, _)| Some((old.with_signatures_of(signed)?, old))))
+        };
+        if lacking()? == (false, Vec::new()) && cosigned()?.is_none() {
             return Ok(());
         }
         let writer = self.lock(name)?;
@@ -125,6 +129,8 @@ impl<F: FnMut(Activity)> Mirror<'_, F> {
         }
         if is_new {
             writer.add_release((signed, manifest))?;
+        } else if let Some((new, old)) = cosigned()? {
+            writer.set_signatures(&old, (&new, manifest))?;
         }
         self.report.copied_bytes += total;
         self.report.releases.push(format!("{name}:{version}"));
@@ -139,7 +145,12 @@ impl<F: FnMut(Activity)> Mirror<'_, F> {
         let Channel { name, channel, .. } = new;
         let old = writer.channel(channel)?;
         match &old {
-            Some((_, old)) if old == new => {}
+            Some((held, same)) if same == new => {
+                if let Some(cosigned) = held.with_signatures_of(signed) {
+                    writer.set_channel(old.as_ref(), (&cosigned, new))?;
+                    self.report.channels.push(format!("{name}:{channel}"));
+                }
+            }
             Some((_, old)) if old.sequence >= new.sequence => self.report.warnings.push(format!(
                 "{name}:{channel} stays at version {}: the target's channel is no older",
                 old.version

@@ -84,7 +84,7 @@ impl Repository {
         })
     }
 
-    pub(crate) fn channels(&self, name: &ImageName) -> Result<Vec<(Signed<Channel>, Channel)>> {
+    pub fn channels(&self, name: &ImageName) -> Result<Vec<(Signed<Channel>, Channel)>> {
         let channels = self.names(&layout::channels(name))?;
         channels.iter().filter_map(|channel| self.channel(name, channel).transpose()).collect()
     }

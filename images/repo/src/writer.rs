@@ -67,6 +67,20 @@ impl ImageWriter {
         }
     }
 
+    /// Replaces a release's file by one that differs only in its signatures.
+    pub fn set_signatures(
+        &self,
+        old: &Signed<Manifest>,
+        (signed, manifest): (&Signed<Manifest>, &Manifest),
+    ) -> Result<()> {
+        assert_eq!(old.id(), signed.id(), "a version stands for one manifest for ever");
+        let (path, packs) = (layout::release(&self.name, manifest.version), &manifest.packs.0);
+        self.lock.confirm()?;
+        let store = &self.repository.store;
+        let swapped = store.swap(&path, Some(old.as_bytes()), signed.as_bytes(), packs)?;
+        swapped.then_some(()).ok_or_else(|| RepositoryError::Overtaken(self.name.clone()))
+    }
+
     /// `old` is the channel as [`ImageWriter::channel`] gave it.
     pub fn set_channel(
         &self,

@@ -32,19 +32,17 @@ fn status_shows_images_drives_the_cache_and_origins() {
 }
 
 #[test]
-fn warming_heals_in_the_daemon_and_raises_no_floor() {
-    let (mut host, _) = host(MIB, "");
+fn staging_heals_in_the_daemon_and_raises_no_floor() {
+    let (host, _) = host(MIB, "");
     let source = host.world.path("second");
     fs::write(&source, [3; 8192]).unwrap();
     host.world.publish_command(&source, "web").flag("--min-version", "2").ok();
-    assert_eq!(host.rekindle("warm").args(["web", "--json"]).ok().json()["version"], 2);
-    wait_until("it is warm", LIMIT, || whole(&host) == ["web:2"]);
+    assert_eq!(host.rekindle("stage").args(["web", "--json"]).ok().json()["version"], 2);
+    wait_until("it is staged", LIMIT, || whole(&host) == ["web:2"]);
     host.rekindle("heal").arg("web:1").ok();
 
     host.proxy.set(Fault::Away);
     assert_eq!(host.attach("blk", "web", NO_HEALER).0.read(0, 8192), Ok(vec![3; 8192]));
-    host.daemon = None;
-    host.rekindle("warm").arg("web").run().refuses(1, &["no daemon listens"]);
 }
 
 #[test]

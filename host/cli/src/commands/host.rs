@@ -1,19 +1,20 @@
-//! `status`, `warm`, `remove` and `grant`: what an operator asks of the host's daemon.
+//! `status`, `reload`, `remove` and `grant`: what an operator asks of the host's daemon.
 
-use std::fmt::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::Args;
-use rekindle_drive::{COMMAND_PATIENCE, Target};
-use rekindle_format::{ImageName, ImageRef, Selector};
+use rekindle_format::{ChannelName, ImageName, ImageRef, Selector};
 use rekindle_proto::{
-    ByteSize, Control, DiskStatus, HealingPass, HostStatus, Refusal, ReleaseName, Removal, client,
+    ByteSize, Control, DiskStatus, HealingPass, HostStatus, Refusal, ReleaseName, Removal,
+    StagingState, StagingStatus, client,
 };
+use rekindle_trust::date;
 use serde::Serialize;
 
-use super::{Outcome, Service, validated};
-use crate::args::{Host, Image, Report};
+use super::{Outcome, Service};
+use crate::args::{Host, Report};
+use crate::output::{note, table};
 
 #[derive(Args)]
 pub struct Status {
@@ -21,14 +22,6 @@ pub struct Status {
     pub report: Report,
     #[command(flatten)]
     pub host: Host,
-}
-
-#[derive(Args)]
-pub struct Warm {
-    #[command(flatten)]
-    pub report: Report,
-    #[command(flatten)]
-    pub image: Image,
 }
 
 #[derive(Args)]
@@ -86,21 +79,17 @@ pub fn status(args: Status) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
-pub fn warm(args: Warm) -> Outcome {
-    let spec = validated(args.image.spec(), true);
-    let service = args.image.host.required_daemon("`rekindle heal` needs none")?;
-    let request = Target::new(&spec, &service.socket, true).request;
-    let patience = request.patience.0;
-    let (Control::Opened(release), _) =
-        client::call(&service.socket, &Control::Warm(request), patience)?
-    else {
+pub fn reload(args: Status) -> Outcome {
+    let service = args.host.required_daemon("other commands read the configuration themselves")?;
+    let Control::Reloaded(reloaded) = service.ask(Control::Reload)? else {
         return Err(client::nonsense());
     };
-    let text = format!(
-        "the daemon is warming {}:{}; `rekindle status` shows how far it is",
-        release.name, release.version
-    );
-    args.report.print(&release, &text);
+    for setting in &reloaded.needs_restart {
+        note(&format!("warning: `{setting}` has changed, and takes effect only at a restart"));
+    }
+    let mut text = "reloaded\n".to_owned();
+    revoked(&mut text, &reloaded.revoked);
+    args.report.print(&reloaded, text.trim_end());
     Ok(ExitCode::SUCCESS)
 }
 
@@ -139,12 +128,6 @@ impl Host {
     }
 }
 
-impl Service {
-    fn ask(&self, request: Control) -> Result<Control, Refusal> {
-        client::call(&self.socket, &request, COMMAND_PATIENCE).map(|(reply, _)| reply)
-    }
-}
-
 fn releases(text: &str) -> Result<(ImageName, Option<u64>), String> {
     match text.parse().map_err(|why| format!("{why}"))? {
         ImageRef { name, selector: Selector::Version(version) } => Ok((name, Some(version))),
@@ -154,26 +137,44 @@ fn releases(text: &str) -> Result<(ImageName, Option<u64>), String> {
 }
 
 fn describe(&StatusReport { daemon, status }: &StatusReport) -> String {
-    let HostStatus { images, disks, warming, grants, cache, origins, .. } = status;
+    let HostStatus { images, disks, staging, grants, cache, origins, keys, floors, .. } = status;
     let daemon = daemon
         .map_or("not running".to_owned(), |socket| format!("listening on {}", socket.display()));
     let limit =
         cache.limit_bytes.map(|limit| format!(" of {}", ByteSize(limit))).unwrap_or_default();
     let (used, room) = (ByteSize(cache.used_bytes), ByteSize(cache.room_bytes));
     let mut text = format!("daemon  {daemon}\ncache   {used}{limit} used, {room} of room\n");
-    let name = |release: &ReleaseName| format!("{}:{}", release.name, release.version);
+    if let Some(problem) = &floors.problem {
+        text += &format!("floors  {problem}\n");
+    }
+    revoked(&mut text, disks);
     let rows = images.iter().map(|image| {
-        let job = warming.iter().find(|job| job.release == image.release).map(|job| &job.error);
-        let state = match job {
-            Some(Some(error)) => format!("warming failed: {error}"),
-            Some(None) => "warming".to_owned(),
-            None => (if image.whole { "whole" } else { "partial" }).to_owned(),
-        };
+        let mut state = (if image.whole { "whole" } else { "partial" }).to_owned();
+        if let Some(why) = &image.revoked {
+            state += &format!("; {why}");
+        } else if let Some(expires) = image.expires.filter(|_| image.expiring) {
+            state += &format!("; expires at {}", date(expires));
+        }
+        let channels: Vec<_> = image.channels.iter().map(ChannelName::as_str).collect();
         let [size, stored] =
             [image.size, image.stored_bytes].map(|bytes| ByteSize(bytes).to_string());
-        [name(&image.release), format!("{:.20}", image.release.domain), size, stored, state]
+        let domain = format!("{:.20}", image.release.domain);
+        [name(&image.release), domain, channels.join(" "), size, stored, state]
     });
-    table(&mut text, ["IMAGE", "DOMAIN", "SIZE", "STORED", "STATE"], rows);
+    table(&mut text, ["IMAGE", "DOMAIN", "CHANNELS", "SIZE", "STORED", "STATE"], rows);
+    let rows = staging.iter().map(|job| {
+        let channel = job.channel.as_ref().map(ChannelName::to_string).unwrap_or_default();
+        [name(&job.release), channel, progress(job)]
+    });
+    table(&mut text, ["STAGING", "CHANNEL", "STATE"], rows);
+    let rows = keys.iter().filter(|key| key.expiring).map(|key| {
+        [
+            format!("{:.16}", key.key),
+            format!("{:.20}", key.domain),
+            key.expires.map(date).unwrap_or_default(),
+        ]
+    });
+    table(&mut text, ["EXPIRING KEY", "DOMAIN", "EXPIRY"], rows);
     let rows = disks.iter().map(|disk| {
         let fetched = ByteSize(disk.traffic.fetched_bytes).to_string();
         [
@@ -202,6 +203,31 @@ fn describe(&StatusReport { daemon, status }: &StatusReport) -> String {
     text
 }
 
+fn name(release: &ReleaseName) -> String {
+    format!("{}:{}", release.name, release.version)
+}
+
+fn revoked(text: &mut String, disks: &[DiskStatus]) {
+    let rows = disks.iter().filter(|disk| disk.runs_revoked()).map(|disk| {
+        let processes: Vec<_> = disk.drives.iter().map(i32::to_string).collect();
+        let domain = format!("{:.20}", disk.release.domain);
+        [name(&disk.release), domain, processes.join(" "), disk.revoked.clone().unwrap_or_default()]
+    });
+    table(text, ["REVOKED", "DOMAIN", "PROCESSES", "WHY"], rows);
+}
+
+fn progress(job: &StagingStatus) -> String {
+    match (job.state, job.error.as_ref().or(job.waiting_for.as_ref())) {
+        (StagingState::Queued, _) => "queued".to_owned(),
+        (StagingState::Staged, _) => "staged".to_owned(),
+        (StagingState::Failed, why) => format!("failed: {}", why.map_or("", String::as_str)),
+        (StagingState::Fetching, Some(why)) => format!("waiting: {why}"),
+        (StagingState::Fetching, None) => {
+            format!("{} blocks done, {} known to be left", job.repaired_blocks, job.wrong_blocks)
+        }
+    }
+}
+
 fn healing(disk: &DiskStatus) -> String {
     match disk.healing {
         None => "idle".to_owned(),
@@ -209,23 +235,5 @@ fn healing(disk: &DiskStatus) -> String {
         Some(HealingPass::Fetching { percent }) => format!("fetching {percent}%"),
         Some(HealingPass::Copying { percent }) => format!("copying {percent}%"),
         Some(HealingPass::Whole) => "done".to_owned(),
-    }
-}
-
-/// Adds nothing if there are no rows.
-fn table<const N: usize>(
-    text: &mut String,
-    head: [&str; N],
-    rows: impl Iterator<Item = [String; N]>,
-) {
-    let rows: Vec<_> = std::iter::once(head.map(str::to_owned)).chain(rows).collect();
-    let width =
-        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let widths: [usize; N] = std::array::from_fn(width);
-    for row in rows.iter().filter(|_| rows.len() > 1) {
-        text.push_str(if *row == rows[0] { "\n" } else { "" });
-        let cells: Vec<_> =
-            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
-        let _ = writeln!(text, "{}", cells.join("  ").trim_end().replace(char::is_control, " "));
     }
 }

@@ -2,11 +2,13 @@
 
 pub mod disk;
 pub mod doctor;
+pub mod floors;
 pub mod host;
 pub mod publisher;
 pub mod repository;
 pub mod run;
 pub mod services;
+pub mod stage;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -14,7 +16,8 @@ use std::process::ExitCode;
 use clap::CommandFactory;
 use clap::error::ErrorKind;
 use rekindle_daemon::{Config, Daemon};
-use rekindle_proto::{ImageSpec, Refusal, absolute_origin};
+use rekindle_drive::COMMAND_PATIENCE;
+use rekindle_proto::{Control, ImageSpec, Refusal, absolute_origin, client};
 
 use crate::args::{Cli, Drive, Host, Image};
 
@@ -24,6 +27,12 @@ pub type Outcome = Result<ExitCode, Refusal>;
 struct Service {
     socket: PathBuf,
     private: Option<Daemon>,
+}
+
+impl Service {
+    fn ask(&self, request: Control) -> Result<Control, Refusal> {
+        client::call(&self.socket, &request, COMMAND_PATIENCE).map(|(reply, _)| reply)
+    }
 }
 
 impl Host {
@@ -39,12 +48,11 @@ impl Host {
         if !self.origins.is_empty() {
             config.origins = self.absolute_origins();
         }
-        for (setting, flag) in
-            [(&mut config.trust, &self.trust), (&mut config.ca_certs, &self.ca_certs)]
-        {
-            if !flag.is_empty() {
-                setting.clone_from(flag);
-            }
+        if !self.trust.is_empty() {
+            config.trust = Some(self.trust.iter().cloned().map(Into::into).collect());
+        }
+        if !self.ca_certs.is_empty() {
+            config.ca_certs.clone_from(&self.ca_certs);
         }
         Ok(config)
     }

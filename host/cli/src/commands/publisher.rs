@@ -1,15 +1,16 @@
-//! `keygen`, `publish` and `promote`.
+//! `keygen`, `publish`, `promote` and `sign`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use clap::Args;
 use rekindle_build::{
-    BootOptions, Progress as Step, PromoteOptions, PublishOptions, read_secret_key,
+    BootOptions, Progress as Step, PromoteOptions, PublishOptions, SignOptions, Signer,
+    read_secret_key,
 };
-use rekindle_format::{Boot, ChannelName, DISK_STREAM, ImageName, ImageRef, Selector};
-use rekindle_proto::{ByteSize, Period, Refusal};
+use rekindle_format::{Boot, ChannelName, DISK_STREAM, ImageName, ImageRef, PublicKey, Selector};
+use rekindle_proto::{ByteSize, Period, Refusal, text_file};
 
 use super::Outcome;
 use super::repository::Place;
@@ -25,10 +26,28 @@ pub struct Keygen {
 }
 
 #[derive(Args)]
-pub struct Signing {
-    /// The secret key
+pub struct Key {
+    /// The secret key; with --sign-command, the public one
     #[arg(long, value_name = "PATH")]
     pub key: PathBuf,
+    /// A shell command that reads a message and prints its Ed25519 signature: raw, hexadecimal or Base64
+    #[arg(long, value_name = "COMMAND")]
+    pub sign_command: Option<String>,
+}
+
+impl Key {
+    fn signer(&self) -> Result<Signer, Refusal> {
+        Ok(match self.sign_command.clone() {
+            Some(line) => Signer::Command { line, key: read_public_key(&self.key)? },
+            None => Signer::Key(read_secret_key(&self.key).map_err(Refusal::failed)?),
+        })
+    }
+}
+
+#[derive(Args)]
+pub struct Signing {
+    #[command(flatten)]
+    pub key: Key,
     #[command(flatten)]
     pub place: Place,
     /// The channel to point
@@ -87,6 +106,21 @@ pub struct Promote {
     pub report: Report,
 }
 
+#[derive(Args)]
+pub struct Sign {
+    #[arg(value_name = "NAME:VERSION", value_parser = release)]
+    pub release: (ImageName, u64),
+    #[command(flatten)]
+    pub key: Key,
+    /// A key that has signed it; nothing else is signed again. May be repeated
+    #[arg(long, value_name = "KEY.pub", required = true)]
+    pub trust: Vec<PathBuf>,
+    #[command(flatten)]
+    pub place: Place,
+    #[command(flatten)]
+    pub report: Report,
+}
+
 pub fn keygen(args: Keygen) -> Outcome {
     let made = rekindle_build::keygen(&args.path).map_err(Refusal::failed)?;
     let (secret, public) = (made.secret_path.display(), made.public_path.display());
@@ -95,7 +129,7 @@ pub fn keygen(args: Keygen) -> Outcome {
 }
 
 pub fn publish(args: Publish) -> Outcome {
-    let key = read_secret_key(&args.signing.key).map_err(Refusal::failed)?;
+    let key = args.signing.key.signer()?;
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
     let options = PublishOptions {
         version: args.version,
@@ -136,7 +170,7 @@ pub fn publish(args: Publish) -> Outcome {
 }
 
 pub fn promote(args: Promote) -> Outcome {
-    let key = read_secret_key(&args.signing.key).map_err(Refusal::failed)?;
+    let key = args.signing.key.signer()?;
     let (name, version) = args.release;
     let Signing { place, channel, .. } = args.signing;
     let options =
@@ -147,6 +181,25 @@ pub fn promote(args: Promote) -> Outcome {
     args.report
         .print(&done, &format!("{}:{} {verb} to version {version}", done.name, done.channel));
     Ok(ExitCode::SUCCESS)
+}
+
+pub fn sign(args: Sign) -> Outcome {
+    let (signer, (name, version)) = (args.key.signer()?, args.release);
+    let trust = args.trust.iter().map(|path| read_public_key(path)).collect::<Result<_, _>>()?;
+    let options =
+        SignOptions { access: args.place.access(), repo: args.place.repo, name, version, trust };
+    let done = rekindle_build::sign(&options, &signer).map_err(Refusal::failed)?;
+    warn(&done.warnings);
+    let channels: String = done.channels.iter().map(|to| format!(", {}:{to}", done.name)).collect();
+    let verb = if done.changed { "signed" } else { "this key has already signed" };
+    args.report.print(&done, &format!("{verb} {}:{version}{channels}", done.name));
+    Ok(ExitCode::SUCCESS)
+}
+
+fn read_public_key(path: &Path) -> Result<PublicKey, Refusal> {
+    text_file::read(path)
+        .and_then(|text| PublicKey::from_pem(text.as_bytes()).map_err(|why| why.to_string()))
+        .map_err(|why| Refusal::failed(format!("cannot use the key {path:?}: {why}")))
 }
 
 pub(super) fn warn(warnings: &[String]) {

@@ -2,7 +2,6 @@
 
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::{Duration, UNIX_EPOCH};
 
 use clap::Args;
 use rekindle_format::ImageName;
@@ -10,15 +9,13 @@ use rekindle_proto::{ByteSize, Period, Refusal};
 use rekindle_repo::{
     Activity, Inventory, Keep, ListedRelease, OriginOptions, PruneOptions, PruneReport, Repository,
 };
+use rekindle_trust::date;
 use serde_json::json;
 
 use super::Outcome;
 use super::publisher::{release, warn};
 use crate::args::Report;
 use crate::output::{Progress, note};
-
-/// The end of the year 9999, after which a date cannot be written.
-const LAST_DATE: u64 = 253_402_300_799;
 
 #[derive(Args)]
 pub struct Place {
@@ -194,9 +191,6 @@ fn table(images: &[Inventory]) -> String {
 }
 
 fn state(release: &ListedRelease) -> String {
-    let date = |seconds: u64| {
-        humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(seconds.min(LAST_DATE)))
-    };
     let mut words: Vec<_> = release.channels.iter().map(ToString::to_string).collect();
     words.extend(release.pinned.then(|| "pinned".to_owned()));
     words.extend(release.retired.map(|time| format!("retired {}", date(time))));

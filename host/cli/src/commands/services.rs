@@ -3,7 +3,7 @@
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 
 use clap::Args;
 use rekindle_devices::vhost_user;
@@ -64,17 +64,20 @@ pub fn serve(args: Serve) -> Outcome {
 
 pub fn daemon(args: Daemon) -> Outcome {
     allow_many_files();
-    let mut config = args.host.config()?;
-    config.socket = args.socket.or(config.socket);
+    let read = move || {
+        let mut config = args.host.config()?;
+        config.socket = args.socket.clone().or(config.socket);
+        Ok(config)
+    };
+    let config = read()?;
     keep_log(config.log_format);
-    let daemon = rekindle_daemon::Daemon::start(&config)?;
-    let (stop, stopped) = mpsc::sync_channel::<()>(0);
-    signals::on_stop(move |_| drop(stop))?;
+    let daemon = rekindle_daemon::Daemon::start(&config, read)?;
+    let signals = signals::Service::new()?;
     say(&format!("listening on {}", daemon.socket().display()));
     if let Some(address) = daemon.metrics_address() {
         say(&format!("metrics on http://{address}/metrics"));
     }
-    let _ = stopped.recv();
+    signals.run(|| drop(daemon.reload()))?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -2,13 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use rekindle_format::Document;
 use rekindle_proto::{Refusal, RefusalKind};
 use rekindle_repair::FetchFailure;
-use rekindle_trust::Domain;
 use tokio::task::JoinSet;
 
-use super::{Verified, verify};
 use crate::origins::Source;
 
 /// An origin that is silent for this long no longer holds up the next one.
@@ -17,13 +14,12 @@ const FIRST_BACK_OFF: Duration = Duration::from_millis(100);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(2);
 
 /// Tries each origin once, and those that are away again and again for as long as `patience`.
-pub(super) async fn signed<T: Document>(
+pub(super) async fn signed<T>(
     sources: &[Source],
-    domains: &[Domain],
     path: &str,
     patience: Duration,
-    check: impl Fn(&Verified<T>) -> Result<(), Refusal>,
-) -> Result<Verified<T>, Refusal> {
+    accept: impl Fn(&[u8]) -> Result<T, Refusal>,
+) -> Result<T, Refusal> {
     let deadline = Instant::now() + patience;
     let mut refusal = None::<Refusal>;
     let mut attempts = JoinSet::new();
@@ -39,8 +35,7 @@ pub(super) async fn signed<T: Document>(
             Ok(Some(Err(_))) | Err(_) => continue,
         };
         let checked = |bytes: bytes::Bytes| {
-            let found = verify(&bytes, domains).and_then(|found| check(&found).map(|()| found));
-            found.map_err(|why| why.about(format_args!("origin {}", source.origin)))
+            accept(&bytes).map_err(|why| why.about(format_args!("origin {}", source.origin)))
         };
         match outcome.map_err(Refusal::failed).and_then(checked) {
             Ok(found) => return Ok(found),

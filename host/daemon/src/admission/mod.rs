@@ -1,38 +1,33 @@
 //! Decides which release a name stands for, and whether this host may use it.
 //!
-//! Stored channels and releases are verified each time, like fetched ones. A channel is stored
-//! only after its release, so what the host last knew is always enough to start from.
+//! Stored channels and releases are verified each time, like fetched ones. Whatever may wait for
+//! the TPM leaves the async runtime, where it would hold up every fetch.
 
+mod channels;
 mod fetch;
-mod watchlist;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use rekindle_format::{
-    Channel, ChannelName, DISK_STREAM, Digest, Document, FormatError, ImageName, Manifest,
-    Selector, Signed, Stream, layout,
+    ChannelName, DISK_STREAM, Digest, Document, FormatError, ImageName, Manifest, Selector, Signed,
+    Stream, layout,
 };
 use rekindle_proto::{OpenRequest, Purpose, Refusal};
-use rekindle_trust::{Domain, Subject};
+use rekindle_trust::{Domain, PolicyError, Subject, Table, Verified};
+use tokio::task::block_in_place;
 
-pub(crate) use self::watchlist::Watchlist;
 use crate::origins::Source;
 use crate::state::{DomainState, State};
+use crate::tenants::Tenant;
+use crate::{floors, journal, now};
 
-/// How long the origins get to name a newer release than the one that the host knows.
+/// How long the origins get to offer something newer than what the host has.
 const SHORT_WAIT: Duration = Duration::from_secs(2);
-
-/// A document whose signature has been checked.
-#[derive(Clone)]
-struct Verified<T> {
-    signed: Signed<T>,
-    document: T,
-    domain: Domain,
-}
 
 pub(crate) struct Release {
     pub(crate) id: Digest,
+    pub(crate) signed: Signed<Manifest>,
     pub(crate) manifest: Manifest,
     pub(crate) disk: Stream,
     pub(crate) domain: Domain,
@@ -43,185 +38,142 @@ pub(crate) struct Release {
 #[derive(Clone)]
 pub(crate) struct Lookup {
     pub(crate) state: Arc<State>,
+    pub(crate) tenant: Arc<Tenant>,
+    /// Those of the tenant's that the request allows.
     pub(crate) domains: Vec<Domain>,
     pub(crate) sources: Vec<Source>,
     pub(crate) name: ImageName,
 }
 
 impl Lookup {
-    /// Finds the release, and refuses it if it has expired or is below the floor. Raises nothing.
+    /// Finds the release, and refuses it if it is denied, expired or below the floor. Raises no
+    /// version floor.
     pub(crate) async fn admit(&self, request: &OpenRequest) -> Result<Release, Refusal> {
-        let patience = request.patience.0;
-        let release = match &request.image.selector {
-            Selector::Version(version) => {
-                let release = self.release(&self.domains, *version, None, patience).await?;
-                self.store(&release, &layout::release(&self.name, *version));
+        let is_new = request.purpose != Purpose::Continue;
+        if is_new {
+            self.confirm_floors()?;
+        }
+        let release = match (self.running(request), &request.image.selector) {
+            (Some(release), _) => release,
+            (_, Selector::Channel(channel)) => self.follow(channel, request).await?,
+            (_, &Selector::Version(version)) => {
+                let release =
+                    self.release(&self.domains, version, None, request.patience.0).await?;
+                self.store(&release, &layout::release(&self.name, version));
                 release
             }
-            Selector::Channel(channel) => self.follow(channel, request).await?,
         };
-        if request.purpose != Purpose::Continue {
+        if is_new {
             self.check_usable(&release)?;
         }
+        self.open(release, request)
+    }
+
+    /// Raises the floor to the `min_version` of a release that is being started. That is at most
+    /// its version, so a release that is refused raises nothing.
+    pub(crate) fn raise_floor(&self, release: &Release) -> Result<(), Refusal> {
+        check_floor(&release.manifest, self.raise(self.image(), release.manifest.min_version)?)
+    }
+
+    /// Why a release that the host has admitted would be refused now.
+    pub(crate) fn objection(
+        &self,
+        signed: &Signed<Manifest>,
+        version: u64,
+        floors: &Table,
+    ) -> Option<Refusal> {
+        // The stored copy may have gained a signature.
+        let path = layout::release(&self.name, version);
+        let stored = self.stored(&self.domains, &path, |found| {
+            self.check_release(found, version, Some(signed.id()))
+        });
+        let release = stored.map_or_else(|| self.verify(signed.as_bytes(), &self.domains), Ok);
+        release.and_then(|release| self.check_against(&release, floors.get(self.image()))).err()
+    }
+
+    /// The release that the host starts `channel` from, as far as `floors` tell.
+    pub(crate) fn followed(&self, channel: &ChannelName, floors: &Table) -> Option<Digest> {
+        let release = self.known_above(channel, floors.get(self.subject(channel)))?;
+        Some(release.signed.id())
+    }
+
+    /// Fetches a release that the host knows again, for the signatures that it may have gained.
+    pub(crate) async fn renew(
+        &self,
+        domains: &[Domain],
+        version: u64,
+        id: Digest,
+    ) -> Option<Verified<Manifest>> {
+        let fetch = self.fetch_release(domains, version, Some(id), Duration::ZERO);
+        let release = tokio::time::timeout(SHORT_WAIT, fetch).await.ok()?.ok()?;
+        self.store(&release, &layout::release(&self.name, version));
+        Some(release)
+    }
+
+    /// Whether its disk file in the state folder is.
+    pub(crate) fn is_whole(&self, release: &Verified<Manifest>) -> bool {
+        let disk = release.document.streams.get(DISK_STREAM);
+        disk.is_some_and(|disk| journal::is_whole(&self.state_of(&release.domain), disk))
+    }
+
+    /// The release of a drive that is reconnecting. A revoked key stops starts, not running guests;
+    /// and such a drive checks each block against the root hash that it started with.
+    fn running(&self, request: &OpenRequest) -> Option<Verified<Manifest>> {
+        let (true, Selector::Version(version), [domain]) =
+            (request.is_reconnection(), &request.image.selector, &self.domains[..])
+        else {
+            return None;
+        };
+        let stored = self.state_of(domain).signed(&layout::release(&self.name, *version));
+        Verified::by_anyone(&stored.read()?, domain).filter(|found: &Verified<Manifest>| {
+            let disk = found.document.streams.get(DISK_STREAM);
+            self.check_release(found, *version, None).is_ok()
+                && disk.map(|disk| disk.root_hash) == request.root_hash
+        })
+    }
+
+    fn open(&self, release: Verified<Manifest>, request: &OpenRequest) -> Result<Release, Refusal> {
         let Verified { signed, document: manifest, domain } = release;
-        let version = manifest.version;
-        let stream = request.stream.as_deref().unwrap_or(DISK_STREAM);
+        let (version, stream) =
+            (manifest.version, request.stream.as_deref().unwrap_or(DISK_STREAM));
         let disk = manifest.streams.get(stream).cloned();
         let disk =
             disk.ok_or_else(|| Refusal::failed(format!("version {version} has no {stream}")))?;
         if request.root_hash.is_some_and(|expected| expected != disk.root_hash) {
             return Err(Refusal::failed("it is another release, with other content"));
         }
-        let state = self.state.domain(&domain)?;
-
-        Ok(Release { id: signed.id(), manifest, disk, domain, state })
-    }
-
-    /// Raises the floor to the `min_version` of a release that is being started.
-    pub(crate) fn raise_floor(&self, release: &Release) -> Result<(), Refusal> {
-        self.pass_floor(&release.domain, &release.manifest, release.manifest.min_version)
+        let state = self.state_of(&domain);
+        Ok(Release { id: signed.id(), signed, manifest, disk, domain, state })
     }
 
     fn check_usable(&self, release: &Verified<Manifest>) -> Result<(), Refusal> {
-        let Manifest { version, expires, .. } = release.document;
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
-        if let Some(expires) = expires.filter(|&expires| expires <= now) {
-            let when = humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(expires));
-            return Err(Refusal::trust(format!(
-                "version {version} expired at {when}; use a newer release"
-            )));
-        }
-        self.pass_floor(&release.domain, &release.document, 0)
+        self.check_against(release, self.floor(self.image())?)
     }
 
-    /// `raise_to` is at most the version, so a release that is refused raises nothing.
-    fn pass_floor(
-        &self,
-        domain: &Domain,
-        manifest: &Manifest,
-        raise_to: u64,
-    ) -> Result<(), Refusal> {
-        let subject = Subject::Image(domain, &self.name);
-        let floor = self.state.floors.raise(subject, raise_to).map_err(Refusal::trust)?;
-        let version = manifest.version;
-        if version < floor {
-            let why = format!(
-                "version {version} is below this host's floor of {floor}; use a newer release"
-            );
-            return Err(Refusal::trust(why));
-        }
-        Ok(())
+    fn check_against(&self, release: &Verified<Manifest>, floor: u64) -> Result<(), Refusal> {
+        self.tenant.policy.permits(release, now()).map_err(Refusal::trust)?;
+        check_floor(&release.document, floor)
     }
 
-    async fn follow(
-        &self,
-        channel: &ChannelName,
-        request: &OpenRequest,
-    ) -> Result<Verified<Manifest>, Refusal> {
-        let remember = request.purpose != Purpose::Check;
-        let known = self.stored_channel(channel)?;
-        let Some(known_release) =
-            known.as_ref().map_or(Ok(None), |known| self.stored_release(known))?
-        else {
-            return self.refresh(channel, known.as_ref(), request.patience.0, remember).await;
-        };
-        // One that would be refused is worth a wait, in case the channel has moved on.
-        if !request.fresh && self.check_usable(&known_release).is_ok() {
-            return Ok(known_release);
-        }
-        let refresh = self.refresh(channel, known.as_ref(), Duration::ZERO, remember);
-        let late = |_| Err(Refusal::failed(format!("no origin answered in {SHORT_WAIT:?}")));
-        match tokio::time::timeout(SHORT_WAIT, refresh).await.unwrap_or_else(late) {
-            Ok(release) => Ok(release),
-            Err(refusal) => {
-                let (image, version) = (&request.image, known_release.document.version);
-                if !self.sources.is_empty() {
-                    tracing::warn!(
-                        "{image}: using version {version}, the last one known: {refusal}"
-                    );
-                }
-                Ok(known_release)
-            }
-        }
+    fn image(&self) -> Subject<'_> {
+        Subject::Image(&self.tenant.policy.domains, &self.name)
     }
 
-    async fn refresh_known(&self, channel: &ChannelName) -> Result<(), Refusal> {
-        let known = self.stored_channel(channel)?;
-        self.refresh(channel, known.as_ref(), Duration::ZERO, true).await.map(drop)
+    fn confirm_floors(&self) -> Result<(), Refusal> {
+        block_in_place(|| self.state.floors.confirm()).map(drop).map_err(floors::refusal)
     }
 
-    /// Asks the origins where `channel` points, and returns that release.
-    async fn refresh(
-        &self,
-        channel: &ChannelName,
-        known: Option<&Verified<Channel>>,
-        patience: Duration,
-        remember: bool,
-    ) -> Result<Verified<Manifest>, Refusal> {
-        let (path, deadline) = (layout::channel(&self.name, channel), Instant::now() + patience);
-        let check = |found: &Verified<Channel>| {
-            self.check_channel(found, channel)?;
-            let is_rival = |known: &&Verified<Channel>| {
-                (&known.domain, known.document.sequence) == (&found.domain, found.document.sequence)
-                    && known.document != found.document
-            };
-            match known.filter(is_rival) {
-                Some(_) => {
-                    Err(Refusal::trust("the host knows another channel of this sequence number"))
-                }
-                None => Ok(()),
-            }
-        };
-        let found = fetch::signed(&self.sources, &self.domains, &path, patience, check).await?;
-        let Channel { version, release, sequence, .. } = found.document;
-        let (domain, left) =
-            ([found.domain.clone()], deadline.saturating_duration_since(Instant::now()));
-        let release = self.release(&domain, version, Some(release), left).await?;
-        self.store(&release, &layout::release(&self.name, version));
-        let subject = Subject::Channel(&found.domain, &self.name, channel);
-        // Another lookup may have found a newer channel meanwhile, which this must not overwrite.
-        let _turn = self.state.domain(&found.domain)?.lock();
-        self.check_channel(&found, channel)?;
-        if remember {
-            self.store(&found, &path);
-            self.state.floors.raise(subject, sequence).map_err(Refusal::trust)?;
-        }
-        Ok(release)
+    fn floor(&self, subject: Subject) -> Result<u64, Refusal> {
+        block_in_place(|| self.state.floors.get(subject)).map_err(floors::refusal)
     }
 
-    fn check_channel(
-        &self,
-        found: &Verified<Channel>,
-        channel: &ChannelName,
-    ) -> Result<(), Refusal> {
-        let Channel { name, channel: named, sequence, .. } = &found.document;
-        if (name, named) != (&self.name, channel) {
-            return Err(Refusal::trust(format!("the channel was signed as {name}:{named}")));
-        }
-        let subject = Subject::Channel(&found.domain, name, channel);
-        let floor = self.state.floors.get(subject).map_err(Refusal::trust)?;
-        if *sequence < floor {
-            let why = format!(
-                "the channel is an old one: number {sequence}, and this host has seen {floor}"
-            );
-            return Err(Refusal::trust(why));
-        }
-        Ok(())
+    /// Returns what the floor was before.
+    fn raise(&self, subject: Subject, value: u64) -> Result<u64, Refusal> {
+        block_in_place(|| self.state.floors.raise(subject, value)).map_err(floors::refusal)
     }
 
-    fn stored_channel(&self, channel: &ChannelName) -> Result<Option<Verified<Channel>>, Refusal> {
-        let path = layout::channel(&self.name, channel);
-        self.stored(&self.domains, &path, |found| self.check_channel(found, channel))
-    }
-
-    fn stored_release(
-        &self,
-        channel: &Verified<Channel>,
-    ) -> Result<Option<Verified<Manifest>>, Refusal> {
-        let Channel { version, release, .. } = channel.document;
-        let path = layout::release(&self.name, version);
-        let check = |found: &_| self.check_release(found, version, Some(release));
-        self.stored(std::slice::from_ref(&channel.domain), &path, check)
+    fn state_of(&self, domain: &Domain) -> DomainState {
+        block_in_place(|| self.state.domain(domain))
     }
 
     /// The stored release, or else the origins'. A version stands for one manifest for ever.
@@ -233,16 +185,27 @@ impl Lookup {
         patience: Duration,
     ) -> Result<Verified<Manifest>, Refusal> {
         let path = layout::release(&self.name, version);
-        match self.stored(domains, &path, |found| self.check_release(found, version, None))? {
+        match self.stored(domains, &path, |found| self.check_release(found, version, None)) {
             Some(stored) if id.is_none_or(|id| id == stored.signed.id()) => Ok(stored),
             Some(_) => Err(Refusal::trust(format!(
                 "the host knows another manifest for version {version}; publish under a new version"
             ))),
-            None => {
-                let check = |found: &_| self.check_release(found, version, id);
-                fetch::signed(&self.sources, domains, &path, patience, check).await
-            }
+            None => self.fetch_release(domains, version, id, patience).await,
         }
+    }
+
+    async fn fetch_release(
+        &self,
+        domains: &[Domain],
+        version: u64,
+        id: Option<Digest>,
+        patience: Duration,
+    ) -> Result<Verified<Manifest>, Refusal> {
+        let accept = |bytes: &[u8]| {
+            let found = self.verify(bytes, domains)?;
+            self.check_release(&found, version, id).map(|()| found)
+        };
+        fetch::signed(&self.sources, &layout::release(&self.name, version), patience, accept).await
     }
 
     fn check_release(
@@ -267,35 +230,41 @@ impl Lookup {
         domains: &[Domain],
         path: &str,
         check: impl Fn(&Verified<T>) -> Result<(), Refusal>,
-    ) -> Result<Option<Verified<T>>, Refusal> {
-        let mut copies = Vec::new();
-        for domain in domains {
-            let hint = self.state.domain(domain)?.signed(path);
-            let found =
-                hint.read().and_then(|bytes| verify(&bytes, std::slice::from_ref(domain)).ok());
+    ) -> Option<Verified<T>> {
+        let copy = |domain| {
+            let hint = self.state_of(domain).signed(path);
+            let found = self.verify(&hint.read()?, std::slice::from_ref(domain)).ok()?;
             let stored_at = hint.path.metadata().and_then(|file| file.modified()).ok();
-            copies
-                .extend(found.filter(|found| check(found).is_ok()).map(|found| (stored_at, found)));
-        }
-        Ok(copies.into_iter().max_by_key(|(stored_at, _)| *stored_at).map(|(_, found)| found))
+            check(&found).ok().map(|()| (stored_at, found))
+        };
+        let latest = domains.iter().filter_map(copy).max_by_key(|(stored_at, _)| *stored_at);
+        latest.map(|(_, found)| found)
     }
 
     fn store<T: Document>(&self, found: &Verified<T>, path: &str) {
-        let Ok(state) = self.state.domain(&found.domain) else { return };
-        if let Err(error) = state.signed(path).replace(found.signed.as_bytes()) {
+        let hint = self.state_of(&found.domain).signed(path);
+        if let Err(error) = hint.replace(found.signed.as_bytes()) {
             tracing::warn!("{path} could not be stored: {}", error.kind());
         }
     }
+
+    fn verify<T: Document>(
+        &self,
+        bytes: &[u8],
+        domains: &[Domain],
+    ) -> Result<Verified<T>, Refusal> {
+        Verified::new(bytes, domains, &self.name, now()).map_err(|error| match error {
+            PolicyError::Format(FormatError::Unsupported { .. }) => Refusal::failed(error),
+            _ => Refusal::trust(error),
+        })
+    }
 }
 
-fn verify<T: Document>(bytes: &[u8], domains: &[Domain]) -> Result<Verified<T>, Refusal> {
-    let refusal = |error| match error {
-        FormatError::Unsupported { .. } => Refusal::failed(error),
-        _ => Refusal::trust(error),
-    };
-    let signed = Signed::parse(bytes).map_err(refusal)?;
-    let domain_of = |key: &_| domains.iter().find(|domain| domain.trusts(key));
-    let (document, signer) = signed.verify(|key| domain_of(key).is_some()).map_err(refusal)?;
-    let domain = domain_of(&signer).expect("only a trusted key verifies").clone();
-    Ok(Verified { signed, document, domain })
+fn check_floor(&Manifest { version, .. }: &Manifest, floor: u64) -> Result<(), Refusal> {
+    match version < floor {
+        true => Err(Refusal::trust(format!(
+            "version {version} is below this host's floor of {floor}; use a newer release"
+        ))),
+        false => Ok(()),
+    }
 }

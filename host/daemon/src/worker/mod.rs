@@ -11,7 +11,7 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use rekindle_format::Digest;
+use rekindle_format::{Digest, Manifest, Signed};
 use rekindle_proto::{Connection, DiskStatus, Opened, Refusal, Traffic};
 use rekindle_repair::{FetchFailure, FetchId};
 use rustix::event::EventfdFlags;
@@ -69,6 +69,7 @@ struct Mailbox {
     bell: OwnedFd,
     /// What the worker last said of itself.
     status: Mutex<DiskStatus>,
+    manifest: Signed<Manifest>,
 }
 
 impl Mailbox {
@@ -127,6 +128,12 @@ impl Workers {
         (disks, traffic)
     }
 
+    /// Of the releases in use, by their ids.
+    pub(crate) fn manifests(&self) -> HashMap<Digest, Signed<Manifest>> {
+        let registry = lock(&self.registry);
+        registry.mailboxes.iter().map(|(key, own)| (key.release, own.manifest.clone())).collect()
+    }
+
     pub(crate) fn assign(self: &Arc<Self>, assignment: Assignment, connection: Connection) {
         let Assignment { release, sources, disk, client } = assignment;
         let key = Key {
@@ -168,12 +175,15 @@ impl Workers {
         let bell = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let status = Mutex::new(DiskStatus {
             release: opened.release_name(),
+            id: release.id,
+            revoked: None,
             disk: opened.disk.clone(),
             drives: Vec::new(),
             healing: None,
             traffic: Traffic::default(),
         });
-        let mailbox = Arc::new(Mailbox { mail: Mutex::default(), bell, status });
+        let manifest = release.signed.clone();
+        let mailbox = Arc::new(Mailbox { mail: Mutex::default(), bell, status, manifest });
         let (workers, own) = (self.clone(), mailbox.clone());
         std::thread::Builder::new().name("disk".to_owned()).spawn(move || {
             let worker = Worker::new(release, sources, disk, own.clone(), workers.clone());

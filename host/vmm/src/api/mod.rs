@@ -6,6 +6,7 @@
 mod connection;
 pub mod http;
 mod routes;
+mod staging;
 
 use std::io;
 use std::path::Path;

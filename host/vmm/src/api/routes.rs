@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::http::{Request, Response};
-use super::{Mailbox, Promise, Reply};
+use super::{Mailbox, Promise, Reply, staging};
 use crate::FIRECRACKER_VERSION;
 use crate::config::{BootSourceBody, DriveBody, MachineBody, OtherFields, parse};
 use crate::error::{Error, ensure};
@@ -68,6 +68,10 @@ fn try_route(monitor: &Monitor, request: &Request, mailbox: &Arc<Mailbox>) -> Re
         }
         ("GET", ["rekindle", "start"]) => return json(monitor.start_record()?.get()),
         ("GET", ["rekindle", "drives", id]) => return json(json!(monitor.drive_status(id)?)),
+        ("GET", ["rekindle", "staging"]) => return staging::get(&monitor.daemon_socket, mailbox),
+        ("PUT", ["rekindle", "staging"]) => {
+            return staging::put(body, &monitor.daemon_socket, mailbox);
+        }
         ("PUT", ["actions"]) => return act(monitor, &parse(body)?, mailbox),
         _ => return Err(Error::new(format!("{method} {path} is not supported"))),
     }

@@ -9,34 +9,37 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use rekindle_ext4::{Attributes, Kind, NodeId, Time, Tree, Xattrs};
-use rekindle_format::SecretKey;
 use rustix::fs::{FileType, OFlags, lgetxattr, llistxattr, major, minor};
 use rustix::io::Errno;
 
-use crate::PublishOptions;
+use crate::{PublishOptions, Signer};
 
 /// Linux's limit for a value, and for a list of names.
 const XATTR_BYTES: usize = 64 << 10;
 
 pub(super) struct Folder {
     path: PathBuf,
-    secret: Vec<u8>,
+    secret: Option<Vec<u8>>,
 }
 
 impl Folder {
-    pub fn open(options: &PublishOptions, key: &SecretKey) -> io::Result<Self> {
+    pub fn open(options: &PublishOptions, key: &Signer) -> io::Result<Self> {
         let path = options.source.canonicalize()?;
         let repo = std::path::absolute(&options.repo)?;
         let nearest = repo.ancestors().find_map(|folder| folder.canonicalize().ok());
         if nearest.is_some_and(|repo| repo.starts_with(&path)) {
             return Err(io::Error::other("the repository lies inside it; put it elsewhere"));
         }
-        Ok(Self { path, secret: key.to_pem().as_bytes().to_vec() })
+        let secret = match key {
+            Signer::Key(key) => Some(key.to_pem().into_bytes()),
+            Signer::Command { .. } => None,
+        };
+        Ok(Self { path, secret })
     }
 
     pub fn add_to(&self, tree: &mut Tree) -> io::Result<()> {
         let about = |path: &Path, why| io::Error::other(format!("{path:?}: {why}"));
-        let mut walk = Walk { tree, secret: &self.secret, linked: HashMap::new() };
+        let mut walk = Walk { tree, secret: self.secret.as_deref(), linked: HashMap::new() };
         let mut folders = vec![(self.path.clone(), Tree::ROOT)];
         while let Some((folder, parent)) = folders.pop() {
             for entry in fs::read_dir(&folder).map_err(|why| about(&folder, why))? {
@@ -53,7 +56,7 @@ impl Folder {
 
 struct Walk<'a> {
     tree: &'a mut Tree,
-    secret: &'a [u8],
+    secret: Option<&'a [u8]>,
     /// By device and inode.
     linked: HashMap<(u64, u64), NodeId>,
 }
@@ -85,7 +88,10 @@ impl Walk<'_> {
         let (major, minor) = (major(metadata.rdev()), minor(metadata.rdev()));
         Ok(match FileType::from_raw_mode(metadata.mode()) {
             FileType::RegularFile => {
-                if metadata.len() == self.secret.len() as u64 && fs::read(path)? == self.secret {
+                if let Some(secret) = self.secret
+                    && metadata.len() == secret.len() as u64
+                    && fs::read(path)? == secret
+                {
                     return Err(io::Error::other(
                         "it is the secret key; move it out of the folder",
                     ));

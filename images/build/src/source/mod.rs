@@ -16,11 +16,11 @@ use std::path::{Path, PathBuf};
 
 use rekindle_container::{Compression, Image, add_root, decompress, is_tar};
 use rekindle_ext4::Tree;
-use rekindle_format::{Geometry, Process, SecretKey};
+use rekindle_format::{Geometry, Process};
 
 pub(crate) use self::disk::Disk;
 use self::folder::Folder;
-use crate::{BuildError, Progress, PublishOptions};
+use crate::{BuildError, Progress, PublishOptions, Signer};
 
 /// Enough to recognize any format by.
 const HEAD_BYTES: u64 = 512;
@@ -47,7 +47,7 @@ enum Files {
 
 impl<'a> Source<'a> {
     /// Refuses what it can at once, before a repository is touched.
-    pub fn open(options: &'a PublishOptions, key: &SecretKey) -> Result<Self, BuildError> {
+    pub fn open(options: &'a PublishOptions, key: &Signer) -> Result<Self, BuildError> {
         let refuse = |why: io::Error| BuildError::bad_source(&options.source, why);
         let kind = match recognize(options, key).map_err(refuse)? {
             Some(kind) => kind,
@@ -124,7 +124,7 @@ impl Files {
 }
 
 /// `None` is anything that can only be a raw disk.
-fn recognize(options: &PublishOptions, key: &SecretKey) -> io::Result<Option<Kind>> {
+fn recognize(options: &PublishOptions, key: &Signer) -> io::Result<Option<Kind>> {
     if let Some(image) = registry::open(options)? {
         return Ok(Some(Kind::Files(Files::Container(image))));
     }

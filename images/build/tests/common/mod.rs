@@ -4,15 +4,19 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-use rekindle_build::{BuildError, PublishOptions, PublishReport, publish};
+use rekindle_build::{BuildError, PublishOptions, PublishReport, Signer, publish};
 use rekindle_format::{
     BLOCK_BYTES, Block, DISK_STREAM, Decompressor, Dictionary, Digest, Geometry, Location,
     Manifest, Node, NodeId, SecretKey, Signed, layout,
 };
 use tempfile::TempDir;
 
-pub fn key() -> SecretKey {
+pub fn secret_key() -> SecretKey {
     SecretKey::from_seed([1; 32])
+}
+
+pub fn key() -> Signer {
+    Signer::Key(secret_key())
 }
 
 pub fn noise(length: usize, seed: u64) -> Vec<u8> {

@@ -23,7 +23,7 @@ use self::ranges::Ranges;
 pub(crate) use self::server::Server;
 use crate::{Credentials, net};
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct OriginOptions {
     /// PEM files of certificates to trust, beside the system's.
     pub ca_certs: Vec<PathBuf>,

@@ -14,7 +14,8 @@ use rekindle_format::{
     Stream,
 };
 use rekindle_proto::{
-    Connection, Control, Message, OpenRequest, Opened, Period, Purpose, Refusal, Traffic,
+    Connection, Control, Message, OpenRequest, Opened, Period, Purpose, Refusal, ReleaseName,
+    StagingStatus, Traffic,
 };
 use rekindle_repair::{Asker, Holder, HolderId, Holders, Journal, Library, Mender, MenderParts};
 
@@ -76,6 +77,7 @@ fn bytes_seeds() -> Vec<Vec<u8>> {
     let controls = [
         Control::Open(OpenRequest {
             is_drive: true,
+            is_lazy: false,
             stream: None,
             image: "web:3".parse().unwrap(),
             purpose: Purpose::Start,
@@ -98,6 +100,15 @@ fn bytes_seeds() -> Vec<Vec<u8>> {
             boot: None,
         }),
         Control::Refused(Refusal::trust("no")),
+        Control::Staging {
+            jobs: vec![StagingStatus::queued(
+                ReleaseName { domain: "a".into(), name: "web".parse().unwrap(), version: 3 },
+                Some(Default::default()),
+                None,
+            )],
+        },
+        Control::Reloaded(Default::default()),
+        Control::Status(Default::default()),
         Control::GetTraffic,
         Control::Traffic(Traffic::default()),
     ];

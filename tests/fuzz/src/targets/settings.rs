@@ -68,7 +68,8 @@ fn descriptor(data: &[u8]) -> bool {
 
 fn configuration(data: &[u8]) -> bool {
     let Some(config) = from_file(data, Config::read) else { return false };
-    let paths = config.trust.iter().chain(&config.ca_certs).chain(&config.state_dir);
+    let keys = config.domains.values().map(|domain| &domain.trust).chain(&config.trust).flatten();
+    let paths = keys.map(|entry| &entry.key).chain(&config.ca_certs).chain(&config.state_dir);
     assert!(paths.chain([&config.socket()]).all(|path| path.is_absolute()));
     true
 }
@@ -80,7 +81,8 @@ static DOMAIN: LazyLock<Domain> =
 fn raise(folder: &Path, floor: u64) -> Result<u64, FloorsError> {
     let witness = folder.join("witness");
     let name = "web".parse().unwrap();
-    let before = Floors::new(folder, &witness).raise(Subject::Image(&DOMAIN, &name), floor);
+    let before = Floors::new(folder, &witness, None)
+        .raise(Subject::Image(std::slice::from_ref(&DOMAIN), &name), floor);
     fs::write(witness, "").unwrap();
     before
 }

@@ -1,16 +1,23 @@
 //! The host's configuration: one TOML file, which `docs/operating.md` describes.
 
+mod key;
+
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use rekindle_proto::{
     ByteSize, Period, SOCKET_NAME, absolute_origin, default_state_dir, text_file,
 };
 use rekindle_repo::Credentials;
+use rekindle_trust::Denial;
 use serde::Deserialize;
 
+pub use self::key::KeyConfig;
+
 const SMALLEST_CACHE: ByteSize = ByteSize(8 << 20);
+const DEFAULT_EXPIRY_WARNING: Duration = Duration::from_secs(14 * 86_400);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields, default)]
@@ -18,8 +25,13 @@ pub struct Config {
     pub state_dir: Option<PathBuf>,
     /// By default, in the state folder.
     pub socket: Option<PathBuf>,
-    /// Files of public keys, each its own trust domain.
-    pub trust: Vec<PathBuf>,
+    /// Each key is its own trust domain. Unlike none, an empty list does not hand the requests that
+    /// name no domain to the only named one.
+    pub trust: Option<Vec<KeyConfig>>,
+    /// For every domain.
+    pub deny: Vec<Denial>,
+    pub expiry_warning: Option<Period>,
+    pub tpm: Option<TpmConfig>,
     pub origins: Vec<String>,
     pub ca_certs: Vec<PathBuf>,
     pub cache_limit: Option<ByteSize>,
@@ -29,6 +41,7 @@ pub struct Config {
     pub heal_bandwidth: Option<ByteSize>,
     /// How often the channels in use are looked up.
     pub refresh: Option<Period>,
+    pub stage_updates: Option<bool>,
     pub metrics_listen: Option<SocketAddr>,
     pub log_format: LogFormat,
     pub domains: BTreeMap<String, DomainConfig>,
@@ -42,14 +55,34 @@ pub enum LogFormat {
     Json,
 }
 
-/// A tenant. It inherits nothing from the top level, nor from the daemon's own credentials.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(deny_unknown_fields, default)]
+/// A tenant. It inherits only `deny` from the top level, and none of the daemon's own credentials.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct DomainConfig {
-    pub trust: Vec<PathBuf>,
+    pub trust: Vec<KeyConfig>,
+    #[serde(default)]
+    pub deny: Vec<Denial>,
+    #[serde(default)]
     pub origins: Vec<String>,
+    #[serde(default)]
     pub ca_certs: Vec<PathBuf>,
+    #[serde(default)]
     pub credentials: Credentials,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct TpmConfig {
+    pub device: String,
+    pub index: u32,
+    pub secret_file: Option<PathBuf>,
+}
+
+impl Default for TpmConfig {
+    fn default() -> Self {
+        // "RK", among the indexes that the TCG leaves to a TPM's owner.
+        Self { device: "/dev/tpmrm0".to_owned(), index: 0x0180_524b, secret_file: None }
+    }
 }
 
 impl Config {
@@ -63,14 +96,18 @@ impl Config {
             .and_then(Self::validated)
             .map_err(|why| format!("cannot use the configuration {path:?}: {why}"))?;
         let folder = path.parent().unwrap_or(Path::new(""));
-        let mut paths: Vec<_> = config.trust.iter_mut().chain(&mut config.ca_certs).collect();
+        let mut keys: Vec<_> = config.trust.iter_mut().flatten().collect();
+        let mut paths: Vec<_> = config.ca_certs.iter_mut().collect();
+        paths.extend(config.tpm.iter_mut().flat_map(|tpm| &mut tpm.secret_file));
         paths.extend(config.state_dir.iter_mut().chain(&mut config.socket));
         let mut origins: Vec<_> = config.origins.iter_mut().collect();
         for domain in config.domains.values_mut() {
             domain.credentials.resolve_against(folder);
-            paths.extend(domain.trust.iter_mut().chain(&mut domain.ca_certs));
+            keys.extend(&mut domain.trust);
+            paths.extend(&mut domain.ca_certs);
             origins.extend(&mut domain.origins);
         }
+        paths.extend(keys.into_iter().map(|entry| &mut entry.key));
         paths.into_iter().for_each(|path| *path = folder.join(&path));
         origins.into_iter().for_each(|origin| *origin = absolute_origin(folder, origin));
         Ok(config)
@@ -82,6 +119,27 @@ impl Config {
 
     pub fn socket(&self) -> PathBuf {
         self.socket.clone().unwrap_or_else(|| self.state_dir().join(SOCKET_NAME))
+    }
+
+    pub(crate) fn expiry_warning(&self) -> Duration {
+        self.expiry_warning.map_or(DEFAULT_EXPIRY_WARNING, |period| period.0)
+    }
+
+    /// The settings that differ in `new`, and that a running daemon cannot change.
+    pub(crate) fn needs_restart_for(&self, new: &Self) -> Vec<String> {
+        // It takes the struct apart, so that a new setting must join one of the two lists.
+        macro_rules! changed {
+            ($($fixed:ident),*; $($reloaded:ident),*) => {{
+                let Self { $($fixed,)* $($reloaded: _,)* } = new;
+                [$((*$fixed != self.$fixed).then(|| stringify!($fixed).to_owned())),*]
+            }};
+        }
+        let changed = changed!(
+            state_dir, socket, expiry_warning, tpm, cache_limit, keep_free, overlay_quota,
+            heal_bandwidth, refresh, stage_updates, metrics_listen, log_format;
+            trust, deny, origins, ca_certs, domains
+        );
+        changed.into_iter().flatten().collect()
     }
 
     fn validated(self) -> Result<Self, String> {

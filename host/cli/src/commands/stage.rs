@@ -1,0 +1,62 @@
+//! `stage`: has the daemon fetch a release while VMs go on with the one before.
+
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::Args;
+use rekindle_format::BLOCK_BYTES;
+use rekindle_proto::{ImageSpec, Refusal, StagingState, StagingStatus};
+
+use super::{Outcome, validated};
+use crate::args::{Image, Report};
+use crate::output::Progress;
+
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+
+#[derive(Args)]
+pub struct Stage {
+    /// Return only when the release is whole, as it does anyway where no daemon runs
+    #[arg(long)]
+    pub wait: bool,
+    #[command(flatten)]
+    pub report: Report,
+    #[command(flatten)]
+    pub image: Image,
+}
+
+pub fn stage(args: Stage) -> Outcome {
+    let spec = validated(args.image.spec(), true);
+    let service = args.image.host.service()?;
+    let mut job = rekindle_drive::stage(&spec, &service.socket)?;
+    if args.wait || service.private.is_some() {
+        job = wait(job, &spec, &service.socket)?;
+    }
+    let release = format!("{}:{}", job.release.name, job.release.version);
+    let text = match job.state {
+        StagingState::Staged => format!("{release} is staged"),
+        _ => format!("the daemon is staging {release}; `rekindle status` shows how far it is"),
+    };
+    args.report.print(&job, &text);
+    Ok(ExitCode::SUCCESS)
+}
+
+fn wait(mut job: StagingStatus, spec: &ImageSpec, socket: &Path) -> Result<StagingStatus, Refusal> {
+    let mut progress = Progress::new();
+    while job.state != StagingState::Staged {
+        if let Some(error) = job.error {
+            return Err(Refusal::failed(error));
+        }
+        let what = if job.waiting_for.is_some() { "waiting for an origin" } else { "healing" };
+        let (done, left) = (job.repaired_blocks * BLOCK_BYTES, job.wrong_blocks * BLOCK_BYTES);
+        progress.show(what, done, done + left);
+        std::thread::sleep(LOOK_EVERY);
+        let is_same = |other: &StagingStatus| {
+            (&other.release, &other.channel, &other.disk) == (&job.release, &job.channel, &job.disk)
+        };
+        // A daemon that was restarted has forgotten the job.
+        let found = rekindle_drive::staging(socket)?.into_iter().find(is_same);
+        job = found.map_or_else(|| rekindle_drive::stage(spec, socket), Ok)?;
+    }
+    Ok(job)
+}

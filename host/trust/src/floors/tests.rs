@@ -1,0 +1,173 @@
+use std::fs;
+use std::sync::Arc;
+
+use rekindle_format::SecretKey;
+
+use super::*;
+use crate::{AnchorError, TrustedKey};
+
+fn domain(key: u8) -> Domain {
+    Domain::of_key(SecretKey::from_seed([key; 32]).public())
+}
+
+fn os() -> ImageName {
+    "os".parse().unwrap()
+}
+
+fn record() -> Reset {
+    Reset { time: 1, uid: 0, what: "acted".to_owned() }
+}
+
+/// As a new process without a TPM would see them.
+fn open(folder: &Path) -> Floors {
+    Floors::new(folder, &folder.join("witness"), None)
+}
+
+fn raise(folder: &Path, keys: &[u8], value: u64) -> Result<u64> {
+    let domains: Vec<_> = keys.iter().copied().map(domain).collect();
+    let before = open(folder).raise(Subject::Image(&domains, &os()), value)?;
+    fs::write(folder.join("witness"), "").unwrap();
+    Ok(before)
+}
+
+#[test]
+fn floors_only_rise_and_domains_do_not_share_them() {
+    let folder = tempfile::tempdir().unwrap();
+    let steps = [(1, 5), (1, 3), (2, 9), (1, 0)];
+    assert_eq!(steps.map(|(key, to)| raise(folder.path(), &[key], to).unwrap()), [0, 5, 0, 5]);
+}
+
+#[test]
+fn keys_of_one_name_space_hand_their_floor_on() {
+    let folder = tempfile::tempdir().unwrap();
+    let steps = [(&[1][..], 5), (&[1, 2], 0), (&[2], 0)];
+    assert_eq!(steps.map(|(keys, to)| raise(folder.path(), keys, to).unwrap()), [0, 5, 5]);
+
+    let key = TrustedKey { images: Some(Vec::new()), ..domain(3).keys()[0].clone() };
+    let domains = [domain(1), Domain::of_key(key)];
+    open(folder.path()).raise(Subject::Image(&domains, &os()), 6).unwrap();
+    assert_eq!(raise(folder.path(), &[3], 0), Ok(0), "that key could not sign the image");
+}
+
+#[test]
+fn one_copy_mends_the_other_and_two_lost_are_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let [a, b] = COPIES.map(|name| folder.path().join(name));
+    raise(folder.path(), &[1], 4).unwrap();
+    let old = fs::read_to_string(&a).unwrap();
+    raise(folder.path(), &[1], 5).unwrap();
+    let (forged, long) = (old.replace(":4}", ":9}"), "x".repeat(100_000));
+    for (path, damage) in [(&a, ""), (&b, &forged), (&a, &old), (&b, &old[..40]), (&a, &long)] {
+        fs::write(path, damage).unwrap();
+        assert_eq!(raise(folder.path(), &[1], 0).unwrap(), 5);
+        assert_eq!(fs::read(&a).unwrap(), fs::read(&b).unwrap());
+    }
+    fs::write(&a, forged).unwrap();
+    fs::remove_file(&b).unwrap();
+    assert!(matches!(raise(folder.path(), &[1], 0), Err(FloorsError::Lost(_))));
+
+    let adopt = |force| open(folder.path()).adopt(force, b"", record());
+    assert!(matches!(adopt(false), Err(FloorsError::NeedsForce(_))));
+    assert_eq!((adopt(true), raise(folder.path(), &[1], 0)), (Ok(true), Ok(0)));
+}
+
+#[test]
+fn a_newer_format_is_refused_and_kept() {
+    let folder = tempfile::tempdir().unwrap();
+    let content = "rekindle-floors 2\n[]\n";
+    let newer = format!("{content}{}\n", Digest::of(content.as_bytes()));
+    fs::write(folder.path().join("floors.b"), &newer).unwrap();
+    assert!(matches!(raise(folder.path(), &[1], 1), Err(FloorsError::Version(_))));
+    assert_eq!(fs::read_to_string(folder.path().join("floors.b")).unwrap(), newer);
+}
+
+#[test]
+fn a_reset_outlasts_an_older_copy_and_a_process_that_remembers() {
+    let folder = tempfile::tempdir().unwrap();
+    let (running, domains, latest) = (open(folder.path()), [domain(1)], Default::default());
+    let (name, other) = (os(), "os2".parse().unwrap());
+    let subjects = [
+        Subject::Image(&domains, &name),
+        Subject::Channel(&domains, &name, &latest),
+        Subject::Image(&domains, &other),
+    ];
+    subjects.iter().for_each(|subject| assert_eq!(running.raise(*subject, 99), Ok(0)));
+    let old = fs::read(folder.path().join("floors.b")).unwrap();
+    assert_eq!(open(folder.path()).reset(&domains, &name, 3, |_| record()), Ok(99));
+    fs::write(folder.path().join("floors.b"), old).unwrap();
+    assert_eq!(subjects.map(|subject| running.get(subject).unwrap()), [3, 0, 99]);
+}
+
+#[derive(Default)]
+struct Chip {
+    digest: Option<Digest>,
+    writes: usize,
+    /// The next write reports a failure; and whether it takes effect all the same.
+    fault: Option<bool>,
+}
+
+impl Anchor for Arc<Mutex<Chip>> {
+    fn read(&self) -> std::result::Result<Option<Digest>, AnchorError> {
+        Ok(self.lock().unwrap().digest)
+    }
+
+    fn write(&self, digest: Digest) -> std::result::Result<(), AnchorError> {
+        let mut chip = self.lock().unwrap();
+        chip.writes += 1;
+        chip.digest = if chip.fault == Some(false) { chip.digest } else { Some(digest) };
+        chip.fault.take().map_or(Ok(()), |_| Err(AnchorError::Unavailable("fault".to_owned())))
+    }
+
+    fn prepare(&self, _: &[u8]) -> std::result::Result<(), AnchorError> {
+        Ok(())
+    }
+}
+
+/// Processes fail at the TPM, lose a copy, or meet any copy that has ever existed.
+#[test]
+fn with_a_tpm_no_history_lowers_a_floor_or_locks_the_host_out() {
+    let (domains, name, latest) = ([domain(1)], os(), Default::default());
+    let image = Subject::Image(&domains, &name);
+    for seed in 0..20 {
+        let (mut random, folder) = (fastrand::Rng::with_seed(seed), tempfile::tempdir().unwrap());
+        let (chip, paths) =
+            (Arc::<Mutex<Chip>>::default(), COPIES.map(|at| folder.path().join(at)));
+        let start = || Floors::new(folder.path(), Path::new(""), Some(Box::new(chip.clone())));
+        assert_eq!(start().confirm(), Err(FloorsError::Blank));
+        start().adopt(false, b"", record()).unwrap();
+        let (daemon, mut floor, mut history) = (start(), 0, Vec::new());
+        for value in 1..15 {
+            let fault = [None, Some(false), Some(true)][random.usize(..3)];
+            chip.lock().unwrap().fault = fault;
+            let raised = if random.bool() {
+                daemon.raise(image, value)
+            } else {
+                start().raise(image, value)
+            };
+            assert_eq!(raised.ok(), fault.is_none().then_some(floor), "seed {seed}");
+            floor = if fault == Some(false) { floor } else { value };
+            let files = paths.each_ref().map(|path| fs::read(path).unwrap());
+            history.extend(files.clone());
+            if random.bool() {
+                continue;
+            }
+
+            paths
+                .iter()
+                .for_each(|path| fs::write(path, random.choice(&history).unwrap()).unwrap());
+            for process in [&start(), &daemon] {
+                let seen = process.confirm().and_then(|_| process.get(image));
+                assert!(
+                    seen == Ok(floor) || matches!(seen, Err(FloorsError::Unvouched(_))),
+                    "seed {seed}"
+                );
+            }
+            paths.iter().zip(files).for_each(|(path, file)| fs::write(path, file).unwrap());
+            let writes = chip.lock().unwrap().writes;
+            start().raise(Subject::Channel(&domains, &name, &latest), value).unwrap();
+            fs::remove_file(random.choice(&paths).unwrap()).unwrap();
+            assert_eq!(start().raise(image, floor), Ok(floor), "seed {seed}");
+            assert_eq!(chip.lock().unwrap().writes, writes, "no version rose");
+        }
+    }
+}
