@@ -228,7 +228,11 @@ impl Mender {
     fn record(&mut self, checkpoint: Checkpoint) -> io::Result<()> {
         match checkpoint {
             Checkpoint { pass: Pass::Survey, span: 0 } => {
-                self.needed = Needed::start(self.nodes.geometry.blocks());
+                // An empty disk has nothing to save, and would only pay for the filter.
+                self.needed = match self.copies.own.disk.next_data(0) {
+                    u64::MAX => Needed::Unknown,
+                    _ => Needed::start(self.nodes.geometry.blocks()),
+                };
             }
             Checkpoint { pass: Pass::Survey, .. } => {}
             Checkpoint { pass: Pass::Fetch | Pass::Copy, .. } => self.needed.finish(),
