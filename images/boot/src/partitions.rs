@@ -47,6 +47,6 @@ fn uuid(id: &[u8]) -> String {
     format!("{first:08x}-{second:04x}-{third:04x}-{}-{}", hex(&id[8..10]), hex(&id[10..]))
 }
 
-fn number(bytes: &[u8]) -> u64 {
+pub(crate) fn number(bytes: &[u8]) -> u64 {
     bytes.iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte))
 }

@@ -16,6 +16,10 @@ const METADATA_ALLOWANCE: u64 = 256 << 20;
 /// A scattered file is read with its neighbours.
 const ALLOWANCE_PER_FILE_BYTE: u64 = 8;
 const MAX_FOLDER_ENTRIES: usize = 4096;
+/// Linux's largest block is 64 KiB. The largest disk has an eighth of these groups, at 1 KiB a block.
+const MAX_LOG_BLOCK_KIB: u64 = 6;
+const MAX_GROUPS: u64 = 1 << 20;
+const SUPERBLOCK: u64 = 1024;
 const MAGIC: (u64, [u8; 2]) = (1080, [0x53, 0xef]);
 
 pub struct Volume {
@@ -37,6 +41,7 @@ impl Volume {
     }
 
     pub(crate) fn at(disk: Rc<dyn Disk>, offset: u64) -> Result<Self, Error> {
+        check_geometry(&*disk, offset)?;
         let allowance = Rc::new(Cell::new(METADATA_ALLOWANCE));
         let reader = Reader { disk, offset, allowance: allowance.clone() };
         let files = Ext4::load(Box::new(reader));
@@ -88,6 +93,18 @@ impl Volume {
             Ok(names)
         };
         or_nothing(list()).map_err(|why| about(folder, why))
+    }
+}
+
+/// `ext4-view` allocates by the size of a block and the number of groups, whatever they are.
+fn check_geometry(disk: &dyn Disk, offset: u64) -> Result<(), Error> {
+    let mut superblock = [0; 0x154];
+    disk.read(offset.saturating_add(SUPERBLOCK), &mut superblock).map_err(Error::Disk)?;
+    let word = |at: usize| partitions::number(&superblock[at..at + 4]);
+    let (blocks, log_block_kib, per_group) = (word(0x150) << 32 | word(4), word(24), word(32));
+    match log_block_kib <= MAX_LOG_BLOCK_KIB && blocks / per_group.max(1) <= MAX_GROUPS {
+        true => Ok(()),
+        false => Err(Error::FileSystem("its blocks are too large, or its groups too many".into())),
     }
 }
 

@@ -168,3 +168,15 @@ fn a_file_system_that_loops_is_given_up() {
         assert!(error.contains("/vmlinuz") && error.contains(cause), "{error}");
     }
 }
+
+#[test]
+fn a_superblock_that_asks_for_gigabytes_of_memory_is_refused() {
+    // The logarithm of a block's size, and the high half of the number of blocks.
+    for (field, value) in [(24, 19), (0x150, 200)] {
+        let mut bytes = vec![0; 4096];
+        ext4("true").read(0, &mut bytes).unwrap();
+        bytes[1024 + field] = value;
+        let error = find(&(Rc::new(Bytes(bytes)) as _)).unwrap_err().to_string();
+        assert!(error.contains("too large, or its groups too many"), "{error}");
+    }
+}
