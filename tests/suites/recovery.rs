@@ -18,6 +18,7 @@ const WITH_KVM: &[Case<Fixture>] = cases![
     booting::each_compression_is_unpacked_from_a_partition,
     bad_input::a_release_that_cannot_boot_is_refused_with_the_cause,
     booting::a_healed_image_boots_with_its_origin_down,
+    booting::an_update_staged_under_a_running_vm_is_what_the_next_boot_shows,
     booting::an_overlay_keeps_its_kernel_and_cannot_change_it,
     booting::the_operator_overrides_kernel_and_command_line,
 ];

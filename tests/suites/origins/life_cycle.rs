@@ -52,6 +52,10 @@ fn from_publish_to_prune(site: &Site) {
     site.heals("os:2", origin, 2);
     site.fails("os:3", &site.repo, "not found");
 
+    site.world.rekindle("keygen").arg("second").ok();
+    let signed = site.report("sign os:1 --key second --trust key.pub");
+    assert_eq!(signed["channels"], json!(["canary", "latest"]));
+    assert!(site.report("list")["images"][0]["releases"][0]["signers"][1].is_string());
     site.report("unpin os:2");
     site.report("prune os --keep-retired 0");
     assert_eq!(site.versions(), [1, 4]);

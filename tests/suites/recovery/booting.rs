@@ -1,6 +1,7 @@
 //! Releases that boot.
 
 use std::fs;
+use std::io::Write;
 use std::path::PathBuf;
 
 use rekindle_e2e::{Api, Cmd, Output, World, guest, image};
@@ -93,6 +94,38 @@ pub fn a_healed_image_boots_with_its_origin_down(fixture: &Fixture) {
     assert_eq!(run(&host, "named", &server.url).ok().start_record()["boot"]["kernel"], "recovered");
     remove("named");
     assert_eq!(kept_files(&host), [] as [PathBuf; 0]);
+}
+
+pub fn an_update_staged_under_a_running_vm_is_what_the_next_boot_shows(fixture: &Fixture) {
+    let host = fixture.host();
+    let origin = host.path("origin/updated");
+    fs::create_dir_all(origin.join("channels")).unwrap();
+    for folder in ["packs", "releases"] {
+        std::os::unix::fs::symlink(host.repo.join("updated").join(folder), origin.join(folder))
+            .unwrap();
+    }
+    let point = |file| fs::copy(fixture.path(file), origin.join("channels/latest")).unwrap();
+    point("v1.channel");
+    let _daemon = host.daemon(host.path("origin"));
+    let command = |name| {
+        host.rekindle(name).arg("updated").flag("--state-dir", &host.state).limit(guest::LIMIT)
+    };
+    let run = || command("run").args(["--memory", "256"]);
+    let (console, mut keyboard) = std::io::pipe().unwrap();
+    let mut old = run().stdin(console).spawn();
+    assert!(guest::wait_for_line(&mut old, "arguments: ").contains("v=1"));
+    guest::wait_for_line(&mut old, "kernel: ");
+
+    point("v2.channel");
+    command("stage").arg("--wait").ok();
+    fs::remove_dir_all(&origin).unwrap();
+    keyboard.write_all(b"\n").unwrap();
+    let disk = image::sha256(&fixture.path("v1")).to_string();
+    assert!(said(&old.wait().exits(0), "disk: ").starts_with(&disk));
+
+    let next = run().ok();
+    assert!(said(&next, "arguments: ").contains("v=2"), "{next}");
+    assert_eq!(next.start_record()["drives"]["root"]["version"], 2);
 }
 
 fn monitor(host: &World, socket: &PathBuf, source: &Value, drives: &Value) -> Output {

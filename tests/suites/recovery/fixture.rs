@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 
-use rekindle_e2e::{Cmd, Release, World, guest, suite};
+use rekindle_e2e::{Cmd, Release, World, guest, image, suite};
 use rekindle_format::{Boot, Digest, Geometry, Stream};
 
 pub const COMPRESSIONS: [&str; 3] = ["gzip", "zstd", "xz"];
@@ -66,6 +66,12 @@ impl suite::Fixture for Fixture {
         let named = ["--kernel", "small-kernel", "--initrd", "initrd", "--cmdline"];
         publish("data", "named").args(named).arg(arguments("from=flag")).ok();
         publish("data", "data").ok();
+        for (version, more) in [("v1", "linger v=1"), ("v2", "v=2")] {
+            image::noise(&self.path(version), 64 << 10, more.len() as u64);
+            publish(version, "updated").args(named).arg(arguments(more)).ok();
+            let channel = publisher.repo.join("updated/channels/latest");
+            fs::copy(channel, self.path(&format!("{version}.channel"))).unwrap();
+        }
 
         let packers = ["gzip -1", "zstd --long=27", "xz --check=crc32 --x86 --lzma2=preset=0"];
         for (name, packer) in COMPRESSIONS.into_iter().zip(packers) {
