@@ -27,6 +27,8 @@ pub use credentials::{Credentials, RegistryLogin, registry_login};
 pub use error::RepositoryError;
 pub use inventory::{Inventory, ListedRelease};
 pub use mirror::{MirrorReport, mirror};
+#[doc(hidden)]
+pub use net::Script;
 pub use origin::registry::pull::ImagePull;
 pub use origin::{FetchError, Origin, OriginError, OriginOptions};
 pub use prune::{Keep, Kept, PruneOptions, PruneReport, prune};

@@ -136,3 +136,19 @@ impl FrameSink for Pack {
         Ok(location)
     }
 }
+
+/// For a parser that wants a path.
+pub struct MemoryFile(std::fs::File);
+
+impl MemoryFile {
+    pub fn new(content: &[u8]) -> Self {
+        let file = rustix::fs::memfd_create("input", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
+        let mut file = std::fs::File::from(file);
+        std::io::Write::write_all(&mut file, content).unwrap();
+        Self(file)
+    }
+
+    pub fn path(&self) -> std::path::PathBuf {
+        format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&self.0)).into()
+    }
+}

@@ -5,6 +5,7 @@
 //! a request for each block, so requests carry no header that they can do without.
 
 mod failure;
+mod scripted;
 pub(crate) mod tls;
 mod upload;
 
@@ -22,6 +23,7 @@ use reqwest::{Method, Request, Response, StatusCode, Url, redirect};
 use tokio::time::timeout;
 
 pub(crate) use self::failure::{Refusal, causes, success};
+pub use self::scripted::Script;
 pub(crate) use self::upload::Payload;
 use crate::{FetchError, OriginError};
 
@@ -84,13 +86,13 @@ pub(crate) type Authorize<'a> = &'a (dyn Fn(&Url, &mut HeaderMap) + Sync);
 
 /// Clones share their connections.
 #[derive(Clone, Debug)]
-pub(crate) struct Client {
-    proxied: Arc<Route>,
-    direct: Arc<Route>,
+pub(crate) enum Client {
+    Network { proxied: Arc<Route>, direct: Arc<Route> },
+    Scripted(Script),
 }
 
 #[derive(Debug)]
-struct Route {
+pub(crate) struct Route {
     pooled: reqwest::Client,
     /// Opens a connection for each request.
     unpooled: reqwest::Client,
@@ -113,7 +115,7 @@ impl Client {
             let (pooled, unpooled) = (client(is_direct, IDLE_CONNECTIONS)?, client(is_direct, 0)?);
             Ok(Arc::new(Route { pooled, unpooled }))
         };
-        Ok(Self { proxied: route(false)?, direct: route(true)? })
+        Ok(Self::Network { proxied: route(false)?, direct: route(true)? })
     }
 
     /// Follows redirects, and returns the last reply whatever its status.
@@ -151,9 +153,13 @@ impl Client {
         url: &Url,
         headers: HeaderMap,
     ) -> Result<Response, FetchError> {
+        let (proxied, direct) = match self {
+            Self::Network { proxied, direct } => (proxied, direct),
+            Self::Scripted(script) => return script.answer(url, &headers),
+        };
         // To a proxy, these addresses would mean its own.
         let is_link_local = matches!(address(url), Some(IpAddr::V4(ip)) if ip.is_link_local());
-        let route = if is_loopback(url) || is_link_local { &self.direct } else { &self.proxied };
+        let route = if is_loopback(url) || is_link_local { direct } else { proxied };
         let send = async |client: &reqwest::Client| {
             let mut request = Request::new(call.method.clone(), url.clone());
             *request.headers_mut() = headers.clone();

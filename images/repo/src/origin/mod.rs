@@ -119,7 +119,8 @@ impl Origin {
                 Folder::new(address).map_err(|why| OriginError::address(address, why))?,
             ),
             Some(scheme) => {
-                let server = Server::new(&scheme, address, options)?;
+                let client = net::Client::new(&options.ca_certs)?;
+                let server = Server::new(&scheme, address, client, options.credentials.as_ref())?;
                 Backend::Server(Box::new(server), Ranges::default())
             }
         };
@@ -163,6 +164,34 @@ impl Origin {
             }
         });
         net::within(limit, attempt).await.map(Bytes::from).map_err(|error| error.about(path))
+    }
+}
+
+/// For the fuzzer.
+#[doc(hidden)]
+impl Origin {
+    pub fn scripted(
+        address: &str,
+        tenant: Credentials,
+        script: net::Script,
+    ) -> Result<Self, OriginError> {
+        let (scheme, client) = (scheme(address).unwrap_or_default(), net::Client::Scripted(script));
+        let server = Server::new(&scheme, address, client, Some(&tenant))?;
+        Ok(Self(Arc::new(Backend::Server(Box::new(server), Ranges::default()))))
+    }
+
+    /// One attempt at one page of a listing. Returns where the next begins.
+    pub async fn list_page(
+        &self,
+        folder: &str,
+        from: Option<&str>,
+    ) -> Result<Option<String>, FetchError> {
+        let page = match self.server() {
+            Some(Server::Bucket(bucket)) => bucket.list(folder, from).await,
+            Some(Server::Registry(registry)) => registry.list(folder, from).await,
+            _ => Err(FetchError::lacks("it cannot be listed")),
+        };
+        page.map(|page| page.next).map_err(|error| error.about(folder))
     }
 }
 

@@ -9,7 +9,8 @@ use reqwest::{Response, StatusCode, Url};
 
 use super::bucket::Bucket;
 use super::registry::Registry;
-use super::{FetchError, OriginError, OriginOptions};
+use super::{FetchError, OriginError};
+use crate::Credentials;
 use crate::net::{self, Call, Client, Refusal};
 
 pub(crate) enum Server {
@@ -19,9 +20,12 @@ pub(crate) enum Server {
 }
 
 impl Server {
-    pub fn new(scheme: &str, address: &str, options: &OriginOptions) -> Result<Self, OriginError> {
-        let client = Client::new(&options.ca_certs)?;
-        let tenant = options.credentials.as_ref();
+    pub fn new(
+        scheme: &str,
+        address: &str,
+        client: Client,
+        tenant: Option<&Credentials>,
+    ) -> Result<Self, OriginError> {
         let rest = address.split_once("://").map_or(address, |(_, rest)| rest);
         match scheme {
             "http" | "https" => Web::new(address, client).map(Self::Web),

@@ -1,8 +1,10 @@
 //! One module for each target. `./dev fuzz` takes their names from the files here.
 
+mod boot;
 mod container;
 mod ext4;
 mod http;
+mod origin;
 mod overlay;
 mod protocol;
 mod release;
@@ -13,9 +15,11 @@ mod virtio;
 use crate::Target;
 
 pub const TARGETS: &[Target] = &[
+    Target { name: "boot", parsers: boot::PARSERS },
     Target { name: "container", parsers: container::PARSERS },
     Target { name: "ext4", parsers: ext4::PARSERS },
     Target { name: "http", parsers: http::PARSERS },
+    Target { name: "origin", parsers: origin::PARSERS },
     Target { name: "overlay", parsers: overlay::PARSERS },
     Target { name: "protocol", parsers: protocol::PARSERS },
     Target { name: "release", parsers: release::PARSERS },
