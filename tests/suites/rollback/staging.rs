@@ -111,7 +111,10 @@ fn a_release_that_is_withdrawn_while_it_is_staged_never_starts() {
             .any(|seen| seen == 3)
     });
     host.proxy.set(Fault::None);
-    wait_for_job(&host, "staged");
+    wait_until("the job has ended, and is forgotten", LIMIT, || {
+        host.status()["staging"] == json!([])
+    });
+    assert_eq!(host.status()["images"][1]["whole"], true);
     host.proxy.set(Fault::Away);
     assert!(follows(&host, 1) && host.shows(&mut host.start("web", "on"), 1));
 }
