@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::fixture::Fixture;
 
-const REPORT: &str = r#"echo "up: $(cat /proc/1/comm) $(systemctl is-active multi-user.target)""#;
+const REPORT: &str = r#"echo "init is: $(cat /proc/1/comm) $(systemctl is-active multi-user.target)""#;
 
 /// It reads past the guest's page cache, so each byte comes from the device now.
 const HASH_THE_DISK: &str = r#"
@@ -54,13 +54,15 @@ fn hashing_job() -> String {
 fn boot(fixture: &Fixture, host: &World, job: &str, hashes: bool) -> Value {
     let (server, disk) = (host.serve(), host.path("disk"));
     let (console, mut keyboard) = io::pipe().unwrap();
-    let job = format!("{job}\necho waiting\nread -r line\necho \"typed: $line\"");
+    let job = format!("{job}\necho awaiting a line\nread -r line\necho \"typed: $line\"\nstty sane");
     let run = fixture.run(host, "debian", &server.url, &disk, &job).arg("--read-only");
+    // Without a head start, an emulated guest may find the disk healed before its first read.
+    let run = run.flag("--heal", if hashes { "delayed" } else { "on" });
     let run = run.flag("--cmdline", guest::ARGUMENTS).stdin(console);
     let (mut vm, api) = Api::start(run, &host.path("api.sock"));
 
     assert_guest_is_up(fixture, &mut vm, hashes);
-    vm.wait_for_line("waiting");
+    vm.wait_for_line("awaiting a line");
     let status = api.wait_until_whole("root");
     let record = api.get("/rekindle/start");
     assert!(record["phases_us"]["guest"].as_u64() > Some(0), "{record}");
@@ -82,7 +84,7 @@ fn boot(fixture: &Fixture, host: &World, job: &str, hashes: bool) -> Value {
 }
 
 fn assert_guest_is_up(fixture: &Fixture, vm: &mut Process, hashes: bool) {
-    assert_eq!(guest::wait_for_line(vm, "up: "), "systemd active");
+    assert_eq!(guest::wait_for_line(vm, "init is: "), "systemd active");
     if hashes {
         assert_eq!(guest::wait_for_line(vm, "sha256: "), fixture.text("debian.sha256"));
     }

@@ -32,9 +32,11 @@ fn said(output: &Output, marker: &str) -> String {
 pub fn debian_needs_only_its_name_and_then_no_recovery_vm(fixture: &Fixture) {
     let host = fixture.host();
     let server = host.serve();
-    let boot = |marker| boot_until(&host, run(&host, "debian", &server.url), marker);
+    let debian = || run(&host, "debian", &server.url);
+    let start =
+        || boot_until(&host, debian().flag("--cmdline", "earlyprintk=ttyS0"), "Linux version");
 
-    let (record, output) = boot("guest login:");
+    let (record, output) = boot_until(&host, debian(), "guest login:");
     assert!(output.stdout.contains("Debian GNU/Linux"), "{output}");
     assert_eq!(
         (&record["boot"]["release"], &record["boot"]["kernel"]),
@@ -42,14 +44,14 @@ pub fn debian_needs_only_its_name_and_then_no_recovery_vm(fixture: &Fixture) {
     );
     assert!(record["phases_us"]["recovery"].as_u64() > Some(0), "{record}");
 
-    let (record, _) = boot("Linux version");
+    let (record, _) = start();
     assert_eq!(record["boot"]["kernel"], "kept");
     assert_eq!(record["phases_us"].get("recovery"), None);
 
     let [kept] = &kept_files(&host)[..] else { panic!("not one kept file") };
     let sound = image::sha256(kept);
     image::damage_blocks(kept, &[3000], 1);
-    let (record, output) = boot("Linux version");
+    let (record, output) = start();
     assert_eq!(record["boot"]["kernel"], "recovered");
     assert!(output.stderr.contains("the kept /boot/vmlinuz-"), "{output}");
     assert_eq!(image::sha256(kept), sound);

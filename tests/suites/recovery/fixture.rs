@@ -53,7 +53,7 @@ impl suite::Fixture for Fixture {
                 .current_dir(&self.0)
                 .limit(guest::LIMIT)
         };
-        publish("bootable", "debian").ok();
+        publish("bootable", "debian").flag("--cmdline", guest::ARGUMENTS).ok();
 
         self.shell(&format!(
             "mkdir -p small/boot small/etc/kernel; touch small/etc/os-release; echo data >data
@@ -89,9 +89,10 @@ impl suite::Fixture for Fixture {
             gzip -1 <../small-vmlinux | head -c 100000 >cut
             head -c 8M /dev/zero | lz4 -l -9 >../block; for _ in $(seq 512); do cat ../block; done >bomb
             seq -f m/%0250g 8000 | xargs touch
-            for n in 1 2; do ln -s "m/$(yes z/../ | head -190 | tr -d '\n')../maze$((3 - n))" maze$n; done"#,
+            for n in 1 2; do ln -s "m/$(yes z/../ | head -190 | tr -d '\n')../maze$((3 - n))" maze$n; done
+            mke2fs -qt ext4 -b 4096 -N 10000 -d . ../broken.ext4 64M"#,
         );
-        publish("broken", "broken").flag("--initrd", "data").ok();
+        publish("broken.ext4", "broken").flag("--initrd", "data").ok();
         let first = Release::open(&publisher.repo, "broken", 1).manifest;
         let geometry = Geometry::new(1 << 20).unwrap();
         let root_hash = geometry.zero_digest(geometry.root());
