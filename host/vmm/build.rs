@@ -1,6 +1,6 @@
-//! Builds the recovery VM, which the monitor carries inside itself.
+//! Builds the recovery VM, which the monitor carries inside itself, and has the monitor linked statically.
 //!
-//! That takes a cargo run of its own: the unikernel has its own profile and flags, and its
+//! The former takes a cargo run of its own: the unikernel has its own profile and flags, and its
 //! dependencies must not get the `std` features that the monitor's have.
 
 use std::path::{Path, PathBuf};
@@ -17,6 +17,7 @@ fn main() {
         println!("cargo::rerun-if-changed={}", project.join(source).display());
     }
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
+    link_statically(&out);
     // One folder for all the ways in which the monitor is built under a profile.
     let target_dir = out.ancestors().nth(3).unwrap_or(&out).join("unikernel");
     let address = format!("-Clink-arg=-Wl,-Ttext-segment={:#x}", rekindle_handover::PROGRAM);
@@ -43,4 +44,21 @@ fn main() {
     let built = target_dir.join(TARGET).join("unikernel/recovery-vm");
     let size = fs::copy(built, out.join("recovery-vm")).expect("cannot copy the recovery VM");
     assert!(size <= MAX_BYTES, "the recovery VM has {size} bytes, and may have {MAX_BYTES}");
+}
+
+/// A jail has no libraries. `+crt-static` would hold for all of a cargo run, so this gives the linker
+/// scripts that lead from the shared libraries that rustc names to their archives.
+fn link_statically(out: &Path) {
+    let features = env::var("CARGO_CFG_TARGET_FEATURE").unwrap_or_default();
+    if features.contains("crt-static") || env::var("TARGET").is_ok_and(|target| target != TARGET) {
+        return;
+    }
+    let own = ["dl", "m", "pthread", "rt", "util"].map(|name| (name, format!("lib{name}.a")));
+    let grouped = [("c", "libc.a libgcc.a libgcc_eh.a".into()), ("gcc_s", "libgcc_eh.a".into())];
+    for (name, archives) in own.into_iter().chain(grouped) {
+        let script = out.join(format!("lib{name}.so"));
+        fs::write(script, format!("GROUP({archives})")).expect("cannot write a linker script");
+    }
+    println!("cargo::rustc-link-arg-bins=-static-pie");
+    println!("cargo::rustc-link-arg-bins=-L{}", out.display());
 }

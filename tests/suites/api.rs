@@ -84,9 +84,6 @@ fn each_bad_body_is_refused_by_name() {
         (machine(json!({"mem_size_mib": 0})), "mem_size_mib"),
         (machine(json!({"mem_size_mib": -1})), "mem_size_mib"),
         (machine(json!({"mem_size_mib": u64::MAX})), "mem_size_mib"),
-        (machine(json!({"smt": true})), "`smt` is not supported"),
-        (machine(json!({"track_dirty_pages": true})), "`track_dirty_pages` is not supported"),
-        (machine(json!({"huge_pages": "2M"})), "`huge_pages` is not supported"),
         (machine(json!({"cpu_template": "T2"})), "`cpu_template` is not supported"),
         (machine(json!({"two\nlines": null})), "unknown field `two lines`"),
         (("/boot-source", json!({})), "kernel_image_path"),
@@ -105,29 +102,19 @@ fn each_bad_body_is_refused_by_name() {
         (plain(json!({"image": {"name": "os"}})), "exactly one of"),
         (plain(json!({"partuuid": "1 init=/bin/sh"})), "partuuid"),
         (plain(json!({"cache_type": "Sometimes"})), "cache_type"),
-        (plain(json!({"io_engine": "Async"})), "io_engine"),
-        (plain(json!({"rate_limiter": {}})), "`rate_limiter` is not supported"),
-        (plain(json!({"socket": "vhost.sock"})), "`socket` is not supported"),
         (verified(json!({"name": "os"})), "overlay or say ephemeral"),
         (verified(json!({"name": "../os", "ephemeral": true})), "image.name"),
         (verified(json!({"name": "os", "trust": "mine.pub"})), "unknown field `trust`"),
-        (("/actions", json!({"action_type": "SendCtrlAltDel"})), "SendCtrlAltDel is not supported"),
         (("/actions", json!({"action_type": "InstanceStart", "payload": 1})), "payload"),
         (("/actions", json!({"action_type": "InstanceStart"})), "no kernel"),
-        (("/vsock", json!({})), "PUT /vsock is not supported"),
     ] {
         api.put(path, &body).refuses(cause);
     }
     for body in ["", "{", "{} {}", "\u{feff}{}", &format!("{{\"a\":{}", "[".repeat(50_000))] {
         api.send("PATCH", "/machine-config", body).response().refuses("invalid JSON");
     }
-    api.send("PATCH", "/drives/a", "{}").response().refuses("PATCH /drives/a is not supported");
     api.send("GET", "/", "{}").response().refuses("cannot have a body");
     api.send("GET", "/rekindle/drives/a", "").response().refuses("there is no drive a");
-
-    // Clients say with nulls and defaults that they want none of what is refused above.
-    let (path, body) = plain(json!({"rate_limiter": null, "io_engine": "Sync", "partuuid": null}));
-    api.put(path, &body).done();
 }
 
 #[test]
@@ -140,7 +127,7 @@ fn there_is_one_root_device_and_a_limit_to_drives() {
         api.put(&format!("/drives/{id}"), &body)
     };
     (0..19).for_each(|id| put(id, id == 3).done());
-    put(19, false).refuses("room for 19 drives");
+    put(19, false).refuses("room for 19 devices");
     put(4, true).refuses("3 is the root device already");
     put(3, true).done();
     put(3, false).done();
@@ -267,17 +254,19 @@ fn a_bad_configuration_file_gets_one_line() {
     let run = |path: &str| world.monitor_command().args(["--no-api", "--config-file", path]);
     for (more, cause) in [
         (json!({"vsock": null, "network-interfaces": []}), GOT_TO_THE_KERNEL),
-        (json!({"vsock": {}}), "`vsock` is not supported"),
-        (json!({"machine_config": {}}), "unknown field `machine_config`"),
+        (json!({"pmem": [{}]}), "`pmem` is not supported"),
+        (json!({"memory-hotplug": {}}), "`memory-hotplug` is not supported"),
         (json!({"drives": [drive(json!({"is_read_only": 1}))]}), "drives[0].is_read_only"),
         (json!({"machine-config": {"vcpu_count": 1, "mem_size_mib": u32::MAX}}), "cannot allocate"),
     ] {
         config_file(&world, more);
         run("config.json").run().refuses(1, &[cause]);
     }
+    config_file(&world, json!({"machine_config": {}}));
+    assert!(run("config.json").run().stderr.contains("unknown field `machine_config`"));
     run("absent.json").run().refuses(1, &["absent.json", "No such file"]);
     run("junk").run().refuses(1, &["junk", "invalid JSON"]);
-    run("/dev/zero").run().refuses(1, &["over 1 MiB"]);
+    run("/dev/zero").run().refuses(1, &["over 16 MiB"]);
 
     let (reader, mut writer) = std::io::pipe().unwrap();
     writer.write_all(&fs::read(config_file(&world, json!({}))).unwrap()).unwrap();
@@ -286,12 +275,19 @@ fn a_bad_configuration_file_gets_one_line() {
 }
 
 #[test]
-fn wrong_usage_exits_with_2() {
+fn wrong_usage_has_firecrackers_exit_statuses() {
     let world = world();
-    for arguments in [&["--no-api"][..], &["--id", "a b"], &["--enable-pci"]] {
+    for arguments in
+        [&["--no-api"][..], &["--id", "a b"], &["--enable-pci"], &["--seccomp-filter", "junk"]]
+    {
         let output = world.monitor_command().flag("--api-sock", "api.sock").args(arguments).run();
-        assert!(output.exits(2).stderr.contains(arguments[0]));
+        assert!(output.exits(153).stderr.contains(arguments[0]));
     }
+    world
+        .monitor_command()
+        .args(["--api-sock", "api.sock", "--level", "Loud"])
+        .run()
+        .refuses(152, &["Loud"]);
 }
 
 #[test]

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
+use rekindle_disk::threads::{self, Kind};
 use rekindle_disk::{Goal, HealerSettings};
 use rekindle_proto::{HealMode, HealState, HealStatus, ImageSpec};
 
@@ -66,8 +67,8 @@ impl Background {
             last_request: (0, None),
             last_log: now,
         };
-        let thread = std::thread::Builder::new().name("healer".to_owned());
-        let thread = thread.spawn(move || worker.work(now + delay))?.thread().clone();
+        let thread =
+            threads::spawn(Kind::Healer, move || _ = worker.work(now + delay))?.thread().clone();
         Ok(Some(Self { signals, thread }))
     }
 

@@ -95,8 +95,7 @@ fn lay_out(
         name: opened.name.clone(),
         version: opened.version,
     };
-    let mut id = [0; 16];
-    getrandom::fill(&mut id).map_err(|why| io::Error::other(why.to_string()))?;
+    let id = rekindle_disk::random::array()?;
     let file = Arc::new(HostFile::new(file));
     Ok(OverlayFile { overlay: Overlay::create(file.clone(), binding, size, id, durable)?, file })
 }

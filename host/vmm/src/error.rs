@@ -11,6 +11,9 @@ pub enum Error {
     /// A verified drive did not open, which may be a matter of trust.
     #[error("{0}")]
     Refused(Refusal),
+    /// The one refusal that the API gives a status of its own.
+    #[error("{0}")]
+    TooLarge(String),
 }
 
 impl Error {
@@ -20,7 +23,7 @@ impl Error {
 
     pub fn exit_status(&self) -> u8 {
         match self {
-            Self::Failed(_) => 1,
+            Self::Failed(_) | Self::TooLarge(_) => 1,
             Self::Refused(refusal) => refusal.exit_status(),
         }
     }

@@ -12,6 +12,8 @@ pub const PAGE_TABLES: u64 = 0x9000;
 pub const COMMAND_LINE: u64 = 0x2_0000;
 /// Below one MiB, the guest is told that its RAM ends here, as on a PC.
 pub const LOW_RAM_END: u64 = 0x9_fc00;
+/// For a kernel without ACPI, which searches this last KiB of low memory.
+pub const MP_TABLE: u64 = LOW_RAM_END;
 /// Starts with the root pointer, where a kernel that searches for it looks first.
 pub const ACPI_TABLES: u64 = 0xe_0000;
 pub const RESET_VECTOR: u64 = 0xf_fff0;
@@ -19,6 +21,9 @@ pub const HIGH_RAM: u64 = 1 << 20;
 
 /// Kept free of RAM, for devices.
 pub const DEVICE_GAP: Range<u64> = 3 << 30..4 << 30;
+/// Where Firecracker's guests say that they have booted.
+pub const BOOT_TIMER: u64 = DEVICE_GAP.start;
+const FIRST_VIRTIO_SLOT: u64 = BOOT_TIMER + mmio::SIZE;
 pub const IO_APIC: u32 = 0xfec0_0000;
 pub const LOCAL_APIC: u32 = 0xfee0_0000;
 /// Three pages that KVM needs for itself on Intel processors.
@@ -26,6 +31,8 @@ pub const KVM_TSS: usize = 0xfffb_d000;
 
 pub const SERIAL_PORTS: Range<u16> = 0x3f8..0x400;
 pub const SERIAL_IRQ: u32 = 4;
+pub const KEYBOARD_PORT: u16 = 0x60;
+pub const KEYBOARD_IRQ: u32 = 1;
 /// The keyboard controller's command port, and the command that resets a PC.
 pub const RESET_PORT: u16 = 0x64;
 pub const RESET_COMMAND: u8 = 0xfe;
@@ -33,8 +40,9 @@ pub const RESET_COMMAND: u8 = 0xfe;
 pub const SLEEP_PORT: u16 = 0x600;
 pub const SLEEP_TYPE_OFF: u8 = 5;
 
-/// The I/O APIC's remaining lines. Each virtio device has one to itself.
-const VIRTIO_IRQS: Range<u32> = 5..24;
+pub const IO_APIC_LINES: u32 = 24;
+/// The remaining lines. Each virtio device has one to itself.
+const VIRTIO_IRQS: Range<u32> = 5..IO_APIC_LINES;
 pub const MAX_VIRTIO_DEVICES: usize = (VIRTIO_IRQS.end - VIRTIO_IRQS.start) as usize;
 
 /// Where one virtio device is.
@@ -45,13 +53,13 @@ pub struct Slot {
 }
 
 pub fn virtio_slots() -> impl Iterator<Item = Slot> {
-    let addresses = DEVICE_GAP.step_by(mmio::SIZE as usize);
+    let addresses = (FIRST_VIRTIO_SLOT..).step_by(mmio::SIZE as usize);
     addresses.zip(VIRTIO_IRQS).map(|(address, irq)| Slot { address, irq })
 }
 
 /// The number of the slot that `address` would be in, and the offset within it.
 pub fn find_virtio_slot(address: u64) -> Option<(usize, u64)> {
-    let offset = address.checked_sub(DEVICE_GAP.start)?;
+    let offset = address.checked_sub(FIRST_VIRTIO_SLOT)?;
     Some(((offset / mmio::SIZE) as usize, offset % mmio::SIZE))
 }
 

@@ -1,15 +1,22 @@
-//! The monitor behind `rekindle-vmm`. It is a library so that the fuzzer can reach its parsers.
+//! The monitor behind `rekindle-vmm`. It is a library so that the fuzzer can reach its API.
 
 pub mod api;
 mod boot;
 pub mod config;
-mod drives;
+mod devices;
 pub mod error;
 mod first_stage;
 mod layout;
+pub mod log;
 mod machine;
+pub mod main_loop;
+pub mod metrics;
 pub mod monitor;
+mod outlet;
+pub mod sandbox;
+pub mod signals;
 pub mod start_record;
+pub mod terminal;
 pub mod threads;
 
 /// The release of Firecracker whose interface this is. Clients choose their requests by it.

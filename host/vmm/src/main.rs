@@ -1,78 +1,83 @@
 //! `rekindle-vmm` runs one microVM, and takes Firecracker's flags, configuration file and API.
 
+mod args;
+
 use std::io::{self, Write};
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
-use rekindle_vmm::config::Config;
-use rekindle_vmm::error::Error;
-use rekindle_vmm::monitor::Monitor;
-use rekindle_vmm::{FIRECRACKER_VERSION, api, threads};
+use rekindle_vmm::config::{self, ConfigFile};
+use rekindle_vmm::error::{Context, Error};
+use rekindle_vmm::main_loop::{MainLoop, Options};
+use rekindle_vmm::{FIRECRACKER_VERSION, api, log, sandbox, signals, terminal, threads};
 
-/// Runs one microVM, whose drives can verify and heal themselves.
-#[derive(Parser)]
-struct Args {
-    /// Where to serve the REST API
-    #[arg(long, value_name = "PATH", default_value = "/run/firecracker.socket")]
-    api_sock: PathBuf,
+use crate::args::Args;
 
-    /// The VM's name: up to 64 letters, digits and hyphens
-    #[arg(long, default_value = "anonymous-instance", value_parser = instance_id)]
-    id: String,
-
-    /// Start at once, from this JSON file
-    #[arg(long, value_name = "PATH")]
-    config_file: Option<PathBuf>,
-
-    /// Serve no API
-    #[arg(long, requires = "config_file")]
-    no_api: bool,
-
-    /// The socket of `rekindle daemon`, for verified drives; @NAME is an abstract socket
-    #[arg(long, value_name = "PATH", env = "REKINDLE_DAEMON_SOCKET")]
-    daemon_socket: Option<PathBuf>,
-
-    /// Print the version
-    #[arg(long)]
-    version: bool,
-}
-
-fn instance_id(id: &str) -> Result<String, &'static str> {
-    let allowed = |c: char| c.is_ascii_alphanumeric() || c == '-';
-    if (1..=64).contains(&id.len()) && id.chars().all(allowed) {
-        Ok(id.to_owned())
-    } else {
-        Err("it must be 1 to 64 letters, digits and hyphens")
-    }
-}
+/// Firecracker's exit statuses.
+const BAD_CONFIGURATION: u8 = 152;
+const BAD_ARGUMENTS: u8 = 153;
 
 fn main() -> ExitCode {
-    let args = Args::parse();
+    let args = match Args::try_parse() {
+        Ok(args) => args,
+        Err(error) => {
+            let _ = error.print();
+            return if error.use_stderr() { BAD_ARGUMENTS.into() } else { ExitCode::SUCCESS };
+        }
+    };
     if args.version {
         let ours = env!("CARGO_PKG_VERSION");
         let _ = writeln!(io::stdout(), "Firecracker v{FIRECRACKER_VERSION}\nrekindle-vmm {ours}");
         return ExitCode::SUCCESS;
     }
-    tracing_subscriber::fmt()
-        .with_writer(io::stderr)
-        .with_target(false)
-        .log_internal_errors(false)
-        .init();
+    log::start(&args.id);
     threads::exit_on_panic();
-    match run(args) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            let _ = writeln!(io::stderr(), "error: {}", error.one_line());
-            ExitCode::from(error.exit_status())
+    let (why, status) = match (args.unsupported(), args.log_settings()) {
+        (Some(flag), _) => (format!("{flag} is not supported"), BAD_ARGUMENTS),
+        (None, Err(why)) => (format!("--level: {why}"), BAD_CONFIGURATION),
+        (None, Ok(log_settings)) => {
+            let outcome = log::configure(log_settings).and_then(|()| run(args));
+            terminal::restore();
+            let Err(error) = outcome else { return ExitCode::SUCCESS };
+            (error.one_line(), error.exit_status())
         }
-    }
+    };
+    log::last_words(&why);
+    status.into()
 }
 
 fn run(args: Args) -> Result<(), Error> {
-    let config = args.config_file.as_deref().map(Config::from_file).transpose()?;
-    let daemon_socket = args.daemon_socket.unwrap_or_else(rekindle_proto::default_socket);
-    let (monitor, main_loop) = Monitor::new(args.id, daemon_socket, config);
-    let _api = (!args.no_api).then(|| api::serve(&args.api_sock, monitor)).transpose()?;
+    let options = Options {
+        daemon_socket: args.daemon_socket(),
+        boot_timer: args.boot_timer,
+        lossless_console: args.lossless_console,
+    };
+    let body_limit = args.http_api_max_payload_size;
+    let metadata_limit = args.mmds_size_limit.unwrap_or(body_limit);
+    let main_loop = MainLoop::new(args.id, metadata_limit, options)?;
+    let monitor = main_loop.monitor().clone();
+    args.metrics_path.map_or(Ok(()), |path| monitor.metrics.open(&path))?;
+    if let Some(path) = args.metadata {
+        let document = config::parse_any(&config::read_file(&path)?).context(path.display())?;
+        monitor.metadata.put(document).context(path.display())?;
+    }
+    let file = args.config_file.map(|path| config::read_file(&path).map(|json| (path, json)));
+    let file = file.transpose()?;
+
+    signals::catch()?;
+    let (seccomp, landlock) = (!args.no_seccomp, !args.no_landlock);
+    sandbox::enter(sandbox::Settings { seccomp, landlock }, &args.allow_path)?;
+    signals::watch(monitor.clone())?;
+    if let Some((path, json)) = file {
+        let file = ConfigFile::parse(&json).context(path.display())?;
+        monitor.start_from(file).context(path.display())?;
+    }
+    let serve = || api::serve(&args.api_sock, body_limit, monitor.clone());
+    let _api = (!args.no_api).then(serve).transpose()?;
+    monitor.metrics.note_startup(
+        args.start_time_us,
+        args.start_time_cpu_us,
+        args.parent_cpu_time_us,
+    );
     main_loop.run()
 }

@@ -1,231 +1,162 @@
-//! The VM's life: configured, started, stopped.
+//! The VM as every thread sees it: its phase, its configuration, and the way to the main thread.
 //!
-//! The API thread calls [`Monitor`], whose one lock is never held across I/O. All that can take
-//! long, such as a start that waits for an origin, happens on the main thread, in [`MainLoop`].
+//! The one lock is never held across I/O. Whatever opens a file or waits for another thread is a
+//! [`Job`], which the main thread runs in the order of arrival.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
-use std::sync::mpsc::{self, Receiver, SyncSender};
-use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::sync::mpsc::SyncSender;
+use std::sync::{Arc, Mutex, MutexGuard};
 
-use rekindle_devices::virtio::VirtioDevice;
-use rekindle_drive::{BootImage, DriveHandle};
-use rekindle_proto::{DriveStatus, ImageSpec};
+use rekindle_devices::mmds::Store;
+use rekindle_drive::DriveHandle;
+use rekindle_proto::DriveStatus;
+use serde_json::Value;
 
-use crate::config::{Backing, Config, Drive};
-use crate::drives;
-use crate::error::{Error, ensure};
-use crate::first_stage::FirstStage;
-use crate::layout;
-use crate::machine::{Machine, Stop};
-use crate::start_record::{self, StartRecord};
+use crate::config::{Config, ConfigFile};
+use crate::error::{Context, Error, ensure};
+use crate::log;
+use crate::machine::Stop;
+use crate::main_loop::MainLoop;
+use crate::metrics::Metrics;
+use crate::start_record::StartRecord;
 use crate::threads::lock;
 
-/// Told how a start went, on the main thread.
-pub type OnStarted = Box<dyn FnOnce(Result<(), Error>) + Send>;
+/// How a request went, with the answer if it has one.
+pub type Outcome = Result<Option<Value>, Error>;
+/// Told of a job's outcome, once, on the main thread.
+pub(crate) type Reporter = Arc<dyn Fn(&Monitor, Outcome) + Send + Sync>;
+pub(crate) type Job = Box<dyn FnOnce(&mut MainLoop) -> Result<Step, Error> + Send>;
 
-enum Event {
+pub(crate) enum Step {
+    Done(Option<Value>),
+    /// Work that may wait for another process, and so gets a thread. It returns the job's rest.
+    Aside(Box<dyn FnOnce() -> Result<Job, Error> + Send>),
+}
+
+pub(crate) enum Event {
     /// With nobody to tell, a failure ends the process.
-    Start(Option<OnStarted>),
+    Job(Job, Option<Reporter>),
     Stop(Result<Stop, Error>),
 }
 
-enum Phase {
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Phase {
+    #[default]
     Configuring,
     Starting,
-    Running(Arc<StartRecord>),
+    Running,
+    Paused,
 }
 
-struct State {
-    config: Config,
-    phase: Phase,
-}
+impl Phase {
+    pub fn has_started(self) -> bool {
+        matches!(self, Self::Running | Self::Paused)
+    }
 
-impl State {
-    fn ensure_configuring(&self) -> Result<(), Error> {
-        ensure!(!matches!(self.phase, Phase::Starting), "not possible while the microVM starts");
-        ensure!(matches!(self.phase, Phase::Configuring), "not possible once the microVM runs");
+    pub(crate) fn ensure_configuring(self) -> Result<(), Error> {
+        ensure!(self != Self::Starting, "not possible while the microVM starts");
+        ensure!(self == Self::Configuring, "not possible once the microVM runs");
+        Ok(())
+    }
+
+    pub(crate) fn ensure_started(self) -> Result<(), Error> {
+        ensure!(self.has_started(), "not possible until the microVM runs");
         Ok(())
     }
 }
 
+#[derive(Default)]
+pub(crate) struct State {
+    pub phase: Phase,
+    pub config: Arc<Config>,
+    /// The verified drives, once the VM runs.
+    pub drives: BTreeMap<String, DriveHandle>,
+    pub record: Option<Arc<StartRecord>>,
+}
+
 pub struct Monitor {
-    pub daemon_socket: PathBuf,
-    id: String,
+    pub id: String,
+    pub metrics: Metrics,
+    pub metadata: Arc<Store>,
     state: Mutex<State>,
-    events: SyncSender<Event>,
+    pub(crate) events: SyncSender<Event>,
 }
 
 impl Monitor {
-    /// With a `config`, the VM starts as soon as the main loop runs.
-    pub fn new(
+    pub(crate) fn new(
         id: String,
-        daemon_socket: PathBuf,
-        config: Option<Config>,
-    ) -> (Arc<Self>, MainLoop) {
-        // One start is under way at most, and only the first stop counts.
-        let (events, inbox) = mpsc::sync_channel(1);
-        let state = match config {
-            Some(config) => {
-                let _ = events.try_send(Event::Start(None));
-                State { config, phase: Phase::Starting }
-            }
-            None => State { config: Config::default(), phase: Phase::Configuring },
-        };
-        let monitor = Arc::new(Self { daemon_socket, id, state: Mutex::new(state), events });
-        (monitor.clone(), MainLoop { monitor, inbox })
+        metadata_limit: usize,
+        events: SyncSender<Event>,
+    ) -> Result<Self, Error> {
+        let metadata = Store::new(metadata_limit).context("cannot get random numbers")?.into();
+        Ok(Self { id, metrics: Metrics::default(), metadata, state: Mutex::default(), events })
     }
 
-    pub fn id(&self) -> &str {
-        &self.id
+    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
     }
 
-    pub fn is_running(&self) -> bool {
-        matches!(lock(&self.state).phase, Phase::Running(_))
+    pub fn phase(&self) -> Phase {
+        self.state().phase
     }
 
-    pub fn drive_status(&self, id: &str) -> Result<DriveStatus, Error> {
-        let state = lock(&self.state);
-        ensure!(state.config.drive(id).is_some(), "there is no drive {id}");
-        let Phase::Running(record) = &state.phase else {
-            return Err(Error::new(format!("drive {id} has no status until the microVM runs")));
-        };
-        let handle =
-            record.drives.get(id).ok_or_else(|| Error::new(format!("drive {id} is not verified")));
-        Ok(handle?.status())
+    /// For the main thread only, since dropping the last reference removes the vsock's socket.
+    pub(crate) fn config(&self) -> Arc<Config> {
+        self.state().config.clone()
     }
 
-    pub fn start_record(&self) -> Result<Arc<StartRecord>, Error> {
-        match &lock(&self.state).phase {
-            Phase::Running(record) => Ok(record.clone()),
-            _ => Err(Error::new("there is no start record until the microVM runs")),
-        }
-    }
-
-    pub fn config(&self) -> Config {
-        lock(&self.state).config.clone()
-    }
-
-    pub fn configure(
+    /// Whole or not at all. Only the main thread calls this, so no change is lost.
+    pub(crate) fn reconfigure(
         &self,
         change: impl FnOnce(&mut Config) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let mut state = lock(&self.state);
-        state.ensure_configuring()?;
-        change(&mut state.config)
+        // It is dropped last, so that its files are closed outside the lock.
+        let old = self.config();
+        let mut new = Config::clone(&old);
+        change(&mut new)?;
+        new.check()?;
+        self.state().config = Arc::new(new);
+        Ok(())
+    }
+
+    pub(crate) fn drive_status(&self, id: &str) -> Result<DriveStatus, Error> {
+        let state = self.state();
+        state.config.drive(id)?;
+        state.phase.ensure_started()?;
+        let status = state.drives.get(id).map(DriveHandle::status);
+        status.ok_or_else(|| Error::new(format!("drive {id} is not verified")))
+    }
+
+    pub(crate) fn start_record(&self) -> Result<Arc<StartRecord>, Error> {
+        let record = self.state().record.clone();
+        record.ok_or_else(|| Error::new("there is no start record until the microVM runs"))
+    }
+
+    /// Returns at once.
+    pub(crate) fn submit(&self, job: Job, reporter: Option<Reporter>) -> Result<(), Error> {
+        let sent = self.events.try_send(Event::Job(job, reporter));
+        sent.map_err(|_| Error::new("the monitor is ending, or too many requests are waiting"))
     }
 
     /// Returns at once. After a start that fails, the VM can be configured and started again.
-    pub fn start(&self, on_started: OnStarted) -> Result<(), Error> {
-        let mut state = lock(&self.state);
-        state.ensure_configuring()?;
-        let sent = self.events.try_send(Event::Start(Some(on_started)));
-        ensure!(sent.is_ok(), "the monitor is ending");
+    pub(crate) fn start(&self, reporter: Option<Reporter>) -> Result<(), Error> {
+        let mut state = self.state();
+        state.phase.ensure_configuring()?;
+        self.submit(Box::new(|main| main.start().map(|()| Step::Done(None))), reporter)?;
         state.phase = Phase::Starting;
         Ok(())
     }
 
+    /// The VM starts as soon as the main loop runs.
+    pub fn start_from(&self, mut file: ConfigFile) -> Result<(), Error> {
+        file.logger.take().map_or(Ok(()), log::configure)?;
+        file.metrics.take().map_or(Ok(()), |settings| self.metrics.open(&settings.metrics_path))?;
+        self.reconfigure(|config| file.check().map(|checked| *config = checked))?;
+        self.start(None)
+    }
+
     /// Ends the process, unless it is ending already.
-    pub fn stop(&self, outcome: Result<Stop, Error>) {
+    pub(crate) fn stop(&self, outcome: Result<Stop, Error>) {
         let _ = self.events.send(Event::Stop(outcome));
-    }
-}
-
-pub struct MainLoop {
-    monitor: Arc<Monitor>,
-    inbox: Receiver<Event>,
-}
-
-impl MainLoop {
-    /// Returns when the guest has stopped and its drives are closed.
-    pub fn run(self) -> Result<(), Error> {
-        let mut machine = None;
-        while let Some(event) = self.next_event() {
-            match event {
-                Event::Start(on_started) => {
-                    let outcome = self.start().map(|started| machine = Some(started));
-                    match on_started {
-                        Some(tell) => tell(outcome),
-                        None => outcome?,
-                    }
-                }
-                Event::Stop(outcome) => {
-                    drop(machine);
-                    self.look_at_start(true);
-                    return outcome.map(|stop| tracing::info!("{stop}"));
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn next_event(&self) -> Option<Event> {
-        while self.look_at_start(false) {
-            if let Ok(event) = self.inbox.recv_timeout(start_record::LOOK_EVERY) {
-                return Some(event);
-            }
-        }
-        self.inbox.recv().ok()
-    }
-
-    /// Whether the guest is still starting.
-    fn look_at_start(&self, has_stopped: bool) -> bool {
-        self.monitor.start_record().is_ok_and(|record| record.look(Instant::now(), has_stopped))
-    }
-
-    fn start(&self) -> Result<Machine, Error> {
-        let (phase, outcome) = match self.boot(&self.monitor.config()) {
-            Ok((machine, record)) => (Phase::Running(Arc::new(record)), Ok(machine)),
-            Err(error) => (Phase::Configuring, Err(error)),
-        };
-        lock(&self.monitor.state).phase = phase;
-        outcome
-    }
-
-    fn boot(&self, config: &Config) -> Result<(Machine, StartRecord), Error> {
-        let began = Instant::now();
-        let source = config.boot_source()?;
-        let mut devices = Vec::<Box<dyn VirtioDevice>>::new();
-        let mut handles = BTreeMap::new();
-        for drive in config.drives() {
-            let (device, handle) = drives::open(drive, &self.monitor.daemon_socket)?;
-            devices.push(Box::new(device));
-            handles.extend(handle.map(|handle| (drive.id.clone(), handle)));
-        }
-        let image = source.image.as_deref().map(|spec| self.boot_image(spec, config, &handles));
-        let image = image.transpose()?;
-        let drives_open = Instant::now();
-        let slots: Vec<_> = layout::virtio_slots().take(devices.len()).collect();
-        let first_stage = FirstStage { config, slots: &slots, image }.run()?;
-        let kernel_loaded = Instant::now();
-        let monitor = self.monitor.clone();
-        let on_stop = Arc::new(move |outcome| monitor.stop(outcome));
-        let machine = Machine::start(&config.machine, first_stage.loaded, devices, on_stop)?;
-        let (now, recovery) = (Instant::now(), first_stage.recovery);
-        let mut phases = vec![
-            ("drives", drives_open - began),
-            ("kernel", kernel_loaded - drives_open - recovery.unwrap_or_default()),
-            ("machine", now - kernel_loaded),
-        ];
-        phases.extend(recovery.map(|took| ("recovery", took)));
-        Ok((machine, StartRecord::new(now, phases, first_stage.record, handles)))
-    }
-
-    /// A drive that names the image in the same way decides the release. Otherwise a channel that has
-    /// just moved, or an overlay of an older version, would part the kernel from its modules.
-    fn boot_image<'a>(
-        &self,
-        spec: &ImageSpec,
-        config: &'a Config,
-        handles: &BTreeMap<String, DriveHandle>,
-    ) -> Result<(BootImage, Option<&'a Drive>), Error> {
-        let is_same = |drive: &&Drive| matches!(&drive.backing, Backing::Verified(its) if its.name == spec.name && its.domain == spec.domain);
-        match config.drives().find(is_same) {
-            Some(drive) => Ok((handles[&drive.id].boot_image(), Some(drive))),
-            None => BootImage::open(spec, &self.monitor.daemon_socket)
-                .map(|image| (image, None))
-                .map_err(|refusal| Error::Refused(refusal.about("boot source"))),
-        }
     }
 }

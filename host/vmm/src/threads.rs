@@ -3,28 +3,46 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 
-use crate::error::{Context, Error};
+use rekindle_disk::threads::Kind;
+use vmm_sys_util::signal::{SIGRTMIN, register_signal_handler};
 
-#[derive(Clone, Copy)]
+use crate::error::{Context, Error};
+use crate::sandbox;
+
+#[derive(Clone, Copy, Debug)]
 pub enum Role {
     Api,
     Console,
+    /// Waits for the daemon or a vhost-user server, so that the main thread need not.
+    Opener,
     Recovery,
-    Staging,
+    Signals,
     Vcpu(u8),
+    /// One that a drive or a device starts for itself.
+    Other(Kind),
 }
 
+/// The thread enters its sandbox before it does `work`.
 pub fn spawn(role: Role, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>, Error> {
     let name = match role {
-        Role::Api => "api".to_owned(),
-        Role::Console => "console".to_owned(),
-        Role::Recovery => "recovery".to_owned(),
-        Role::Staging => "staging".to_owned(),
         // Firecracker's clients find the vCPU threads by this name.
         Role::Vcpu(index) => format!("fc_vcpu {index}"),
+        other => format!("{other:?}").to_lowercase(),
     };
     let failure = format!("cannot start the thread '{name}'");
-    thread::Builder::new().name(name).spawn(work).context(failure)
+    let confined = move || {
+        sandbox::confine(role);
+        work();
+    };
+    thread::Builder::new().name(name).spawn(confined).context(failure)
+}
+
+/// A signal that does nothing but interrupt the system call of the thread that gets it.
+pub fn interrupting_signal() -> Result<i32, Error> {
+    extern "C" fn nothing(_: i32, _: *mut libc::siginfo_t, _: *mut libc::c_void) {}
+    let signal = SIGRTMIN() + 1;
+    register_signal_handler(signal, nothing).context("cannot handle signals")?;
+    Ok(signal)
 }
 
 /// A VM that has lost a thread would hang, so a panic ends the process in every build profile.

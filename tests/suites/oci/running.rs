@@ -12,7 +12,7 @@ pub fn the_entrypoint_runs_as_the_image_says(fixture: &Fixture) {
     let who = "uid=1000(app) gid=100(users) groups=7(extra),100(users) in /srv, home /home/app";
     let plain = fixture.on(&host, "run", "app").run().exits(42);
     assert_eq!(plain.stdout, format!("{who}, hello, default\nto standard error\n"));
-    assert!(plain.stderr.lines().all(|line| line.contains(" INFO ")), "{plain}");
+    assert!(plain.stderr.lines().all(|line| line.contains(" [anonymous-instance:")), "{plain}");
 
     let changed = ["--read-only", "--cpus=2", "--env=GREETING=hi", "--", "two words", "--flag"];
     let changed = fixture.on(&host, "run", "app").args(changed).run().exits(42);

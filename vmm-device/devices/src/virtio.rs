@@ -6,6 +6,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Instant;
 
 use virtio_queue::Queue;
 use vmm_sys_util::eventfd::EventFd;
@@ -24,6 +25,11 @@ pub trait Interrupt: Send + Sync {
 
     /// The driver has broken a ring, and the device does nothing more until it is reset.
     fn needs_reset(&self);
+
+    /// An eventfd by which another process can do [`Interrupt::queue_used`].
+    fn bypass(&self) -> io::Result<EventFd> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 }
 
 /// A queue as the driver has set it up. The device checks it, and applies `EVENT_IDX` to it.
@@ -47,7 +53,7 @@ pub struct Activation {
 pub enum ActivateError {
     #[error("queue {0} is not ready, or lies outside the guest's memory")]
     BadQueue(usize),
-    #[error("the device's thread cannot be reached: {0}")]
+    #[error("what serves the device cannot be reached: {0}")]
     Worker(#[source] io::Error),
 }
 
@@ -81,4 +87,14 @@ pub fn read_space(space: &[u8], offset: u64, data: &mut [u8]) {
     let (known, beyond) = data.split_at_mut(rest.len().min(data.len()));
     known.copy_from_slice(&rest[..known.len()]);
     beyond.fill(0);
+}
+
+pub(crate) fn has_feature(features: u64, bit: u32) -> bool {
+    features & 1 << bit != 0
+}
+
+/// A timeout for `epoll` that does not end before `time`.
+pub(crate) fn millis_until(time: Instant) -> i32 {
+    let left = time.saturating_duration_since(Instant::now());
+    left.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(i32::MAX)
 }

@@ -8,10 +8,12 @@ mod healer;
 mod host_file;
 mod message;
 mod overlay;
+pub mod random;
 mod read_ahead;
 mod reader;
 mod request;
 mod storage;
+pub mod threads;
 mod throttle;
 mod tree;
 

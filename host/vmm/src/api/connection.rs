@@ -12,6 +12,7 @@ use super::{Promise, Reply};
 
 pub struct Connection {
     stream: UnixStream,
+    body_limit: usize,
     input: Vec<u8>,
     output: Vec<u8>,
     awaited: Option<Promise>,
@@ -23,10 +24,11 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(stream: UnixStream) -> io::Result<Self> {
+    pub fn new(stream: UnixStream, body_limit: usize) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
         Ok(Self {
             stream,
+            body_limit,
             input: Vec::new(),
             output: Vec::new(),
             awaited: None,
@@ -88,7 +90,7 @@ impl Connection {
             if self.closing {
                 return Err(ErrorKind::ConnectionAborted.into());
             }
-            match http::parse(&self.input) {
+            match http::parse(&self.input, self.body_limit) {
                 Ok(Parsed::Whole { request, length, is_last }) => {
                     self.input.drain(..length);
                     (self.invited, self.closing) = (false, is_last);
@@ -109,7 +111,7 @@ impl Connection {
                 // There is no telling where the next request starts.
                 Err(error) => {
                     self.closing = true;
-                    self.respond(&Response::Fault(error));
+                    self.respond(&error.into());
                 }
             }
         }

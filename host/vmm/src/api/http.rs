@@ -1,13 +1,14 @@
 //! The little of HTTP/1.1 that the API needs, on byte slices.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::error::{Context, Error, ensure};
+use crate::monitor::Outcome;
 
 const MAX_HEAD_BYTES: usize = 8192;
 const MAX_HEADERS: usize = 64;
-/// Firecracker's default limit.
-const MAX_BODY_BYTES: usize = 51_200;
+/// Firecracker's.
+pub const DEFAULT_BODY_LIMIT: usize = 51_200;
 
 pub const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
 
@@ -32,7 +33,7 @@ pub enum Parsed {
 }
 
 /// Reads the request at the start of `input`.
-pub fn parse(input: &[u8]) -> Result<Parsed, Error> {
+pub fn parse(input: &[u8], body_limit: usize) -> Result<Parsed, Error> {
     let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
     let mut head = httparse::Request::new(&mut headers);
     let status = head.parse(&input[..input.len().min(MAX_HEAD_BYTES)]).context("malformed HTTP")?;
@@ -65,9 +66,9 @@ pub fn parse(input: &[u8]) -> Result<Parsed, Error> {
         }
     }
     let body_bytes = body_bytes.unwrap_or(0);
-    ensure!(body_bytes <= MAX_BODY_BYTES, "the body is over {MAX_BODY_BYTES} bytes");
+    ensure!(body_bytes <= body_limit, "the body is over {body_limit} bytes");
 
-    let length = head_bytes + body_bytes;
+    let length = head_bytes.saturating_add(body_bytes);
     let Some(body) = input.get(head_bytes..length) else {
         return Ok(Parsed::Partial { expects_continue });
     };
@@ -82,28 +83,34 @@ pub fn parse(input: &[u8]) -> Result<Parsed, Error> {
     Ok(Parsed::Whole { request, length, is_last })
 }
 
-/// Firecracker's three kinds of response.
-pub enum Response {
-    Json(Value),
-    Done,
-    Fault(Error),
+pub struct Response {
+    pub outcome: Outcome,
+    /// The request has used something that Firecracker means to remove.
+    pub is_deprecated: bool,
+}
+
+impl From<Error> for Response {
+    fn from(error: Error) -> Self {
+        Self { outcome: Err(error), is_deprecated: false }
+    }
 }
 
 impl Response {
     pub fn to_bytes(&self, is_last: bool) -> Vec<u8> {
-        let (status, body) = match self {
-            Self::Json(value) => ("200 OK", Some(value.to_string())),
-            Self::Done => ("204 No Content", None),
-            Self::Fault(error) => {
-                ("400 Bad Request", Some(json!({"fault_message": error.one_line()}).to_string()))
-            }
+        let fault = |error: &Error| Some(json!({"fault_message": error.one_line()}).to_string());
+        let (status, body) = match &self.outcome {
+            Ok(Some(value)) => ("200 OK", Some(value.to_string())),
+            Ok(None) => ("204 No Content", None),
+            Err(error @ Error::TooLarge(_)) => ("413 Payload Too Large", fault(error)),
+            Err(error) => ("400 Bad Request", fault(error)),
         };
+        let notice = if self.is_deprecated { "Deprecation: true\r\n" } else { "" };
         let connection = if is_last { "close" } else { "keep-alive" };
         let rest = body.map_or("\r\n".to_owned(), |body| {
             let length = body.len();
             format!("Content-Type: application/json\r\nContent-Length: {length}\r\n\r\n{body}")
         });
-        format!("HTTP/1.1 {status}\r\nConnection: {connection}\r\n{rest}").into_bytes()
+        format!("HTTP/1.1 {status}\r\nConnection: {connection}\r\n{notice}{rest}").into_bytes()
     }
 }
 
@@ -123,10 +130,10 @@ mod tests {
             let head = format!("PUT http://host/a HTTP/1.1\r\ncontent-LENGTH: {}\r\n\r\n", body.len());
             let length = head.len() + body.len();
             let input = [head.as_bytes(), &body, &following].concat();
-            let partial = parse(&input[..cut.index(length)]).unwrap();
+            let partial = parse(&input[..cut.index(length)], DEFAULT_BODY_LIMIT).unwrap();
             prop_assert_eq!(partial, Parsed::Partial { expects_continue: false });
             let request = Request { method: "PUT".into(), path: "/a".into(), body };
-            prop_assert_eq!(parse(&input).unwrap(), Parsed::Whole { request, length, is_last: false });
+            prop_assert_eq!(parse(&input, DEFAULT_BODY_LIMIT).unwrap(), Parsed::Whole { request, length, is_last: false });
         }
 
         #[test]
@@ -135,8 +142,8 @@ mod tests {
             filler: u8,
         ) {
             let mut input = start.into_bytes();
-            input.resize(MAX_HEAD_BYTES + MAX_BODY_BYTES, filler);
-            let wants_more = matches!(parse(&input), Ok(Parsed::Partial { .. }));
+            input.resize(MAX_HEAD_BYTES + DEFAULT_BODY_LIMIT, filler);
+            let wants_more = matches!(parse(&input, DEFAULT_BODY_LIMIT), Ok(Parsed::Partial { .. }));
             prop_assert!(!wants_more);
         }
     }

@@ -5,6 +5,7 @@
 
 mod connection;
 pub mod http;
+mod operations;
 mod routes;
 mod staging;
 
@@ -23,7 +24,8 @@ use crate::error::{Context, Error};
 use crate::monitor::Monitor;
 use crate::threads::{self, Role, lock};
 use connection::Connection;
-use http::Response;
+use http::{Request, Response};
+pub use routes::route;
 
 const MAX_CONNECTIONS: usize = 64;
 const ACCEPT_RETRY: Duration = Duration::from_millis(10);
@@ -32,20 +34,24 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(10);
 pub struct Api {
     mailbox: Arc<Mailbox>,
     thread: Option<JoinHandle<()>>,
+    /// Outlives the thread, whose sandbox would not let it remove the file.
+    _socket: Arc<Socket>,
 }
 
-pub fn serve(path: &Path, monitor: Arc<Monitor>) -> Result<Api, Error> {
+pub fn serve(path: &Path, body_limit: usize, monitor: Arc<Monitor>) -> Result<Api, Error> {
     let failure = "cannot serve the API";
-    let socket = Socket::bind(path).context(failure)?;
+    let socket = Arc::new(Socket::bind(path).context(failure)?);
+    let _socket = socket.clone();
     let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).context(failure)?;
     let mailbox = Arc::new(Mailbox { bell, closing: AtomicBool::new(false) });
-    let mut server = Server { socket, monitor, mailbox: mailbox.clone(), connections: Vec::new() };
+    let mut server =
+        Server { socket, body_limit, monitor, mailbox: mailbox.clone(), connections: Vec::new() };
     let thread = threads::spawn(Role::Api, move || {
         if let Err(error) = server.run().context(failure) {
             server.monitor.stop(Err(error));
         }
     })?;
-    Ok(Api { mailbox, thread: Some(thread) })
+    Ok(Api { mailbox, thread: Some(thread), _socket })
 }
 
 impl Drop for Api {
@@ -79,7 +85,7 @@ struct Promise {
 }
 
 impl Promise {
-    fn keep(self, response: Response) {
+    fn keep(&self, response: Response) {
         *lock(&self.response) = Some(response);
         self.mailbox.ring();
     }
@@ -94,8 +100,16 @@ enum Reply {
     Later(Promise),
 }
 
+fn reply(monitor: &Monitor, request: &Request, mailbox: &Arc<Mailbox>) -> Reply {
+    let promise = Promise { response: Arc::default(), mailbox: mailbox.clone() };
+    let later = promise.clone();
+    let response = route(monitor, request, move |response| later.keep(response));
+    response.map_or(Reply::Later(promise), Reply::Now)
+}
+
 struct Server {
-    socket: Socket,
+    socket: Arc<Socket>,
+    body_limit: usize,
     monitor: Arc<Monitor>,
     mailbox: Arc<Mailbox>,
     connections: Vec<Connection>,
@@ -116,7 +130,7 @@ impl Server {
             let mut ready = events.iter();
             self.connections.retain_mut(|connection| {
                 let events = ready.next().copied().unwrap_or(PollFlags::empty());
-                let route = |request| routes::route(&self.monitor, &request, &self.mailbox);
+                let route = |request| reply(&self.monitor, &request, &self.mailbox);
                 connection.advance(events, route).is_ok()
             });
             if closing {
@@ -129,7 +143,12 @@ impl Server {
     }
 
     fn accept(&mut self) {
-        match self.socket.listener().accept().and_then(|(stream, _)| Connection::new(stream)) {
+        match self
+            .socket
+            .listener()
+            .accept()
+            .and_then(|(stream, _)| Connection::new(stream, self.body_limit))
+        {
             Ok(connection) => {
                 if self.connections.len() == MAX_CONNECTIONS {
                     self.evict();

@@ -21,6 +21,7 @@ const OEM: [u8; 6] = *b"REKNDL";
 const MODEL: [u8; 8] = *b"MICROVM ";
 const REVISION: u32 = 1;
 const TABLE_HEADER_BYTES: u32 = 36;
+const HAS_KEYBOARD_CONTROLLER: u16 = 1 << 1;
 const NO_VGA: u16 = 1 << 2;
 const NO_CMOS_CLOCK: u16 = 1 << 5;
 
@@ -54,7 +55,7 @@ fn fadt(dsdt: u64) -> impl Aml {
         // These two say that there are no such buttons in fixed hardware.
         .flag(Flags::PwrButton)
         .flag(Flags::SlpButton);
-    fadt.iapc_boot_arch = (NO_VGA | NO_CMOS_CLOCK).into();
+    fadt.iapc_boot_arch = (HAS_KEYBOARD_CONTROLLER | NO_VGA | NO_CMOS_CLOCK).into();
     fadt.reset_reg = port(layout::RESET_PORT);
     fadt.reset_value = layout::RESET_COMMAND;
     fadt.sleep_control_reg = port(layout::SLEEP_PORT);
@@ -78,11 +79,14 @@ fn dsdt(slots: &[Slot]) -> impl Aml {
 
     let first_port = layout::SERIAL_PORTS.start;
     let ports = IO::new(first_port, first_port, 1, layout::SERIAL_PORTS.len() as u8);
-    device(&mut code, "COM1", &EISAName::new("PNP0501"), &ports, layout::SERIAL_IRQ);
+    device(&mut code, "COM1", &EISAName::new("PNP0501"), &[&ports], layout::SERIAL_IRQ);
+    let [data, command] =
+        [layout::KEYBOARD_PORT, layout::RESET_PORT].map(|at| IO::new(at, at, 1, 1));
+    device(&mut code, "KBD0", &EISAName::new("PNP0303"), &[&data, &command], layout::KEYBOARD_IRQ);
     // Linux probes them in this order, which gives drives their names.
     for (index, slot) in slots.iter().enumerate() {
         let registers = Memory32Fixed::new(true, slot.address as u32, mmio::SIZE as u32);
-        device(&mut code, &format!("V{index:03}"), &"LNRO0005", &registers, slot.irq);
+        device(&mut code, &format!("V{index:03}"), &"LNRO0005", &[&registers], slot.irq);
     }
 
     // From revision 2 on, the code's integers have 64 bits.
@@ -91,7 +95,7 @@ fn dsdt(slots: &[Slot]) -> impl Aml {
     dsdt
 }
 
-fn device(code: &mut dyn AmlSink, name: &str, kind: &dyn Aml, registers: &dyn Aml, irq: u32) {
+fn device(code: &mut dyn AmlSink, name: &str, kind: &dyn Aml, registers: &[&dyn Aml], irq: u32) {
     let (consumer, edge_triggered, active_low, shared) = (true, true, false, false);
     let interrupt = Interrupt::new(consumer, edge_triggered, active_low, shared, irq);
     Device::new(
@@ -99,7 +103,7 @@ fn device(code: &mut dyn AmlSink, name: &str, kind: &dyn Aml, registers: &dyn Am
         vec![
             &Name::new("_HID".into(), kind),
             &Name::new("_UID".into(), &irq),
-            &Name::new("_CRS".into(), &ResourceTemplate::new(vec![registers, &interrupt])),
+            &Name::new("_CRS".into(), &ResourceTemplate::new([registers, &[&interrupt]].concat())),
         ],
     )
     .to_aml_bytes(code);

@@ -60,8 +60,10 @@ fn load_elf(
     let table = if wants_kaslr { read_relocations(files, elf)? } else { Vec::new() };
     let relocations = Relocations::parse(&table).ok();
     let placement = match relocations {
-        Some(_) => Placement::random(&elf.memory, free_end, getrandom::u64)
-            .context("the host gives no random numbers")?,
+        Some(_) => Placement::random(&elf.memory, free_end, || {
+            rekindle_disk::random::array().map(u64::from_ne_bytes)
+        })
+        .context("the host gives no random numbers")?,
         None => Placement::default(),
     };
     let choosing = began.elapsed();

@@ -4,6 +4,7 @@ mod acpi;
 pub mod command_line;
 mod kernel;
 pub mod long_mode;
+mod mp_table;
 mod ram;
 mod reader;
 #[cfg(test)]
@@ -85,6 +86,7 @@ pub fn load(
             (layout::GDT, long_mode::gdt()),
             (layout::PAGE_TABLES, long_mode::page_tables()),
             (layout::COMMAND_LINE, (command_line + "\0").into_bytes()),
+            (layout::MP_TABLE, mp_table::table(machine.vcpus)),
             (layout::ACPI_TABLES, acpi::tables(machine.vcpus, slots)),
             (layout::RESET_VECTOR, RESET_CODE.to_vec()),
         ] {

@@ -11,7 +11,7 @@ pub struct FreshRam(GuestRam);
 
 impl FreshRam {
     pub fn new(machine: &MachineConfig) -> Result<Self, Error> {
-        allocate_ram(machine.memory_mib).map(Self)
+        allocate_ram(machine).map(Self)
     }
 
     /// All the RAM below the devices, from address zero.

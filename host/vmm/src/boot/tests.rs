@@ -163,7 +163,7 @@ fn files_that_cannot_boot_are_refused_with_the_cause() {
 #[test]
 fn the_machines_arguments_go_before_those_for_init() {
     let slots: Vec<_> = layout::virtio_slots().take(1).collect();
-    let ours = "pci=off ro virtio_mmio.device=4K@0xc0000000:5";
+    let ours = "pci=off ro virtio_mmio.device=4K@0xc0001000:5";
     for (client, expected) in [
         ("", ours.to_owned()),
         ("a --b", format!("a --b {ours}")),

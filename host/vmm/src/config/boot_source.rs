@@ -6,9 +6,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use rekindle_proto::ImageSpec;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
-use super::OtherFields;
 use super::drive::descriptor;
 use crate::boot::command_line;
 use crate::error::{Context, Error, ensure};
@@ -23,6 +22,7 @@ pub struct BootSource {
     pub relocations: Option<BootFile>,
     pub initrd: Option<BootFile>,
     pub arguments: Option<String>,
+    pub(super) body: BootSourceBody,
 }
 
 /// Open from the moment that it is named, so a client may then remove it.
@@ -43,20 +43,19 @@ impl BootFile {
     }
 }
 
-#[derive(Deserialize)]
-#[serde(expecting = "an object")]
+#[derive(Clone, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
 pub struct BootSourceBody {
+    #[serde(skip_serializing_if = "Option::is_none")]
     image: Option<Box<ImageSpec>>,
     kernel_image_path: Option<PathBuf>,
     initrd_path: Option<PathBuf>,
     boot_args: Option<String>,
-    #[serde(flatten)]
-    others: OtherFields,
 }
 
 impl BootSourceBody {
     pub fn check(self) -> Result<BootSource, Error> {
-        self.others.refuse(&[])?;
+        let body = self.clone();
         self.boot_args.as_deref().map_or(Ok(()), command_line::check).context("`boot_args`")?;
         let described = self.kernel_image_path.as_deref().map(descriptor).transpose()?.flatten();
         ensure!(
@@ -74,6 +73,7 @@ impl BootSourceBody {
             relocations: open("relocations", beside.filter(|path| path.exists()))?,
             initrd: open("initrd", self.initrd_path)?,
             arguments: self.boot_args,
+            body,
         })
     }
 }

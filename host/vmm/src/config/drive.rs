@@ -1,38 +1,53 @@
-//! `/drives/{id}`: plain and verified drives. Checking one never waits for the daemon.
+//! `/drives/{id}`: plain, verified and vhost-user drives. Checking one never waits for the daemon.
 
 use std::path::{Path, PathBuf};
 
 use rekindle_devices::block::Cache;
+use rekindle_devices::limiter::Limits;
+use rekindle_devices::vhost_user::RemoteBlock;
 use rekindle_proto::ImageSpec;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
-use super::OtherFields;
-use crate::drives::open_plain;
-use crate::error::{Error, ensure};
+use crate::devices::open_plain;
+use crate::error::{Context, Error, ensure};
 
 #[derive(Clone)]
 pub struct Drive {
     pub id: String,
     pub is_root: bool,
-    pub partuuid: Option<String>,
     pub read_only: bool,
     pub cache: Cache,
     pub backing: Backing,
+    /// With its defaults filled in.
+    pub(crate) body: DriveBody,
 }
 
 #[derive(Clone)]
 pub enum Backing {
     Plain(PathBuf),
     Verified(Box<ImageSpec>),
+    Remote(RemoteBlock),
 }
 
 impl Backing {
-    fn choose(path: Option<PathBuf>, image: Option<Box<ImageSpec>>) -> Result<Self, Error> {
-        match (path, image) {
-            (Some(path), None) => Ok(descriptor(&path)?.map_or(Self::Plain(path), Self::Verified)),
-            (None, Some(image)) => Ok(Self::Verified(image)),
-            _ => Err(Error::new("a drive needs exactly one of `path_on_host` and `image`")),
+    fn local(body: &DriveBody, read_only: bool) -> Result<Self, Error> {
+        let backing = match (&body.path_on_host, &body.image) {
+            (Some(path), None) => {
+                descriptor(path)?.map_or(Self::Plain(path.clone()), Self::Verified)
+            }
+            (None, Some(image)) => Self::Verified(image.clone()),
+            _ => {
+                return Err(Error::new(
+                    "a drive needs exactly one of `path_on_host`, `image` and `socket`",
+                ));
+            }
+        };
+        match &backing {
+            Self::Plain(path) => drop(open_plain(path, read_only)?),
+            Self::Verified(image) => image.validate(read_only).map_err(Error::new)?,
+            Self::Remote(_) => {}
         }
+        Ok(backing)
     }
 }
 
@@ -46,59 +61,106 @@ pub(super) fn descriptor(path: &Path) -> Result<Option<Box<ImageSpec>>, Error> {
     Ok(Some(ImageSpec::from_descriptor(path).map_err(Error::new)?.into()))
 }
 
-#[derive(Deserialize)]
-enum CacheType {
-    Unsafe,
-    Writeback,
+/// Either way a drive has a thread of its own, and holds up no other device.
+#[derive(Clone, Copy, Deserialize, Serialize)]
+enum IoEngine {
+    Sync,
+    Async,
 }
 
-#[derive(Deserialize)]
-#[serde(expecting = "an object")]
+#[derive(Clone, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
 pub struct DriveBody {
     pub drive_id: String,
     is_root_device: bool,
-    partuuid: Option<String>,
+    pub(super) partuuid: Option<String>,
     is_read_only: Option<bool>,
-    cache_type: Option<CacheType>,
-    io_engine: Option<String>,
+    cache_type: Option<Cache>,
+    io_engine: Option<IoEngine>,
     path_on_host: Option<PathBuf>,
+    pub rate_limiter: Option<Limits>,
+    pub socket: Option<PathBuf>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     image: Option<Box<ImageSpec>>,
-    #[serde(flatten)]
-    others: OtherFields,
 }
 
 impl DriveBody {
-    pub fn check(self) -> Result<Drive, Error> {
-        self.others.refuse(&["rate_limiter", "socket"])?;
-        ensure!(
-            is_word(&self.drive_id, '_'),
-            "`drive_id` must be 1 to 64 letters, digits and underscores"
-        );
+    /// Waits for a vhost-user server. `old` is the drive that this one is to replace.
+    pub fn check(mut self, old: Option<&Drive>) -> Result<Drive, Error> {
+        let is_uuid = |text: &String| {
+            text.len() <= 64 && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
+        };
         // It goes on the kernel's command line.
         ensure!(
-            self.partuuid.as_ref().is_none_or(|uuid| is_word(uuid, '-')),
-            "`partuuid` must be 1 to 64 letters, digits and hyphens"
+            self.partuuid.as_ref().is_none_or(is_uuid),
+            "`partuuid` must be up to 64 letters, digits and hyphens"
         );
-        ensure!(
-            self.io_engine.is_none_or(|engine| engine == "Sync"),
-            "an `io_engine` other than Sync is not supported"
-        );
-        let read_only = self.is_read_only.unwrap_or(false);
-        let backing = Backing::choose(self.path_on_host, self.image)?;
-        match &backing {
-            Backing::Plain(path) => drop(open_plain(path, read_only)?),
-            Backing::Verified(image) => image.validate(read_only).map_err(Error::new)?,
-        }
-        let cache = match (self.cache_type, &backing) {
-            (Some(CacheType::Unsafe), _) | (None, Backing::Plain(_)) => Cache::Unsafe,
-            // An overlay keeps only what the guest has flushed, so the guest must be asked to.
-            (Some(CacheType::Writeback), _) | (None, Backing::Verified(_)) => Cache::Writeback,
+        let (read_only, backing) = match &self.socket {
+            Some(socket) => {
+                let device = self.connect(socket, old)?;
+                (device.read_only(), Backing::Remote(device))
+            }
+            None => {
+                self.io_engine.get_or_insert(IoEngine::Sync);
+                self.rate_limiter = Limits::merge(None, self.rate_limiter);
+                let read_only = *self.is_read_only.get_or_insert(false);
+                (read_only, Backing::local(&self, read_only)?)
+            }
         };
-        let Self { drive_id: id, is_root_device: is_root, partuuid, .. } = self;
-        Ok(Drive { id, is_root, partuuid, read_only, cache, backing })
+        let cache = *self.cache_type.get_or_insert(match backing {
+            // An overlay keeps only what the guest has flushed, so the guest must be asked to.
+            Backing::Verified(_) => Cache::Writeback,
+            Backing::Plain(_) | Backing::Remote(_) => Cache::Unsafe,
+        });
+        let (id, is_root) = (self.drive_id.clone(), self.is_root_device);
+        Ok(Drive { id, is_root, read_only, cache, backing, body: self })
+    }
+
+    fn connect(&self, socket: &Path, old: Option<&Drive>) -> Result<RemoteBlock, Error> {
+        for (name, is_given) in [
+            ("image", self.image.is_some()),
+            ("io_engine", self.io_engine.is_some()),
+            ("is_read_only", self.is_read_only.is_some()),
+            ("path_on_host", self.path_on_host.is_some()),
+            ("rate_limiter", self.rate_limiter.is_some()),
+        ] {
+            ensure!(!is_given, "a drive with a `socket` cannot have `{name}`");
+        }
+        match old.filter(|old| old.body.socket == self.socket).map(|old| &old.backing) {
+            // A server takes one front end at a time.
+            Some(Backing::Remote(device)) => Ok(device.clone()),
+            _ => RemoteBlock::connect(socket)
+                .context(format!("cannot use the vhost-user socket {}", socket.display())),
+        }
     }
 }
 
-fn is_word(text: &str, joiner: char) -> bool {
-    (1..=64).contains(&text.len()) && text.chars().all(|c| c.is_ascii_alphanumeric() || c == joiner)
+/// The body of `PATCH /drives/{id}`.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DrivePatch {
+    pub drive_id: String,
+    path_on_host: Option<PathBuf>,
+    image: Option<Box<ImageSpec>>,
+    pub rate_limiter: Option<Limits>,
+}
+
+impl DrivePatch {
+    pub(crate) fn names_a_disk(&self) -> bool {
+        self.path_on_host.is_some() || self.image.is_some()
+    }
+
+    /// `drive`, on the disk that this names.
+    pub(crate) fn move_drive(&self, mut drive: Drive) -> Result<Drive, Error> {
+        (drive.body.path_on_host, drive.body.image) =
+            (self.path_on_host.clone(), self.image.clone());
+        drive.backing = Backing::local(&drive.body, drive.read_only)?;
+        // The guest has agreed to the cache type already.
+        let is_kept = matches!(&drive.backing, Backing::Verified(image) if image.overlay.is_some());
+        ensure!(
+            !is_kept || drive.read_only || drive.cache == Cache::Writeback,
+            "an overlay keeps only what the guest flushes, so its drive needs the `cache_type` Writeback"
+        );
+        Ok(drive)
+    }
 }

@@ -1,71 +1,84 @@
 //! `/machine-config`: processors and memory.
 
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
 
-use super::OtherFields;
 use crate::error::{Error, ensure};
 
 const MAX_VCPUS: u8 = 32;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Deserialize, Serialize)]
+pub enum HugePages {
+    #[default]
+    None,
+    #[serde(rename = "2M")]
+    TwoMib,
+}
+
+#[derive(Clone, Copy, Serialize)]
 pub struct MachineConfig {
+    #[serde(rename = "vcpu_count")]
     pub vcpus: u8,
+    #[serde(rename = "mem_size_mib")]
     pub memory_mib: u32,
+    pub smt: bool,
+    pub track_dirty_pages: bool,
+    pub huge_pages: HugePages,
+    /// A vhost-user server has to map the guest's RAM.
+    #[serde(skip)]
+    pub shares_memory: bool,
 }
 
 impl Default for MachineConfig {
     fn default() -> Self {
-        Self { vcpus: 1, memory_mib: 128 }
+        let (smt, track_dirty_pages, huge_pages, shares_memory) = Default::default();
+        Self { vcpus: 1, memory_mib: 128, smt, track_dirty_pages, huge_pages, shares_memory }
     }
 }
 
-impl MachineConfig {
-    pub fn to_json(self) -> Value {
-        json!({
-            "vcpu_count": self.vcpus,
-            "mem_size_mib": self.memory_mib,
-            "smt": false,
-            "track_dirty_pages": false,
-            "huge_pages": "None",
-        })
-    }
-}
-
-#[derive(Deserialize)]
-#[serde(expecting = "an object")]
+#[derive(Default, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct MachineBody {
     vcpu_count: Option<u8>,
     mem_size_mib: Option<u32>,
     smt: Option<bool>,
     track_dirty_pages: Option<bool>,
-    huge_pages: Option<String>,
-    cpu_template: Option<String>,
-    #[serde(flatten)]
-    others: OtherFields,
+    huge_pages: Option<HugePages>,
+    /// Only `None` is taken, which removes a custom template.
+    pub cpu_template: Option<String>,
 }
 
 impl MachineBody {
     /// For a body that must be complete.
-    pub fn check(self) -> Result<MachineConfig, Error> {
-        let config = self.apply_to(MachineConfig::default())?;
+    pub fn check(&self) -> Result<MachineConfig, Error> {
         ensure!(self.vcpu_count.is_some(), "missing field `vcpu_count`");
         ensure!(self.mem_size_mib.is_some(), "missing field `mem_size_mib`");
-        Ok(config)
+        self.apply_to(MachineConfig::default())
     }
 
     pub fn apply_to(&self, old: MachineConfig) -> Result<MachineConfig, Error> {
-        self.others.refuse(&[])?;
-        let is_named = |choice: &Option<String>| choice.as_ref().is_some_and(|name| name != "None");
-        ensure!(self.smt != Some(true), "`smt` is not supported");
-        ensure!(self.track_dirty_pages != Some(true), "`track_dirty_pages` is not supported");
-        ensure!(!is_named(&self.huge_pages), "`huge_pages` is not supported");
-        ensure!(!is_named(&self.cpu_template), "`cpu_template` is not supported");
-
-        let vcpus = self.vcpu_count.unwrap_or(old.vcpus);
-        let memory_mib = self.mem_size_mib.unwrap_or(old.memory_mib);
-        ensure!((1..=MAX_VCPUS).contains(&vcpus), "`vcpu_count` must be from 1 to {MAX_VCPUS}");
-        ensure!(memory_mib > 0, "`mem_size_mib` must be at least 1");
-        Ok(MachineConfig { vcpus, memory_mib })
+        ensure!(*self != Self::default(), "the request changes nothing");
+        ensure!(
+            self.cpu_template.as_ref().is_none_or(|name| name == "None"),
+            "a static `cpu_template` is not supported; PUT a custom one to /cpu-config"
+        );
+        let new = MachineConfig {
+            vcpus: self.vcpu_count.unwrap_or(old.vcpus),
+            memory_mib: self.mem_size_mib.unwrap_or(old.memory_mib),
+            smt: self.smt.unwrap_or(old.smt),
+            track_dirty_pages: self.track_dirty_pages.unwrap_or(old.track_dirty_pages),
+            huge_pages: self.huge_pages.unwrap_or(old.huge_pages),
+            ..old
+        };
+        ensure!((1..=MAX_VCPUS).contains(&new.vcpus), "`vcpu_count` must be from 1 to {MAX_VCPUS}");
+        ensure!(
+            !new.smt || new.vcpus == 1 || new.vcpus.is_multiple_of(2),
+            "with `smt`, `vcpu_count` must be 1 or even"
+        );
+        ensure!(new.memory_mib > 0, "`mem_size_mib` must be at least 1");
+        ensure!(
+            new.huge_pages == HugePages::None || new.memory_mib.is_multiple_of(2),
+            "with `huge_pages`, `mem_size_mib` must be even"
+        );
+        Ok(new)
     }
 }

@@ -4,82 +4,100 @@
 //! ignored: one that asks for something that the monitor lacks is refused by name.
 
 mod boot_source;
+mod cpu;
 mod drive;
+mod file;
 mod json;
 mod machine;
+mod network;
+mod small_devices;
 #[cfg(test)]
 mod tests;
 
-use std::fs::File;
-use std::io::Read;
-use std::path::Path;
-
-use serde::Deserialize;
+use rekindle_devices::limiter::Limits;
+use serde_json::{Value, json};
 
 pub use boot_source::{BootFile, BootSource, BootSourceBody};
-pub use drive::{Backing, Drive, DriveBody};
-pub use json::{OtherFields, parse};
-pub use machine::{MachineBody, MachineConfig};
+pub use cpu::CpuTemplate;
+pub use drive::{Backing, Drive, DriveBody, DrivePatch};
+pub use file::ConfigFile;
+pub use json::{parse, parse_any, read_file};
+pub use machine::{HugePages, MachineBody, MachineConfig};
+pub use network::{Interface, InterfaceBody, InterfacePatch, MmdsConfig, MmdsVersion};
+pub use small_devices::{BalloonConfig, EntropyConfig, SerialConfig, VsockBody, VsockConfig};
 
-use crate::error::{Context, Error, ensure};
+use crate::error::{Error, ensure};
 use crate::layout::MAX_VIRTIO_DEVICES;
 
-const MAX_FILE_BYTES: u64 = 1 << 20;
-
+/// Change a copy, and keep that if [`Config::check`] passes.
 #[derive(Clone, Default)]
 pub struct Config {
     pub machine: MachineConfig,
+    pub cpu: CpuTemplate,
     boot_source: Option<BootSource>,
-    /// In the order of their first appearance.
+    /// In the order of their first appearance, as are the interfaces.
     drives: Vec<Drive>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "kebab-case")]
-struct FileBody {
-    boot_source: BootSourceBody,
-    machine_config: Option<MachineBody>,
-    drives: Option<Vec<DriveBody>>,
-    #[serde(flatten)]
-    others: OtherFields,
+    pub interfaces: Vec<Interface>,
+    pub mmds: Option<MmdsConfig>,
+    pub vsock: Option<VsockConfig>,
+    pub balloon: Option<BalloonConfig>,
+    pub entropy: Option<EntropyConfig>,
+    pub serial: SerialConfig,
 }
 
 impl Config {
-    /// `path` may be a pipe.
-    pub fn from_file(path: &Path) -> Result<Self, Error> {
-        let mut json = Vec::new();
-        File::open(path)
-            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut json))
-            .context(format!("cannot read {}", path.display()))?;
-        ensure!(json.len() as u64 <= MAX_FILE_BYTES, "{} is over 1 MiB", path.display());
-        Self::from_json(&json).context(path.display())
+    /// What must hold between the parts.
+    pub fn check(&self) -> Result<(), Error> {
+        let single = [self.vsock.is_some(), self.balloon.is_some(), self.entropy.is_some()];
+        let count = self.drives.len()
+            + self.interfaces.len()
+            + single.map(usize::from).iter().sum::<usize>();
+        ensure!(count <= MAX_VIRTIO_DEVICES, "a microVM has room for {MAX_VIRTIO_DEVICES} devices");
+        if let Some(balloon) = self.balloon {
+            ensure!(!balloon.free_page_hinting, "`free_page_hinting` is not supported");
+            let memory = self.machine.memory_mib;
+            ensure!(
+                balloon.amount_mib <= memory,
+                "the balloon's `amount_mib` is over the {memory} MiB of memory"
+            );
+        }
+        Ok(())
     }
 
-    pub fn from_json(json: &[u8]) -> Result<Self, Error> {
-        let body: FileBody = parse(json)?;
-        body.others.refuse(&[
-            "balloon",
-            "cpu-config",
-            "entropy",
-            "logger",
-            "memory-hotplug",
-            "metrics",
-            "mmds-config",
-            "network-interfaces",
-            "pmem",
-            "vsock",
-        ])?;
-        let mut config = Self::default();
-        if let Some(machine) = body.machine_config {
-            config.machine = machine.check()?;
+    /// The body of `GET /vm/config`.
+    pub fn to_json(&self) -> Value {
+        let no_source = json!({ "kernel_image_path": "", "initrd_path": null, "boot_args": null });
+        let vsock = |it: &VsockConfig| json!({ "guest_cid": it.cid, "uds_path": it.socket.path() });
+        let entropy =
+            |it: EntropyConfig| json!({ "rate_limiter": Limits::merge(None, it.rate_limiter) });
+        json!({
+            "balloon": self.balloon,
+            "boot-source": self.boot_source.as_ref().map_or(no_source, |source| json!(source.body)),
+            "cpu-config": null,
+            "drives": Vec::from_iter(self.drives().map(|drive| &drive.body)),
+            "entropy": self.entropy.map(entropy),
+            "logger": null,
+            "machine-config": self.machine,
+            "memory-hotplug": null,
+            "metrics": null,
+            "mmds-config": self.mmds,
+            "network-interfaces": Vec::from_iter(self.interfaces.iter().map(|it| &it.body)),
+            "pmem": [],
+            "vsock": self.vsock.as_ref().map(vsock),
+        })
+    }
+
+    pub fn set_machine(&mut self, body: &MachineBody) -> Result<(), Error> {
+        self.machine = MachineConfig { shares_memory: self.machine.shares_memory, ..body.check()? };
+        self.patch_machine(body)
+    }
+
+    pub fn patch_machine(&mut self, body: &MachineBody) -> Result<(), Error> {
+        self.machine = body.apply_to(self.machine)?;
+        if body.cpu_template.is_some() {
+            self.cpu = CpuTemplate::default();
         }
-        config.set_boot_source(body.boot_source.check()?);
-        for drive in body.drives.unwrap_or_default() {
-            let drive = drive.check()?;
-            ensure!(config.drive(&drive.id).is_none(), "two drives have the ID {}", drive.id);
-            config.set_drive(drive)?;
-        }
-        Ok(config)
+        Ok(())
     }
 
     pub fn boot_source(&self) -> Result<&BootSource, Error> {
@@ -90,8 +108,9 @@ impl Config {
         self.boot_source = Some(source);
     }
 
-    pub fn drive(&self, id: &str) -> Option<&Drive> {
-        self.drives.iter().find(|drive| drive.id == id)
+    pub fn drive(&self, id: &str) -> Result<&Drive, Error> {
+        let found = self.drives.iter().find(|drive| drive.id == id);
+        found.ok_or_else(|| Error::new(format!("there is no drive {id}")))
     }
 
     /// In the guest's order: the root device is `/dev/vda`.
@@ -108,15 +127,37 @@ impl Config {
                 root.id
             );
         }
-        if let Some(old) = self.drives.iter_mut().find(|old| old.id == drive.id) {
-            *old = drive;
-        } else {
-            ensure!(
-                self.drives.len() < MAX_VIRTIO_DEVICES,
-                "a microVM has room for {MAX_VIRTIO_DEVICES} drives"
-            );
-            self.drives.push(drive);
+        match self.drives.iter_mut().find(|old| old.id == drive.id) {
+            Some(old) => *old = drive,
+            None => self.drives.push(drive),
         }
+        self.machine.shares_memory = self.drives.iter().any(|drive| drive.body.socket.is_some());
+        Ok(())
+    }
+
+    /// Adds an interface, or replaces the one with its ID.
+    pub fn set_interface(&mut self, body: InterfaceBody) -> Result<(), Error> {
+        for Interface { body: other, .. } in &self.interfaces {
+            let clashes = body.guest_mac.is_some() && other.guest_mac == body.guest_mac;
+            let id = &other.iface_id;
+            ensure!(
+                !clashes || *id == body.iface_id,
+                "the interface {id} has that `guest_mac` already"
+            );
+        }
+        match self.interfaces.iter_mut().find(|old| old.body.iface_id == body.iface_id) {
+            Some(old) => *old = body.check(Some(old))?,
+            None => self.interfaces.push(body.check(None)?),
+        }
+        Ok(())
+    }
+
+    pub fn set_mmds(&mut self, mmds: MmdsConfig) -> Result<(), Error> {
+        for id in &mmds.network_interfaces {
+            let exists = self.interfaces.iter().any(|it| it.body.iface_id == *id);
+            ensure!(exists, "there is no network interface {id}");
+        }
+        self.mmds = Some(mmds.check()?);
         Ok(())
     }
 
@@ -124,7 +165,8 @@ impl Config {
     /// release says that the root file system is.
     pub fn root_arguments(&self, signed: Option<&str>) -> Vec<String> {
         let Some(root) = self.root() else { return Vec::new() };
-        let device = match &root.partuuid {
+        // Some clients send an empty one for none.
+        let device = match root.body.partuuid.as_ref().filter(|uuid| !uuid.is_empty()) {
             Some(uuid) => format!("root=PARTUUID={uuid}"),
             None => format!("root={}", signed.unwrap_or("/dev/vda")),
         };

@@ -10,7 +10,7 @@ fn config(drives: &[Value]) -> Result<Config, Error> {
         drive["path_on_host"] = json!(file.path());
     }
     let body = json!({"boot-source": {"kernel_image_path": file.path()}, "drives": drives});
-    Config::from_json(body.to_string().as_bytes())
+    ConfigFile::parse(body.to_string().as_bytes())?.check()
 }
 
 #[test]

@@ -1,34 +1,55 @@
-//! The serial console: a 16550 UART on standard input and output.
+//! The serial console: a 16550 UART on standard input and output, or on a file.
 //!
-//! Nothing is queued beyond the UART's own FIFO. Input waits for the guest to read it, and a vCPU
-//! that writes waits for the reader of standard output.
+//! Input waits for the guest to read it. Output that has no room is dropped, unless the console is
+//! lossless: then each vCPU waits for the reader before it runs again.
 
 use std::io::{self, Write};
 use std::os::fd::AsFd;
-use std::sync::{Condvar, Mutex, PoisonError};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::Instant;
 
+use rekindle_devices::counters;
+use rekindle_devices::limiter::{Limiter, Limits};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use vm_superio::serial::NoEvents;
 use vm_superio::{Serial, Trigger};
 use vmm_sys_util::eventfd::EventFd;
 
+use crate::config::SerialConfig;
+use crate::error::{Context, Error};
+use crate::outlet::Outlet;
 use crate::threads::lock;
+
+counters!(Counters { read_count, write_count, missed_write_count, rate_limiter_dropped_bytes });
 
 pub struct Console {
     uart: Mutex<Uart>,
     guest_acted: Condvar,
+    is_backed_up: AtomicBool,
+    pub counters: Arc<Counters>,
 }
 
 struct Uart {
-    chip: Serial<Line, NoEvents, Stdout>,
+    chip: Serial<Line, NoEvents, Output>,
     input_is_waiting: bool,
 }
 
 impl Console {
-    pub fn new(irq: EventFd) -> Self {
-        let uart = Uart { chip: Serial::new(Line(irq), Stdout), input_is_waiting: false };
-        Self { uart: Mutex::new(uart), guest_acted: Condvar::new() }
+    pub fn new(irq: EventFd, config: &SerialConfig, is_lossless: bool) -> Result<Self, Error> {
+        let outlet = match &config.serial_out_path {
+            Some(path) => Outlet::open("serial output", path)?,
+            None => {
+                Outlet::inherited(io::stdout().as_fd()).context("cannot use standard output")?
+            }
+        };
+        let limiter = Limiter::new(Some(Limits { bandwidth: config.rate_limiter, ops: None }));
+        let counters = Arc::<Counters>::default();
+        let output = Output { outlet, limiter, is_lossless, counters: counters.clone() };
+        let uart =
+            Mutex::new(Uart { chip: Serial::new(Line(irq), output), input_is_waiting: false });
+        Ok(Self { uart, guest_acted: Condvar::new(), is_backed_up: false.into(), counters })
     }
 
     pub fn read(&self, register: u8) -> u8 {
@@ -40,9 +61,27 @@ impl Console {
 
     pub fn write(&self, register: u8, value: u8) {
         let mut uart = lock(&self.uart);
-        // A guest outlives the reader of its console.
+        // Neither the line nor the output can fail.
         let _ = uart.chip.write(register, value);
+        self.note_backlog(uart.chip.writer());
         self.wake_input(&mut uart);
+    }
+
+    /// Whether a vCPU has to [`Console::wait_for_reader`] before it runs.
+    pub fn is_backed_up(&self) -> bool {
+        self.is_backed_up.load(Ordering::Relaxed)
+    }
+
+    /// A signal ends the wait.
+    pub fn wait_for_reader(&self) {
+        let mut uart = lock(&self.uart);
+        uart.chip.writer_mut().outlet.wait();
+        self.note_backlog(uart.chip.writer());
+    }
+
+    fn note_backlog(&self, output: &Output) {
+        self.is_backed_up
+            .store(output.is_lossless && output.outlet.is_backed_up(), Ordering::Relaxed);
     }
 
     fn wake_input(&self, uart: &mut Uart) {
@@ -57,14 +96,20 @@ impl Console {
         // A background job that reads its terminal is stopped, guest and all, unless it blocks this.
         let _ = vmm_sys_util::signal::block_signal(libc::SIGTTIN);
         let (stdin, mut buffer) = (io::stdin(), [0; 64]);
-        while let Ok(count @ 1..) =
-            patiently(&stdin, PollFlags::IN, || rustix::io::read(&stdin, &mut buffer))
-        {
-            self.enqueue(&buffer[..count]);
+        loop {
+            match rustix::io::read(&stdin, &mut buffer) {
+                Ok(count @ 1..) => self.enqueue(&buffer[..count]),
+                // Whoever shares the descriptor may have made it non-blocking.
+                Err(Errno::AGAIN | Errno::INTR) => {
+                    _ = poll(&mut [PollFd::new(&stdin, PollFlags::IN)], None)
+                }
+                _ => return,
+            }
         }
     }
 
     fn enqueue(&self, mut input: &[u8]) {
+        self.counters.read_count.add(input.len() as u64);
         let mut uart = lock(&self.uart);
         loop {
             input = &input[uart.chip.enqueue_raw_bytes(input).unwrap_or(0)..];
@@ -90,31 +135,29 @@ impl Trigger for Line {
 }
 
 /// Unbuffered, so that a killed monitor has shown all that its guest wrote.
-struct Stdout;
+struct Output {
+    outlet: Outlet,
+    limiter: Limiter,
+    is_lossless: bool,
+    counters: Arc<Counters>,
+}
 
-impl Write for Stdout {
+impl Write for Output {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let stdout = io::stdout();
-        Ok(patiently(&stdout, PollFlags::OUT, || rustix::io::write(&stdout, bytes))?)
+        let send = if self.is_lossless { Outlet::insist } else { Outlet::offer };
+        let counter = if self.limiter.blocked_until(Instant::now()).is_some() {
+            &self.counters.rate_limiter_dropped_bytes
+        } else if send(&mut self.outlet, bytes) {
+            self.limiter.charge(bytes.len() as u64);
+            &self.counters.write_count
+        } else {
+            &self.counters.missed_write_count
+        };
+        counter.add(bytes.len() as u64);
+        Ok(bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
-    }
-}
-
-/// Blocks even if whoever shares the descriptor has made it non-blocking.
-fn patiently(
-    fd: &impl AsFd,
-    ready: PollFlags,
-    mut transfer: impl FnMut() -> Result<usize, Errno>,
-) -> Result<usize, Errno> {
-    loop {
-        match transfer() {
-            Err(Errno::AGAIN | Errno::INTR) => {
-                rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(fd, ready)], None))?;
-            }
-            outcome => return outcome,
-        }
     }
 }

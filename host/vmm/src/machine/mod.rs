@@ -2,29 +2,42 @@
 //!
 //! A start that fails leaves nothing behind: no guest code has run, and no thread or drive stays.
 
+mod boot_timer;
 mod bus;
 mod console;
 mod cpuid;
+mod gate;
+mod memory;
 pub mod recovery;
 mod vcpu;
 mod vm;
 
 use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 use kvm_ioctls::Kvm;
 use rekindle_devices::virtio::VirtioDevice;
+use vmm_sys_util::signal::Killable;
 
 use crate::boot::Loaded;
-use crate::config::MachineConfig;
-use crate::error::{Context, Error};
-use crate::layout;
+use crate::config::Config;
+use crate::error::{Context, Error, ensure};
+use crate::metrics::Source;
 use crate::threads::{self, Role};
+use crate::{layout, terminal};
+pub use boot_timer::BootTimer;
 use bus::Bus;
 use console::Console;
+use gate::Gate;
+pub use memory::allocate_ram;
 use vcpu::Vcpu;
 use vm::Vm;
-pub use vm::allocate_ram;
+
+/// A vCPU that is inside a device may be waiting for a disk or a vhost-user server.
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+const INTERRUPT_EVERY: Duration = Duration::from_millis(1);
 
 /// How a guest ends its VM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,65 +60,122 @@ impl fmt::Display for Stop {
 /// Called on the thread of each vCPU that stops.
 pub type OnStop = Arc<dyn Fn(Result<Stop, Error>) + Send + Sync>;
 
+pub struct Peripherals {
+    pub virtio: Vec<Box<dyn VirtioDevice>>,
+    pub boot_timer: Option<BootTimer>,
+    pub lossless_console: bool,
+}
+
 /// Dropping it closes the devices, in preparation for the end of the process.
 pub struct Machine {
     bus: Arc<Bus>,
+    gate: Arc<Gate>,
+    vcpus: Vec<JoinHandle<()>>,
+    interrupting_signal: i32,
 }
 
 impl Machine {
     pub fn start(
-        config: &MachineConfig,
+        config: &Config,
         Loaded { memory, entry, .. }: Loaded,
-        devices: Vec<Box<dyn VirtioDevice>>,
+        Peripherals { virtio, boot_timer, lossless_console }: Peripherals,
         on_stop: OnStop,
     ) -> Result<Self, Error> {
         let kvm = Kvm::new().context("cannot open /dev/kvm")?;
+        for capability in config.cpu.required_capabilities() {
+            let is_there = kvm.check_extension_raw(capability.into()) > 0;
+            ensure!(
+                is_there,
+                "the CPU template needs KVM's capability {capability}, which this host lacks"
+            );
+        }
         let vm = Arc::new(Vm::new(&kvm, memory)?);
-        let console = Arc::new(Console::new(vm.interrupt_line(layout::SERIAL_IRQ)?));
-        let transports = devices
+        if config.machine.track_dirty_pages {
+            vm.track_dirty_pages()?;
+        }
+        let console =
+            Console::new(vm.interrupt_line(layout::SERIAL_IRQ)?, &config.serial, lossless_console)?;
+        let transports = virtio
             .into_iter()
             .zip(layout::virtio_slots())
             .map(|(device, slot)| vm.plug(device, slot));
-        let bus = Arc::new(Bus::new(console.clone(), transports.collect::<Result<_, _>>()?));
-        let machine = Self { bus };
+        let keyboard_irq = vm.interrupt_line(layout::KEYBOARD_IRQ)?;
+        let bus =
+            Bus::new(console, keyboard_irq, boot_timer, transports.collect::<Result<_, _>>()?);
+        let interrupting_signal = threads::interrupting_signal()?;
+        let mut machine =
+            Self { bus: bus.into(), gate: Arc::default(), vcpus: Vec::new(), interrupting_signal };
 
-        let features = cpuid::supported(&kvm)?;
-        let mut work: Vec<(Role, Work)> = Vec::new();
-        for index in 0..config.vcpus {
-            let vcpu =
-                Vcpu::new(vm.clone(), index, &cpuid::for_vcpu(&features, index, config.vcpus)?)?;
+        let mut features = cpuid::supported(&kvm)?;
+        config.cpu.change_cpuid(&mut features)?;
+        for index in 0..config.machine.vcpus {
+            let leaves = cpuid::for_vcpu(&features, index, &config.machine)?;
+            let vcpu = Vcpu::new(vm.clone(), index, &leaves, &config.cpu)?;
             // The others wait until the first wakes them.
             if index == 0 {
                 vcpu.enter_kernel_at(entry)?;
             }
-            let (bus, on_stop) = (machine.bus.clone(), on_stop.clone());
-            work.push((Role::Vcpu(index), Box::new(move || on_stop(vcpu.run(&bus)))));
+            machine.spawn(vcpu, index, on_stop.clone())?;
         }
-        work.push((Role::Console, Box::new(move || console.forward_stdin())));
-        spawn_all_or_none(work)?;
+        // As in Firecracker, a console that goes to a file has no input.
+        if config.serial.serial_out_path.is_none() {
+            let console = machine.bus.console.clone();
+            threads::spawn(Role::Console, move || console.forward_stdin())?;
+            terminal::take();
+        }
+        machine.resume();
         Ok(machine)
+    }
+
+    fn spawn(&mut self, vcpu: Vcpu, index: u8, on_stop: OnStop) -> Result<(), Error> {
+        let (bus, gate) = (self.bus.clone(), self.gate.clone());
+        let work = move || {
+            let outcome = if gate.pass() { vcpu.run(&bus, &gate).transpose() } else { None };
+            gate.leave();
+            outcome.map(&*on_stop);
+        };
+        self.vcpus.push(threads::spawn(Role::Vcpu(index), work)?);
+        Ok(())
+    }
+
+    /// Once it succeeds, no vCPU runs, and none is half way through an access to a device.
+    pub fn pause(&self) -> Result<(), Error> {
+        self.gate.set_open(false);
+        let deadline = Instant::now() + LONGEST_PAUSE;
+        while Instant::now() < deadline {
+            // A signal that comes just before a vCPU enters the guest is lost, so it is repeated.
+            for thread in &self.vcpus {
+                let _ = thread.kill(self.interrupting_signal);
+            }
+            if self.gate.await_idle(self.vcpus.len(), INTERRUPT_EVERY) {
+                return Ok(());
+            }
+        }
+        self.resume();
+        Err(Error::new("cannot pause: a vCPU is waiting for a drive that does not answer"))
+    }
+
+    pub fn resume(&self) {
+        self.gate.set_open(true);
+    }
+
+    pub fn press_ctrl_alt_del(&self) -> Result<(), Error> {
+        ensure!(self.bus.press_ctrl_alt_del(), "the guest does not read its keyboard");
+        Ok(())
+    }
+
+    pub fn metrics(&self) -> [Source; 3] {
+        [
+            Source::new("i8042", None, self.bus.keyboard_counters.clone()),
+            Source::new("uart", None, self.bus.console.counters.clone()),
+            Source::new("vcpu", None, self.bus.exits.clone()),
+        ]
     }
 }
 
 impl Drop for Machine {
     fn drop(&mut self) {
+        self.gate.abandon();
         self.bus.unplug_all();
     }
-}
-
-type Work = Box<dyn FnOnce() + Send>;
-
-fn spawn_all_or_none(work: Vec<(Role, Work)>) -> Result<(), Error> {
-    let all_spawned = Arc::new(OnceLock::new());
-    let outcome = work.into_iter().try_for_each(|(role, work)| {
-        let all_spawned = all_spawned.clone();
-        let gated = move || {
-            if *all_spawned.wait() {
-                work();
-            }
-        };
-        threads::spawn(role, gated).map(drop)
-    });
-    all_spawned.get_or_init(|| outcome.is_ok());
-    outcome
 }

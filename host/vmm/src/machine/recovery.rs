@@ -24,7 +24,7 @@ use rustix::time::{ClockId, clock_gettime};
 use vm_memory::{Bytes, FileOffset, GuestAddress};
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
-use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
+use vmm_sys_util::signal::Killable;
 
 use super::cpuid;
 use super::vm::Vm;
@@ -139,9 +139,7 @@ impl Guest {
 
     /// Signals the thread now and then, so that it looks at the time whatever the guest does.
     fn run_on_thread(self, allowance: Duration) -> Result<(), Error> {
-        extern "C" fn interrupt(_: i32, _: *mut libc::siginfo_t, _: *mut libc::c_void) {}
-        let signal = SIGRTMIN() + 1;
-        register_signal_handler(signal, interrupt).context("cannot time the recovery VM")?;
+        let signal = threads::interrupting_signal()?;
         let (report, outcome) = mpsc::sync_channel(1);
         let thread =
             threads::spawn(Role::Recovery, move || drop(report.send(self.run(allowance))))?;

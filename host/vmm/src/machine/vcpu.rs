@@ -7,8 +7,10 @@ use kvm_ioctls::{VcpuExit, VcpuFd};
 
 use super::Stop;
 use super::bus::Bus;
+use super::gate::Gate;
 use super::vm::Vm;
 use crate::boot::long_mode;
+use crate::config::CpuTemplate;
 use crate::error::{Context, Error, ensure};
 
 /// What firmware would have set: fast string copies, and write-back caching of all memory.
@@ -24,15 +26,33 @@ pub struct Vcpu {
 }
 
 impl Vcpu {
-    pub fn new(vm: Arc<Vm>, index: u8, cpuid: &CpuId) -> Result<Self, Error> {
+    pub fn new(
+        vm: Arc<Vm>,
+        index: u8,
+        cpuid: &CpuId,
+        template: &CpuTemplate,
+    ) -> Result<Self, Error> {
         let failure = format!("KVM cannot set up vCPU {index}");
-        let fd = vm.create_vcpu(index).context(&failure)?;
-        fd.set_cpuid2(cpuid).context(&failure)?;
-        let msrs = FIRMWARE_MSRS.map(|(index, data)| kvm_msr_entry { index, data, reserved: 0 });
-        let accepted =
-            fd.set_msrs(&Msrs::from_entries(&msrs).context(&failure)?).context(&failure)?;
-        ensure!(accepted == msrs.len(), "{failure}: it refuses MSR {:#x}", msrs[accepted].index);
-        Ok(Self { index, fd, _vm: vm })
+        let vcpu = Self { index, fd: vm.create_vcpu(index).context(&failure)?, _vm: vm };
+        vcpu.fd.set_cpuid2(cpuid).context(&failure)?;
+        for (msr, value) in FIRMWARE_MSRS {
+            vcpu.change_msr(msr, |_| value).context(&failure)?;
+        }
+        for change in &template.msr_modifiers {
+            let changed = vcpu.change_msr(change.addr.0, |value| change.bitmap.apply(value));
+            changed.context("cannot apply the CPU template")?;
+        }
+        Ok(vcpu)
+    }
+
+    fn change_msr(&self, index: u32, change: impl FnOnce(u64) -> u64) -> Result<(), Error> {
+        let mut msrs =
+            Msrs::from_entries(&[kvm_msr_entry { index, ..Default::default() }]).context("MSR")?;
+        ensure!(self.fd.get_msrs(&mut msrs) == Ok(1), "KVM has no MSR {index:#x}");
+        let value = change(msrs.as_slice()[0].data);
+        msrs.as_mut_slice()[0].data = value;
+        ensure!(self.fd.set_msrs(&msrs) == Ok(1), "KVM refuses {value:#x} for MSR {index:#x}");
+        Ok(())
     }
 
     pub fn enter_kernel_at(&self, entry: u64) -> Result<(), Error> {
@@ -43,24 +63,40 @@ impl Vcpu {
             .context("KVM cannot set the first vCPU's registers")
     }
 
-    pub fn run(mut self, bus: &Bus) -> Result<Stop, Error> {
+    /// `None` if the machine ends while this vCPU is paused.
+    pub fn run(mut self, bus: &Bus, gate: &Gate) -> Result<Option<Stop>, Error> {
         let cause = loop {
+            let is_pausing = !gate.is_open();
+            if bus.console.is_backed_up() && !is_pausing {
+                bus.console.wait_for_reader();
+                continue;
+            }
+            // KVM then finishes the last access and returns, so a paused vCPU's state is whole.
+            self.fd.set_kvm_immediate_exit(is_pausing.into());
             match self.fd.run() {
                 Ok(VcpuExit::IoIn(port, data)) => bus.read_port(port, data),
                 Ok(VcpuExit::IoOut(port, data)) => {
                     if let Some(stop) = bus.write_port(port, data) {
-                        return Ok(stop);
+                        return Ok(Some(stop));
                     }
                 }
                 Ok(VcpuExit::MmioRead(address, data)) => bus.read_memory(address, data),
                 Ok(VcpuExit::MmioWrite(address, data)) => bus.write_memory(address, data),
-                Ok(VcpuExit::Shutdown) => return Ok(Stop::TripleFault),
+                Ok(VcpuExit::Shutdown) => return Ok(Some(Stop::TripleFault)),
                 Ok(VcpuExit::InternalError) => break "KVM reports an internal error".to_owned(),
                 Ok(exit) => break format!("KVM reports {exit:x?}"),
+                Err(error) if error.errno() == libc::EINTR && is_pausing => {
+                    // Tells the guest's watchdogs that it has not hung, if it uses KVM's clock.
+                    let _ = self.fd.kvmclock_ctrl();
+                    if !gate.pass() {
+                        return Ok(None);
+                    }
+                }
                 Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => {}
                 Err(error) => break error.to_string(),
             }
         };
+        bus.exits.failures.add(1);
         let place = self.fd.get_regs().map(|regs| format!(" at {:#x}", regs.rip));
         Err(Error::new(format!("vCPU {} failed{}: {cause}", self.index, place.unwrap_or_default())))
     }

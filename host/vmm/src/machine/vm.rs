@@ -2,24 +2,17 @@
 
 use std::sync::Arc;
 
-use kvm_bindings::{KVM_PIT_SPEAKER_DUMMY, kvm_pit_config, kvm_userspace_memory_region};
+use kvm_bindings::{
+    KVM_MEM_LOG_DIRTY_PAGES, KVM_PIT_SPEAKER_DUMMY, kvm_pit_config, kvm_userspace_memory_region,
+};
 use kvm_ioctls::{IoEventAddress, Kvm, VcpuFd, VmFd};
 use rekindle_devices::mmio::{NOTIFY_OFFSET, Transport};
 use rekindle_devices::virtio::{GuestRam, VirtioDevice};
-use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
+use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use crate::error::{Context, Error};
 use crate::layout::{self, Slot};
-
-/// The host commits a page only once the guest touches it.
-pub fn allocate_ram(mib: u32) -> Result<GuestRam, Error> {
-    let ranges = layout::ram(mib).into_iter();
-    let ranges =
-        ranges.map(|range| (GuestAddress(range.start), (range.end - range.start) as usize));
-    GuestRam::from_ranges(&ranges.collect::<Vec<_>>())
-        .context(format!("cannot allocate {mib} MiB for the guest"))
-}
 
 pub struct Vm {
     // Fields drop in this order, so KVM lets go of the memory before it is unmapped.
@@ -46,17 +39,21 @@ impl Vm {
             }
         };
         let vm = Self { fd, memory: Arc::new(memory) };
-        vm.map_memory().context("KVM cannot take the guest's memory")?;
+        vm.map_memory(0).context("KVM cannot take the guest's memory")?;
         vm.fd.set_tss_address(layout::KVM_TSS).context("KVM cannot place its task segment")?;
         Ok(vm)
     }
 
+    pub fn track_dirty_pages(&self) -> Result<(), Error> {
+        self.map_memory(KVM_MEM_LOG_DIRTY_PAGES).context("KVM cannot track dirty pages")
+    }
+
     #[allow(unsafe_code)]
-    fn map_memory(&self) -> Result<(), kvm_ioctls::Error> {
+    fn map_memory(&self, flags: u32) -> Result<(), kvm_ioctls::Error> {
         for (slot, region) in (0..).zip(self.memory.iter()) {
             let mapping = kvm_userspace_memory_region {
                 slot,
-                flags: 0,
+                flags,
                 guest_phys_addr: region.start_addr().0,
                 memory_size: region.len(),
                 userspace_addr: region.as_ptr() as u64,

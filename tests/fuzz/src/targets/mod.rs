@@ -1,7 +1,9 @@
 //! One module for each target. `./dev fuzz` takes their names from the files here.
 
+mod api;
 mod boot;
 mod container;
+mod devices;
 mod ext4;
 mod http;
 mod origin;
@@ -15,8 +17,10 @@ mod virtio;
 use crate::Target;
 
 pub const TARGETS: &[Target] = &[
+    Target { name: "api", parsers: api::PARSERS },
     Target { name: "boot", parsers: boot::PARSERS },
     Target { name: "container", parsers: container::PARSERS },
+    Target { name: "devices", parsers: devices::PARSERS },
     Target { name: "ext4", parsers: ext4::PARSERS },
     Target { name: "http", parsers: http::PARSERS },
     Target { name: "origin", parsers: origin::PARSERS },

@@ -152,7 +152,7 @@ impl Guest {
 
     fn progress(&self) -> (u16, usize, u64) {
         let submitted = self.held.lock().unwrap().log.len();
-        (self.used_index(), submitted, self.engine.counters().invalid.get())
+        (self.used_index(), submitted, self.engine.counters().invalid_reqs_count.get())
     }
 
     /// A guest can keep the device busy, but only with requests.

@@ -5,16 +5,18 @@
 
 use std::io;
 use std::os::fd::AsRawFd;
-use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, SyncSender};
-use std::thread::{self, JoinHandle};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
 
+use rekindle_disk::threads::{self, Kind};
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use super::events::{Events, Nobody, Source};
 use super::{BlockDisk, Counters, Engine, Profile, Ring, Settings};
-
+use crate::limiter::Limits;
+use crate::lock;
 use crate::virtio::{ActivateError, Activation, ActiveQueue, GuestRam, Interrupt, VirtioDevice};
 
 const QUEUE_SIZES: [u16; 1] = [256];
@@ -22,6 +24,9 @@ const QUEUE_SIZES: [u16; 1] = [256];
 enum Command {
     Activate { driver: Driver, ring: Ring, memory: Arc<GuestRam>, features: u64 },
     Reset,
+    SetPaused(bool),
+    SetLimits(Limits),
+    ReplaceDisk(BlockDisk),
     Exit,
 }
 
@@ -30,34 +35,22 @@ struct Driver {
     interrupt: Arc<dyn Interrupt>,
 }
 
-/// Dropping it stops the thread and drops the disk.
+/// Its clones are the same device. Dropping the last stops the thread and drops the disk.
+#[derive(Clone)]
 pub struct Block {
-    profile: Profile,
+    profile: Arc<Mutex<Profile>>,
     counters: Arc<Counters>,
+    link: Arc<Mutex<Link>>,
+}
+
+struct Link {
     commands: SyncSender<Command>,
     replies: Receiver<io::Result<()>>,
     doorbell: EventFd,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Block {
-    pub fn new(disk: BlockDisk, settings: &Settings) -> io::Result<Self> {
-        let engine = Engine::new(disk, settings, QUEUE_SIZES.len() as u16);
-        let (profile, counters) = (engine.profile().clone(), engine.counters());
-        let doorbell = EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?;
-        let events = Events::new(&engine)?;
-        events.watch(doorbell.as_raw_fd(), Source::Doorbell)?;
-        let (commands, inbox) = mpsc::sync_channel(1);
-        let (outbox, replies) = mpsc::sync_channel(1);
-        let worker = Worker { engine, events, inbox, outbox, driver: None };
-        let thread = thread::Builder::new().name("block".into()).spawn(|| worker.run())?;
-        Ok(Self { profile, counters, commands, replies, doorbell, thread: Some(thread) })
-    }
-
-    pub fn counters(&self) -> Arc<Counters> {
-        self.counters.clone()
-    }
-
+impl Link {
     /// Returns once the thread has carried out `command`.
     fn command(&self, command: Command) -> io::Result<()> {
         let gone = || io::Error::other("it has ended");
@@ -67,13 +60,56 @@ impl Block {
     }
 }
 
+impl Block {
+    pub fn new(disk: BlockDisk, settings: &Settings) -> io::Result<Self> {
+        let engine = Engine::new(disk, settings, QUEUE_SIZES.len() as u16);
+        let (profile, counters) =
+            (Arc::new(Mutex::new(engine.profile().clone())), engine.counters());
+        let doorbell = EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?;
+        let events = Events::new(&engine)?;
+        events.watch(doorbell.as_raw_fd(), Source::Doorbell)?;
+        let (commands, inbox) = mpsc::sync_channel(1);
+        let (outbox, replies) = mpsc::sync_channel(1);
+        let worker =
+            Worker { engine, events, profile: profile.clone(), driver: None, is_paused: false };
+        let thread = Some(threads::spawn(Kind::Block, move || worker.run(&inbox, &outbox))?);
+        let link = Arc::new(Mutex::new(Link { commands, replies, doorbell, thread }));
+        Ok(Self { profile, counters, link })
+    }
+
+    pub fn counters(&self) -> Arc<Counters> {
+        self.counters.clone()
+    }
+
+    /// From its return until it is undone, the device touches no guest memory. It waits for no
+    /// origin: requests that the disk holds stay unfinished.
+    pub fn set_paused(&self, is_paused: bool) {
+        // A thread that has ended touches nothing either.
+        let _ = self.command(Command::SetPaused(is_paused));
+    }
+
+    /// Changes the rates that `limits` names.
+    pub fn set_limits(&self, limits: Limits) -> io::Result<()> {
+        self.command(Command::SetLimits(limits))
+    }
+
+    /// The guest is told of the new size. `disk` is read-only if the old one was.
+    pub fn replace_disk(&self, disk: BlockDisk) -> io::Result<()> {
+        self.command(Command::ReplaceDisk(disk))
+    }
+
+    fn command(&self, command: Command) -> io::Result<()> {
+        lock(&self.link).command(command)
+    }
+}
+
 impl VirtioDevice for Block {
     fn device_type(&self) -> u32 {
         VIRTIO_ID_BLOCK
     }
 
     fn features(&self) -> u64 {
-        self.profile.features()
+        lock(&self.profile).features()
     }
 
     fn queue_sizes(&self) -> &[u16] {
@@ -81,7 +117,7 @@ impl VirtioDevice for Block {
     }
 
     fn read_config(&self, offset: u64, data: &mut [u8]) {
-        self.profile.read_config(offset, data);
+        lock(&self.profile).read_config(offset, data);
     }
 
     fn activate(&mut self, activation: Activation) -> Result<(), ActivateError> {
@@ -100,7 +136,7 @@ impl VirtioDevice for Block {
     }
 }
 
-impl Drop for Block {
+impl Drop for Link {
     fn drop(&mut self) {
         let _ = self.command(Command::Exit);
         if let Some(thread) = self.thread.take() {
@@ -112,35 +148,54 @@ impl Drop for Block {
 struct Worker {
     engine: Engine,
     events: Events,
-    inbox: Receiver<Command>,
-    outbox: SyncSender<io::Result<()>>,
+    profile: Arc<Mutex<Profile>>,
     driver: Option<Driver>,
+    is_paused: bool,
 }
 
 impl Worker {
-    fn run(mut self) {
-        loop {
-            let interrupt = self.driver.as_ref().map_or(&Nobody as _, |driver| &*driver.interrupt);
-            if let Err(error) = self.events.run(&mut self.engine, interrupt) {
-                tracing::error!("a drive has stopped, since it cannot wait for events: {error}");
-                return interrupt.needs_reset();
-            }
-            let Ok(command) = self.inbox.try_recv() else { continue };
-            self.reset();
-            let reply = match command {
+    fn run(mut self, inbox: &Receiver<Command>, outbox: &SyncSender<io::Result<()>>) {
+        while let Some(command) = self.next_command(inbox) {
+            let mut reply = Ok(());
+            match command {
                 Command::Activate { driver, ring, memory, features } => {
-                    self.events.watch(driver.kick.as_raw_fd(), Source::Kick(0)).map(|()| {
+                    self.reset();
+                    reply = self.events.watch(driver.kick.as_raw_fd(), Source::Kick(0)).map(|()| {
                         self.driver = Some(driver);
                         self.engine.set_features(features);
                         self.engine.set_memory(memory);
                         self.engine.start(0, ring);
-                    })
+                    });
                 }
-                Command::Reset => Ok(()),
-                Command::Exit => return,
-            };
-            let _ = self.outbox.send(reply);
+                Command::Reset => self.reset(),
+                Command::SetPaused(is_paused) => self.is_paused = is_paused,
+                Command::SetLimits(limits) => self.engine.set_limits(limits),
+                Command::ReplaceDisk(disk) => {
+                    self.engine.replace_disk(disk);
+                    reply = self.events.watch_disk(&self.engine);
+                    *lock(&self.profile) = self.engine.profile().clone();
+                    self.driver.iter().for_each(|driver| driver.interrupt.config_changed());
+                }
+                Command::Exit => return self.reset(),
+            }
+            let _ = outbox.send(reply);
         }
+    }
+
+    /// Serves the guest until there is one.
+    fn next_command(&mut self, inbox: &Receiver<Command>) -> Option<Command> {
+        while !self.is_paused {
+            let interrupt = self.driver.as_ref().map_or(&Nobody as _, |driver| &*driver.interrupt);
+            if let Err(error) = self.events.run(&mut self.engine, interrupt) {
+                tracing::error!("a drive has stopped, since it cannot wait for events: {error}");
+                interrupt.needs_reset();
+                return None;
+            }
+            if let Ok(command) = inbox.try_recv() {
+                return Some(command);
+            }
+        }
+        inbox.recv().ok()
     }
 
     fn reset(&mut self) {

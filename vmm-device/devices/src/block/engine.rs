@@ -11,11 +11,11 @@ use std::time::Instant;
 use rekindle_disk::{Completed, Op, Throttle};
 use virtio_bindings::virtio_blk::VIRTIO_BLK_F_FLUSH;
 
-use super::chain::Chain;
 use super::request::{self, BlockRequest, Failure, Parsed};
-use super::ring::{Broken, Ring};
-use super::{BlockDisk, Cache, Counters, Profile, Settings, has_feature};
-use crate::virtio::{GuestRam, Interrupt};
+use super::{BlockDisk, Cache, Counters, Profile, Settings};
+use crate::limiter::{Limiter, Limits};
+use crate::queue::{Broken, Chain, Ring};
+use crate::virtio::{GuestRam, Interrupt, has_feature};
 
 /// Over all rings. Further requests stay in the guest's memory until there is room.
 const MAX_IN_FLIGHT: usize = 2048;
@@ -39,6 +39,9 @@ pub struct Engine {
     spare: Vec<Chain>,
     counters: Arc<Counters>,
     throttle: Throttle,
+    limiter: Limiter,
+    /// No request is started before this.
+    held_until: Option<Instant>,
 }
 
 impl Engine {
@@ -55,6 +58,8 @@ impl Engine {
             spare: Vec::new(),
             counters: Arc::default(),
             throttle: Throttle::default(),
+            limiter: Limiter::default(),
+            held_until: None,
         }
     }
 
@@ -75,6 +80,26 @@ impl Engine {
     pub fn set_features(&mut self, features: u64) {
         self.write_through =
             self.profile.cache == Cache::Writeback && !has_feature(features, VIRTIO_BLK_F_FLUSH);
+    }
+
+    /// Changes the rates that `limits` names.
+    pub fn set_limits(&mut self, limits: Limits) {
+        self.limiter.update(limits);
+        self.held_until = None;
+    }
+
+    /// While the rate limiter holds requests back, the time for the next [`Engine::turn`].
+    pub fn held_until(&self) -> Option<Instant> {
+        self.held_until
+    }
+
+    /// Unfinished requests start again on `disk`, which is read-only if the old one was.
+    pub fn replace_disk(&mut self, disk: BlockDisk) {
+        self.abandon();
+        self.rings.iter_mut().flatten().for_each(Ring::retry_all);
+        self.profile.capacity = disk.size();
+        self.disk = disk;
+        self.counters.update_count.add(1);
     }
 
     /// Requests in flight keep the memory that they were parsed in.
@@ -117,6 +142,7 @@ impl Engine {
     /// The driver has notified queue `index`.
     pub fn kick(&mut self, index: usize) {
         if let Some(Some(ring)) = self.rings.get_mut(index) {
+            self.counters.queue_event_count.add(1);
             ring.kick();
         }
     }
@@ -146,13 +172,21 @@ impl Engine {
             if bytes >= TURN_BYTES || self.in_flight >= MAX_IN_FLIGHT {
                 break;
             }
+            let began = Instant::now();
+            let was_held = self.held_until.is_some();
+            self.held_until = self.limiter.blocked_until(began).filter(|_| ring.has_work());
+            if self.held_until.is_some() {
+                self.counters.rate_limiter_throttled_events.add((!was_held).into());
+                break;
+            }
             let Some(head) = ring.take(&self.memory)? else { break };
             let mut chain = self.spare.pop().unwrap_or_default();
-            if let Err(error) = ring.load(&self.memory, head, &mut chain) {
+            let loaded = ring.load(&self.memory, head, &mut chain);
+            if let Err(error) = loaded.and_then(|()| chain.check_status()) {
                 // There is no telling where the status is, so the chain goes back untouched.
                 ring.give_back(&self.memory, head, 0)?;
                 self.spare.push(chain);
-                self.counters.invalid.add(1);
+                self.counters.invalid_reqs_count.add(1);
                 self.warn("a request was refused", error);
                 continue;
             }
@@ -162,8 +196,13 @@ impl Engine {
                         Op::Read { len, .. } | Op::Write { len, .. } | Op::Zero { len, .. } => len,
                         Op::Flush => TURN_BYTES,
                     };
+                    self.limiter.charge(match op {
+                        Op::Read { len, .. } | Op::Write { len, .. } => len,
+                        Op::Zero { .. } | Op::Flush => 0,
+                    });
                     let memory = self.memory.clone();
-                    let request = BlockRequest { memory, chain, queue, head, op, flushing: false };
+                    let request =
+                        BlockRequest { memory, chain, queue, head, op, flushing: false, began };
                     self.in_flight += 1;
                     self.disk.submit(request, &mut self.done);
                     self.finish_done()?;
@@ -184,26 +223,28 @@ impl Engine {
                 continue;
             }
             self.in_flight -= 1;
-            let outcome = outcome.map(|()| self.count(request.op)).map_err(Failure::Disk);
+            let outcome = outcome.map(|()| self.count(&request)).map_err(Failure::Disk);
             self.finish(request.queue, request.head, request.chain, outcome)?;
         }
         Ok(())
     }
 
     /// Counts a success, and returns how many bytes it put in the guest's memory.
-    fn count(&self, op: Op) -> u64 {
-        match op {
+    fn count(&self, request: &BlockRequest) -> u64 {
+        match request.op {
             Op::Read { len, .. } => {
-                self.counters.reads.add(1);
+                self.counters.read_count.add(1);
                 self.counters.read_bytes.add(len);
+                self.counters.read_agg.record(request.began.elapsed());
                 return len;
             }
             Op::Write { len, .. } => {
-                self.counters.writes.add(1);
-                self.counters.written_bytes.add(len);
+                self.counters.write_count.add(1);
+                self.counters.write_bytes.add(len);
+                self.counters.write_agg.record(request.began.elapsed());
             }
-            Op::Zero { .. } => self.counters.zeroings.add(1),
-            Op::Flush => self.counters.flushes.add(1),
+            Op::Zero { .. } => self.counters.write_count.add(1),
+            Op::Flush => self.counters.flush_count.add(1),
         }
         0
     }
@@ -220,11 +261,11 @@ impl Engine {
         match outcome {
             Ok(_) => {}
             Err(Failure::Disk(error)) => {
-                self.counters.failed.add(1);
+                self.counters.execute_fails.add(1);
                 self.warn("the guest gets an I/O error", error);
             }
             Err(failure) => {
-                self.counters.invalid.add(1);
+                self.counters.invalid_reqs_count.add(1);
                 self.warn("a request was refused", failure);
             }
         }
@@ -243,7 +284,7 @@ impl Engine {
         if let Err(broken) = outcome {
             self.abandon();
             self.rings.iter_mut().flatten().for_each(Ring::halt);
-            self.counters.invalid.add(1);
+            self.counters.invalid_reqs_count.add(1);
             self.warn("the driver broke its queue, and must reset the device", broken);
             interrupt.needs_reset();
         }

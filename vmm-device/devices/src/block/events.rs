@@ -9,7 +9,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 
 use super::Engine;
-use crate::virtio::Interrupt;
+use crate::virtio::{Interrupt, millis_until};
 
 const DISK: u64 = u64::MAX;
 const OWNER: u64 = u64::MAX - 1;
@@ -37,15 +37,17 @@ pub(crate) struct Events(Epoll);
 
 impl Events {
     pub fn new(engine: &Engine) -> io::Result<Self> {
-        let epoll = Epoll::new()?;
-        if let Some(fd) = engine.wake_fd() {
-            epoll.ctl(
-                ControlOperation::Add,
-                fd.as_raw_fd(),
-                EpollEvent::new(EventSet::IN, DISK),
-            )?;
-        }
-        Ok(Self(epoll))
+        let events = Self(Epoll::new()?);
+        events.watch_disk(engine)?;
+        Ok(events)
+    }
+
+    /// The watch ends when the disk is dropped.
+    pub fn watch_disk(&self, engine: &Engine) -> io::Result<()> {
+        let event = EpollEvent::new(EventSet::IN, DISK);
+        engine
+            .wake_fd()
+            .map_or(Ok(()), |fd| self.0.ctl(ControlOperation::Add, fd.as_raw_fd(), event))
     }
 
     pub fn watch(&self, fd: RawFd, source: Source) -> io::Result<()> {
@@ -68,7 +70,8 @@ impl Events {
     pub fn run(&self, engine: &mut Engine, interrupt: &dyn Interrupt) -> io::Result<()> {
         let mut events = [EpollEvent::default(); 16];
         loop {
-            let timeout = if engine.has_work() { 0 } else { -1 };
+            let timeout =
+                if engine.has_work() { engine.held_until().map_or(0, millis_until) } else { -1 };
             let count = match self.0.wait(timeout, &mut events) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 result => result?,

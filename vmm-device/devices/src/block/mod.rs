@@ -3,13 +3,10 @@
 //! [`Engine`] is the whole device, and has no thread and no transport. [`Block`] runs it on a
 //! thread for virtio-mmio, and the vhost-user server runs it in its own loop.
 
-mod chain;
-mod counters;
 mod device;
 mod engine;
 pub(crate) mod events;
 mod request;
-mod ring;
 #[cfg(test)]
 pub(crate) mod testing;
 #[cfg(test)]
@@ -26,11 +23,31 @@ use virtio_bindings::virtio_blk::{
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 
-pub use counters::{Counter, Counters};
+pub use crate::queue::{Journal, Ring};
 pub use device::Block;
 pub use engine::Engine;
 pub use request::BlockRequest;
-pub use ring::{Journal, Ring};
+
+use crate::counters::Latency;
+
+crate::counters!(Counters {
+    read_count,
+    read_bytes,
+    read_agg: Latency,
+    /// With discard and write-zeroes requests.
+    write_count,
+    write_bytes,
+    write_agg: Latency,
+    flush_count,
+    /// Sound requests that the disk could not carry out.
+    execute_fails,
+    /// Requests that never reached the disk, and broken rings.
+    invalid_reqs_count,
+    queue_event_count,
+    rate_limiter_throttled_events,
+    /// Changes of the disk.
+    update_count,
+});
 
 /// The storage behind a block device.
 pub type BlockDisk = Box<dyn Disk<BlockRequest>>;
@@ -39,14 +56,14 @@ const SECTOR: u64 = 512;
 const SERIAL_LEN: usize = 20;
 
 /// With a header and a status, this many fit the smallest queue that front ends use by default.
-const MAX_SEGMENTS: u32 = 126;
+pub(crate) const MAX_SEGMENTS: u32 = 126;
 const MAX_SEGMENT_BYTES: u32 = 1 << 20;
 /// The largest read or write. It bounds how long one request can hold up a reset.
 const MAX_TRANSFER_BYTES: u64 = 128 << 20;
 const MAX_ZERO_BYTES: u64 = 1 << 30;
 
 /// Firecracker's cache types.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize, serde::Serialize)]
 pub enum Cache {
     /// The guest is told of no cache and so never flushes. A crash of the host can lose any write.
     #[default]
@@ -62,7 +79,7 @@ pub struct Settings {
     pub cache: Cache,
 }
 
-/// What a driver can learn about a device. It never changes.
+/// What a driver can learn about a device. Only the capacity ever changes.
 #[derive(Clone, Debug)]
 pub struct Profile {
     capacity: u64,
@@ -135,8 +152,4 @@ impl Profile {
         set!(write_zeroes_may_unmap, 1u8);
         crate::virtio::read_space(&space, offset, data);
     }
-}
-
-fn has_feature(features: u64, bit: u32) -> bool {
-    features & 1 << bit != 0
 }

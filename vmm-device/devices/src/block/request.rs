@@ -14,8 +14,8 @@ use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_T_WRITE_ZEROES, VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP,
 };
 
-use super::chain::Chain;
 use super::{MAX_TRANSFER_BYTES, MAX_ZERO_BYTES, Profile, SECTOR};
+use crate::queue::Chain;
 use crate::virtio::GuestRam;
 
 const HEADER_BYTES: u64 = 16;
@@ -133,6 +133,7 @@ pub struct BlockRequest {
     pub(super) op: Op,
     /// The write is done, and the disk now sees the flush that write-through owes it.
     pub(super) flushing: bool,
+    pub(super) began: std::time::Instant,
 }
 
 /// The position in the chain of `len` bytes at `at` in `buffer`.

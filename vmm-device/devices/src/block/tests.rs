@@ -8,6 +8,7 @@ use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
 
 use super::testing::*;
 use super::*;
+use crate::virtio::has_feature;
 use crate::virtio::{ActivateError, Activation, ActiveQueue, VirtioDevice};
 
 const OK: u8 = VIRTIO_BLK_S_OK as u8;
@@ -139,7 +140,7 @@ fn a_bad_request_gets_its_status_and_never_reaches_the_disk() {
     rig.run();
     assert_eq!((rig.driver.reply(&short).0, rig.driver.load(status)), (IOERR, IOERR.into()));
     assert_eq!(rig.disk.state().log, []);
-    assert_eq!(rig.engine.counters().invalid.get(), 15);
+    assert_eq!(rig.engine.counters().invalid_reqs_count.get(), 15);
 }
 
 #[test]

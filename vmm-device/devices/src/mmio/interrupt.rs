@@ -14,15 +14,19 @@ pub(super) struct Line {
     causes: AtomicU32,
     config_generation: AtomicU32,
     broken: AtomicBool,
+    /// Another process signals `irq`, and cannot set a cause.
+    bypassed: AtomicBool,
 }
 
 impl Line {
     pub fn new(irq: EventFd) -> Self {
-        Self { irq, causes: 0.into(), config_generation: 0.into(), broken: false.into() }
+        let (causes, config_generation, broken, bypassed) = Default::default();
+        Self { irq, causes, config_generation, broken, bypassed }
     }
 
     pub fn causes(&self) -> u32 {
-        self.causes.load(SeqCst)
+        let implied = if self.bypassed.load(SeqCst) { VIRTIO_MMIO_INT_VRING } else { 0 };
+        self.causes.load(SeqCst) | implied
     }
 
     pub fn acknowledge(&self, causes: u32) {
@@ -40,6 +44,7 @@ impl Line {
     pub fn reset(&self) {
         self.causes.store(0, SeqCst);
         self.broken.store(false, SeqCst);
+        self.bypassed.store(false, SeqCst);
     }
 
     fn raise(&self, cause: u32) {
@@ -58,6 +63,11 @@ impl Interrupt for Line {
     fn config_changed(&self) {
         self.config_generation.fetch_add(1, SeqCst);
         self.raise(VIRTIO_MMIO_INT_CONFIG);
+    }
+
+    fn bypass(&self) -> std::io::Result<EventFd> {
+        self.bypassed.store(true, SeqCst);
+        self.irq.try_clone()
     }
 
     fn needs_reset(&self) {

@@ -3,6 +3,7 @@
 //! One thread handles the front end's messages and the guest's requests, so neither can overtake
 //! the other. The front end is trusted with the memory that it shares; its guest is not.
 
+mod front_end;
 mod journal;
 mod memory;
 mod session;
@@ -21,6 +22,8 @@ use rekindle_disk::Throttle;
 use rekindle_socket::{BindError, Socket};
 use rustix::net::Shutdown;
 use vhost::vhost_user::{BackendReqHandler, Error as ProtocolError};
+
+pub use front_end::RemoteBlock;
 
 use crate::block::events::{Events, Nobody, Source};
 use crate::block::{BlockDisk, Cache, Engine, Settings};

@@ -14,10 +14,10 @@ use crate::virtio::GuestRam;
 const DESCRIPTOR_BYTES: u32 = size_of::<Descriptor>() as u32;
 
 /// Linux sizes indirect tables by `seg_max`, even on a queue that is smaller.
-const ALWAYS_ALLOWED_DESCRIPTORS: u32 = super::MAX_SEGMENTS + 2;
+const ALWAYS_ALLOWED_DESCRIPTORS: u32 = crate::block::MAX_SEGMENTS + 2;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub(super) enum ChainError {
+pub enum ChainError {
     #[error("a descriptor lies outside its table or the guest's memory")]
     Outside,
     #[error("its descriptors loop, or outnumber the queue")]
@@ -39,9 +39,9 @@ struct Segment {
     span: Range<u64>,
 }
 
-/// The readable bytes of a request, and then the writable ones, of which the last is the status.
+/// The readable bytes of a request, and then the writable ones.
 #[derive(Debug, Default)]
-pub(super) struct Chain {
+pub(crate) struct Chain {
     segments: Vec<Segment>,
     readable: u64,
     len: u64,
@@ -78,7 +78,7 @@ impl Chain {
             allowed = allowed.checked_sub(1).ok_or(ChainError::TooLong)?;
             self.push(descriptor)?;
             if !descriptor.has_next() {
-                return if self.len > self.readable { Ok(()) } else { Err(ChainError::NoStatus) };
+                return Ok(());
             }
             index = descriptor.next();
         }
@@ -107,7 +107,20 @@ impl Chain {
         0..self.readable
     }
 
-    /// The writable bytes before the status, whose position is the end of this range.
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+
+    pub fn pieces(&self) -> impl Iterator<Item = (GuestAddress, u64)> {
+        self.segments.iter().map(|Segment { address, span }| (*address, span.end - span.start))
+    }
+
+    /// A block request ends in a writable byte for its status.
+    pub fn check_status(&self) -> Result<(), ChainError> {
+        if self.len > self.readable { Ok(()) } else { Err(ChainError::NoStatus) }
+    }
+
+    /// The writable bytes before that status, whose position is the end of this range.
     pub fn writable(&self) -> Range<u64> {
         self.readable..self.len - 1
     }

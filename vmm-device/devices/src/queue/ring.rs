@@ -10,8 +10,7 @@ use virtio_queue::{Queue, QueueOwnedT, QueueT};
 use vm_memory::{Bytes, GuestAddress};
 
 use super::chain::{Chain, ChainError};
-use super::has_feature;
-use crate::virtio::GuestRam;
+use crate::virtio::{GuestRam, has_feature};
 
 /// A record of the held heads that outlives the process. The ring calls it in such an order that
 /// the record can be put right wherever the process dies.
@@ -27,11 +26,15 @@ pub trait Journal: Send {
 
 /// Why a ring cannot be served any longer.
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Broken {
+pub enum Broken {
     #[error("descriptor {0} is offered, but is in flight or does not exist")]
     Head(u16),
     #[error("the available index has moved back")]
     Retracted,
+    #[error("a buffer is too short")]
+    Short,
+    #[error("a buffer is malformed: {0}")]
+    Chain(#[from] ChainError),
     #[error(transparent)]
     Queue(#[from] virtio_queue::Error),
 }
@@ -58,6 +61,8 @@ pub struct Ring {
     journal: Option<Box<dyn Journal>>,
     /// The used ring has grown since an interrupt was last considered.
     grown: bool,
+    /// By entries that `queue` has not counted, so it cannot tell if the driver wants to know.
+    grown_unseen: bool,
 }
 
 impl Ring {
@@ -71,6 +76,7 @@ impl Ring {
             retry: Vec::new(),
             journal: None,
             grown: false,
+            grown_unseen: false,
         })
     }
 
@@ -90,6 +96,10 @@ impl Ring {
         self.queue.set_next_avail(used.wrapping_add(self.retry.len() as u16));
     }
 
+    pub(crate) fn size(&self) -> usize {
+        self.queue.size().into()
+    }
+
     pub fn next_avail(&self) -> u16 {
         self.queue.next_avail()
     }
@@ -99,28 +109,28 @@ impl Ring {
         (0..self.queue.size()).filter(|&head| self.held[usize::from(head)]).collect()
     }
 
-    pub(super) fn kick(&mut self) {
+    pub(crate) fn kick(&mut self) {
         if self.state == State::Idle {
             self.state = State::Kicked;
         }
     }
 
-    pub(super) fn has_work(&self) -> bool {
+    pub(crate) fn has_work(&self) -> bool {
         !matches!(self.state, State::Idle | State::Halted)
     }
 
     /// The disk has dropped every request.
-    pub(super) fn retry_all(&mut self) {
+    pub(crate) fn retry_all(&mut self) {
         self.retry = self.unfinished();
         self.kick();
     }
 
-    pub(super) fn halt(&mut self) {
+    pub(crate) fn halt(&mut self) {
         self.state = State::Halted;
     }
 
     /// The head of the next request, if there is one now.
-    pub(super) fn take(&mut self, memory: &GuestRam) -> Result<Option<u16>, Broken> {
+    pub(crate) fn take(&mut self, memory: &GuestRam) -> Result<Option<u16>, Broken> {
         if !self.has_work() {
             return Ok(None);
         }
@@ -153,7 +163,7 @@ impl Ring {
         Ok(())
     }
 
-    pub(super) fn load(
+    pub(crate) fn load(
         &self,
         memory: &GuestRam,
         head: u16,
@@ -163,7 +173,7 @@ impl Ring {
     }
 
     /// Returns a held head to the driver, with `len` bytes written.
-    pub(super) fn give_back(
+    pub(crate) fn give_back(
         &mut self,
         memory: &GuestRam,
         head: u16,
@@ -181,9 +191,27 @@ impl Ring {
         Ok(())
     }
 
+    /// Like [`Ring::give_back`], but the driver sees it only together with the next.
+    pub(crate) fn give_back_with_next(
+        &mut self,
+        memory: &GuestRam,
+        head: u16,
+        len: u32,
+    ) -> Result<(), Broken> {
+        let used = self.queue.next_used();
+        let slot = self.queue.used_ring() + 4 + 8 * u64::from(used % self.queue.size());
+        let entry = [u32::from(head).to_le(), len.to_le()];
+        memory.write_obj(entry, GuestAddress(slot)).map_err(virtio_queue::Error::GuestMemory)?;
+        self.queue.set_next_used(used.wrapping_add(1));
+        self.held[usize::from(head)] = false;
+        self.grown_unseen = true;
+        Ok(())
+    }
+
     /// Whether the driver wants to hear of what was given back since the last call.
-    pub(super) fn wants_interrupt(&mut self, memory: &GuestRam) -> Result<bool, Broken> {
-        if !std::mem::take(&mut self.grown) || !self.queue.needs_notification(memory)? {
+    pub(crate) fn wants_interrupt(&mut self, memory: &GuestRam) -> Result<bool, Broken> {
+        let unseen = std::mem::take(&mut self.grown_unseen);
+        if !std::mem::take(&mut self.grown) || !(self.queue.needs_notification(memory)? || unseen) {
             return Ok(false);
         }
         if self.queue.event_idx_enabled() {

@@ -1,0 +1,150 @@
+//! Makes the virtio devices of a configuration, and keeps hold of them while the guest runs.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use rekindle_devices::balloon::Balloon;
+use rekindle_devices::block::{Block, BlockDisk, Settings};
+use rekindle_devices::entropy::Entropy;
+use rekindle_devices::mmds::{Endpoint, Store};
+use rekindle_devices::net::Net;
+use rekindle_devices::service::{Handle, Pool, Service};
+use rekindle_devices::virtio::VirtioDevice;
+use rekindle_devices::vsock::Vsock;
+use rekindle_disk::FileDisk;
+use rekindle_drive::DriveHandle;
+
+use crate::config::{Backing, Config, Drive};
+use crate::error::{Context, Error};
+use crate::metrics::Source;
+
+pub struct Devices {
+    /// By their IDs. A vhost-user drive is not among them.
+    pub drives: BTreeMap<String, Block>,
+    pub interfaces: BTreeMap<String, Handle<Net>>,
+    pub balloon: Option<Handle<Balloon>>,
+    pool: Pool,
+}
+
+/// What the other parts of the monitor get of the devices.
+#[derive(Default)]
+pub struct Parts {
+    /// In the guest's order.
+    pub virtio: Vec<Box<dyn VirtioDevice>>,
+    pub verified: BTreeMap<String, DriveHandle>,
+    pub metrics: Vec<Source>,
+}
+
+impl Devices {
+    /// A verified drive waits for the daemon, and so perhaps for an origin.
+    pub fn open(
+        config: &Config,
+        daemon_socket: &Path,
+        metadata: &Arc<Store>,
+    ) -> Result<(Self, Parts), Error> {
+        let failure = "cannot start the devices";
+        let (drives, interfaces, mut parts) = Default::default();
+        let mut devices =
+            Self { drives, interfaces, balloon: None, pool: Pool::new().context(failure)? };
+        for drive in config.drives() {
+            devices.add_drive(drive, daemon_socket, &mut parts)?;
+        }
+        devices.add_services(config, metadata, &mut parts).context(failure)?;
+        Ok((devices, parts))
+    }
+
+    fn add_drive(
+        &mut self,
+        drive: &Drive,
+        daemon_socket: &Path,
+        parts: &mut Parts,
+    ) -> Result<(), Error> {
+        if let Backing::Remote(device) = &drive.backing {
+            parts.virtio.push(Box::new(device.with_cache(drive.cache)));
+            return Ok(());
+        }
+        let (disk, handle) = open_disk(drive, daemon_socket)?;
+        let (id, failure) = (&drive.id, format!("cannot start drive {}", drive.id));
+        let device = Block::new(disk, &Settings { serial: id.clone(), cache: drive.cache })
+            .context(&failure)?;
+        drive
+            .body
+            .rate_limiter
+            .map_or(Ok(()), |limits| device.set_limits(limits))
+            .context(&failure)?;
+        parts.verified.extend(handle.map(|handle| (id.clone(), handle)));
+        parts.metrics.push(Source::new("block", Some(id), device.counters()));
+        parts.virtio.push(Box::new(device.clone()));
+        self.drives.insert(id.clone(), device);
+        Ok(())
+    }
+
+    fn add_services(
+        &mut self,
+        config: &Config,
+        metadata: &Arc<Store>,
+        parts: &mut Parts,
+    ) -> io::Result<()> {
+        parts.metrics.push(Source::new("mmds", None, metadata.counters.clone()));
+        for interface in &config.interfaces {
+            let id = &interface.body.iface_id;
+            let settings = config.mmds.as_ref().and_then(|mmds| mmds.settings_on(id));
+            let endpoint = settings.map(|settings| Endpoint::new(metadata.clone(), settings));
+            let net = Net::new(interface.tap.clone(), interface.body.settings(), endpoint);
+            parts.metrics.push(Source::new("net", Some(id), net.counters.clone()));
+            let handle = self.add(net, parts)?;
+            self.interfaces.insert(id.clone(), handle);
+        }
+        if let Some(vsock) = &config.vsock {
+            let vsock = Vsock::new(vsock.cid, vsock.socket.clone())?;
+            parts.metrics.push(Source::new("vsock", None, vsock.counters.clone()));
+            self.add(vsock, parts)?;
+        }
+        if let Some(balloon) = config.balloon {
+            let balloon = Balloon::new(balloon.settings());
+            parts.metrics.push(Source::new("balloon", None, balloon.counters.clone()));
+            self.balloon = Some(self.add(balloon, parts)?);
+        }
+        if let Some(entropy) = config.entropy {
+            let entropy = Entropy::new(entropy.rate_limiter);
+            parts.metrics.push(Source::new("entropy", None, entropy.counters.clone()));
+            self.add(entropy, parts)?;
+        }
+        self.pool.start()
+    }
+
+    fn add<S: Service>(&mut self, service: S, parts: &mut Parts) -> io::Result<Handle<S>> {
+        self.pool.add(service).inspect(|handle| parts.virtio.push(Box::new(handle.clone())))
+    }
+
+    /// From its return until it is undone, no device of this process touches guest memory.
+    pub fn set_paused(&self, is_paused: bool) {
+        self.drives.values().for_each(|drive| drive.set_paused(is_paused));
+        self.pool.set_paused(is_paused);
+    }
+}
+
+/// Only a verified drive has a handle.
+pub fn open_disk(
+    drive: &Drive,
+    daemon_socket: &Path,
+) -> Result<(BlockDisk, Option<DriveHandle>), Error> {
+    match &drive.backing {
+        Backing::Plain(path) => Ok((Box::new(open_plain(path, drive.read_only)?), None)),
+        Backing::Verified(image) => {
+            match rekindle_drive::open(image, drive.read_only, daemon_socket) {
+                Ok((disk, handle)) => Ok((Box::new(disk), Some(handle))),
+                Err(refusal) => Err(Error::Refused(refusal.about(format!("drive {}", drive.id)))),
+            }
+        }
+        Backing::Remote(_) => {
+            Err(Error::new(format!("drive {} has its disk in another process", drive.id)))
+        }
+    }
+}
+
+pub fn open_plain(path: &Path, read_only: bool) -> Result<FileDisk, Error> {
+    FileDisk::open(path, read_only).context(format!("cannot open the drive {}", path.display()))
+}

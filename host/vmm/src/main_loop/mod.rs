@@ -1,0 +1,125 @@
+//! The main thread: it alone opens files, changes the configuration and owns the running VM.
+
+mod running;
+mod start;
+
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver};
+use std::time::Instant;
+
+pub(crate) use running::Running;
+
+use crate::error::{Error, ensure};
+use crate::monitor::{Event, Job, Monitor, Reporter, Step};
+use crate::start_record;
+use crate::threads::{self, Role};
+
+/// A client that hangs up leaves its job behind, so the API's connections are no bound.
+const MAX_WAITING_JOBS: usize = 128;
+const MAX_OPENERS: usize = 32;
+
+pub struct Options {
+    pub daemon_socket: PathBuf,
+    pub boot_timer: bool,
+    pub lossless_console: bool,
+}
+
+pub struct MainLoop {
+    monitor: Arc<Monitor>,
+    pub(crate) options: Options,
+    inbox: Receiver<Event>,
+    running: Option<Running>,
+    /// Each opener holds a clone.
+    openers: Arc<()>,
+}
+
+impl MainLoop {
+    pub fn new(id: String, metadata_limit: usize, options: Options) -> Result<Self, Error> {
+        let (events, inbox) = mpsc::sync_channel(MAX_WAITING_JOBS);
+        let monitor = Arc::new(Monitor::new(id, metadata_limit, events)?);
+        Ok(Self { monitor, options, inbox, running: None, openers: Arc::default() })
+    }
+
+    pub fn monitor(&self) -> &Arc<Monitor> {
+        &self.monitor
+    }
+
+    pub(crate) fn running(&mut self) -> Result<&mut Running, Error> {
+        self.running.as_mut().ok_or_else(|| Error::new("the microVM does not run"))
+    }
+
+    /// Returns when the guest has stopped and its drives are closed.
+    pub fn run(mut self) -> Result<(), Error> {
+        let outcome = loop {
+            if let ControlFlow::Break(outcome) = self.step() {
+                break outcome;
+            }
+        };
+        let had_started = self.running.take().is_some();
+        self.look_at_start(true);
+        // This removes the vsock's socket.
+        self.monitor.state().config = Arc::default();
+        if had_started {
+            self.monitor.metrics.write();
+        }
+        outcome.map(|stop| tracing::info!("{stop}"))
+    }
+
+    /// Waits for one event. It breaks with why the VM has ended.
+    pub fn step(&mut self) -> ControlFlow<Result<String, Error>> {
+        let (job, reporter) = match self.next_event() {
+            Event::Job(job, reporter) => (job, reporter),
+            Event::Stop(outcome) => {
+                return ControlFlow::Break(outcome.map(|stop| stop.to_string()));
+            }
+        };
+        let outcome = match job(self) {
+            Ok(Step::Done(answer)) => Ok(answer),
+            Ok(Step::Aside(work)) => match self.set_aside(work, reporter.clone()) {
+                Ok(()) => return ControlFlow::Continue(()),
+                Err(error) => Err(error),
+            },
+            Err(error) => Err(error),
+        };
+        match (reporter, outcome) {
+            (Some(report), outcome) => report(&self.monitor, outcome),
+            (None, Err(error)) => return ControlFlow::Break(Err(error)),
+            (None, Ok(_)) => {}
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn set_aside(
+        &self,
+        work: impl FnOnce() -> Result<Job, Error> + Send + 'static,
+        reporter: Option<Reporter>,
+    ) -> Result<(), Error> {
+        ensure!(
+            Arc::strong_count(&self.openers) <= MAX_OPENERS,
+            "too many requests are waiting for other processes"
+        );
+        let (events, counted) = (self.monitor.events.clone(), self.openers.clone());
+        let open = move || {
+            let rest = work().unwrap_or_else(|error| Box::new(|_| Err(error)));
+            let _ = events.send(Event::Job(rest, reporter));
+            drop(counted);
+        };
+        threads::spawn(Role::Opener, open).map(drop)
+    }
+
+    fn next_event(&self) -> Event {
+        while self.look_at_start(false) {
+            if let Ok(event) = self.inbox.recv_timeout(start_record::LOOK_EVERY) {
+                return event;
+            }
+        }
+        self.inbox.recv().expect("the monitor holds a sender")
+    }
+
+    /// Whether the guest is still starting.
+    fn look_at_start(&self, has_stopped: bool) -> bool {
+        self.monitor.start_record().is_ok_and(|record| record.look(Instant::now(), has_stopped))
+    }
+}

@@ -1,0 +1,146 @@
+//! What can be done to a VM once it runs. Each change reaches both its device and the configuration.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Instant;
+
+use rekindle_devices::balloon::Balloon;
+use rekindle_devices::limiter::Limits;
+use rekindle_devices::service::Handle;
+use serde_json::Value;
+
+use crate::config::{Backing, BalloonConfig, Drive, DrivePatch, InterfacePatch};
+use crate::devices::{self, Devices};
+use crate::error::{Context, Error, ensure};
+use crate::machine::Machine;
+use crate::monitor::{Job, Monitor, Phase, Step};
+
+/// Dropping it closes the devices.
+pub(crate) struct Running {
+    pub machine: Machine,
+    pub(super) devices: Devices,
+    pub(super) monitor: Arc<Monitor>,
+    pub(super) daemon_socket: PathBuf,
+}
+
+impl Running {
+    /// It waits for no origin. While the VM is paused, its memory and its devices stand still.
+    pub fn set_paused(&self, is_paused: bool) -> Result<(), Error> {
+        let began = Instant::now();
+        let (phase, metric) =
+            if is_paused { (Phase::Paused, "pause_vm") } else { (Phase::Running, "resume_vm") };
+        // The vCPUs stop first and go on last, since they may be waiting for a device.
+        if is_paused {
+            self.machine.pause()?;
+        }
+        self.devices.set_paused(is_paused);
+        if !is_paused {
+            self.machine.resume();
+        }
+        self.monitor.state().phase = phase;
+        for name in [metric, &format!("vmm_{metric}")] {
+            self.monitor.metrics.set("latencies_us", name, began.elapsed().as_micros() as u64);
+        }
+        Ok(())
+    }
+
+    pub fn patch_drive(&self, patch: DrivePatch) -> Result<Step, Error> {
+        let drive = self.monitor.config().drive(&patch.drive_id)?.clone();
+        let (id, changes_nothing) =
+            (&drive.id, !patch.names_a_disk() && patch.rate_limiter.is_none());
+        if let Backing::Remote(device) = drive.backing {
+            ensure!(
+                changes_nothing,
+                "drive {id} is served over vhost-user, so only its server can change it"
+            );
+            return Ok(Step::Aside(Box::new(move || {
+                device.refresh().context(format!("cannot refresh drive {}", drive.id))?;
+                Ok(Box::new(|_| Ok(Step::Done(None))))
+            })));
+        }
+        ensure!(!changes_nothing, "give `path_on_host`, `image` or `rate_limiter`");
+        if !patch.names_a_disk() {
+            return self.limit_drive(drive, patch.rate_limiter);
+        }
+        let daemon_socket = self.daemon_socket.clone();
+        Ok(Step::Aside(Box::new(move || {
+            let mut drive = patch.move_drive(drive)?;
+            let (disk, handle) = devices::open_disk(&drive, &daemon_socket)?;
+            let swap: Job = Box::new(move |main| {
+                let (running, id) = (main.running()?, drive.id.clone());
+                running.devices.drives[&id]
+                    .replace_disk(disk)
+                    .context(format!("cannot change drive {id}"))?;
+                let mut state = running.monitor.state();
+                state.drives.remove(&id);
+                state.drives.extend(handle.map(|handle| (id.clone(), handle)));
+                // Another request may have changed them meanwhile.
+                drive.body.rate_limiter = state.config.drive(&id)?.body.rate_limiter;
+                drop(state);
+                running.limit_drive(drive, patch.rate_limiter)
+            });
+            Ok(swap)
+        })))
+    }
+
+    fn limit_drive(&self, mut drive: Drive, change: Option<Limits>) -> Result<Step, Error> {
+        let limited = self.devices.drives[&drive.id].set_limits(change.unwrap_or_default());
+        limited.context(format!("cannot change drive {}", drive.id))?;
+        drive.body.rate_limiter = Limits::merge(drive.body.rate_limiter, change);
+        self.monitor.reconfigure(|config| config.set_drive(drive)).map(|()| Step::Done(None))
+    }
+
+    pub fn patch_interface(&self, patch: &InterfacePatch) -> Result<(), Error> {
+        let id = &patch.iface_id;
+        let device = self.devices.interfaces.get(id);
+        device.ok_or_else(|| Error::new(format!("there is no network interface {id}")))?.with(
+            |net| {
+                net.rx_limiter.update(patch.rx_rate_limiter.unwrap_or_default());
+                net.tx_limiter.update(patch.tx_rate_limiter.unwrap_or_default());
+            },
+        );
+        self.monitor.reconfigure(|config| {
+            let named = config.interfaces.iter_mut().filter(|it| it.body.iface_id == *id);
+            named.for_each(|interface| interface.body.apply(patch));
+            Ok(())
+        })
+    }
+
+    fn balloon(&self) -> Result<(&Handle<Balloon>, BalloonConfig), Error> {
+        let both = self.devices.balloon.as_ref().zip(self.monitor.config().balloon);
+        both.ok_or_else(|| Error::new("there is no balloon"))
+    }
+
+    fn keep_balloon(&self, balloon: BalloonConfig) -> Result<(), Error> {
+        self.monitor.reconfigure(|config| {
+            config.balloon = Some(balloon);
+            Ok(())
+        })
+    }
+
+    pub fn resize_balloon(&self, mib: u32) -> Result<(), Error> {
+        let (device, mut balloon) = self.balloon()?;
+        ensure!(device.is_active(), "the guest has not started the balloon");
+        balloon.amount_mib = mib;
+        self.keep_balloon(balloon)?;
+        device.with(|device| device.set_target(mib));
+        Ok(())
+    }
+
+    pub fn set_statistics_interval(&self, seconds: u16) -> Result<(), Error> {
+        let (device, mut balloon) = self.balloon()?;
+        ensure!(
+            (seconds == 0) == (balloon.stats_polling_interval_s == 0),
+            "the balloon's statistics cannot be turned on or off once the microVM runs"
+        );
+        balloon.stats_polling_interval_s = seconds;
+        device.with(|device| device.set_statistics_interval(balloon.settings().statistics_every));
+        self.keep_balloon(balloon)
+    }
+
+    pub fn balloon_statistics(&self) -> Result<Value, Error> {
+        let (device, balloon) = self.balloon()?;
+        ensure!(balloon.stats_polling_interval_s > 0, "the balloon's statistics are off");
+        Ok(device.with(|device| device.statistics()).into())
+    }
+}

@@ -1,0 +1,79 @@
+//! From a configuration to a running guest.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use rekindle_drive::{BootImage, DriveHandle};
+use rekindle_proto::ImageSpec;
+
+use super::{MainLoop, Running};
+use crate::config::{Backing, Config, Drive};
+use crate::devices::{Devices, Parts};
+use crate::error::Error;
+use crate::first_stage::FirstStage;
+use crate::layout;
+use crate::machine::{BootTimer, Machine, Peripherals};
+use crate::monitor::Phase;
+use crate::start_record::StartRecord;
+
+impl MainLoop {
+    pub(crate) fn start(&mut self) -> Result<(), Error> {
+        let booted = self.boot(&self.monitor.config());
+        let mut state = self.monitor.state();
+        state.phase = if booted.is_ok() { Phase::Running } else { Phase::Configuring };
+        let (running, record) = booted?;
+        (state.drives, state.record) = (record.drives.clone(), Some(Arc::new(record)));
+        drop(state);
+        self.running = Some(running);
+        self.monitor.metrics.write();
+        Ok(())
+    }
+
+    fn boot(&self, config: &Config) -> Result<(Running, StartRecord), Error> {
+        let (began, boot_timer) = (Instant::now(), self.options.boot_timer.then(BootTimer::start));
+        let (source, daemon_socket) = (config.boot_source()?, &self.options.daemon_socket);
+        let (devices, parts) = Devices::open(config, daemon_socket, &self.monitor.metadata)?;
+        let Parts { virtio, verified: handles, mut metrics } = parts;
+        let image = source.image.as_deref().map(|spec| self.boot_image(spec, config, &handles));
+        let image = image.transpose()?;
+        let drives_open = Instant::now();
+        let slots: Vec<_> = layout::virtio_slots().take(virtio.len()).collect();
+        let first_stage = FirstStage { config, slots: &slots, image }.run()?;
+        let kernel_loaded = Instant::now();
+        let monitor = self.monitor.clone();
+        let on_stop = Arc::new(move |outcome| monitor.stop(outcome));
+        let peripherals =
+            Peripherals { virtio, boot_timer, lossless_console: self.options.lossless_console };
+        let machine = Machine::start(config, first_stage.loaded, peripherals, on_stop)?;
+        let (now, recovery) = (Instant::now(), first_stage.recovery);
+        let mut phases = vec![
+            ("drives", drives_open - began),
+            ("kernel", kernel_loaded - drives_open - recovery.unwrap_or_default()),
+            ("machine", now - kernel_loaded),
+        ];
+        phases.extend(recovery.map(|took| ("recovery", took)));
+        metrics.extend(machine.metrics());
+        self.monitor.metrics.add_sources(metrics);
+        let (monitor, daemon_socket) = (self.monitor.clone(), daemon_socket.clone());
+        let running = Running { machine, devices, monitor, daemon_socket };
+        Ok((running, StartRecord::new(now, phases, first_stage.record, handles)))
+    }
+
+    /// A drive that names the image in the same way decides the release. Otherwise a channel that has
+    /// just moved, or an overlay of an older version, would part the kernel from its modules.
+    fn boot_image<'a>(
+        &self,
+        spec: &ImageSpec,
+        config: &'a Config,
+        handles: &BTreeMap<String, DriveHandle>,
+    ) -> Result<(BootImage, Option<&'a Drive>), Error> {
+        let is_same = |drive: &&Drive| matches!(&drive.backing, Backing::Verified(its) if its.name == spec.name && its.domain == spec.domain);
+        match config.drives().find(is_same) {
+            Some(drive) => Ok((handles[&drive.id].boot_image(), Some(drive))),
+            None => BootImage::open(spec, &self.options.daemon_socket)
+                .map(|image| (image, None))
+                .map_err(|refusal| Error::Refused(refusal.about("boot source"))),
+        }
+    }
+}

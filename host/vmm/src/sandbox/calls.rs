@@ -1,0 +1,197 @@
+//! The system calls that each kind of thread may make. Any other ends the process with status 148.
+//!
+//! Filters are inherited, so the main thread's holds all the others. None lets a thread run a
+//! program, start a process, make memory executable, or open a socket that is not a Unix one.
+
+use std::collections::BTreeMap;
+
+use libc::*;
+use rekindle_disk::threads::Kind;
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule, TargetArch,
+};
+
+use crate::error::{Context, Error};
+use crate::threads::Role;
+
+const KVM_REQUESTS: u32 = 0xae00;
+const KVM_RUN: u32 = KVM_REQUESTS | 0x80;
+const KVM_GET_REGS: u32 = _IOR::<kvm_bindings::kvm_regs>(0xae, 0x81) as u32;
+const KVM_KVMCLOCK_CTRL: u32 = KVM_REQUESTS | 0xad;
+const ALL_BITS: u32 = u32::MAX;
+
+/// A call is allowed if these bits of this argument have this value.
+type Condition = (u8, u32, u32);
+
+#[derive(Default)]
+struct Policy(BTreeMap<c_long, Option<Vec<Condition>>>);
+
+impl Policy {
+    fn allow(&mut self, calls: &[c_long]) -> &mut Self {
+        self.0.extend(calls.iter().map(|&call| (call, None)));
+        self
+    }
+
+    fn allow_if(&mut self, call: c_long, condition: Condition) -> &mut Self {
+        if let Some(conditions) = self.0.entry(call).or_insert(Some(Vec::new()))
+            && !conditions.contains(&condition)
+        {
+            conditions.push(condition);
+        }
+        self
+    }
+
+    /// For the calls whose second argument says what they do.
+    fn allow_requests(&mut self, call: c_long, requests: &[u32]) -> &mut Self {
+        requests.iter().fold(self, |policy, &request| policy.allow_if(call, (1, ALL_BITS, request)))
+    }
+
+    /// Memory, locks, clocks, the log, and the end of a thread or of the process.
+    fn basics(&mut self) -> &mut Self {
+        self.allow(&[SYS_brk, SYS_madvise, SYS_mremap, SYS_munmap, SYS_getrandom])
+            .allow_if(SYS_mmap, (2, PROT_EXEC as u32, 0))
+            .allow_if(SYS_mprotect, (2, PROT_EXEC as u32, 0))
+            .allow(&[SYS_futex, SYS_sched_getaffinity, SYS_sched_yield, SYS_restart_syscall])
+            .allow(&[SYS_clock_gettime, SYS_clock_nanosleep, SYS_poll, SYS_ppoll])
+            .allow(&[SYS_read, SYS_write, SYS_close])
+            .allow_requests(SYS_fcntl, &[F_GETFD as u32, F_DUPFD_CLOEXEC as u32])
+            .allow(&[SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_sigaltstack])
+            .allow(&[SYS_exit, SYS_exit_group, SYS_getpid, SYS_gettid])
+            .allow_if(SYS_tgkill, (0, ALL_BITS, std::process::id()))
+    }
+
+    fn events(&mut self) -> &mut Self {
+        self.allow(&[SYS_epoll_ctl, SYS_epoll_pwait, SYS_epoll_wait])
+    }
+
+    fn streams(&mut self) -> &mut Self {
+        self.allow(&[SYS_recvfrom, SYS_sendto, SYS_shutdown])
+    }
+
+    fn listening(&mut self) -> &mut Self {
+        self.streams().allow(&[SYS_accept4]).allow_requests(SYS_ioctl, &[FIONBIO as u32])
+    }
+
+    fn connecting(&mut self) -> &mut Self {
+        self.streams().allow(&[SYS_connect]).allow_if(SYS_socket, (0, ALL_BITS, AF_UNIX as u32))
+    }
+
+    /// The open files of a verified drive, and its link to the daemon.
+    fn reading_images(&mut self) -> &mut Self {
+        self.events()
+            .connecting()
+            .allow(&[SYS_recvmsg, SYS_sendmsg, SYS_timerfd_settime])
+            .allow_requests(SYS_ioctl, &[FIONBIO as u32])
+            .allow(&[SYS_pread64, SYS_preadv2, SYS_lseek, SYS_fadvise64])
+            .allow(&[SYS_fstat, SYS_fstatfs, SYS_newfstatat, SYS_statx])
+    }
+
+    fn starting_threads(&mut self) -> &mut Self {
+        self.allow_if(SYS_clone, (0, CLONE_THREAD as u32, CLONE_THREAD as u32))
+            .allow(&[SYS_rseq, SYS_set_robust_list])
+            .allow_if(SYS_prctl, (0, ALL_BITS, PR_SET_NAME as u32))
+    }
+
+    fn role(&mut self, role: Role) -> &mut Self {
+        match role {
+            Role::Api => self.listening(),
+            Role::Console => self,
+            Role::Opener => self.main_thread(),
+            Role::Recovery => self.events().allow_requests(SYS_ioctl, &[KVM_RUN]),
+            Role::Signals => self
+                .allow(&[SYS_rt_sigtimedwait])
+                .allow_requests(SYS_ioctl, &[TCSETS as u32, TCSETS2 as u32]),
+            // It starts and resets devices, a vhost-user server's among them.
+            Role::Vcpu(_) => self
+                .streams()
+                .allow(&[SYS_epoll_ctl, SYS_sendmsg])
+                .allow_requests(SYS_ioctl, &[KVM_RUN, KVM_GET_REGS, KVM_KVMCLOCK_CTRL])
+                .allow_requests(SYS_ioctl, &[TUNSETOFFLOAD as u32]),
+            Role::Other(Kind::Block) => self.reading_images().starting_threads().allow(&[
+                SYS_pwrite64,
+                SYS_fallocate,
+                SYS_ftruncate,
+                SYS_fdatasync,
+                SYS_fsync,
+            ]),
+            Role::Other(Kind::Devices) => self.events().listening().connecting(),
+            Role::Other(Kind::Healer) => self.reading_images().allow(&[
+                SYS_epoll_create1,
+                SYS_eventfd2,
+                SYS_timerfd_create,
+                SYS_flock,
+            ]),
+        }
+    }
+
+    fn main_thread(&mut self) -> &mut Self {
+        let others = [Kind::Block, Kind::Devices, Kind::Healer].map(Role::Other);
+        let roles =
+            [Role::Api, Role::Recovery, Role::Signals, Role::Vcpu(0)].into_iter().chain(others);
+        roles
+            .fold(self, Self::role)
+            .allow(&[SYS_open, SYS_openat, SYS_getcwd, SYS_memfd_create])
+            .allow(&[SYS_linkat, SYS_renameat2, SYS_unlink, SYS_unlinkat])
+            .allow_requests(SYS_fcntl, &[F_GETFL as u32, F_SETFL as u32, F_ADD_SEALS as u32])
+            .allow(&[SYS_bind, SYS_listen, SYS_setsockopt, SYS_rt_sigaction])
+            .allow_if(SYS_ioctl, (1, 0xff00, KVM_REQUESTS))
+            .allow_requests(SYS_ioctl, &[TUNSETIFF as u32, TUNSETVNETHDRSZ as u32])
+            .allow_requests(SYS_ioctl, &[TCGETS as u32, TCGETS2 as u32, TIOCGPGRP as u32])
+            .allow(&[SYS_getpgid, SYS_getpgrp])
+            .allow(&[SYS_seccomp, SYS_landlock_create_ruleset, SYS_landlock_restrict_self])
+            .allow_if(SYS_prctl, (0, ALL_BITS, PR_SET_NO_NEW_PRIVS as u32))
+    }
+
+    fn compile(self) -> Result<BpfProgram, seccompiler::BackendError> {
+        // The C library tries these two by itself, and does without. `clone3` hides its flags.
+        let optional =
+            [SYS_clone3, SYS_openat].into_iter().filter(|call| !self.0.contains_key(call));
+        let mut program: BpfProgram = optional.flat_map(pretend_to_lack).collect();
+        let rule = |(argument, mask, value): Condition| {
+            let test = SeccompCmpOp::MaskedEq(mask.into());
+            SeccompRule::new(vec![SeccompCondition::new(
+                argument,
+                SeccompCmpArgLen::Dword,
+                test,
+                value.into(),
+            )?])
+        };
+        let mut rules = BTreeMap::new();
+        for (call, conditions) in self.0 {
+            rules.insert(
+                call,
+                conditions.into_iter().flatten().map(rule).collect::<Result<_, _>>()?,
+            );
+        }
+        let filter = SeccompFilter::new(
+            rules,
+            SeccompAction::Trap,
+            SeccompAction::Allow,
+            TargetArch::x86_64,
+        )?;
+        program.extend(BpfProgram::try_from(filter)?);
+        Ok(program)
+    }
+}
+
+/// Instructions that fail `call` with `ENOSYS`, and go on for any other.
+fn pretend_to_lack(call: c_long) -> [seccompiler::sock_filter; 3] {
+    let load_number = (BPF_LD | BPF_W | BPF_ABS, 0, 0);
+    let skip_others = (BPF_JMP | BPF_JEQ | BPF_K, 1, call as u32);
+    let fail = (BPF_RET | BPF_K, 0, SECCOMP_RET_ERRNO | ENOSYS as u32);
+    [load_number, skip_others, fail].map(|(code, jf, k)| seccompiler::sock_filter {
+        code: code as u16,
+        jt: 0,
+        jf,
+        k,
+    })
+}
+
+/// Applies to the calling thread, and to those that it starts.
+pub fn filter(role: Role) -> Result<(), Error> {
+    let mut policy = Policy::default();
+    policy.basics().role(role);
+    let program = policy.compile().context("a rule is malformed")?;
+    seccompiler::apply_filter(&program).context("the kernel refuses")
+}

@@ -1,0 +1,286 @@
+//! The memory balloon: gives the host the pages that the guest hands over or reports as free, and
+//! collects the guest's memory statistics.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde_json::{Map, Value};
+use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
+use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
+
+use crate::queue::{Broken, Buffer, Queues};
+use crate::service::{Service, Wake, sooner};
+use crate::virtio::{GuestRam, has_feature};
+
+const PAGE: u64 = 4096;
+const PAGES_PER_MIB: u32 = 256;
+/// Four times what Linux lists in one buffer. The rest stay with the guest.
+const MAX_PAGES_PER_BUFFER: usize = 1024;
+const STATISTIC_BYTES: usize = 10;
+
+const F_STATISTICS: u32 = 1;
+const F_DEFLATE_ON_OOM: u32 = 2;
+const F_REPORTING: u32 = 5;
+const INFLATE: usize = 0;
+const DEFLATE: usize = 1;
+const STATISTICS: usize = 2;
+
+/// By their tags.
+const STATISTIC_NAMES: [&str; 16] = [
+    "swap_in",
+    "swap_out",
+    "major_faults",
+    "minor_faults",
+    "free_memory",
+    "total_memory",
+    "available_memory",
+    "disk_caches",
+    "hugetlb_allocations",
+    "hugetlb_failures",
+    "oom_kill",
+    "alloc_stall",
+    "async_scan",
+    "direct_scan",
+    "async_reclaim",
+    "direct_reclaim",
+];
+
+crate::counters!(Counters {
+    inflate_count,
+    deflate_count,
+    stats_updates_count,
+    /// Inflated ranges that could not be given to the host.
+    event_fails,
+    free_page_report_count,
+    free_page_report_freed,
+    free_page_report_fails,
+});
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    pub target_mib: u32,
+    pub deflate_on_oom: bool,
+    /// Zero for no statistics.
+    pub statistics_every: Duration,
+    pub free_page_reporting: bool,
+}
+
+pub struct Balloon {
+    settings: Settings,
+    accepted: u64,
+    actual_pages: [u8; 4],
+    statistics: [Option<u64>; STATISTIC_NAMES.len()],
+    /// Returning it asks the driver for new statistics. With the time when it came.
+    held: Option<(Buffer, Instant)>,
+    pub counters: Arc<Counters>,
+}
+
+impl Balloon {
+    pub fn new(settings: Settings) -> Self {
+        let (statistics, counters) = Default::default();
+        Self { settings, accepted: 0, actual_pages: [0; 4], statistics, held: None, counters }
+    }
+
+    pub fn set_target(&mut self, mib: u32) {
+        self.settings.target_mib = mib;
+    }
+
+    /// Cannot turn statistics on or off, since that would change the device's queues.
+    pub fn set_statistics_interval(&mut self, interval: Duration) {
+        if !interval.is_zero() && self.has_statistics() {
+            self.settings.statistics_every = interval;
+        }
+    }
+
+    /// The balloon's size, and whatever the guest has reported.
+    pub fn statistics(&self) -> Map<String, Value> {
+        let (target, actual) = (self.target_pages(), u32::from_le_bytes(self.actual_pages));
+        let sizes = [
+            ("target_pages", target),
+            ("actual_pages", actual),
+            ("target_mib", target / PAGES_PER_MIB),
+            ("actual_mib", actual / PAGES_PER_MIB),
+        ];
+        let sizes = sizes.map(|(name, size)| (name, Some(size.into())));
+        let all = sizes.into_iter().chain(STATISTIC_NAMES.into_iter().zip(self.statistics));
+        all.filter_map(|(name, value)| Some((name.to_owned(), value?.into()))).collect()
+    }
+
+    fn has_statistics(&self) -> bool {
+        !self.settings.statistics_every.is_zero()
+    }
+
+    fn target_pages(&self) -> u32 {
+        self.settings.target_mib.saturating_mul(PAGES_PER_MIB)
+    }
+
+    fn inflate(&self, queues: &Queues, buffer: &Buffer) -> Result<(), Broken> {
+        let mut numbers = vec![[0; 4]; (buffer.given() / 4).min(MAX_PAGES_PER_BUFFER)];
+        queues.read(buffer, 0, numbers.as_flattened_mut())?;
+        let mut pages: Vec<u64> =
+            numbers.into_iter().map(|n| u32::from_le_bytes(n).into()).collect();
+        pages.sort_unstable();
+        for run in pages.chunk_by(|page, next| page + 1 == *next) {
+            if !discard(queues.memory(), GuestAddress(run[0] * PAGE), run.len() as u64 * PAGE) {
+                self.counters.event_fails.add(1);
+            }
+        }
+        self.counters.inflate_count.add(1);
+        Ok(())
+    }
+
+    fn take_free_pages(&self, memory: &GuestRam, buffer: &Buffer) {
+        for (address, len) in buffer.pieces() {
+            self.counters.free_page_report_count.add(1);
+            match discard(memory, address, len) {
+                true => self.counters.free_page_report_freed.add(len),
+                false => self.counters.free_page_report_fails.add(1),
+            }
+        }
+    }
+
+    fn poll_statistics(&mut self, queues: &mut Queues, now: Instant) -> Result<Wake, Broken> {
+        let every = self.settings.statistics_every;
+        if let Some((buffer, _)) = self.held.take_if(|(_, since)| *since + every <= now) {
+            queues.answer(STATISTICS, buffer, &[])?;
+        }
+        if self.held.is_none()
+            && let Some(buffer) = queues.take(STATISTICS)?
+        {
+            let mut entries =
+                vec![[0; STATISTIC_BYTES]; (buffer.given() / STATISTIC_BYTES).min(64)];
+            queues.read(&buffer, 0, entries.as_flattened_mut())?;
+            for [low, high, value @ ..] in entries {
+                if let Some(known) =
+                    self.statistics.get_mut(u16::from_le_bytes([low, high]) as usize)
+                {
+                    *known = Some(u64::from_le_bytes(value));
+                }
+            }
+            self.counters.stats_updates_count.add(1);
+            self.held = Some((buffer, now));
+        }
+        Ok(self.held.as_ref().map(|(_, since)| *since + every))
+    }
+}
+
+/// Frees whole pages of guest RAM, which then read as zeros.
+#[expect(unsafe_code)]
+fn discard(memory: &GuestRam, address: GuestAddress, len: u64) -> bool {
+    let Some(region) = memory.find_region(address) else { return false };
+    let offset = address.0 - region.start_addr().0;
+    if len > region.len() - offset || !offset.is_multiple_of(PAGE) || !len.is_multiple_of(PAGE) {
+        return false;
+    }
+    let is_shared = region.flags() & libc::MAP_SHARED != 0;
+    let advice = if is_shared { libc::MADV_REMOVE } else { libc::MADV_DONTNEED };
+    // SAFETY: The range lies in one mapping of guest RAM, which stays mapped. Rust reaches it by
+    // volatile accesses only, and the guest could zero it at any time as well.
+    unsafe { libc::madvise(region.as_ptr().add(offset as usize).cast(), len as usize, advice) == 0 }
+}
+
+impl Service for Balloon {
+    fn device_type(&self) -> u32 {
+        VIRTIO_ID_BALLOON
+    }
+
+    fn features(&self) -> u64 {
+        u64::from(self.has_statistics()) << F_STATISTICS
+            | u64::from(self.settings.deflate_on_oom) << F_DEFLATE_ON_OOM
+            | u64::from(self.settings.free_page_reporting) << F_REPORTING
+    }
+
+    fn queue_sizes(&self) -> Vec<u16> {
+        let optional = [self.has_statistics(), self.settings.free_page_reporting];
+        vec![256; 2 + optional.into_iter().filter(|&is_there| is_there).count()]
+    }
+
+    fn config_space(&self) -> Vec<u8> {
+        [self.target_pages().to_le_bytes(), self.actual_pages].concat()
+    }
+
+    fn write_config(&mut self, offset: u64, data: &[u8]) {
+        if let (4, Ok(actual)) = (offset, data.try_into()) {
+            self.actual_pages = actual;
+        }
+    }
+
+    fn start(&mut self, features: u64) {
+        self.accepted = features;
+    }
+
+    fn reset(&mut self) {
+        (self.held, self.actual_pages) = (None, [0; 4]);
+    }
+
+    /// One buffer of each queue, since freeing pages is slow.
+    fn serve(&mut self, queues: &mut Queues, now: Instant) -> Result<Wake, Broken> {
+        // Drivers number only the queues that they use.
+        let has_statistics = has_feature(self.accepted, F_STATISTICS);
+        let reporting = STATISTICS + usize::from(has_statistics);
+        let reporting = has_feature(self.accepted, F_REPORTING).then_some(reporting);
+        let mut wake = if has_statistics { self.poll_statistics(queues, now)? } else { None };
+        for queue in [INFLATE, DEFLATE].into_iter().chain(reporting) {
+            let Some(buffer) = queues.take(queue)? else { continue };
+            match queue {
+                INFLATE => self.inflate(queues, &buffer)?,
+                DEFLATE => self.counters.deflate_count.add(1),
+                _ => self.take_free_pages(queues.memory(), &buffer),
+            }
+            queues.answer(queue, buffer, &[])?;
+            wake = sooner(wake, Some(now));
+        }
+        Ok(wake)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use vm_memory::Bytes;
+
+    use super::*;
+    use crate::service::testing::Bench;
+
+    fn bench() -> Bench<Balloon> {
+        let statistics_every = Duration::from_secs(5);
+        let settings = Settings {
+            target_mib: 1,
+            deflate_on_oom: true,
+            statistics_every,
+            free_page_reporting: true,
+        };
+        let balloon = Balloon::new(settings);
+        let features = balloon.features();
+        Bench::new(balloon, features)
+    }
+
+    #[test]
+    fn only_the_pages_that_are_handed_over_are_freed() {
+        let mut bench = bench();
+        let page = |number: u64| GuestAddress(number * PAGE);
+        let reported = bench.guest.lend(3, 4096);
+        let pages = [page(60_000), page(60_001), page(60_002), page(60_003), reported];
+        pages.iter().for_each(|&at| bench.guest.memory.write_obj(7u8, at).unwrap());
+        bench
+            .guest
+            .send(INFLATE, [60_003, u32::MAX, 60_000, 60_001].map(u32::to_le_bytes).as_flattened());
+        assert_eq!(bench.run(), None);
+        assert_eq!(pages.map(|at| bench.guest.memory.read_obj::<u8>(at).unwrap()), [0, 0, 7, 0, 0]);
+        assert_eq!(bench.device.counters.event_fails.get(), 1);
+    }
+
+    #[test]
+    fn statistics_are_asked_for_at_each_interval() {
+        let mut bench = bench();
+        let entry = |tag: u16, value: u64| [&tag.to_le_bytes()[..], &value.to_le_bytes()].concat();
+        bench.guest.send(STATISTICS, &[entry(4, 99), entry(500, 1)].concat());
+        let later = bench.run().unwrap();
+        assert_eq!(later - bench.now, Duration::from_secs(5));
+        assert!(bench.guest.returned(STATISTICS).is_empty());
+        let statistics = bench.device.statistics();
+        assert_eq!((statistics.len(), &statistics["free_memory"]), (5, &99.into()));
+        bench.now = later;
+        bench.run();
+        assert_eq!(bench.guest.returned(STATISTICS).len(), 1);
+    }
+}
