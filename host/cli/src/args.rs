@@ -43,7 +43,7 @@ pub enum Command {
     /// Serve a repository over HTTP or HTTPS
     Serve(services::Serve),
     /// Boot a microVM from an image, healing its disk as it runs
-    Run(run::Run),
+    Run(Box<run::Run>),
     /// Make the whole disk right, with no VM
     Heal(disk::Heal),
     /// Report damage, and change no disk

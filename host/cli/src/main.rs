@@ -36,7 +36,7 @@ fn main() -> ExitCode {
         Command::Serve(args) => services::serve(args),
         Command::Daemon(args) => services::daemon(args),
         Command::Blk(args) => services::blk(args),
-        Command::Run(args) => run::run(args),
+        Command::Run(args) => run::run(*args),
         Command::Heal(args) => disk::heal(args),
         Command::Check(args) => disk::check(args),
         Command::Export(args) => disk::export(args),

@@ -7,12 +7,12 @@ use std::os::unix::fs::{FileExt, chroot, symlink};
 use std::path::Path;
 
 use rustix::mount::{MountFlags, mount, mount_move, mount_remount};
-use rustix::termios::{self, LocalModes, OptionalActions, OutputModes};
+use rustix::termios::{self, OptionalActions, OutputModes};
 
 use crate::{about, system};
 
 const ROOT_DRIVE: &str = "/dev/vda";
-const MAILBOX: &str = "/dev/vdb";
+const RESOLVER: &str = "/etc/resolv.conf";
 
 /// Where, what, and its options.
 const MOUNTS: [(&str, &str, &CStr); 7] = [
@@ -28,10 +28,13 @@ const MOUNTS: [(&str, &str, &CStr); 7] = [
 pub fn open_mailbox() -> io::Result<File> {
     fs::create_dir_all("/dev")?;
     mount("dev", "/dev", "devtmpfs", MountFlags::NOSUID, None)?;
-    let mailbox = File::options().read(true).write(true).open(MAILBOX);
-    let mailbox = mailbox.map_err(about("the kernel sees no drive; it needs virtio built in"))?;
+    let drives = ('b'..='z').map(|letter| format!("/dev/vd{letter}"));
+    let last = drives.take_while(|path| Path::new(path).exists()).last();
+    let path =
+        last.ok_or_else(|| io::Error::other("the kernel sees no drive; it needs virtio built in"))?;
+    let mailbox = File::options().read(true).write(true).open(&path)?;
     // It is none of the program's business.
-    fs::remove_file(MAILBOX)?;
+    fs::remove_file(path)?;
     Ok(mailbox)
 }
 
@@ -63,6 +66,15 @@ pub fn enter_root() -> io::Result<()> {
             symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}"))?;
         }
     }
+    // The kernel shows here the name server from its `ip=` argument.
+    let resolver = fs::read_to_string("/proc/net/pnp").unwrap_or_default();
+    if is_writable && resolver.contains("nameserver") {
+        // It may be a link to the file of a service that does not run.
+        let _ = fs::remove_file(RESOLVER);
+        fs::create_dir_all("/etc")
+            .and_then(|()| fs::write(RESOLVER, resolver))
+            .map_err(about(RESOLVER))?;
+    }
     system::raise_loopback().map_err(about("cannot bring up the loopback interface"))
 }
 
@@ -85,12 +97,11 @@ pub fn close_root() {
     rustix::fs::sync();
 }
 
-/// The serial port, set to pass bytes as they are: the host's terminal echoes and ends lines.
+/// The serial port, set to pass output as it is, since the host's terminal ends lines.
 pub fn open_console() -> io::Result<File> {
     let console = File::from(rustix::io::fcntl_dupfd_cloexec(io::stdout(), 0)?);
     let mut modes = termios::tcgetattr(&console).map_err(about("the kernel has no console"))?;
     modes.output_modes -= OutputModes::OPOST;
-    modes.local_modes -= LocalModes::ECHO;
     termios::tcsetattr(&console, OptionalActions::Now, &modes)?;
     Ok(console)
 }

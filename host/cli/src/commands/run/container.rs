@@ -57,7 +57,7 @@ fn variable(text: &str) -> Result<String, &'static str> {
     }
 }
 
-/// The guest's second drive.
+/// The guest's last drive.
 pub struct Mailbox(pub File);
 
 impl Mailbox {

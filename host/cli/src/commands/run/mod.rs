@@ -1,7 +1,9 @@
 //! `run`: starts `rekindle-vmm` on a verified root drive, and stays for as long as it does.
 
 mod container;
+mod devices;
 mod guest_files;
+mod terminal;
 
 use std::fs::File;
 use std::io::{self, Seek};
@@ -9,16 +11,19 @@ use std::os::fd::AsRawFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::Arc;
 
 use clap::Args;
-use rekindle_format::Selector;
+use rekindle_format::{Boot, Selector};
 use rekindle_proto::{ImageSpec, Refusal};
 use rustix::fs::MemfdFlags;
 use rustix::process::{Pid, PidfdFlags, Signal};
 use serde_json::json;
 
 use self::container::{Mailbox, Program};
+use self::devices::Devices;
 pub use self::guest_files::{GuestFile, find_guest_file};
+use self::terminal::Terminal;
 use super::Outcome;
 use crate::args::{Drive, Image};
 use crate::output::note;
@@ -50,6 +55,8 @@ pub struct Run {
     #[command(flatten)]
     pub drive: Drive,
     #[command(flatten)]
+    pub devices: Devices,
+    #[command(flatten)]
     pub program: Program,
 }
 
@@ -65,9 +72,9 @@ pub fn run(args: Run) -> Outcome {
     image.name.selector = Selector::Version(release.version);
     image.domain = Some(release.domain);
     // The agent loads no modules, which a release's own kernel may need.
-    let boots_itself = release.boot.is_some() && job.is_none();
+    let own_boot = release.boot.filter(|_| job.is_none());
     let kernel = match &args.kernel {
-        None if !boots_itself => Some(find_guest_file(GuestFile::Kernel)?),
+        None if own_boot.is_none() => Some(find_guest_file(GuestFile::Kernel)?),
         named => named.clone(),
     };
     let agent = job.as_ref().map(|_| find_guest_file(GuestFile::Agent)).transpose()?;
@@ -75,21 +82,28 @@ pub fn run(args: Run) -> Outcome {
 
     let failed = |why| Refusal::failed(format!("cannot describe the VM to the monitor: {why}"));
     let mailbox = job.as_ref().map(Mailbox::new).transpose().map_err(failed)?;
-    let config =
-        machine_config(&args, &image, boots_itself, [kernel.as_deref(), initrd], mailbox.as_ref())
-            .map_err(failed)?;
+    let config = machine_config(
+        &args,
+        &image,
+        own_boot.as_deref(),
+        [kernel.as_deref(), initrd],
+        mailbox.as_ref(),
+    )
+    .map_err(failed)?;
     let mut command = Command::new(monitor());
     command.arg("--config-file").arg(inherited_path(&config));
-    command.arg("--daemon-socket").arg(&service.socket);
+    command.arg("--daemon-socket").arg(&service.socket).arg("--lossless-console");
     match &args.api_sock {
         Some(path) => command.arg("--api-sock").arg(path),
         None => command.arg("--no-api"),
     };
-    if job.is_some_and(|job| !job.terminal) {
+    let takes_input = job.is_none_or(|job| job.terminal);
+    if !takes_input {
         command.stdin(Stdio::null());
     }
+    let terminal = takes_input.then(Terminal::find).flatten();
 
-    match (run_monitor(command)?, mailbox) {
+    match (run_monitor(command, terminal)?, mailbox) {
         (0, Some(mailbox)) => {
             let outcome = mailbox.outcome().map_err(|why| why.about(&image.name))?;
             outcome.error.inspect(|why| note(&format!("rekindle: {}: {why}", image.name)));
@@ -102,7 +116,7 @@ pub fn run(args: Run) -> Outcome {
 fn machine_config(
     args: &Run,
     image: &ImageSpec,
-    boots_itself: bool,
+    own_boot: Option<&Boot>,
     [kernel, initrd]: [Option<&Path>; 2],
     mailbox: Option<&Mailbox>,
 ) -> io::Result<File> {
@@ -110,7 +124,9 @@ fn machine_config(
     let image = serde_json::to_value(image)?;
     let (kernel, initrd) = (serde_json::to_value(kernel)?, serde_json::to_value(initrd)?);
     let default_cmdline = if mailbox.is_some() { container::CMDLINE } else { CMDLINE };
-    let cmdline = args.cmdline.as_deref().or((!boots_itself).then_some(default_cmdline));
+    let cmdline = args.cmdline.as_deref().or(own_boot.and_then(|boot| boot.cmdline.as_deref()));
+    let ip = args.devices.ip_argument().map(|argument| argument + " ");
+    let cmdline = ip.unwrap_or_default() + cmdline.unwrap_or(default_cmdline);
     let mut drives = vec![json!({
         "drive_id": "root",
         "is_root_device": true,
@@ -118,18 +134,20 @@ fn machine_config(
         "cache_type": "Writeback",
         "image": image,
     })];
+    drives.extend(args.devices.drives());
     drives.extend(mailbox.map(|Mailbox(file)| {
         json!({ "drive_id": "mailbox", "is_root_device": false, "path_on_host": inherited_path(file) })
     }));
     let config = json!({
         "boot-source": {
-            "image": boots_itself.then_some(image),
+            "image": own_boot.map(|_| image),
             "kernel_image_path": kernel,
             "initrd_path": initrd,
             "boot_args": cmdline,
         },
         "machine-config": { "vcpu_count": args.cpus, "mem_size_mib": args.memory },
         "drives": drives,
+        "network-interfaces": Vec::from_iter(args.devices.interfaces()),
     });
     let mut file = inherited_file("config")?;
     serde_json::to_writer(&file, &config)?;
@@ -147,17 +165,26 @@ fn inherited_path(file: &File) -> String {
 }
 
 /// Returns its exit status, as a shell would give it.
-fn run_monitor(mut command: Command) -> Result<u8, Refusal> {
+fn run_monitor(mut command: Command, terminal: Option<Terminal>) -> Result<u8, Refusal> {
     end_with_parent(&mut command);
     let failed = |why| {
         Refusal::failed(format!("cannot run {MONITOR}, which belongs beside rekindle: {why}"))
     };
+    let keys = terminal.as_ref().map(|_| io::pipe()).transpose().map_err(failed)?;
+    let keys = keys.map(|(reader, writer)| {
+        command.stdin(reader);
+        writer
+    });
     let mut child = command.spawn().map_err(failed)?;
     // Unlike a process id, this cannot come to mean another process.
-    if let Ok(process) = rustix::process::pidfd_open(Pid::from_child(&child), PidfdFlags::empty()) {
-        signals::on_stop(move |_| {
-            let _ = rustix::process::pidfd_send_signal(process, Signal::TERM);
-        })?;
+    let process = rustix::process::pidfd_open(Pid::from_child(&child), PidfdFlags::empty());
+    let process = Arc::new(process.map_err(|why| failed(why.into()))?);
+    let stop = move || _ = rustix::process::pidfd_send_signal(&process, Signal::TERM);
+    let on_signal = stop.clone();
+    signals::on_stop(move |_| on_signal())?;
+    if let Some((terminal, keys)) = terminal.as_ref().zip(keys) {
+        let forwarding = terminal.forward(keys, stop);
+        forwarding.map_err(|why| Refusal::failed(format!("cannot use the terminal: {why}")))?;
     }
     let status = child.wait().map_err(failed)?;
     Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)

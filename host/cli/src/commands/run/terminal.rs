@@ -1,0 +1,59 @@
+//! The interactive console: each key goes to the guest, Ctrl-C included, but for the one that ends it.
+//!
+//! This process owns the terminal, so that it is restored however the monitor ends.
+
+use std::io::{self, PipeWriter, Read, Write};
+
+use rustix::fs::OFlags;
+use rustix::termios::{self, OptionalActions, Termios};
+
+use crate::output::note;
+
+/// Ctrl-].
+const ESCAPE: u8 = 0x1d;
+
+/// Dropping it restores the terminal.
+pub struct Terminal {
+    before: Termios,
+}
+
+impl Terminal {
+    /// `None` unless standard input is a terminal, with this process in its foreground.
+    pub fn find() -> Option<Self> {
+        termios::tcgetpgrp(io::stdin())
+            .ok()
+            .filter(|group| *group == rustix::process::getpgrp())?;
+        termios::tcgetattr(io::stdin()).ok().map(|before| Self { before })
+    }
+
+    pub fn forward(
+        &self,
+        mut guest: PipeWriter,
+        on_escape: impl FnOnce() + Send + 'static,
+    ) -> io::Result<()> {
+        let mut raw = self.before.clone();
+        raw.make_raw();
+        // The monitor's log, and a program's output, end their lines with a bare newline.
+        raw.output_modes = self.before.output_modes;
+        termios::tcsetattr(io::stdin(), OptionalActions::Now, &raw)?;
+        // A guest that reads nothing loses keys, so that the escape always works.
+        rustix::fs::fcntl_setfl(&guest, OFlags::NONBLOCK)?;
+        note("Ctrl-] ends the VM.");
+        let copy = move || {
+            let mut keys = [0; 256];
+            while let Ok(count @ 1..) = io::stdin().read(&mut keys) {
+                if keys[..count].contains(&ESCAPE) {
+                    return on_escape();
+                }
+                let _ = guest.write_all(&keys[..count]);
+            }
+        };
+        std::thread::Builder::new().name("keyboard".to_owned()).spawn(copy).map(drop)
+    }
+}
+
+impl Drop for Terminal {
+    fn drop(&mut self) {
+        let _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, &self.before);
+    }
+}
