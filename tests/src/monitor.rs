@@ -25,11 +25,17 @@ impl Api {
     #[track_caller]
     pub fn start(command: Cmd, socket: &Path) -> (Process, Self) {
         let mut process = command.flag("--api-sock", socket).spawn();
+        let api = Self::await_socket(&mut process, socket);
+        (process, api)
+    }
+
+    #[track_caller]
+    pub fn await_socket(process: &mut Process, socket: &Path) -> Self {
         wait_until("the API's socket", guest::LIMIT, || {
             assert!(process.is_running(), "{}", process.wait());
             UnixStream::connect(socket).is_ok()
         });
-        (process, Self { socket: socket.to_owned() })
+        Self { socket: socket.to_owned() }
     }
 
     pub fn connect(&self) -> Connection {
@@ -91,7 +97,9 @@ impl Connection {
         let status = head.first().expect("the monitor hung up").split(' ').nth(1).unwrap();
         let length = head.iter().find_map(|line| line.strip_prefix("Content-Length: "));
         let body = length.map_or(Value::Null, |length| {
-            serde_json::from_reader(self.0.by_ref().take(length.parse().unwrap())).unwrap()
+            let text =
+                std::io::read_to_string(self.0.by_ref().take(length.parse().unwrap())).unwrap();
+            serde_json::from_str(&text).unwrap_or(Value::String(text))
         });
         Response { status: status.parse().unwrap(), body }
     }

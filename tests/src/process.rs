@@ -62,6 +62,7 @@ fn poll<T>(limit: Duration, mut attempt: impl FnMut() -> Option<T>) -> Option<T>
 pub struct Cmd {
     command: Command,
     limit: Duration,
+    stdout: Option<Stdio>,
 }
 
 impl Cmd {
@@ -77,7 +78,7 @@ impl Cmd {
         command.env("PATH", env::var("PATH").unwrap_or_default() + ":/usr/sbin:/sbin");
         command.env("AWS_EC2_METADATA_DISABLED", "true");
         command.env("LC_ALL", "C.UTF-8").stdin(Stdio::null());
-        Self { command, limit: DEFAULT_LIMIT }
+        Self { command, limit: DEFAULT_LIMIT, stdout: None }
     }
 
     pub fn arg(mut self, argument: impl AsRef<OsStr>) -> Self {
@@ -110,6 +111,11 @@ impl Cmd {
         self
     }
 
+    /// In place of the file that [`Process::stdout`] reads.
+    pub fn stdout(self, output: impl Into<Stdio>) -> Self {
+        Self { stdout: Some(output.into()), ..self }
+    }
+
     /// How long each wait on the process may take.
     pub fn limit(self, limit: Duration) -> Self {
         Self { limit, ..self }
@@ -135,7 +141,9 @@ impl Cmd {
         let words = [self.command.get_program()].into_iter().chain(self.command.get_args());
         let line = words.map(OsStr::to_string_lossy).collect::<Vec<_>>().join(" ");
         let [stdout, stderr] = [(); 2].map(|()| tempfile::tempfile().unwrap());
-        self.command.stdout(stdout.try_clone().unwrap()).stderr(stderr.try_clone().unwrap());
+        self.command
+            .stdout(self.stdout.unwrap_or(stdout.try_clone().unwrap().into()))
+            .stderr(stderr.try_clone().unwrap());
         match self.command.spawn() {
             Ok(child) => Process { child, line, stdout, stderr, limit: self.limit },
             Err(why) => panic!("cannot run `{line}`: {why}"),
@@ -235,7 +243,7 @@ impl Drop for Process {
     fn drop(&mut self) {
         let was_running = self.is_running();
         let output = self.kill();
-        if thread::panicking() && was_running {
+        if thread::panicking() && (was_running || !output.status.success()) {
             eprintln!("ended {output}");
         }
     }

@@ -1,0 +1,96 @@
+//! The monitor as a process: its binary, its log and its signals. No guest runs.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::net::UnixListener;
+use std::os::unix::process::ExitStatusExt;
+
+use rekindle_e2e::{Api, Cmd, binary};
+use rustix::fs::OFlags;
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::fixture::Fixture;
+
+pub fn the_binary_is_static(_: &Fixture) {
+    let headers = Cmd::new("readelf")
+        .args(["--program-headers", "--dynamic"])
+        .arg(binary("rekindle-vmm"))
+        .ok()
+        .stdout;
+    assert!(
+        headers.contains("LOAD") && !headers.contains("INTERP") && !headers.contains("NEEDED"),
+        "{headers}"
+    );
+}
+
+pub fn the_log_has_firecrackers_format_and_a_stopped_reader_blocks_nothing(fixture: &Fixture) {
+    let host = fixture.host();
+    host.command("mkfifo").arg("log").ok();
+    let flags = "--id vm-7 --log-path log --show-level --show-log-origin --level warning --metrics-path metrics";
+    let (mut monitor, api) =
+        Api::start(host.monitor_command().args(flags.split(' ')), &host.path("api.sock"));
+    api.put("/entropy", &json!({})).done();
+    for _ in 0..100 {
+        api.put("/entropy", &json!({"\n".repeat(5000): 1})).refuses("unknown field");
+    }
+
+    let reader = File::options()
+        .read(true)
+        .custom_flags(OFlags::NONBLOCK.bits() as i32)
+        .open(host.path("log"));
+    let mut log = Vec::new();
+    reader.unwrap().read_to_end(&mut log).unwrap_err();
+    let log = String::from_utf8(log).unwrap();
+    let shape = log[..log.find(']').unwrap()].replace(|c: char| c.is_ascii_digit(), "0");
+    assert!(
+        shape.starts_with(
+            "0000-00-00T00:00:00.000000000 [vm-0:api:ERROR:host/vmm/src/api/routes.rs:0"
+        ),
+        "{shape}"
+    );
+
+    monitor.signal(Signal::HUP);
+    monitor.wait().exits(156);
+    let metrics: Value = serde_json::from_slice(&fs::read(host.path("metrics")).unwrap()).unwrap();
+    assert_eq!(metrics["logger"]["missed_log_count"], 100 - log.lines().count());
+    assert_eq!(metrics["signals"]["sighup"], 1);
+}
+
+pub fn a_stalled_vhost_user_server_blocks_no_other_request(fixture: &Fixture) {
+    let host = fixture.host();
+    let server = UnixListener::bind(host.path("silent")).unwrap();
+    let (_monitor, api) = Api::start(host.monitor_command(), &host.path("api.sock"));
+    let mut waiting = api.send(
+        "PUT",
+        "/drives/a",
+        r#"{"drive_id": "a", "is_root_device": false, "socket": "silent"}"#,
+    );
+    let accepted = server.accept().unwrap();
+    api.put("/entropy", &json!({})).done();
+    assert_eq!(api.get("/vm/config")["drives"], json!([]));
+    drop(accepted);
+    let response = waiting.response();
+    assert!(!response.body.to_string().contains("does not answer"), "it has waited to the end");
+    response.refuses("vhost-user socket silent");
+}
+
+pub fn signals_give_firecrackers_statuses(fixture: &Fixture) {
+    let host = fixture.host();
+    let end_by = |signal| {
+        let (mut monitor, _) = Api::start(host.monitor_command(), &host.path("api.sock"));
+        monitor.signal(signal);
+        monitor.wait()
+    };
+    for (signal, status) in [
+        (Signal::BUS, 149),
+        (Signal::SEGV, 150),
+        (Signal::XFSZ, 151),
+        (Signal::XCPU, 154),
+        (Signal::ILL, 157),
+    ] {
+        assert!(end_by(signal).exits(status).stderr.contains("ends on sig"));
+    }
+    assert_eq!(end_by(Signal::TERM).status.signal(), Some(Signal::TERM.as_raw()));
+}
