@@ -7,7 +7,7 @@ use alloc::vec;
 use alloc::vec::Vec;
 use core::cell::Cell;
 
-use ext4_view::{Ext4, Ext4Error, Ext4Read, File};
+use ext4_view::{Ext4, Ext4Error, Ext4Read, File, PathBuf};
 
 use crate::{Disk, Error, partitions};
 
@@ -16,6 +16,12 @@ const METADATA_ALLOWANCE: u64 = 256 << 20;
 /// A scattered file is read with its neighbours.
 const ALLOWANCE_PER_FILE_BYTE: u64 = 8;
 const MAX_FOLDER_ENTRIES: usize = 4096;
+/// Linux's limits on links.
+const MAX_LINKS: usize = 40;
+const MAX_LINK_BYTES: u64 = 4096;
+/// Names looked up for one path, with those in its links.
+const MAX_STEPS: usize = 256;
+const LOOPS: &str = "the file system loops: there is no end to reading it";
 /// Linux's largest block is 64 KiB. The largest disk has an eighth of these groups, at 1 KiB a block.
 const MAX_LOG_BLOCK_KIB: u64 = 6;
 const MAX_GROUPS: u64 = 1 << 20;
@@ -64,7 +70,8 @@ impl Volume {
     }
 
     fn open_file(&self, path: &str, limit: usize) -> Result<(File, usize), Error> {
-        let file = self.files.open(path).map_err(|why| about(path, why))?;
+        let file = self.follow_links(path).and_then(|real| self.files.open(&real));
+        let file = file.map_err(|why| about(path, why))?;
         let size = file.metadata().len();
         if size > limit as u64 {
             return Err(about(path, format_args!("it has {size} bytes, and may have {limit}")));
@@ -76,18 +83,55 @@ impl Volume {
     /// The path without links, if it leads to a regular file.
     pub(crate) fn resolve(&self, path: &str) -> Result<Option<String>, Error> {
         let resolve = || {
-            let real = self.files.canonicalize(path)?;
+            let real = self.follow_links(path)?;
             let is_file = self.files.metadata(&real)?.file_type().is_regular_file();
             Ok(real.to_str().ok().filter(|_| is_file).map(String::from))
         };
         or_nothing(resolve()).map_err(|why| about(path, why))
     }
 
+    /// `ext4-view` would follow them itself, but it allocates whatever size a link claims to have.
+    fn follow_links(&self, path: &str) -> Result<PathBuf, Ext4Error> {
+        let backwards =
+            |path: &[u8]| Vec::from_iter(path.rsplit(|&byte| byte == b'/').map(Vec::from));
+        let (mut left, mut links) = (backwards(path.as_bytes()), 0);
+        let mut names = Vec::new();
+        let join = |names: &[Vec<u8>]| {
+            PathBuf::try_from([&b"/"[..], &names.join(&b'/')].concat())
+                .map_err(|_| Ext4Error::MalformedPath)
+        };
+        for _ in 0..MAX_STEPS {
+            let Some(name) = left.pop() else { return join(&names) };
+            match &name[..] {
+                b"" | b"." => continue,
+                b".." => drop(names.pop()),
+                _ => names.push(name),
+            }
+            let real = join(&names)?;
+            let found = self.files.symlink_metadata(&real)?;
+            if !found.is_symlink() {
+                continue;
+            }
+            links += 1;
+            if links > MAX_LINKS {
+                return Err(Ext4Error::TooManySymlinks);
+            }
+            if found.len() > MAX_LINK_BYTES {
+                return Err(Ext4Error::PathTooLong);
+            }
+            let target = self.files.read_link(&real)?;
+            names.truncate(if target.is_absolute() { 0 } else { names.len().saturating_sub(1) });
+            left.extend(backwards(target.as_ref()));
+        }
+        Err(Ext4Error::Io(LOOPS.into()))
+    }
+
     /// Empty if there is no such folder.
     pub(crate) fn names_in(&self, folder: &str) -> Result<Vec<String>, Error> {
         let list = || {
             let mut names = Vec::new();
-            for entry in self.files.read_dir(folder)?.take(MAX_FOLDER_ENTRIES) {
+            for entry in self.files.read_dir(&self.follow_links(folder)?)?.take(MAX_FOLDER_ENTRIES)
+            {
                 names.extend(entry?.file_name().as_str().ok().map(String::from));
             }
             Ok(names)
@@ -142,7 +186,7 @@ impl Ext4Read for Reader {
         bytes: &mut [u8],
     ) -> Result<(), Box<dyn core::error::Error + Send + Sync>> {
         let left = self.allowance.get().checked_sub(bytes.len() as u64);
-        self.allowance.set(left.ok_or("the file system loops: there is no end to reading it")?);
+        self.allowance.set(left.ok_or(LOOPS)?);
         Ok(self.disk.read(self.offset.saturating_add(start), bytes)?)
     }
 }

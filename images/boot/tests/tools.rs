@@ -159,8 +159,7 @@ fn boot_and_root_may_be_partitions_of_their_own() {
 
 #[test]
 fn a_file_system_that_loops_is_given_up() {
-    // Each of the link's many steps searches a large folder.
-    let maze = r#"mkdir m; seq -f m/%0250g 8000 | xargs touch; mkdir m/z
+    let maze = r#"mkdir -p m/z
         ln -s "m/$(yes z/../ | head -190 | tr -d '\n')../second" vmlinuz
         ln -s "m/$(yes z/../ | head -190 | tr -d '\n')../vmlinuz" second"#;
     for (fill, cause) in [("ln -s vmlinuz vmlinuz", "too many levels"), (maze, "loops")] {
@@ -179,4 +178,12 @@ fn a_superblock_that_asks_for_gigabytes_of_memory_is_refused() {
         let error = find(&(Rc::new(Bytes(bytes)) as _)).unwrap_err().to_string();
         assert!(error.contains("too large, or its groups too many"), "{error}");
     }
+}
+
+#[test]
+fn a_link_that_claims_a_terabyte_is_refused() {
+    let script = "mkdir r; ln -s kernel r/vmlinuz; mke2fs -qt ext4 -d r out 4M
+                  debugfs -wR 'set_inode_field vmlinuz size 0x10000000000' out";
+    let error = find(&(Rc::new(Bytes(shell(&[], script))) as _)).unwrap_err().to_string();
+    assert!(error.contains("/vmlinuz") && error.contains("too long"), "{error}");
 }
