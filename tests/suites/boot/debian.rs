@@ -10,7 +10,8 @@ use serde_json::Value;
 
 use crate::fixture::Fixture;
 
-const REPORT: &str = r#"echo "init is: $(cat /proc/1/comm) $(systemctl is-active multi-user.target)""#;
+const REPORT: &str =
+    r#"echo "init is: $(cat /proc/1/comm) $(systemctl is-active multi-user.target)""#;
 
 /// It reads past the guest's page cache, so each byte comes from the device now.
 const HASH_THE_DISK: &str = r#"
@@ -54,7 +55,8 @@ fn hashing_job() -> String {
 fn boot(fixture: &Fixture, host: &World, job: &str, hashes: bool) -> Value {
     let (server, disk) = (host.serve(), host.path("disk"));
     let (console, mut keyboard) = io::pipe().unwrap();
-    let job = format!("{job}\necho awaiting a line\nread -r line\necho \"typed: $line\"\nstty sane");
+    let job =
+        format!("{job}\necho awaiting a line\nread -r line\necho \"typed: $line\"\nstty sane");
     let run = fixture.run(host, "debian", &server.url, &disk, &job).arg("--read-only");
     // Without a head start, an emulated guest may find the disk healed before its first read.
     let run = run.flag("--heal", if hashes { "delayed" } else { "on" });
