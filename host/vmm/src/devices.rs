@@ -15,6 +15,7 @@ use rekindle_devices::virtio::VirtioDevice;
 use rekindle_devices::vsock::Vsock;
 use rekindle_disk::FileDisk;
 use rekindle_drive::DriveHandle;
+use rustix::process::{Resource, getrlimit};
 
 use crate::config::{Backing, Config, Drive};
 use crate::error::{Context, Error};
@@ -98,7 +99,7 @@ impl Devices {
             self.interfaces.insert(id.clone(), handle);
         }
         if let Some(vsock) = &config.vsock {
-            let vsock = Vsock::new(vsock.cid, vsock.socket.clone())?;
+            let vsock = Vsock::new(vsock.cid, vsock.socket.clone(), max_vsock_streams())?;
             parts.metrics.push(Source::new("vsock", None, vsock.counters.clone()));
             self.add(vsock, parts)?;
         }
@@ -124,6 +125,12 @@ impl Devices {
         self.drives.values().for_each(|drive| drive.set_paused(is_paused));
         self.pool.set_paused(is_paused);
     }
+}
+
+/// Firecracker's limit, but a guest must leave descriptors for the API and the drives.
+fn max_vsock_streams() -> usize {
+    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    (descriptors / 2).min(1023) as usize
 }
 
 /// Only a verified drive has a handle.

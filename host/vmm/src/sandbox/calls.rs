@@ -139,6 +139,7 @@ impl Policy {
             .allow_requests(SYS_ioctl, &[TUNSETIFF as u32, TUNSETVNETHDRSZ as u32])
             .allow_requests(SYS_ioctl, &[TCGETS as u32, TCGETS2 as u32, TIOCGPGRP as u32])
             .allow(&[SYS_getpgid, SYS_getpgrp])
+            .allow_if(SYS_prlimit64, (0, ALL_BITS, 0))
             .allow(&[SYS_seccomp, SYS_landlock_create_ruleset, SYS_landlock_restrict_self])
             .allow_if(SYS_prctl, (0, ALL_BITS, PR_SET_NO_NEW_PRIVS as u32))
     }

@@ -167,7 +167,7 @@ fn vsock(data: &[u8]) -> bool {
     let folder = tempfile::tempdir_in("/dev/shm").unwrap();
     let (path, mut callers) = (folder.path().join("v"), Vec::new());
     let _listener = UnixListener::bind(folder.path().join("v_52")).unwrap();
-    let device = Vsock::new(CID, Arc::new(Socket::bind(&path).unwrap())).unwrap();
+    let device = Vsock::new(CID, Arc::new(Socket::bind(&path).unwrap()), 6).unwrap();
     drive(device, data, |bytes| match bytes {
         [] => drop(callers.pop()),
         _ if callers.len() < 8 => {

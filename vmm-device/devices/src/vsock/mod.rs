@@ -27,7 +27,6 @@ use packet::*;
 
 const RX: usize = 0;
 const TX: usize = 1;
-const MAX_CONNECTIONS: usize = 1023;
 /// With this many unsent, the guest's packets wait.
 const MAX_RESETS: usize = 256;
 const MAX_GREETING_BYTES: usize = 32;
@@ -68,6 +67,7 @@ impl Ports {
 
 pub struct Vsock {
     cid: u64,
+    max_connections: usize,
     socket: Arc<Socket>,
     epoll: OwnedFd,
     may_accept: bool,
@@ -85,11 +85,13 @@ pub struct Vsock {
 }
 
 impl Vsock {
-    pub fn new(cid: u32, socket: Arc<Socket>) -> io::Result<Self> {
+    /// Each connection takes a descriptor.
+    pub fn new(cid: u32, socket: Arc<Socket>, max_connections: usize) -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         epoll::add(&epoll, socket.listener(), LISTENER.token(), WATCHED)?;
         Ok(Self {
             cid: cid.into(),
+            max_connections,
             socket,
             epoll,
             may_accept: false,
@@ -105,7 +107,7 @@ impl Vsock {
     }
 
     fn is_full(&self) -> bool {
-        self.callers.len() + self.connections.len() >= MAX_CONNECTIONS
+        self.callers.len() + self.connections.len() >= self.max_connections
     }
 
     fn hear_host(&mut self, now: Instant) -> Wake {

@@ -16,7 +16,7 @@ impl World {
     fn new() -> Self {
         let folder = tempfile::tempdir().unwrap();
         let socket = Arc::new(Socket::bind(&folder.path().join("v")).unwrap());
-        let mut bench = Bench::new(Vsock::new(CID, socket).unwrap(), 0);
+        let mut bench = Bench::new(Vsock::new(CID, socket, 1).unwrap(), 0);
         (0..8).for_each(|_| _ = bench.guest.lend(RX, 4096));
         Self { bench, folder }
     }
@@ -120,4 +120,13 @@ fn what_belongs_to_no_connection_is_refused() {
         assert_eq!(world.heard(), []);
         assert_eq!(rest(host), b"");
     }
+}
+
+#[test]
+fn a_guest_gets_no_more_connections_than_it_is_allowed() {
+    let mut world = World::new();
+    let _first = world.call_host();
+    let _listener = UnixListener::bind(world.folder.path().join("v_53")).unwrap();
+    world.send(to(53, REQUEST), &[]);
+    assert_eq!(world.heard(), [(RESET, 0, vec![])]);
 }
