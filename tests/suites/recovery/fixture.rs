@@ -83,16 +83,14 @@ impl suite::Fixture for Fixture {
             publish("gpt", name).ok();
         }
 
-        // Each step of the maze's links searches a large folder. The bomb is 4 GiB of LZ4 blocks.
+        // The maze's two links lead to each other in hundreds of steps. The bomb is 4 GiB of LZ4 blocks.
         self.shell(
             r#"mkdir -p broken/m/z; cd broken; cp ../small-kernel vmlinuz; ln -s circle circle
             gzip -1 <../small-vmlinux | head -c 100000 >cut
             head -c 8M /dev/zero | lz4 -l -9 >../block; for _ in $(seq 512); do cat ../block; done >bomb
-            seq -f m/%0250g 8000 | xargs touch
-            for n in 1 2; do ln -s "m/$(yes z/../ | head -190 | tr -d '\n')../maze$((3 - n))" maze$n; done
-            mke2fs -qt ext4 -b 4096 -N 10000 -d . ../broken.ext4 64M"#,
+            for n in 1 2; do ln -s "m/$(yes z/../ | head -190 | tr -d '\n')../maze$((3 - n))" maze$n; done"#,
         );
-        publish("broken.ext4", "broken").flag("--initrd", "data").ok();
+        publish("broken", "broken").flag("--initrd", "data").ok();
         let first = Release::open(&publisher.repo, "broken", 1).manifest;
         let geometry = Geometry::new(1 << 20).unwrap();
         let root_hash = geometry.zero_digest(geometry.root());
