@@ -1,5 +1,6 @@
 //! Runs healers over a link, for a command or for the background thread.
 
+use std::fs::File;
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
@@ -7,6 +8,7 @@ use rekindle_disk::{Goal, Healer, HealerSettings, Pass, Progress, Step};
 use rekindle_format::DISK_STREAM;
 use rekindle_proto::{HealState, HealStatus, Opened, Purpose, Refusal, Traffic};
 use rustix::fs::FlockOperation;
+use rustix::io::Errno;
 
 use crate::Target;
 use crate::link::{Event, Link};
@@ -129,10 +131,7 @@ fn become_the_healer(
     let modified =
         |link: &Link| link.disk_file().metadata().and_then(|found| found.modified()).ok();
     let mut last_change = (modified(link), Instant::now());
-    // A file system without locks gets several healers, which only costs time.
-    while rustix::fs::flock(link.disk_file(), FlockOperation::NonBlockingLockExclusive)
-        .is_err_and(|errno| errno == rustix::io::Errno::WOULDBLOCK)
-    {
+    while has_another_healer(link.disk_file()) {
         let total_blocks = link.geometry.blocks();
         let status =
             HealStatus { state: HealState::Standby, total_blocks, ..HealStatus::default() };
@@ -152,6 +151,20 @@ fn become_the_healer(
         link.poll();
     }
     Ok(())
+}
+
+/// Takes the lock if it is free. A file system that cannot tell gets several healers, which only
+/// costs time.
+fn has_another_healer(disk: &File) -> bool {
+    let is_refused = |operation| rustix::fs::flock(disk, operation) == Err(Errno::WOULDBLOCK);
+    if !is_refused(FlockOperation::NonBlockingLockExclusive) {
+        return false;
+    }
+    // Only a healer's lock is exclusive. Network file systems make `flock` a lock on all bytes,
+    // which the shared locks of the disk's own users refuse for ever.
+    let is_healer = is_refused(FlockOperation::NonBlockingLockShared);
+    let _ = rustix::fs::flock(disk, FlockOperation::NonBlockingUnlock);
+    is_healer
 }
 
 /// One run. `None` if the disk file was replaced under it.

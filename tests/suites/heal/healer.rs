@@ -105,6 +105,16 @@ fn it_fetches_what_only_the_origin_has_before_it_copies() {
 }
 
 #[test]
+fn a_shared_lock_on_the_disk_is_not_taken_for_another_healer() {
+    let mut host = Host::noise();
+    host.disk = Some(host.world.path("shared"));
+    let disk = std::fs::File::create(host.disk()).unwrap();
+    disk.lock_shared().unwrap();
+    let _guest = host.guest(&["--read-only"]);
+    host.wait_until_whole();
+}
+
+#[test]
 fn one_runs_for_each_disk_and_another_takes_over_when_it_dies() {
     let host = Host::noise();
     let slow = host.guest(&["--read-only", "--heal-rate", "1KiB"]);
