@@ -285,6 +285,9 @@ impl Host {
             process: release.manifest.process.clone(),
             boot: release.manifest.boot.clone().map(Box::new),
             overlay_limits: self.overlay_limits,
+            kind: release.manifest.kind(),
+            streams: release.manifest.streams.keys().cloned().collect(),
+            base: release.manifest.base.clone(),
         }
     }
 }

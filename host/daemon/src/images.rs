@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::UNIX_EPOCH;
 
-use rekindle_format::{DISK_STREAM, Digest, Manifest, Signed, layout};
+use rekindle_format::{Digest, Manifest, Signed, layout};
 use rekindle_proto::{DiskStatus, ImageStatus, Refusal, ReleaseName, Removal, Removed};
 use rekindle_trust::Domain;
 
@@ -14,7 +14,7 @@ use crate::state::{DomainState, State, content_id};
 pub(crate) fn list(state: &State, domain: &Domain) -> Vec<ImageStatus> {
     let state = state.domain(domain);
     let status = |(release, manifest): (ReleaseName, Manifest)| {
-        let disk = manifest.streams.get(DISK_STREAM)?;
+        let disk = manifest.main_stream()?;
         let last_used = state.content(disk).last_used;
         let last_used = last_used.and_then(|time| time.duration_since(UNIX_EPOCH).ok());
         Some(ImageStatus {

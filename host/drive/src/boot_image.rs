@@ -4,7 +4,7 @@ use std::fs::File;
 use std::path::Path;
 
 use rekindle_disk::Request;
-use rekindle_format::{Boot, ImageRef};
+use rekindle_format::{Boot, ImageRef, ReleaseKind};
 use rekindle_proto::{Control, ImageSpec, Refusal, client};
 
 use crate::drive::start_target;
@@ -14,7 +14,7 @@ use crate::{COMMAND_PATIENCE, DriveHandle, Target, VerifiedDrive};
 /// An admitted release. It stays the same one, whatever happens to its channel.
 #[derive(Clone)]
 pub struct BootImage {
-    target: Target,
+    pub(crate) target: Target,
     boot: Option<Boot>,
 }
 
@@ -59,7 +59,7 @@ impl BootImage {
         &self,
         boot: &Boot,
     ) -> Result<(VerifiedDrive<R>, DriveHandle), Refusal> {
-        let mut target = self.target.for_stream(&boot.stream);
+        let mut target = self.target.for_stream(&boot.stream, ReleaseKind::Disk);
         target.request.is_drive = false;
         // The recovery VM asks twice for a block before it gives up.
         let drive = VerifiedDrive::new(Link::open(&target)?, None, true, target.patience() / 2);

@@ -1,11 +1,15 @@
 //! A verified drive: the reader, with its link, its overlay and its background healer.
 
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use rekindle_disk::{Completed, Disk, DiskError, Op, Overlay, Reader, Request, Throttle};
+use rekindle_disk::{
+    Completed, Disk, DiskError, Op, Overlay, Reader, Request, SharedStorage, Throttle,
+};
+use rekindle_format::{Digest, ReleaseKind};
 use rekindle_proto::{
     DriveStatus, HealStatus, ImageSpec, Opened, Period, Purpose, ReadStatus, Refusal,
 };
@@ -55,32 +59,24 @@ pub fn open<R: Request>(
     let mut target = start_target(spec, socket);
     target.request.is_drive = true;
     let (link, kept) = open_with_overlay(target, spec.overlay.as_deref(), read_only)?;
+    link.opened.expect(ReleaseKind::Disk)?;
     let (opened, asked_size) = (&link.opened, spec.size.map(|size| size.0));
     let size = asked_size.unwrap_or(opened.size);
-    let overlay =
-        match (kept, &spec.overlay) {
-            (Some(mut kept), Some(path)) => {
-                let grown = asked_size.map_or(Ok(()), |size| kept.overlay.grow(size));
-                grown.map_err(|why| overlay_file::refusal(path, why))?;
-                Some(kept)
-            }
-            _ if read_only => None,
-            (_, Some(path)) => Some(
-                overlay_file::create(path, opened, size)
-                    .map_err(|why| overlay_file::refusal(path, why))?,
-            ),
-            (_, None) => Some(overlay_file::throw_away(opened, size).map_err(|why| {
-                Refusal::failed(format!("cannot make a throw-away overlay: {why}"))
-            })?),
-        };
-    let quota = spec.quota.map(|quota| quota.0);
-    let overlay = overlay.map(|overlay| overlay.limited(opened.overlay_limits, quota));
-    let deadline = spec.deadline.unwrap_or(ImageSpec::DEFAULT_DEADLINE);
-    let mut drive = VerifiedDrive::new(link, overlay, read_only, deadline.0);
-    drive.healer = Background::start(spec, &drive.link, drive.handle.clone())
-        .map_err(|why| Refusal::failed(format!("cannot start the healer: {why}")))?;
-    let handle = drive.handle();
-    Ok((drive, handle))
+    let overlay = match (kept, &spec.overlay) {
+        (Some(mut kept), Some(path)) => {
+            let grown = asked_size.map_or(Ok(()), |size| kept.overlay.grow(size));
+            grown.map_err(|why| overlay_file::refusal(path, why))?;
+            Some(kept)
+        }
+        _ if read_only => None,
+        (_, Some(path)) => Some(
+            overlay_file::create(path, opened, size, |_| Ok(()))
+                .map_err(|why| overlay_file::refusal(path, why))?,
+        ),
+        (_, None) => Some(overlay_file::throw_away(opened, size)?),
+    };
+    let overlay = overlay.map(|overlay| overlay.limited(opened.overlay_limits, spec.quota));
+    VerifiedDrive::start(link, overlay, read_only, spec)
 }
 
 /// Finds the release that [`open`] would start on. The host follows the channel, as for a start,
@@ -148,6 +144,21 @@ impl<R: Request> VerifiedDrive<R> {
             healer: None,
             warnings: Throttle::default(),
         }
+    }
+
+    /// With the deadline and the healer that `spec` asks for.
+    pub(crate) fn start(
+        link: Link,
+        overlay: Option<Overlay>,
+        read_only: bool,
+        spec: &ImageSpec,
+    ) -> Result<(Self, DriveHandle), Refusal> {
+        let deadline = spec.deadline.unwrap_or(ImageSpec::DEFAULT_DEADLINE);
+        let mut drive = Self::new(link, overlay, read_only, deadline.0);
+        drive.healer = Background::start(spec, &drive.link, drive.handle())
+            .map_err(|why| Refusal::failed(format!("cannot start the healer: {why}")))?;
+        let handle = drive.handle();
+        Ok((drive, handle))
     }
 
     pub(crate) fn handle(&self) -> DriveHandle {
@@ -226,5 +237,10 @@ impl<R: Request + Send> Disk<R> for VerifiedDrive<R> {
     fn abandon(&mut self) {
         self.reader.abandon();
         self.carry_out(Instant::now(), &mut Vec::new());
+    }
+
+    fn freeze(&mut self, layer: Option<SharedStorage>) -> io::Result<Option<Digest>> {
+        let Some((overlay, layer)) = self.reader.overlay().zip(layer) else { return Ok(None) };
+        overlay.freeze(layer, rekindle_disk::random::array()?).map(Some).map_err(io::Error::other)
     }
 }

@@ -1,20 +1,18 @@
 //! Gets data out for other tools: the hash tree for `veritysetup`, and a drive as a raw disk.
 
 use std::fs::{self, Permissions};
-use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::Path;
 
-use rekindle_disk::{Answer, Ask, Disk, Op, Request, Tree};
-use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, FANOUT, is_zero, verity};
+use rekindle_disk::{Answer, Ask, Tree};
+use rekindle_format::verity;
 use rekindle_proto::{Opened, Purpose, Refusal};
 use tempfile::NamedTempFile;
 
 use crate::drive::open_with_overlay;
 use crate::link::Link;
+use crate::whole::SPAN_BYTES;
 use crate::{Target, VerifiedDrive};
-
-const SPAN_BYTES: u64 = FANOUT * BLOCK_BYTES;
 
 /// Writes a hash file with a superblock. `progress` gets bytes of the image: done, and in all.
 pub fn verity(
@@ -68,54 +66,12 @@ pub fn raw(
     let kept = kept.map(|kept| kept.overlay);
     let size = kept.as_ref().map_or(link.opened.size, |overlay| overlay.size());
     let mut drive = VerifiedDrive::new(link, kept, true, target.patience());
-    for span in 0..size.div_ceil(SPAN_BYTES) {
-        let offset = span * SPAN_BYTES;
-        if drive.reader.is_zero(span) {
-            continue;
-        }
-        let data = read(&mut drive, offset, (size - offset).min(SPAN_BYTES) as usize)?;
-        for (block, offset) in data.chunks(BLOCK_SIZE).zip((offset..).step_by(BLOCK_SIZE)) {
-            if !is_zero(block) {
-                output.write(block, offset)?;
-            }
-        }
+    drive.each_run(size, |offset, data| {
         progress(offset, size);
-    }
+        output.write(data, offset)
+    })?;
     output.commit(Some(size))?;
     Ok(drive.link.opened.clone())
-}
-
-struct Read {
-    offset: u64,
-    data: Vec<u8>,
-}
-
-impl Request for Read {
-    fn op(&self) -> Op {
-        Op::Read { offset: self.offset, len: self.data.len() as u64 }
-    }
-
-    fn put(&mut self, at: u64, data: &[u8]) -> io::Result<()> {
-        self.data[at as usize..][..data.len()].copy_from_slice(data);
-        Ok(())
-    }
-
-    fn get(&mut self, _at: u64, _data: &mut [u8]) -> io::Result<()> {
-        Err(io::ErrorKind::Unsupported.into())
-    }
-}
-
-fn read(drive: &mut VerifiedDrive<Read>, offset: u64, len: usize) -> Result<Vec<u8>, Refusal> {
-    let mut done = Vec::new();
-    drive.submit(Read { offset, data: vec![0; len] }, &mut done);
-    loop {
-        if let Some((read, result)) = done.pop() {
-            let failed = |why| Refusal::failed(why).about(drive.link.release());
-            return result.map(|()| read.data).map_err(failed);
-        }
-        drive.link.waker.wait(None);
-        drive.poll(&mut done);
-    }
 }
 
 /// A file that appears whole or not at all.

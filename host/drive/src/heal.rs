@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 use rekindle_disk::{Goal, Healer, HealerSettings, Pass, Progress, Step};
-use rekindle_format::DISK_STREAM;
+use rekindle_format::{ImageRef, Selector};
 use rekindle_proto::{HealState, HealStatus, Opened, Purpose, Refusal, Traffic};
 use rustix::fs::FlockOperation;
 use rustix::io::Errno;
@@ -71,7 +71,7 @@ pub fn check(target: &Target, mut watch: impl FnMut(&HealStatus)) -> Result<Chec
     })
 }
 
-/// Makes the whole disk right, and any stream of boot files, so that the release needs no origin.
+/// Makes the whole disk right, and its other streams and its base, so that the release needs no origin.
 pub fn heal(
     target: &Target,
     rate: Option<u64>,
@@ -82,11 +82,23 @@ pub fn heal(
     let repaired_blocks = make_whole(&mut link, Goal::Heal, settings, &mut watch)
         .map_err(|why| Refusal::failed(why).about(link.release()))?;
     let mut traffic = link.traffic().unwrap_or_default();
-    if let Some(boot) = link.opened.boot.as_deref().filter(|boot| boot.stream != DISK_STREAM) {
-        let mut link = Link::open(&link.target.for_stream(&boot.stream))?;
+    let Opened { kind, streams, base, .. } = &link.opened;
+    for stream in streams.iter().filter(|stream| *stream != kind.main_stream()) {
+        let mut link = Link::open(&link.target.for_stream(stream, *kind))?;
         make_whole(&mut link, Goal::Heal, settings, &mut watch).map_err(|why| {
-            Refusal::failed(format!("its boot files: {why}")).about(link.release())
+            Refusal::failed(format!("its {stream} stream: {why}")).about(link.release())
         })?;
+        traffic += link.traffic().unwrap_or_default();
+    }
+    if let Some(base) = base {
+        let mut target = link.target.clone();
+        target.request.image =
+            ImageRef { name: base.name.clone(), selector: Selector::Version(base.version) };
+        (target.request.disk, target.request.root_hash) = (None, None);
+        // The base is admitted for itself, and raises no floor until it starts.
+        let mut link = Link::open(&target.purpose(Purpose::Stage))?;
+        make_whole(&mut link, Goal::Heal, settings, &mut watch)
+            .map_err(|why| Refusal::failed(why).about(link.release()))?;
         traffic += link.traffic().unwrap_or_default();
     }
     Ok(Healed {

@@ -5,12 +5,16 @@ mod background;
 mod boot_image;
 mod drive;
 mod heal;
+mod heal_first;
 mod link;
 mod local_reads;
 mod overlay_file;
 mod quota;
+mod release;
+mod resume;
 mod staging;
 mod waker;
+mod whole;
 
 pub mod export;
 
@@ -18,4 +22,6 @@ pub use boot_image::BootImage;
 pub use drive::{DriveHandle, VerifiedDrive, describe, open};
 pub use heal::{Checked, Healed, check, heal};
 pub use link::{COMMAND_PATIENCE, Target};
+pub use release::Release;
+pub use resume::{Layer, resume};
 pub use staging::{stage, staging};

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rekindle_disk::{Answer, Ask, HostFile, ImageFiles, MAX_OPEN_ASKS, Outgoing, Ticket};
-use rekindle_format::{DISK_STREAM, Geometry, ImageRef, Selector};
+use rekindle_format::{Geometry, ImageRef, ReleaseKind, Selector};
 use rekindle_proto::{
     Connection, Control, HealMode, ImageSpec, Message, OpenRequest, Opened, Period, Purpose,
     Refusal, Traffic, absolute_origin, client,
@@ -76,10 +76,10 @@ impl Target {
         pinned
     }
 
-    /// Another stream of the same pinned release. Only the disk goes into a file that was named.
-    pub(crate) fn for_stream(&self, stream: &str) -> Self {
+    /// A stream of the same pinned release. Only the main one goes into a file that was named.
+    pub(crate) fn for_stream(&self, stream: &str, kind: ReleaseKind) -> Self {
         let mut target = self.clone();
-        if stream != DISK_STREAM {
+        if stream != kind.main_stream() {
             let request = &mut target.request;
             (request.stream, request.disk, request.root_hash) = (Some(stream.into()), None, None);
         }

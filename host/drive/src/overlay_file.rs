@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use rekindle_disk::{Binding, HostFile, Overlay, OverlayError};
 use rekindle_format::Selector;
-use rekindle_proto::{Opened, OverlayLimits, Refusal};
+use rekindle_proto::{ByteSize, Opened, OverlayLimits, Refusal};
 use rustix::fs::{FlockOperation, OFlags};
 
 use crate::Target;
@@ -21,8 +21,8 @@ pub(crate) struct OverlayFile {
 
 impl OverlayFile {
     /// Holds writes to the host's limits, and to the drive's own `quota`.
-    pub(crate) fn limited(mut self, host: OverlayLimits, quota: Option<u64>) -> Overlay {
-        let limit = quota.into_iter().chain(host.quota).min();
+    pub(crate) fn limited(mut self, host: OverlayLimits, quota: Option<ByteSize>) -> Overlay {
+        let limit = quota.map(|quota| quota.0).into_iter().chain(host.quota).min();
         let quota = Quota { file: self.file, limit, keep_free: host.keep_free };
         self.overlay.guard_writes(quota.into_guard());
         self.overlay
@@ -45,7 +45,13 @@ pub(crate) fn open(path: &Path, read_only: bool) -> Result<Option<OverlayFile>, 
     Ok(Some(OverlayFile { overlay: Overlay::open(file.clone())?, file }))
 }
 
-pub(crate) fn create(path: &Path, opened: &Opened, size: u64) -> Result<OverlayFile, OverlayError> {
+/// It appears at `path` once `fill` has run.
+pub(crate) fn create(
+    path: &Path,
+    opened: &Opened,
+    size: u64,
+    fill: impl FnOnce(&mut Overlay) -> io::Result<()>,
+) -> Result<OverlayFile, OverlayError> {
     let path = std::path::absolute(path)?;
     let folder = path.parent().ok_or(io::Error::from(ErrorKind::IsADirectory))?;
     // The error would name the temporary file, which means nothing to the user.
@@ -53,20 +59,25 @@ pub(crate) fn create(path: &Path, opened: &Opened, size: u64) -> Result<OverlayF
         tempfile::NamedTempFile::new_in(folder).map_err(|why| io::Error::from(why.kind()))?;
     let (file, staged) = staged.into_parts();
     lock(&file, false)?;
-    let overlay = lay_out(file, opened, size, true)?;
+    let mut overlay = lay_out(file, opened, size, true)?;
+    fill(&mut overlay.overlay)?;
     staged.persist_noclobber(&path).map_err(|failure| failure.error)?;
     File::open(folder)?.sync_all()?;
     Ok(overlay)
 }
 
-/// It has no name, so its space is freed however the process ends.
-pub(crate) fn throw_away(opened: &Opened, size: u64) -> Result<OverlayFile, OverlayError> {
+pub(crate) fn throw_away(opened: &Opened, size: u64) -> Result<OverlayFile, Refusal> {
+    let made = nameless().map_err(Into::into).and_then(|file| lay_out(file, opened, size, false));
+    made.map_err(|why| Refusal::failed(format!("cannot make a throw-away overlay: {why}")))
+}
+
+/// Its space is freed however the process ends.
+pub(crate) fn nameless() -> io::Result<File> {
     // `/tmp` is often in memory, and a jail has only its own root.
     let folders =
         std::env::var_os("TMPDIR").into_iter().chain(["/var/tmp", "/tmp", "."].map(Into::into));
     let file = folders.map(PathBuf::from).find_map(|folder| tempfile::tempfile_in(folder).ok());
-    let file = file.ok_or_else(|| io::Error::other("no folder takes it; set TMPDIR"))?;
-    lay_out(file, opened, size, false)
+    file.ok_or_else(|| io::Error::other("no folder takes it; set TMPDIR"))
 }
 
 /// Has `target` ask for the overlay's own release, and for no other content.

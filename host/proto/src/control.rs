@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use rekindle_format::{Boot, Digest, ImageName, ImageRef, Process};
+use rekindle_format::{Base, Boot, Digest, ImageName, ImageRef, Process, ReleaseKind};
 use serde::{Deserialize, Serialize};
 
 use crate::{DiskStatus, Grant, HostStatus, Period, ReleaseName, StagingStatus};
@@ -120,9 +120,21 @@ pub struct Opened {
     pub boot: Option<Box<Boot>>,
     #[serde(default, skip_serializing_if = "OverlayLimits::is_default")]
     pub overlay_limits: OverlayLimits,
+    #[serde(default)]
+    pub kind: ReleaseKind,
+    /// The names of all of the release's.
+    #[serde(default)]
+    pub streams: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub base: Option<Base>,
 }
 
 impl Opened {
+    pub fn expect(&self, kind: ReleaseKind) -> Result<(), Refusal> {
+        let why = || format!("{}:{} is a {}, not a {kind}", self.name, self.version, self.kind);
+        (self.kind == kind).then_some(()).ok_or_else(|| Refusal::failed(why()))
+    }
+
     pub fn release_name(&self) -> ReleaseName {
         ReleaseName { domain: self.domain.clone(), name: self.name.clone(), version: self.version }
     }

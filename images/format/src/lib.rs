@@ -16,6 +16,7 @@ mod process;
 mod signed;
 
 pub mod layout;
+pub mod snapshot;
 pub mod verity;
 
 pub use boot::{BOOT_STREAM, Boot, BootFile};
@@ -24,7 +25,9 @@ pub use error::FormatError;
 pub use frame::{Compressor, Decompressor, Dictionary};
 pub use geometry::{FANOUT, Geometry, MAX_STREAM_SIZE, NodeId, Slots};
 pub use keys::{PublicKey, SecretKey, Signature};
-pub use manifest::{Base, Channel, DISK_STREAM, Manifest, Pack, Packs, Pointer, Stream};
+pub use manifest::{
+    Base, Channel, DISK_STREAM, Manifest, PATCH_STREAM, Pack, Packs, Pointer, ReleaseKind, Stream,
+};
 pub use names::{ChannelName, ImageName, ImageRef, MAX_VERSION, Selector};
 pub use node::{Child, HashBlock, Index, Location, Node};
 pub use packer::{FrameSink, Packer};

@@ -10,6 +10,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::layout::PACK_HEADER;
+use crate::snapshot::MEMORY_STREAM;
 use crate::{
     Boot, ChannelName, Dictionary, Digest, Document, FormatError, Geometry, ImageName, Location,
     MAX_VERSION, Node, Process,
@@ -17,6 +18,34 @@ use crate::{
 
 /// The stream that holds a release's disk.
 pub const DISK_STREAM: &str = "disk";
+pub const PATCH_STREAM: &str = "patch";
+
+/// What a release is, by the streams that it has.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ReleaseKind {
+    #[default]
+    Disk,
+    Snapshot,
+    Patch,
+}
+
+impl ReleaseKind {
+    /// The stream that a host keeps in the release's disk file.
+    pub fn main_stream(self) -> &'static str {
+        match self {
+            Self::Disk => DISK_STREAM,
+            Self::Snapshot => MEMORY_STREAM,
+            Self::Patch => PATCH_STREAM,
+        }
+    }
+}
+
+impl fmt::Display for ReleaseKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Snapshot { "snapshot" } else { self.main_stream() })
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Manifest {
@@ -35,6 +64,17 @@ pub struct Manifest {
     pub process: Option<Process>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub boot: Option<Boot>,
+}
+
+impl Manifest {
+    pub fn kind(&self) -> ReleaseKind {
+        let mut kinds = [ReleaseKind::Disk, ReleaseKind::Snapshot, ReleaseKind::Patch].into_iter();
+        kinds.find(|kind| self.streams.contains_key(kind.main_stream())).unwrap_or_default()
+    }
+
+    pub fn main_stream(&self) -> Option<&Stream> {
+        self.streams.get(self.kind().main_stream())
+    }
 }
 
 /// A release in the same repository that another cannot be used without, as a snapshot needs its disk.

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use rekindle_format::{Base, ChannelName, DISK_STREAM, Digest, ImageName, Packs, layout};
+use rekindle_format::{Base, ChannelName, Digest, ImageName, Packs, layout};
 use serde::Serialize;
 
 use crate::Repository;
@@ -53,7 +53,7 @@ impl Repository {
             let channels: Vec<_> = pointing.map(|(channel, _)| channel.clone()).collect();
             let pinned = pins.contains(&version);
             let is_in_use = pinned || !channels.is_empty();
-            let disk = manifest.streams.get(DISK_STREAM);
+            let disk = manifest.main_stream();
             releases.push(ListedRelease {
                 version,
                 release: signed.id(),

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
@@ -164,7 +164,7 @@ impl Balloon {
     }
 }
 
-/// Frees whole pages of guest RAM, which then read as zeros.
+/// Frees whole pages of guest RAM, whose contents are then lost.
 #[expect(unsafe_code)]
 fn discard(memory: &GuestRam, address: GuestAddress, len: u64) -> bool {
     let Some(region) = memory.find_region(address) else { return false };
@@ -211,6 +211,22 @@ impl Service for Balloon {
 
     fn reset(&mut self) {
         (self.held, self.actual_pages) = (None, [0; 4]);
+    }
+
+    fn save(&self) -> Value {
+        json!({ "actual_pages": u32::from_le_bytes(self.actual_pages), "statistics": self.statistics })
+    }
+
+    fn restore(&mut self, saved: Value) -> serde_json::Result<()> {
+        #[derive(serde::Deserialize)]
+        struct Saved {
+            actual_pages: u32,
+            statistics: Vec<Option<u64>>,
+        }
+        let Saved { actual_pages, statistics } = serde_json::from_value(saved)?;
+        self.actual_pages = actual_pages.to_le_bytes();
+        self.statistics.iter_mut().zip(statistics).for_each(|(own, saved)| *own = saved);
+        Ok(())
     }
 
     /// One buffer of each queue, since freeing pages is slow.

@@ -8,11 +8,15 @@ use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use virtio_queue::Queue;
 use vmm_sys_util::eventfd::EventFd;
 
+use crate::written::Written;
+
 /// The guest's RAM.
-pub type GuestRam = vm_memory::GuestMemoryMmap;
+pub type GuestRam = vm_memory::GuestMemoryMmap<Written>;
 
 /// How a device gets the driver's attention. Called from the device's own threads, so it must not
 /// wait for a lock that the transport holds while it calls the device.
@@ -57,6 +61,22 @@ pub enum ActivateError {
     Worker(#[source] io::Error),
 }
 
+/// How far an active device has come with a queue.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Position {
+    pub used: u16,
+    /// Heads that were taken, and are to be started again.
+    pub unfinished: Vec<u16>,
+}
+
+/// What a snapshot keeps of a device, beside its transport's registers.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DeviceState {
+    /// By queue; none unless the device is active.
+    pub positions: Vec<Position>,
+    pub own: Value,
+}
+
 pub trait VirtioDevice: Send {
     /// The device ID of the virtio specification.
     fn device_type(&self) -> u32;
@@ -79,6 +99,16 @@ pub trait VirtioDevice: Send {
     /// Abandons the requests in flight. Once it returns, the device touches no guest memory and
     /// raises no interrupt until it is activated again. Does nothing to an inactive device.
     fn reset(&mut self);
+
+    /// For a paused device.
+    fn save(&self) -> io::Result<DeviceState> {
+        Err(io::Error::other("another process holds its state"))
+    }
+
+    /// For a paused device, which has just been activated if the saved one was active.
+    fn restore(&mut self, _state: DeviceState) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 }
 
 /// Fills `data` from byte `offset` of `space`, and with zeros past its end.

@@ -6,10 +6,11 @@ use std::os::fd::BorrowedFd;
 use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
 use std::path::Path;
 
+use rekindle_format::Digest;
 use rustix::fs::{FallocateFlags, OFlags};
 use rustix::io::Errno;
 
-use crate::{Completed, Disk, DiskError, Op, Request};
+use crate::{Completed, Disk, DiskError, Op, Request, SharedStorage};
 
 const SECTOR: u64 = 512;
 const CHUNK: u64 = 128 << 10;
@@ -117,6 +118,10 @@ impl<R: Request> Disk<R> for FileDisk {
     fn poll(&mut self, _done: &mut Completed<R>) {}
 
     fn abandon(&mut self) {}
+
+    fn freeze(&mut self, _layer: Option<SharedStorage>) -> io::Result<Option<Digest>> {
+        self.flush().map(|()| None)
+    }
 }
 
 #[cfg(test)]

@@ -6,6 +6,10 @@
 use std::io;
 use std::os::fd::BorrowedFd;
 
+use rekindle_format::Digest;
+
+use crate::SharedStorage;
+
 /// What a request asks for. Offsets and lengths are in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Op {
@@ -57,6 +61,12 @@ pub trait Disk<R: Request>: Send {
 
     /// Drops every unfinished request without touching its memory again, for a device reset.
     fn abandon(&mut self);
+
+    /// Makes the finished writes fit for a snapshot. A disk with an overlay copies that to the empty
+    /// `layer`, and returns the copy's identity.
+    fn freeze(&mut self, _layer: Option<SharedStorage>) -> io::Result<Option<Digest>> {
+        Ok(None)
+    }
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -10,8 +10,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rekindle_format::{
-    ChannelName, DISK_STREAM, Digest, Document, FormatError, ImageName, Manifest, Selector, Signed,
-    Stream, layout,
+    ChannelName, Digest, Document, FormatError, ImageName, Manifest, Selector, Signed, Stream,
+    layout,
 };
 use rekindle_proto::{OpenRequest, Purpose, Refusal};
 use rekindle_trust::{Domain, PolicyError, Subject, Table, Verified};
@@ -112,7 +112,7 @@ impl Lookup {
 
     /// Whether its disk file in the state folder is.
     pub(crate) fn is_whole(&self, release: &Verified<Manifest>) -> bool {
-        let disk = release.document.streams.get(DISK_STREAM);
+        let disk = release.document.main_stream();
         disk.is_some_and(|disk| journal::is_whole(&self.state_of(&release.domain), disk))
     }
 
@@ -126,7 +126,7 @@ impl Lookup {
         };
         let stored = self.state_of(domain).signed(&layout::release(&self.name, *version));
         Verified::by_anyone(&stored.read()?, domain).filter(|found: &Verified<Manifest>| {
-            let disk = found.document.streams.get(DISK_STREAM);
+            let disk = found.document.main_stream();
             self.check_release(found, *version, None).is_ok()
                 && disk.map(|disk| disk.root_hash) == request.root_hash
         })
@@ -135,7 +135,7 @@ impl Lookup {
     fn open(&self, release: Verified<Manifest>, request: &OpenRequest) -> Result<Release, Refusal> {
         let Verified { signed, document: manifest, domain } = release;
         let (version, stream) =
-            (manifest.version, request.stream.as_deref().unwrap_or(DISK_STREAM));
+            (manifest.version, request.stream.as_deref().unwrap_or(manifest.kind().main_stream()));
         let disk = manifest.streams.get(stream).cloned();
         let disk =
             disk.ok_or_else(|| Refusal::failed(format!("version {version} has no {stream}")))?;

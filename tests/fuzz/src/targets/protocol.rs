@@ -89,6 +89,9 @@ fn bytes_seeds() -> Vec<Vec<u8>> {
             patience: Period::seconds(90),
         }),
         Control::Opened(Opened {
+            kind: Default::default(),
+            streams: Vec::new(),
+            base: None,
             overlay_limits: Default::default(),
             name,
             version: 3,

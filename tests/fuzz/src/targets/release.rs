@@ -26,8 +26,8 @@ static KEY: LazyLock<SecretKey> = LazyLock::new(|| SecretKey::from_seed(SEED));
 fn manifest() -> Manifest {
     let sha256 = Digest::of(b"");
     let pointer = |offset| Some(Pointer { location: Location { offset, length: 100 }, sha256 });
-    let disk =
-        Stream { size: 1 << 30, root_hash: sha256, index: pointer(16), dictionary: pointer(1100) };
+    let disk = serde_json::json!({"size": 1 << 30, "root_hash": sha256, "index": pointer(16), "dictionary": pointer(1100), "profile": pointer(1300)});
+    let disk: Stream = serde_json::from_value(disk).unwrap();
     Manifest {
         name: "web".parse().unwrap(),
         version: 3,

@@ -17,7 +17,9 @@ use super::events::{Events, Nobody, Source};
 use super::{BlockDisk, Counters, Engine, Profile, Ring, Settings};
 use crate::limiter::Limits;
 use crate::lock;
-use crate::virtio::{ActivateError, Activation, ActiveQueue, GuestRam, Interrupt, VirtioDevice};
+use crate::virtio::{
+    ActivateError, Activation, ActiveQueue, DeviceState, GuestRam, Interrupt, VirtioDevice,
+};
 
 const QUEUE_SIZES: [u16; 1] = [256];
 
@@ -27,6 +29,7 @@ enum Command {
     SetPaused(bool),
     SetLimits(Limits),
     ReplaceDisk(BlockDisk),
+    Visit(Box<dyn FnOnce(&mut Engine) + Send>),
     Exit,
 }
 
@@ -98,6 +101,23 @@ impl Block {
         self.command(Command::ReplaceDisk(disk))
     }
 
+    /// Runs `work` on the device's thread, between two requests.
+    pub fn with_disk<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut BlockDisk) -> T + Send + 'static,
+    ) -> io::Result<T> {
+        self.visit(|engine| work(engine.disk()))
+    }
+
+    fn visit<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Engine) -> T + Send + 'static,
+    ) -> io::Result<T> {
+        let (report, result) = mpsc::sync_channel(1);
+        self.command(Command::Visit(Box::new(move |engine| drop(report.send(work(engine))))))?;
+        result.recv().map_err(io::Error::other)
+    }
+
     fn command(&self, command: Command) -> io::Result<()> {
         lock(&self.link).command(command)
     }
@@ -133,6 +153,24 @@ impl VirtioDevice for Block {
     fn reset(&mut self) {
         // A thread that has ended touches nothing either.
         let _ = self.command(Command::Reset);
+    }
+
+    fn save(&self) -> io::Result<DeviceState> {
+        let positions =
+            self.visit(|engine| engine.rings().map(|ring| ring.position()).collect())?;
+        Ok(DeviceState { positions, own: lock(&self.profile).capacity().into() })
+    }
+
+    fn restore(&mut self, DeviceState { positions, own }: DeviceState) -> io::Result<()> {
+        let capacity = lock(&self.profile).capacity();
+        if own.as_u64().is_none_or(|saved| capacity < saved) {
+            return Err(io::Error::other(format!("its disk had {own} bytes, and has {capacity}")));
+        }
+        self.visit(move |engine| {
+            for (ring, position) in engine.rings().zip(positions) {
+                ring.resume(position.used, &position.unfinished);
+            }
+        })
     }
 }
 
@@ -176,6 +214,7 @@ impl Worker {
                     *lock(&self.profile) = self.engine.profile().clone();
                     self.driver.iter().for_each(|driver| driver.interrupt.config_changed());
                 }
+                Command::Visit(work) => work(&mut self.engine),
                 Command::Exit => return self.reset(),
             }
             let _ = outbox.send(reply);

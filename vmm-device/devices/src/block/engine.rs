@@ -102,6 +102,14 @@ impl Engine {
         self.counters.update_count.add(1);
     }
 
+    pub(super) fn disk(&mut self) -> &mut BlockDisk {
+        &mut self.disk
+    }
+
+    pub(super) fn rings(&mut self) -> impl Iterator<Item = &mut Ring> {
+        self.rings.iter_mut().flatten()
+    }
+
     /// Requests in flight keep the memory that they were parsed in.
     pub fn set_memory(&mut self, memory: Arc<GuestRam>) {
         self.memory = memory;

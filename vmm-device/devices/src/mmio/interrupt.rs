@@ -47,6 +47,14 @@ impl Line {
         self.bypassed.store(false, SeqCst);
     }
 
+    /// An interrupt may have been on its way when the causes were saved, so it is raised again.
+    pub fn restore(&self, causes: u32, config_generation: u32) {
+        self.config_generation.store(config_generation, SeqCst);
+        if causes != 0 {
+            self.raise(causes);
+        }
+    }
+
     fn raise(&self, cause: u32) {
         // The cause comes first: a driver that finds none takes the interrupt for spurious.
         self.causes.fetch_or(cause, SeqCst);

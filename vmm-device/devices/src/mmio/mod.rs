@@ -4,6 +4,7 @@
 //! ignored, and reads as zero. What the driver has negotiated cannot change under an active device.
 
 mod interrupt;
+mod saved;
 #[cfg(test)]
 mod tests;
 
@@ -24,6 +25,7 @@ use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use crate::virtio::{ActivateError, Activation, ActiveQueue, GuestRam, Interrupt, VirtioDevice};
 use interrupt::Line;
+pub use saved::TransportState;
 
 /// The bytes of address space that one device takes.
 pub const SIZE: u64 = 0x1000;

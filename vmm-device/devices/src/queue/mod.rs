@@ -14,7 +14,7 @@ pub(crate) use chain::Chain;
 pub use chain::ChainError;
 pub use ring::{Broken, Journal, Ring};
 
-use crate::virtio::{ActivateError, GuestRam, Interrupt};
+use crate::virtio::{ActivateError, GuestRam, Interrupt, Position};
 
 /// What [`Queues`] implements, and so every device offers.
 pub const FEATURES: u64 =
@@ -69,6 +69,21 @@ impl Queues {
 
     pub fn memory(&self) -> &GuestRam {
         &self.memory
+    }
+
+    /// Services return buffers in order, so those that one holds are simply taken again.
+    pub(crate) fn positions(&self) -> Vec<Position> {
+        let used = |ring: &Option<Ring>| ring.as_ref().map_or(0, |ring| ring.position().used);
+        self.rings
+            .iter()
+            .map(|ring| Position { used: used(ring), unfinished: Vec::new() })
+            .collect()
+    }
+
+    pub(crate) fn resume(&mut self, positions: &[Position]) {
+        for (ring, position) in self.rings.iter_mut().zip(positions) {
+            ring.iter_mut().for_each(|ring| ring.resume(position.used, &[]));
+        }
     }
 
     /// The most buffers that a queue can hold.

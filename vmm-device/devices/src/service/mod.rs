@@ -11,6 +11,7 @@ use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
 pub use pool::{Handle, Pool};
+use serde_json::Value;
 
 use crate::queue::{Broken, Queues};
 
@@ -51,6 +52,16 @@ pub trait Service: Send + 'static {
 
     /// Forgets the driver, and the buffers that it gave.
     fn reset(&mut self) {}
+
+    /// What a snapshot keeps, beside the settings and the queues.
+    fn save(&self) -> Value {
+        Value::Null
+    }
+
+    /// After [`Service::start`], if the saved device had a driver.
+    fn restore(&mut self, _saved: Value) -> serde_json::Result<()> {
+        Ok(())
+    }
 
     /// One turn: a bounded amount of whatever can be done now.
     fn serve(&mut self, queues: &mut Queues, now: Instant) -> Result<Wake, Broken>;

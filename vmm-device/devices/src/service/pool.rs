@@ -15,7 +15,9 @@ use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 use super::{Service, Wake};
 use crate::lock;
 use crate::queue::{self, Queues};
-use crate::virtio::{ActivateError, Activation, Interrupt, VirtioDevice, millis_until, read_space};
+use crate::virtio::{
+    ActivateError, Activation, DeviceState, Interrupt, VirtioDevice, millis_until, read_space,
+};
 
 /// The token of the bell, which gives every device a turn. The others are devices' indices.
 const BELL: u64 = u64::MAX;
@@ -239,5 +241,17 @@ impl<S: Service> VirtioDevice for Handle<S> {
             let _ = self.events.epoll.ctl(unwatch, kick.as_raw_fd(), EpollEvent::default());
         }
         state.service.reset();
+    }
+
+    fn save(&self) -> io::Result<DeviceState> {
+        let state = self.slot.lock();
+        let positions = state.driver.as_ref().map(|driver| driver.queues.positions());
+        Ok(DeviceState { positions: positions.unwrap_or_default(), own: state.service.save() })
+    }
+
+    fn restore(&mut self, saved: DeviceState) -> io::Result<()> {
+        let mut state = self.slot.lock();
+        state.driver.iter_mut().for_each(|driver| driver.queues.resume(&saved.positions));
+        Ok(state.service.restore(saved.own)?)
     }
 }

@@ -21,6 +21,7 @@ use vm_memory::{AtomicAccess, Bytes, MmapRegion, VolatileMemory};
 
 use super::{MAX_QUEUE_SIZE, MAX_QUEUES, memory, refusal};
 use crate::block::{Journal, Profile};
+use crate::written::Written;
 
 const MAGIC: &[u8; 8] = b"RKFLIGH\x01";
 const USED: usize = 0;
@@ -30,7 +31,7 @@ const FLAGS: usize = 64;
 /// A driver may choose a larger queue than the front end announced, so each has room for any.
 const STRIDE: usize = FLAGS + MAX_QUEUE_SIZE as usize;
 
-pub(super) struct Journals(Arc<MmapRegion>);
+pub(super) struct Journals(Arc<MmapRegion<Written>>);
 
 impl Journals {
     /// Makes empty journals, which the front end hands back before it starts a queue.
@@ -55,7 +56,7 @@ impl Journals {
 
 /// One queue's part, which lies wholly within the region. So no access to it can fail.
 pub(super) struct QueueJournal {
-    region: Arc<MmapRegion>,
+    region: Arc<MmapRegion<Written>>,
     base: usize,
 }
 

@@ -9,6 +9,7 @@ use vm_memory::{FileOffset, GuestAddress, GuestRegionMmap, MmapRegion};
 
 use super::refusal;
 use crate::virtio::GuestRam;
+use crate::written::Written;
 
 pub(super) const MAX_REGIONS: usize = 256;
 
@@ -51,7 +52,7 @@ impl Memory {
 }
 
 /// Maps a part of `file`. A part past its end is refused, since touching it would raise SIGBUS.
-pub(super) fn map(file: File, offset: u64, len: u64) -> Result<MmapRegion> {
+pub(super) fn map(file: File, offset: u64, len: u64) -> Result<MmapRegion<Written>> {
     let metadata = file.metadata().map_err(refusal)?;
     if metadata.is_file() && offset.checked_add(len).is_none_or(|end| end > metadata.len()) {
         return Err(refusal("a region of its memory passes the end of its file"));

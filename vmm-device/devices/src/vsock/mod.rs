@@ -4,6 +4,7 @@
 //! writes `CONNECT N\n`, and reads `OK M\n` once the guest has accepted.
 
 mod connection;
+mod events;
 pub mod packet;
 #[cfg(test)]
 mod tests;
@@ -18,11 +19,13 @@ use std::time::{Duration, Instant};
 use rekindle_socket::Socket;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
+use serde_json::Value;
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 
 use crate::queue::{Broken, Buffer, Queues};
 use crate::service::{Service, TURN, Wake, sooner};
 use connection::{BUFFER_BYTES, Connection, Phase};
+use events::Events;
 use packet::*;
 
 const RX: usize = 0;
@@ -78,6 +81,7 @@ pub struct Vsock {
     /// Those that may have something for the guest, in turn.
     listed: VecDeque<Ports>,
     resets: VecDeque<Ports>,
+    events: Events,
     /// Taken for a packet that then did not come.
     lent: Option<Buffer>,
     packet: Vec<u8>,
@@ -100,6 +104,7 @@ impl Vsock {
             connections: HashMap::new(),
             listed: VecDeque::new(),
             resets: VecDeque::new(),
+            events: Events::Quiet,
             lent: None,
             packet: vec![0; HEADER_BYTES + BUFFER_BYTES as usize],
             counters: Arc::default(),
@@ -317,7 +322,6 @@ impl Service for Vsock {
         VIRTIO_ID_VSOCK
     }
 
-    /// The third is for events, of which there are none.
     fn queue_sizes(&self) -> Vec<u16> {
         vec![256; 3]
     }
@@ -334,13 +338,24 @@ impl Service for Vsock {
         self.counters.conns_removed.add(self.connections.drain().count() as u64);
         self.listed.clear();
         self.resets.clear();
-        self.lent = None;
+        (self.lent, self.events) = (None, Events::Quiet);
+    }
+
+    /// New streams get new ports, so that the guest takes none for an old one.
+    fn save(&self) -> Value {
+        self.last_port.into()
+    }
+
+    fn restore(&mut self, saved: Value) -> serde_json::Result<()> {
+        self.last_port = serde_json::from_value::<u32>(saved)?.min(HOST_PORTS.end);
+        self.events = Events::ResetOwed;
+        Ok(())
     }
 
     fn serve(&mut self, queues: &mut Queues, now: Instant) -> Result<Wake, Broken> {
         let heard = sooner(self.hear_host(now), self.hear_guest(queues, now)?);
         let was_held_up = self.resets.len() >= MAX_RESETS;
-        let told = self.tell_guest(queues, now)?;
+        let told = if self.events.advance(queues)? { self.tell_guest(queues, now)? } else { None };
         let can_go_on = was_held_up && self.resets.len() < MAX_RESETS;
         Ok(sooner(sooner(heard, told), can_go_on.then_some(now)))
     }

@@ -5,6 +5,7 @@
 //! what was there before. A damaged map gives errors, never the block from underneath.
 
 mod header;
+mod layer;
 mod map;
 
 use std::io;
@@ -47,6 +48,8 @@ pub struct Overlay {
     /// After a failed sync the kernel may have dropped writes, and would not say so twice.
     sync_failed: bool,
     guard: Option<Guard>,
+    /// A snapshot's frozen overlay, which shows where this one has nothing.
+    beneath: Option<Box<Overlay>>,
 }
 
 impl Overlay {
@@ -63,7 +66,8 @@ impl Overlay {
         file.resize(map::file_size(header.size))?;
         let map = Map::create(&*file, id)?;
         header.write(&*file)?;
-        let mut overlay = Self { file, header, map, durable, sync_failed: false, guard: None };
+        let mut overlay =
+            Self { file, header, map, durable, sync_failed: false, guard: None, beneath: None };
         overlay.sync()?;
         Ok(overlay)
     }
@@ -74,7 +78,15 @@ impl Overlay {
             return Err(OverlayError::Damaged("it is cut short"));
         }
         let map = Map::open(&*file, header.id)?;
-        Ok(Self { file, header, map, durable: true, sync_failed: false, guard: None })
+        Ok(Self {
+            file,
+            header,
+            map,
+            durable: true,
+            sync_failed: false,
+            guard: None,
+            beneath: None,
+        })
     }
 
     /// Has `guard` approve each write of data, by its offset in the file and its length. The map is
@@ -108,14 +120,26 @@ impl Overlay {
         Ok(())
     }
 
-    /// The blocks of `span` that the overlay holds.
+    /// The blocks of `span` that the overlay holds, or the layer beneath it.
     pub fn held(&mut self, span: u64) -> io::Result<Slots> {
+        let beneath = self.beneath.as_mut().map_or(Ok(Slots::NONE), |layer| layer.held(span))?;
+        Ok(self.own(span)? | beneath)
+    }
+
+    fn own(&mut self, span: u64) -> io::Result<Slots> {
         self.check()?;
         self.map.get(&*self.file, span)
     }
 
     /// Reads from blocks of one span that the overlay holds.
-    pub(crate) fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+    pub(crate) fn read(&mut self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        match self.beneath {
+            Some(_) => self.read_stacked(buffer, offset),
+            None => self.read_own(buffer, offset),
+        }
+    }
+
+    fn read_own(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         if self.file.read(buffer, map::data_offset(offset))? < buffer.len() {
             return Err(io::Error::other("the overlay has been cut short"));
         }
@@ -152,7 +176,12 @@ impl Overlay {
         debug_assert_eq!(first / BLOCKS_PER_GROUP, (end - 1) / BLOCKS_PER_GROUP);
         let span = first / FANOUT;
         // A damaged map stops the write before it changes anything.
-        self.held(span)?;
+        self.own(span)?;
+        if self.beneath.is_some() {
+            for edge in [offset, offset + len].into_iter().filter(|at| at % BLOCK_BYTES != 0) {
+                self.copy_up(edge / BLOCK_BYTES)?;
+            }
+        }
         apply(&self.file, map::data_offset(offset))?;
         let slot = |block: u64| (block - span * FANOUT) as usize;
         self.map.set(&*self.file, span, Slots::range(slot(first)..slot(end)))

@@ -86,6 +86,10 @@ impl<R: Request> Reader<R> {
         &self.files
     }
 
+    pub fn overlay(&mut self) -> Option<&mut Overlay> {
+        self.overlay.as_mut()
+    }
+
     /// A restarted daemon may have had to make new files.
     pub fn replace_files(&mut self, files: ImageFiles) {
         self.files = files;

@@ -1,0 +1,142 @@
+//! Frozen overlays, for snapshots. A layer is an overlay that is never written again, so any number of
+//! clones can lay their own over it.
+
+use std::io;
+
+use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, Digest, FANOUT, is_zero};
+
+use super::{Overlay, OverlayError};
+use crate::SharedStorage;
+
+const SPAN_BYTES: u64 = FANOUT * BLOCK_BYTES;
+
+impl Overlay {
+    /// Tells this overlay from every other.
+    pub fn identity(&self) -> Digest {
+        Digest::of(&self.header.id)
+    }
+
+    /// Copies all that it holds to the empty `file`, durably. Returns the copy's identity.
+    pub fn freeze(&mut self, file: SharedStorage, id: [u8; 16]) -> Result<Digest, OverlayError> {
+        let mut layer = Self::create(file, self.binding().clone(), self.size(), id, true)?;
+        self.copy_to(&mut layer)?;
+        Ok(layer.identity())
+    }
+
+    /// `other` is empty, and no smaller.
+    pub fn copy_to(&mut self, other: &mut Self) -> io::Result<()> {
+        let mut buffer = vec![0; SPAN_BYTES as usize];
+        for span in 0..self.size().div_ceil(SPAN_BYTES) {
+            for run in self.held(span)?.runs() {
+                let mut offset = span * SPAN_BYTES + run.start as u64 * BLOCK_BYTES;
+                let data = &mut buffer[..run.len() * BLOCK_SIZE];
+                self.read(data, offset)?;
+                let (blocks, _) = data.as_chunks::<BLOCK_SIZE>();
+                for alike in blocks.chunk_by(|one, next| is_zero(one) == is_zero(next)) {
+                    let bytes = alike.as_flattened();
+                    match is_zero(&alike[0]) {
+                        true => other.zero(offset, bytes.len() as u64)?,
+                        false => other.write(bytes, offset)?,
+                    }
+                    offset += bytes.len() as u64;
+                }
+            }
+        }
+        other.flush()
+    }
+
+    /// Only for an empty overlay that is thrown away, since its file does not name the layer.
+    pub fn lay_over(&mut self, layer: Self) {
+        self.beneath = Some(Box::new(layer));
+    }
+
+    pub(super) fn read_stacked(
+        &mut self,
+        mut buffer: &mut [u8],
+        mut offset: u64,
+    ) -> io::Result<()> {
+        let own = self.own(offset / SPAN_BYTES)?;
+        let is_own = |at: u64| own.contains((at / BLOCK_BYTES % FANOUT) as usize);
+        let end = offset + buffer.len() as u64;
+        while offset < end {
+            let next_block = (offset + 1).next_multiple_of(BLOCK_BYTES);
+            let mut edges = (next_block..end).step_by(BLOCK_SIZE);
+            let until = edges.find(|&at| is_own(at) != is_own(offset)).unwrap_or(end);
+            let (part, rest) = buffer.split_at_mut((until - offset) as usize);
+            match &mut self.beneath {
+                Some(layer) if !is_own(offset) => layer.read(part, offset)?,
+                _ => self.read_own(part, offset)?,
+            }
+            (buffer, offset) = (rest, until);
+        }
+        Ok(())
+    }
+
+    /// Before a part of `block` is written.
+    pub(super) fn copy_up(&mut self, block: u64) -> io::Result<()> {
+        if self.own(block / FANOUT)?.contains((block % FANOUT) as usize) {
+            return Ok(());
+        }
+        let mut data = [0; BLOCK_SIZE];
+        self.read_stacked(&mut data, block * BLOCK_BYTES)?;
+        self.write(&data, block * BLOCK_BYTES)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::{Binding, HostFile};
+
+    const SIZE: u64 = 3 * SPAN_BYTES;
+
+    fn file() -> SharedStorage {
+        Arc::new(HostFile::new(tempfile::tempfile().unwrap()))
+    }
+
+    fn empty() -> Overlay {
+        let (root_hash, name) = (Digest::ZERO_BLOCK, "a".parse().unwrap());
+        let binding = Binding { root_hash, image_size: SIZE, name, version: 1 };
+        Overlay::create(file(), binding, SIZE, [1; 16], false).unwrap()
+    }
+
+    fn contents(overlay: &mut Overlay) -> Vec<u8> {
+        let mut all = vec![0; SIZE as usize];
+        for (span, bytes) in (0..).zip(all.chunks_mut(SPAN_BYTES as usize)) {
+            let (first, rest) = bytes.split_at_mut(512);
+            overlay.read(first, span * SPAN_BYTES).unwrap();
+            overlay.read(rest, span * SPAN_BYTES + 512).unwrap();
+        }
+        all
+    }
+
+    #[test]
+    fn clones_of_clones_see_their_own_writes_and_change_no_layer() {
+        let (mut rng, mut overlay, mut model) =
+            (fastrand::Rng::with_seed(1), empty(), vec![7; SIZE as usize]);
+        (0..3)
+            .for_each(|at| overlay.write(&model[..SPAN_BYTES as usize], at * SPAN_BYTES).unwrap());
+        for generation in 0..4 {
+            let (frozen, at_freeze) = (file(), model.clone());
+            overlay.freeze(frozen.clone(), [generation; 16]).unwrap();
+            overlay = empty();
+            overlay.lay_over(Overlay::open(frozen.clone()).unwrap());
+            for _ in 0..40 {
+                let offset = rng.u64(..SIZE / 512) * 512;
+                let len = (rng.u64(1..40) * 512).min(SPAN_BYTES - offset % SPAN_BYTES);
+                let part = &mut model[offset as usize..][..len as usize];
+                if rng.bool() {
+                    rng.fill(part);
+                    overlay.write(part, offset).unwrap();
+                } else {
+                    part.fill(0);
+                    overlay.zero(offset, len).unwrap();
+                }
+            }
+            assert!(contents(&mut overlay) == model);
+            assert!(contents(&mut Overlay::open(frozen).unwrap()) == at_freeze);
+        }
+    }
+}
