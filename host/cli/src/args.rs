@@ -24,7 +24,7 @@ pub struct Cli {
 pub enum Command {
     /// Make a signing key
     Keygen(publisher::Keygen),
-    /// Sign a disk, a folder or a container image, and add it to a repository
+    /// Sign a disk, a folder, a container image, a snapshot or a patch, and add it to a repository
     Publish(publisher::Publish),
     /// Point a channel to a release, forward or back
     Promote(publisher::Promote),
@@ -42,7 +42,7 @@ pub enum Command {
     Prune(repository::Prune),
     /// Serve a repository over HTTP or HTTPS
     Serve(services::Serve),
-    /// Boot a microVM from an image, healing its disk as it runs
+    /// Boot a microVM from an image, or resume a snapshot, healing as it runs
     Run(Box<run::Run>),
     /// Make the whole disk right, with no VM
     Heal(disk::Heal),

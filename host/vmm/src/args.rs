@@ -39,6 +39,12 @@ pub struct Args {
     /// Print the version
     #[arg(long)]
     pub version: bool,
+    /// Print the format version of the snapshots that this monitor takes
+    #[arg(long)]
+    pub snapshot_version: bool,
+    /// Check a snapshot's state file, and print its format version
+    #[arg(long, value_name = "PATH")]
+    pub describe_snapshot: Option<PathBuf>,
 
     /// A file or FIFO for the log [default: standard error]
     #[arg(long, value_name = "PATH", help_heading = "Log and metrics")]
@@ -88,10 +94,6 @@ pub struct Args {
     enable_pci: bool,
     #[arg(long, hide = true)]
     seccomp_filter: Option<PathBuf>,
-    #[arg(long, hide = true)]
-    snapshot_version: bool,
-    #[arg(long, hide = true)]
-    describe_snapshot: Option<PathBuf>,
 }
 
 fn instance_id(id: &str) -> Result<String, &'static str> {
@@ -109,8 +111,6 @@ impl Args {
         let flags = [
             (self.enable_pci, "--enable-pci"),
             (self.seccomp_filter.is_some(), "--seccomp-filter"),
-            (self.snapshot_version, "--snapshot-version"),
-            (self.describe_snapshot.is_some(), "--describe-snapshot"),
         ];
         flags.into_iter().find_map(|(is_given, flag)| is_given.then_some(flag))
     }

@@ -39,18 +39,17 @@ pub struct Parts {
 }
 
 impl Devices {
-    /// A verified drive waits for the daemon, and so perhaps for an origin.
     pub fn open(
         config: &Config,
-        daemon_socket: &Path,
         metadata: &Arc<Store>,
+        mut open_disk: impl FnMut(&Drive) -> Result<OpenDisk, Error>,
     ) -> Result<(Self, Parts), Error> {
         let failure = "cannot start the devices";
         let (drives, interfaces, mut parts) = Default::default();
         let mut devices =
             Self { drives, interfaces, balloon: None, pool: Pool::new().context(failure)? };
         for drive in config.drives() {
-            devices.add_drive(drive, daemon_socket, &mut parts)?;
+            devices.add_drive(drive, &mut open_disk, &mut parts)?;
         }
         devices.add_services(config, metadata, &mut parts).context(failure)?;
         Ok((devices, parts))
@@ -59,14 +58,14 @@ impl Devices {
     fn add_drive(
         &mut self,
         drive: &Drive,
-        daemon_socket: &Path,
+        open_disk: impl FnOnce(&Drive) -> Result<OpenDisk, Error>,
         parts: &mut Parts,
     ) -> Result<(), Error> {
         if let Backing::Remote(device) = &drive.backing {
             parts.virtio.push(Box::new(device.with_cache(drive.cache)));
             return Ok(());
         }
-        let (disk, handle) = open_disk(drive, daemon_socket)?;
+        let (disk, handle) = open_disk(drive)?;
         let (id, failure) = (&drive.id, format!("cannot start drive {}", drive.id));
         let device = Block::new(disk, &Settings { serial: id.clone(), cache: drive.cache })
             .context(&failure)?;
@@ -134,10 +133,10 @@ fn max_vsock_streams() -> usize {
 }
 
 /// Only a verified drive has a handle.
-pub fn open_disk(
-    drive: &Drive,
-    daemon_socket: &Path,
-) -> Result<(BlockDisk, Option<DriveHandle>), Error> {
+pub type OpenDisk = (BlockDisk, Option<DriveHandle>);
+
+/// A verified drive waits for the daemon, and so perhaps for an origin.
+pub fn open_disk(drive: &Drive, daemon_socket: &Path) -> Result<OpenDisk, Error> {
     match &drive.backing {
         Backing::Plain(path) => Ok((Box::new(open_plain(path, drive.read_only)?), None)),
         Backing::Verified(image) => {

@@ -14,6 +14,8 @@ pub const COMMAND_LINE: u64 = 0x2_0000;
 pub const LOW_RAM_END: u64 = 0x9_fc00;
 /// For a kernel without ACPI, which searches this last KiB of low memory.
 pub const MP_TABLE: u64 = LOW_RAM_END;
+/// Sixteen bytes that differ in each VM, and in each clone of a snapshot.
+pub const GENERATION_ID: u64 = 0xd_f000;
 /// Starts with the root pointer, where a kernel that searches for it looks first.
 pub const ACPI_TABLES: u64 = 0xe_0000;
 pub const RESET_VECTOR: u64 = 0xf_fff0;
@@ -31,6 +33,8 @@ pub const KVM_TSS: usize = 0xfffb_d000;
 
 pub const SERIAL_PORTS: Range<u16> = 0x3f8..0x400;
 pub const SERIAL_IRQ: u32 = 4;
+/// Has the guest look at all its ACPI devices that have events.
+pub const EVENT_IRQ: u32 = 3;
 pub const KEYBOARD_PORT: u16 = 0x60;
 pub const KEYBOARD_IRQ: u32 = 1;
 /// The keyboard controller's command port, and the command that resets a PC.

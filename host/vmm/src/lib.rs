@@ -15,6 +15,7 @@ pub mod monitor;
 mod outlet;
 pub mod sandbox;
 pub mod signals;
+pub mod snapshot;
 pub mod start_record;
 pub mod terminal;
 pub mod threads;

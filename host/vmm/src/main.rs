@@ -9,7 +9,7 @@ use clap::Parser;
 use rekindle_vmm::config::{self, ConfigFile};
 use rekindle_vmm::error::{Context, Error};
 use rekindle_vmm::main_loop::{MainLoop, Options};
-use rekindle_vmm::{FIRECRACKER_VERSION, api, log, sandbox, signals, terminal, threads};
+use rekindle_vmm::{FIRECRACKER_VERSION, api, log, sandbox, signals, snapshot, terminal, threads};
 
 use crate::args::Args;
 
@@ -47,6 +47,12 @@ fn main() -> ExitCode {
 }
 
 fn run(args: Args) -> Result<(), Error> {
+    let described = args.describe_snapshot.as_deref().map(snapshot::describe).transpose()?;
+    if let Some(version) =
+        described.or(args.snapshot_version.then_some(rekindle_format::snapshot::VERSION))
+    {
+        return writeln!(io::stdout(), "v{version}.0.0").context("cannot print");
+    }
     let options = Options {
         daemon_socket: args.daemon_socket(),
         boot_timer: args.boot_timer,

@@ -12,7 +12,7 @@ use rekindle_drive::DriveHandle;
 use rekindle_proto::DriveStatus;
 use serde_json::Value;
 
-use crate::config::{Config, ConfigFile};
+use crate::config::{Config, ConfigFile, LoadBody};
 use crate::error::{Context, Error, ensure};
 use crate::log;
 use crate::machine::Stop;
@@ -72,6 +72,10 @@ pub(crate) struct State {
     /// The verified drives, once the VM runs.
     pub drives: BTreeMap<String, DriveHandle>,
     pub record: Option<Arc<StartRecord>>,
+    /// A published snapshot's memory, if it is fetched on demand.
+    pub memory: Option<DriveHandle>,
+    /// Why the VM stands still, whatever its phase.
+    pub lacking_page: Option<String>,
 }
 
 pub struct Monitor {
@@ -139,10 +143,16 @@ impl Monitor {
     }
 
     /// Returns at once. After a start that fails, the VM can be configured and started again.
-    pub(crate) fn start(&self, reporter: Option<Reporter>) -> Result<(), Error> {
+    pub(crate) fn start(
+        &self,
+        snapshot: Option<LoadBody>,
+        reporter: Option<Reporter>,
+    ) -> Result<(), Error> {
         let mut state = self.state();
         state.phase.ensure_configuring()?;
-        self.submit(Box::new(|main| main.start().map(|()| Step::Done(None))), reporter)?;
+        let job =
+            move |main: &mut MainLoop| main.start(snapshot.as_ref()).map(|()| Step::Done(None));
+        self.submit(Box::new(job), reporter)?;
         state.phase = Phase::Starting;
         Ok(())
     }
@@ -151,8 +161,9 @@ impl Monitor {
     pub fn start_from(&self, mut file: ConfigFile) -> Result<(), Error> {
         file.logger.take().map_or(Ok(()), log::configure)?;
         file.metrics.take().map_or(Ok(()), |settings| self.metrics.open(&settings.metrics_path))?;
+        let snapshot = file.snapshot.take();
         self.reconfigure(|config| file.check().map(|checked| *config = checked))?;
-        self.start(None)
+        self.start(snapshot, None)
     }
 
     /// Ends the process, unless it is ending already.

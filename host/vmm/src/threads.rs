@@ -15,6 +15,8 @@ pub enum Role {
     Console,
     /// Waits for the daemon or a vhost-user server, so that the main thread need not.
     Opener,
+    /// Supplies the pages of a published snapshot.
+    Pager,
     Recovery,
     Signals,
     Vcpu(u8),

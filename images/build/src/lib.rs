@@ -1,8 +1,9 @@
-//! The publisher's side: a disk, a folder or a container image in, a signed release out.
+//! The publisher's side: a disk, a folder, a container image, a snapshot or a patch in, a signed release out.
 //! Every call blocks.
 
 mod boot;
 mod channel;
+mod contents;
 mod cosign;
 mod dictionary;
 mod error;
@@ -10,6 +11,7 @@ mod keys;
 mod packs;
 mod publish;
 mod signer;
+mod snapshot;
 mod source;
 mod stream;
 

@@ -5,24 +5,26 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use rekindle_format::{
-    BOOT_STREAM, Boot, Channel, ChannelName, DISK_STREAM, Digest, ImageName, MAX_VERSION, Manifest,
-    Packs, Signed, Stream,
+    BOOT_STREAM, Boot, Channel, ChannelName, Digest, ImageName, MAX_VERSION, Manifest, Packs,
+    Signed, Stream,
 };
 use rekindle_repo::{OriginOptions, Repository, RepositoryError, StagedPack};
 use serde::Serialize;
 
 use crate::channel::point;
+use crate::contents::{Contents, Opened};
 use crate::packs::PackSink;
-use crate::source::Source;
-use crate::{BootOptions, BuildError, Signer, boot, has_expired, stream};
+use crate::{BootOptions, BuildError, Signer, has_expired, stream};
 
 #[derive(Clone, Debug)]
 pub struct PublishOptions {
     /// A raw disk, a folder, a tar or a container image; `docs/containers.md` has the forms.
+    /// Or a patch, or a snapshot's state file.
     pub source: PathBuf,
+    /// A snapshot's.
+    pub memory: Option<PathBuf>,
     /// A folder, or an `s3://` or `oci://` URL.
     pub repo: PathBuf,
     pub access: OriginOptions,
@@ -45,6 +47,7 @@ impl PublishOptions {
     pub fn new(source: impl Into<PathBuf>, repo: impl Into<PathBuf>, name: ImageName) -> Self {
         Self {
             source: source.into(),
+            memory: None,
             repo: repo.into(),
             access: OriginOptions::default(),
             name,
@@ -105,7 +108,7 @@ pub fn publish(
 ) -> Result<PublishReport, BuildError> {
     let name = &options.name;
     let repository = Repository::new(&options.repo, &options.access)?;
-    let source = Source::open(options, key)?;
+    let source = Opened::new(options, key, &repository)?;
     let writer = repository.lock(name, || progress(Progress::Waiting))?;
 
     // The release that this one may turn out to repeat: the one that it names, or the newest.
@@ -118,28 +121,24 @@ pub fn publish(
     let mut manifest = plan(options, before.as_ref().map(|(_, manifest)| manifest))?;
     let channel = writer.channel(&options.channel)?;
 
-    let disk;
-    (disk, manifest.process) = source.into_disk(writer.scratch(), &mut progress)?;
-    let disk = Arc::new(disk);
-    let boot::Planned { boot, stream: boot_files, mut warnings } =
-        boot::plan(&options.boot, &disk, writer.scratch())?;
-    manifest.boot = boot;
-    let mut sink = PackSink::new(&writer, disk.data_bytes());
-    let stream = stream::pack(&disk, &mut sink, &mut progress)?;
-    let (root_hash, size) = (stream.root_hash, stream.size);
-    let mut streams = BTreeMap::from([(DISK_STREAM.to_owned(), stream)]);
-    if let Some(files) = boot_files {
-        streams.insert(BOOT_STREAM.to_owned(), stream::pack(&files, &mut sink, &mut progress)?);
+    let Contents { streams: sources, base, process, boot, mut warnings } =
+        source.into_contents(writer.scratch(), &mut progress)?;
+    (manifest.base, manifest.process, manifest.boot) = (base, process, boot);
+    let mut sink = PackSink::new(&writer, sources.iter().map(|(_, disk)| disk.data_bytes()).sum());
+    let mut streams = BTreeMap::new();
+    for (name, disk) in &sources {
+        streams.insert(name.clone(), stream::pack(disk, &mut sink, &mut progress)?);
     }
+    let Stream { root_hash, size, .. } = streams[&sources[0].0];
     let staged = sink.finish()?;
-    disk.check_unchanged()?;
+    sources.iter().try_for_each(|(_, disk)| disk.check_unchanged())?;
 
     if before.as_ref().is_some_and(|(signed, _)| !key.has_signed(signed)) {
         warnings.push(format!("another key signed {name} before; hosts must trust the new one"));
     }
     let repeated = before.filter(|before| {
         (&before.1.process, &before.1.boot) == (&manifest.process, &manifest.boot)
-            && repeats(options, key, &streams[DISK_STREAM], before)
+            && repeats(options, key, &streams, before)
     });
     if let (None, Some(version)) = (&repeated, taken) {
         return Err(RepositoryError::VersionTaken { name: name.clone(), version }.into());
@@ -222,7 +221,7 @@ fn plan(options: &PublishOptions, before: Option<&Manifest>) -> Result<Manifest,
 fn repeats(
     options: &PublishOptions,
     key: &Signer,
-    stream: &Stream,
+    streams: &BTreeMap<String, Stream>,
     (signed, before): &Release,
 ) -> bool {
     // An expiry is usually counted from now, so a retry of one version never has the same one.
@@ -231,10 +230,14 @@ fn repeats(
         Some(_) => options.expires.is_some() == before.expires.is_some(),
         None => options.expires == before.expires,
     };
-    let same_disk = |old: &Stream| (old.size, old.root_hash) == (stream.size, stream.root_hash);
+    // The boot files are compared by their own digests.
+    let contents = |streams: &BTreeMap<String, Stream>| {
+        let others = streams.iter().filter(|(name, _)| *name != BOOT_STREAM);
+        Vec::from_iter(others.map(|(name, stream)| (name.clone(), stream.size, stream.root_hash)))
+    };
     same_expiry
         && options.version.is_none_or(|version| version == before.version)
         && options.min_version.is_none_or(|floor| floor == before.min_version)
-        && before.streams.get(DISK_STREAM).is_some_and(same_disk)
+        && contents(&before.streams) == contents(streams)
         && key.has_signed(signed)
 }

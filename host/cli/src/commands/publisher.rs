@@ -58,8 +58,11 @@ pub struct Signing {
 #[derive(Args)]
 pub struct Publish {
     /// A raw disk, a folder, a tar, an OCI layout or `docker save` archive (PATH[:TAG]), or
-    /// docker://HOST/NAME:TAG; a file may be under gzip, zstd or xz
+    /// docker://HOST/NAME:TAG; a file may be under gzip, zstd or xz. Or a snapshot's state file, or a patch
     pub source: PathBuf,
+    /// The snapshot's memory file. It holds the guest's secrets, and is not encrypted
+    #[arg(long, value_name = "FILE")]
+    pub memory: Option<PathBuf>,
     /// The image's name
     #[arg(long)]
     pub name: ImageName,
@@ -132,6 +135,7 @@ pub fn publish(args: Publish) -> Outcome {
     let key = args.signing.key.signer()?;
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
     let options = PublishOptions {
+        memory: args.memory,
         version: args.version,
         min_version: args.min_version,
         expires: args.expires_in.map(|period| (now + period.0).as_secs_f64().ceil() as u64),

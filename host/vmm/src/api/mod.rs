@@ -7,6 +7,7 @@ mod connection;
 pub mod http;
 mod operations;
 mod routes;
+mod snapshot;
 mod staging;
 
 use std::io;

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::routes::Call;
-use super::staging;
+use super::{snapshot, staging};
 use crate::config::{
     BootSourceBody, DriveBody, DrivePatch, InterfaceBody, InterfacePatch, MachineBody, MmdsConfig,
     MmdsVersion, VsockBody,
@@ -57,6 +57,9 @@ pub(super) const OPERATIONS: &[Operation] = &[
     op("PATCH /balloon/statistics", "", set_statistics_interval),
     op("PUT /logger", "logger", put_logger),
     op("PUT /metrics", "metrics", put_metrics),
+    op("PUT /snapshot/create", "", snapshot::create),
+    op("PUT /snapshot/load", "", snapshot::load),
+    op("GET /rekindle/memory", "", snapshot::memory_status),
     op("GET /rekindle/start", "", |call| answer(call.monitor.start_record()?.get())),
     op("GET /rekindle/drives/{drive_id}", "", |call| answer(call.monitor.drive_status(call.id)?)),
     op("GET /rekindle/staging", "", staging::get),
@@ -69,8 +72,6 @@ pub(super) const OPERATIONS: &[Operation] = &[
     op("PATCH /hotplug/memory", "hotplug_memory", |_| lacks("memory hot-plug")),
     op("PUT /pmem/{id}", "pmem", |_| lacks("pmem")),
     op("PATCH /pmem/{id}", "pmem", |_| lacks("pmem")),
-    op("PUT /snapshot/create", "", |_| lacks("taking a snapshot")),
-    op("PUT /snapshot/load", "", |_| lacks("loading a snapshot")),
 ];
 
 fn answer(value: impl Serialize) -> Outcome {
@@ -84,8 +85,8 @@ fn lacks(feature: &str) -> Outcome {
 fn describe_instance(call: &Call) -> Outcome {
     let state = match call.monitor.phase() {
         Phase::Configuring | Phase::Starting => "Not started",
-        Phase::Running => "Running",
-        Phase::Paused => "Paused",
+        Phase::Running if call.monitor.state().lacking_page.is_none() => "Running",
+        Phase::Running | Phase::Paused => "Paused",
     };
     let id = &call.monitor.id;
     answer(
@@ -121,7 +122,7 @@ fn act(call: &Call) -> Outcome {
         action_type: Action,
     }
     match call.body::<Body>()?.action_type {
-        Action::InstanceStart => call.start(),
+        Action::InstanceStart => call.start(None),
         Action::SendCtrlAltDel => call.control(|vm| vm.machine.press_ctrl_alt_del()),
         Action::FlushMetrics => {
             call.monitor.phase().ensure_started()?;

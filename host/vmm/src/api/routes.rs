@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::http::{Request, Response};
 use super::operations::{OPERATIONS, Operation};
-use crate::config::{self, Config};
+use crate::config::{self, Config, LoadBody};
 use crate::error::{Error, ensure};
 use crate::main_loop::{MainLoop, Running};
 use crate::monitor::{Monitor, Outcome, Reporter, Step};
@@ -125,8 +125,8 @@ impl Call<'_> {
         Ok(None)
     }
 
-    pub fn start(&self) -> Outcome {
-        self.monitor.start(Some(self.reporter.clone()))?;
+    pub fn start(&self, snapshot: Option<LoadBody>) -> Outcome {
+        self.monitor.start(snapshot, Some(self.reporter.clone()))?;
         self.is_deferred.set(true);
         Ok(None)
     }

@@ -2,7 +2,8 @@
 //! devices, and how to power off and reset.
 
 use acpi_tables::aml::{
-    Device, EISAName, IO, Interrupt, Memory32Fixed, Name, Package, ResourceTemplate,
+    Device, EISAName, IO, Interrupt, Memory32Fixed, Method, Name, Notify, Package, Path,
+    ResourceTemplate,
 };
 use acpi_tables::fadt::{FADTBuilder, Flags};
 use acpi_tables::gas::{AccessSize, AddressSpace, GAS};
@@ -83,6 +84,7 @@ fn dsdt(slots: &[Slot]) -> impl Aml {
     let [data, command] =
         [layout::KEYBOARD_PORT, layout::RESET_PORT].map(|at| IO::new(at, at, 1, 1));
     device(&mut code, "KBD0", &EISAName::new("PNP0303"), &[&data, &command], layout::KEYBOARD_IRQ);
+    events(&mut code);
     // Linux probes them in this order, which gives drives their names.
     for (index, slot) in slots.iter().enumerate() {
         let registers = Memory32Fixed::new(true, slot.address as u32, mmio::SIZE as u32);
@@ -95,15 +97,43 @@ fn dsdt(slots: &[Slot]) -> impl Aml {
     dsdt
 }
 
-fn device(code: &mut dyn AmlSink, name: &str, kind: &dyn Aml, registers: &[&dyn Aml], irq: u32) {
+/// The VM generation ID, and the event device that tells the guest of a change.
+fn events(code: &mut dyn AmlSink) {
+    const CHANGED: u8 = 0x80;
+    let (name, address) = ("\\_SB_.VGEN", layout::GENERATION_ID as u32);
+    Device::new(
+        name.into(),
+        vec![
+            &Name::new("_HID".into(), &"VMGENCTR"),
+            &Name::new("_CID".into(), &"VM_Gen_Counter"),
+            &Name::new("_DDN".into(), &"VM_Gen_Counter"),
+            &Name::new("ADDR".into(), &Package::new(vec![&address, &0_u32])),
+        ],
+    )
+    .to_aml_bytes(code);
+    Device::new(
+        "\\_SB_.GED_".into(),
+        vec![
+            &Name::new("_HID".into(), &"ACPI0013"),
+            &Name::new("_CRS".into(), &ResourceTemplate::new(vec![&edge(layout::EVENT_IRQ)])),
+            &Method::new("_EVT".into(), 1, true, vec![&Notify::new(&Path::new(name), &CHANGED)]),
+        ],
+    )
+    .to_aml_bytes(code);
+}
+
+fn edge(irq: u32) -> Interrupt {
     let (consumer, edge_triggered, active_low, shared) = (true, true, false, false);
-    let interrupt = Interrupt::new(consumer, edge_triggered, active_low, shared, irq);
+    Interrupt::new(consumer, edge_triggered, active_low, shared, irq)
+}
+
+fn device(code: &mut dyn AmlSink, name: &str, kind: &dyn Aml, registers: &[&dyn Aml], irq: u32) {
     Device::new(
         format!("\\_SB_.{name}").as_str().into(),
         vec![
             &Name::new("_HID".into(), kind),
             &Name::new("_UID".into(), &irq),
-            &Name::new("_CRS".into(), &ResourceTemplate::new([registers, &[&interrupt]].concat())),
+            &Name::new("_CRS".into(), &ResourceTemplate::new([registers, &[&edge(irq)]].concat())),
         ],
     )
     .to_aml_bytes(code);

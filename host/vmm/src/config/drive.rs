@@ -74,14 +74,14 @@ pub struct DriveBody {
     pub drive_id: String,
     is_root_device: bool,
     pub(super) partuuid: Option<String>,
-    is_read_only: Option<bool>,
+    pub(super) is_read_only: Option<bool>,
     cache_type: Option<Cache>,
     io_engine: Option<IoEngine>,
-    path_on_host: Option<PathBuf>,
+    pub(super) path_on_host: Option<PathBuf>,
     pub rate_limiter: Option<Limits>,
     pub socket: Option<PathBuf>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    image: Option<Box<ImageSpec>>,
+    pub(super) image: Option<Box<ImageSpec>>,
 }
 
 impl DriveBody {

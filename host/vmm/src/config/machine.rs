@@ -14,7 +14,7 @@ pub enum HugePages {
     TwoMib,
 }
 
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy, PartialEq, Serialize)]
 pub struct MachineConfig {
     #[serde(rename = "vcpu_count")]
     pub vcpus: u8,

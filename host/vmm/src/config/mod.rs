@@ -11,6 +11,7 @@ mod json;
 mod machine;
 mod network;
 mod small_devices;
+mod snapshot;
 #[cfg(test)]
 mod tests;
 
@@ -21,10 +22,12 @@ pub use boot_source::{BootFile, BootSource, BootSourceBody};
 pub use cpu::CpuTemplate;
 pub use drive::{Backing, Drive, DriveBody, DrivePatch};
 pub use file::ConfigFile;
+use file::Hardware;
 pub use json::{parse, parse_any, read_file};
 pub use machine::{HugePages, MachineBody, MachineConfig};
 pub use network::{Interface, InterfaceBody, InterfacePatch, MmdsConfig, MmdsVersion};
 pub use small_devices::{BalloonConfig, EntropyConfig, SerialConfig, VsockBody, VsockConfig};
+pub use snapshot::{BackendType, CreateBody, LoadBody, SnapshotSource, SnapshotType};
 
 use crate::error::{Error, ensure};
 use crate::layout::MAX_VIRTIO_DEVICES;
@@ -35,6 +38,8 @@ pub struct Config {
     pub machine: MachineConfig,
     pub cpu: CpuTemplate,
     boot_source: Option<BootSource>,
+    /// What a snapshot says that its guest was booted from. It is only shown.
+    former_boot_source: Option<Value>,
     /// In the order of their first appearance, as are the interfaces.
     drives: Vec<Drive>,
     pub interfaces: Vec<Interface>,
@@ -64,9 +69,17 @@ impl Config {
         Ok(())
     }
 
+    /// Whether nothing is set that a snapshot would bring.
+    pub fn is_blank(&self) -> bool {
+        let single = self.vsock.is_some() || self.balloon.is_some() || self.entropy.is_some();
+        let has_devices = single || !self.drives.is_empty() || !self.interfaces.is_empty();
+        !has_devices && self.boot_source.is_none() && self.machine == MachineConfig::default()
+    }
+
     /// The body of `GET /vm/config`.
     pub fn to_json(&self) -> Value {
         let no_source = json!({ "kernel_image_path": "", "initrd_path": null, "boot_args": null });
+        let no_source = self.former_boot_source.clone().unwrap_or(no_source);
         let vsock = |it: &VsockConfig| json!({ "guest_cid": it.cid, "uds_path": it.socket.path() });
         let entropy =
             |it: EntropyConfig| json!({ "rate_limiter": Limits::merge(None, it.rate_limiter) });

@@ -38,7 +38,7 @@ impl From<Mac> for String {
 #[serde(deny_unknown_fields)]
 pub struct InterfaceBody {
     pub iface_id: String,
-    host_dev_name: String,
+    pub(super) host_dev_name: String,
     pub(super) guest_mac: Option<Mac>,
     mtu: Option<u16>,
     rx_rate_limiter: Option<Limits>,

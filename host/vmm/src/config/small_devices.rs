@@ -58,7 +58,7 @@ pub struct VsockBody {
     /// It means nothing, and older clients send it.
     pub vsock_id: Option<String>,
     guest_cid: u32,
-    uds_path: PathBuf,
+    pub(super) uds_path: PathBuf,
 }
 
 /// Its socket listens from the moment that it is named.

@@ -5,11 +5,13 @@ use std::sync::{Arc, Mutex};
 
 use rekindle_devices::counters;
 use rekindle_devices::keyboard::Keyboard;
-use rekindle_devices::mmio::Transport;
+use rekindle_devices::mmio::{Transport, TransportState};
+use serde::{Deserialize, Serialize};
 use vmm_sys_util::eventfd::EventFd;
 
-use super::console::Console;
+use super::console::{Console, UartState};
 use super::{BootTimer, Stop};
+use crate::error::{Context, Error, ensure};
 use crate::layout::{
     self, BOOT_TIMER, KEYBOARD_PORT, RESET_COMMAND, RESET_PORT, SERIAL_PORTS, SLEEP_PORT,
     SLEEP_TYPE_OFF,
@@ -31,6 +33,13 @@ pub struct Bus {
     virtio: Vec<Mutex<Option<Transport>>>,
     pub exits: Arc<Exits>,
     pub keyboard_counters: Arc<KeyboardCounters>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct BusState {
+    uart: UartState,
+    keyboard: Keyboard,
+    virtio: Vec<TransportState>,
 }
 
 impl Bus {
@@ -109,6 +118,24 @@ impl Bus {
     /// False if the guest has left too many earlier keys unread.
     pub fn press_ctrl_alt_del(&self) -> bool {
         self.with_keyboard(Keyboard::press_ctrl_alt_del)
+    }
+
+    /// The devices are paused.
+    pub fn save(&self) -> Result<BusState, Error> {
+        let virtio = self.virtio.iter().filter_map(|slot| lock(slot).as_ref().map(Transport::save));
+        let virtio = virtio.collect::<Result<_, _>>().context("cannot save a device")?;
+        Ok(BusState { uart: self.console.save(), keyboard: lock(&self.keyboard).clone(), virtio })
+    }
+
+    pub fn restore(&self, saved: BusState) -> Result<(), Error> {
+        ensure!(saved.virtio.len() == self.virtio.len(), "it has a wrong number of devices");
+        self.console.restore(saved.uart)?;
+        self.with_keyboard(|keyboard| *keyboard = saved.keyboard);
+        for (index, (slot, state)) in self.virtio.iter().zip(saved.virtio).enumerate() {
+            let restored = lock(slot).as_mut().map_or(Ok(()), |transport| transport.restore(state));
+            restored.context(format!("cannot restore its virtio device {index}"))?;
+        }
+        Ok(())
     }
 
     /// Drops the virtio devices, even while vCPUs run.

@@ -3,7 +3,7 @@
 //! Input waits for the guest to read it. Output that has no room is dropped, unless the console is
 //! lossless: then each vCPU waits for the reader before it runs again.
 
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
@@ -13,7 +13,8 @@ use rekindle_devices::counters;
 use rekindle_devices::limiter::{Limiter, Limits};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
-use vm_superio::serial::NoEvents;
+use serde::{Deserialize, Serialize};
+use vm_superio::serial::{NoEvents, SerialState};
 use vm_superio::{Serial, Trigger};
 use vmm_sys_util::eventfd::EventFd;
 
@@ -32,8 +33,28 @@ pub struct Console {
 }
 
 struct Uart {
-    chip: Serial<Line, NoEvents, Output>,
+    /// The output is apart, so that it outlasts a restored chip.
+    chip: Serial<Line, NoEvents, Vec<u8>>,
+    output: Output,
     input_is_waiting: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct UartState(#[serde(with = "Registers")] SerialState);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "SerialState")]
+struct Registers {
+    baud_divisor_low: u8,
+    baud_divisor_high: u8,
+    interrupt_enable: u8,
+    interrupt_identification: u8,
+    line_control: u8,
+    line_status: u8,
+    modem_control: u8,
+    modem_status: u8,
+    scratch: u8,
+    in_buffer: Vec<u8>,
 }
 
 impl Console {
@@ -47,8 +68,11 @@ impl Console {
         let limiter = Limiter::new(Some(Limits { bandwidth: config.rate_limiter, ops: None }));
         let counters = Arc::<Counters>::default();
         let output = Output { outlet, limiter, is_lossless, counters: counters.clone() };
-        let uart =
-            Mutex::new(Uart { chip: Serial::new(Line(irq), output), input_is_waiting: false });
+        let uart = Mutex::new(Uart {
+            chip: Serial::new(Line(irq.into()), Vec::new()),
+            output,
+            input_is_waiting: false,
+        });
         Ok(Self { uart, guest_acted: Condvar::new(), is_backed_up: false.into(), counters })
     }
 
@@ -61,9 +85,12 @@ impl Console {
 
     pub fn write(&self, register: u8, value: u8) {
         let mut uart = lock(&self.uart);
-        // Neither the line nor the output can fail.
+        // Neither the line nor the buffer can fail.
         let _ = uart.chip.write(register, value);
-        self.note_backlog(uart.chip.writer());
+        if let Some(byte) = uart.chip.writer_mut().pop() {
+            uart.output.send(&[byte]);
+        }
+        self.note_backlog(&uart.output);
         self.wake_input(&mut uart);
     }
 
@@ -75,8 +102,21 @@ impl Console {
     /// A signal ends the wait.
     pub fn wait_for_reader(&self) {
         let mut uart = lock(&self.uart);
-        uart.chip.writer_mut().outlet.wait();
-        self.note_backlog(uart.chip.writer());
+        uart.output.outlet.wait();
+        self.note_backlog(&uart.output);
+    }
+
+    pub fn save(&self) -> UartState {
+        UartState(lock(&self.uart).chip.state())
+    }
+
+    /// An interrupt that was pending is raised again.
+    pub fn restore(&self, UartState(saved): UartState) -> Result<(), Error> {
+        let mut uart = lock(&self.uart);
+        let chip =
+            Serial::from_state(&saved, uart.chip.interrupt_evt().clone(), NoEvents, Vec::new());
+        uart.chip = chip.context("cannot restore its serial port")?;
+        Ok(())
     }
 
     fn note_backlog(&self, output: &Output) {
@@ -122,7 +162,8 @@ impl Console {
     }
 }
 
-struct Line(EventFd);
+#[derive(Clone)]
+struct Line(Arc<EventFd>);
 
 impl Trigger for Line {
     type E = std::convert::Infallible;
@@ -142,8 +183,8 @@ struct Output {
     counters: Arc<Counters>,
 }
 
-impl Write for Output {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+impl Output {
+    fn send(&mut self, bytes: &[u8]) {
         let send = if self.is_lossless { Outlet::insist } else { Outlet::offer };
         let counter = if self.limiter.blocked_until(Instant::now()).is_some() {
             &self.counters.rate_limiter_dropped_bytes
@@ -154,10 +195,5 @@ impl Write for Output {
             &self.counters.missed_write_count
         };
         counter.add(bytes.len() as u64);
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
     }
 }

@@ -2,16 +2,21 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Condvar, Mutex, PoisonError};
-use std::time::Duration;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use vmm_sys_util::signal::Killable;
 
 use crate::threads::lock;
 
-#[derive(Default)]
+const INTERRUPT_EVERY: Duration = Duration::from_millis(1);
+
 pub struct Gate {
     /// It changes under the lock only.
     is_open: AtomicBool,
     state: Mutex<State>,
     changed: Condvar,
+    interrupting_signal: i32,
 }
 
 #[derive(Default)]
@@ -19,16 +24,40 @@ struct State {
     /// Those that wait here, or have ended.
     idle: usize,
     is_abandoned: bool,
+    is_resumed: bool,
+    is_held: bool,
+    threads: Vec<JoinHandle<()>>,
 }
 
 impl Gate {
+    pub fn new(interrupting_signal: i32) -> Self {
+        let (is_open, state, changed) = Default::default();
+        Self { is_open, state, changed, interrupting_signal }
+    }
+
+    /// Each vCPU's, before the gate first opens.
+    pub fn add_thread(&self, thread: JoinHandle<()>) {
+        lock(&self.state).threads.push(thread);
+    }
+
     pub fn is_open(&self) -> bool {
         self.is_open.load(Ordering::SeqCst)
     }
 
-    pub fn set_open(&self, is_open: bool) {
-        let _state = lock(&self.state);
-        self.is_open.store(is_open, Ordering::SeqCst);
+    /// The operator's wish.
+    pub fn set_resumed(&self, is_resumed: bool) {
+        self.change(|state| state.is_resumed = is_resumed);
+    }
+
+    /// Keeps the gate closed whatever the operator wishes.
+    pub fn set_held(&self, is_held: bool) {
+        self.change(|state| state.is_held = is_held);
+    }
+
+    fn change(&self, change: impl FnOnce(&mut State)) {
+        let mut state = lock(&self.state);
+        change(&mut state);
+        self.is_open.store(state.is_resumed && !state.is_held, Ordering::SeqCst);
         self.changed.notify_all();
     }
 
@@ -55,11 +84,18 @@ impl Gate {
         self.changed.notify_all();
     }
 
-    /// Whether `count` vCPUs are idle within `patience`.
-    pub fn await_idle(&self, count: usize, patience: Duration) -> bool {
-        let waited = self
-            .changed
-            .wait_timeout_while(lock(&self.state), patience, |state| state.idle < count);
-        waited.unwrap_or_else(PoisonError::into_inner).0.idle == count
+    /// Calls the vCPUs to the closed gate. Returns whether all came within `patience`.
+    pub fn gather(&self, patience: Duration) -> bool {
+        let (mut state, deadline) = (lock(&self.state), Instant::now() + patience);
+        let is_one_out = |state: &mut State| state.idle < state.threads.len();
+        while is_one_out(&mut state) && Instant::now() < deadline {
+            // A signal that comes just before a vCPU enters the guest is lost, so it is repeated.
+            for thread in &state.threads {
+                let _ = thread.kill(self.interrupting_signal);
+            }
+            let waited = self.changed.wait_timeout_while(state, INTERRUPT_EVERY, is_one_out);
+            state = waited.unwrap_or_else(PoisonError::into_inner).0;
+        }
+        !is_one_out(&mut state)
     }
 }

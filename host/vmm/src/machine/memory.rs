@@ -27,16 +27,25 @@ fn map(machine: &MachineConfig, is_huge: bool) -> Result<GuestRam, Box<dyn AnyEr
     let sharing =
         if file.is_some() { libc::MAP_SHARED } else { libc::MAP_PRIVATE | libc::MAP_ANONYMOUS };
     let pages = if is_huge { libc::MAP_HUGETLB | libc::MAP_HUGE_2MB } else { libc::MAP_NORESERVE };
+    map_regions(machine.memory_mib, file, sharing | pages)
+}
+
+/// RAM that starts as `file`, which the guest's writes never reach.
+pub fn map_ram(mib: u32, file: Arc<File>) -> Result<GuestRam, Error> {
+    map_regions(mib, Some(file), libc::MAP_PRIVATE | libc::MAP_NORESERVE).context("cannot map it")
+}
+
+fn map_regions(
+    mib: u32,
+    file: Option<Arc<File>>,
+    flags: i32,
+) -> Result<GuestRam, Box<dyn AnyError>> {
     let (mut regions, mut offset) = (Vec::new(), 0);
-    for range in layout::ram(machine.memory_mib) {
+    for range in layout::ram(mib) {
         let (part, len) =
             (file.clone().map(|file| FileOffset::from_arc(file, offset)), range.end - range.start);
-        let mapping = MmapRegion::build(
-            part,
-            len as usize,
-            libc::PROT_READ | libc::PROT_WRITE,
-            sharing | pages,
-        )?;
+        let mapping =
+            MmapRegion::build(part, len as usize, libc::PROT_READ | libc::PROT_WRITE, flags)?;
         regions.push(
             GuestRegionMmap::new(mapping, GuestAddress(range.start)).ok_or("it is too large")?,
         );

@@ -6,38 +6,42 @@ mod boot_timer;
 mod bus;
 mod console;
 mod cpuid;
+mod features;
 mod gate;
 mod memory;
+mod raw;
 pub mod recovery;
+mod saved;
 mod vcpu;
+mod vcpu_state;
 mod vm;
 
 use std::fmt;
-use std::sync::Arc;
-use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
 use kvm_ioctls::Kvm;
-use rekindle_devices::virtio::VirtioDevice;
-use vmm_sys_util::signal::Killable;
+use rekindle_devices::virtio::{GuestRam, VirtioDevice};
+use vm_memory::{Bytes, GuestAddress};
+use vmm_sys_util::eventfd::EventFd;
 
 use crate::boot::Loaded;
 use crate::config::Config;
 use crate::error::{Context, Error, ensure};
 use crate::metrics::Source;
-use crate::threads::{self, Role};
+use crate::threads::{self, Role, lock};
 use crate::{layout, terminal};
 pub use boot_timer::BootTimer;
 use bus::Bus;
 use console::Console;
-use gate::Gate;
-pub use memory::allocate_ram;
-use vcpu::Vcpu;
+pub use gate::Gate;
+pub use memory::{allocate_ram, map_ram};
+pub use saved::MachineState;
+pub use vcpu::Vcpu;
 use vm::Vm;
 
 /// A vCPU that is inside a device may be waiting for a disk or a vhost-user server.
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-const INTERRUPT_EVERY: Duration = Duration::from_millis(1);
 
 /// How a guest ends its VM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,18 +72,45 @@ pub struct Peripherals {
 
 /// Dropping it closes the devices, in preparation for the end of the process.
 pub struct Machine {
+    kvm: Kvm,
+    vm: Arc<Vm>,
     bus: Arc<Bus>,
-    gate: Arc<Gate>,
-    vcpus: Vec<JoinHandle<()>>,
-    interrupting_signal: i32,
+    pub gate: Arc<Gate>,
+    /// Each is locked by its thread while it runs.
+    vcpus: Vec<Arc<Mutex<Vcpu>>>,
+    event_irq: EventFd,
 }
 
 impl Machine {
     pub fn start(
         config: &Config,
         Loaded { memory, entry, .. }: Loaded,
-        Peripherals { virtio, boot_timer, lossless_console }: Peripherals,
+        peripherals: Peripherals,
         on_stop: OnStop,
+    ) -> Result<Self, Error> {
+        let mut machine = Self::assemble(config, memory, peripherals)?;
+        let mut features = cpuid::supported(&machine.kvm)?;
+        config.cpu.change_cpuid(&mut features)?;
+        for index in 0..config.machine.vcpus {
+            let leaves = cpuid::for_vcpu(&features, index, &config.machine)?;
+            let vcpu = Vcpu::new(machine.vm.clone(), index, leaves, &config.cpu)?;
+            // The others wait until the first wakes them.
+            if index == 0 {
+                vcpu.enter_kernel_at(entry)?;
+            }
+            machine.add_vcpu(vcpu, on_stop.clone())?;
+        }
+        machine.new_generation()?;
+        machine.attach_input(config)?;
+        machine.resume();
+        Ok(machine)
+    }
+
+    /// All but the vCPUs.
+    fn assemble(
+        config: &Config,
+        memory: GuestRam,
+        Peripherals { virtio, boot_timer, lossless_console }: Peripherals,
     ) -> Result<Self, Error> {
         let kvm = Kvm::new().context("cannot open /dev/kvm")?;
         for capability in config.cpu.required_capabilities() {
@@ -102,61 +133,80 @@ impl Machine {
         let keyboard_irq = vm.interrupt_line(layout::KEYBOARD_IRQ)?;
         let bus =
             Bus::new(console, keyboard_irq, boot_timer, transports.collect::<Result<_, _>>()?);
-        let interrupting_signal = threads::interrupting_signal()?;
-        let mut machine =
-            Self { bus: bus.into(), gate: Arc::default(), vcpus: Vec::new(), interrupting_signal };
-
-        let mut features = cpuid::supported(&kvm)?;
-        config.cpu.change_cpuid(&mut features)?;
-        for index in 0..config.machine.vcpus {
-            let leaves = cpuid::for_vcpu(&features, index, &config.machine)?;
-            let vcpu = Vcpu::new(vm.clone(), index, &leaves, &config.cpu)?;
-            // The others wait until the first wakes them.
-            if index == 0 {
-                vcpu.enter_kernel_at(entry)?;
-            }
-            machine.spawn(vcpu, index, on_stop.clone())?;
-        }
-        // As in Firecracker, a console that goes to a file has no input.
-        if config.serial.serial_out_path.is_none() {
-            let console = machine.bus.console.clone();
-            threads::spawn(Role::Console, move || console.forward_stdin())?;
-            terminal::take();
-        }
-        machine.resume();
-        Ok(machine)
+        let gate = Gate::new(threads::interrupting_signal()?).into();
+        let event_irq = vm.interrupt_line(layout::EVENT_IRQ)?;
+        Ok(Self { kvm, vm, bus: bus.into(), gate, vcpus: Vec::new(), event_irq })
     }
 
-    fn spawn(&mut self, vcpu: Vcpu, index: u8, on_stop: OnStop) -> Result<(), Error> {
+    fn add_vcpu(&mut self, vcpu: Vcpu, on_stop: OnStop) -> Result<(), Error> {
+        let (role, vcpu) = (Role::Vcpu(vcpu.index), Arc::new(Mutex::new(vcpu)));
+        self.vcpus.push(vcpu.clone());
         let (bus, gate) = (self.bus.clone(), self.gate.clone());
         let work = move || {
-            let outcome = if gate.pass() { vcpu.run(&bus, &gate).transpose() } else { None };
+            let mut outcome = None;
+            while outcome.is_none() && gate.pass() {
+                outcome = lock(&vcpu).run(&bus, &gate).transpose();
+            }
             gate.leave();
             outcome.map(&*on_stop);
         };
-        self.vcpus.push(threads::spawn(Role::Vcpu(index), work)?);
+        self.gate.add_thread(threads::spawn(role, work)?);
         Ok(())
+    }
+
+    /// The last step that can fail, since its thread stays.
+    pub fn attach_input(&self, config: &Config) -> Result<(), Error> {
+        // As in Firecracker, a console that goes to a file has no input.
+        if config.serial.serial_out_path.is_none() {
+            let console = self.bus.console.clone();
+            threads::spawn(Role::Console, move || console.forward_stdin())?;
+            terminal::take();
+        }
+        Ok(())
+    }
+
+    fn new_generation(&self) -> Result<(), Error> {
+        let id: [u8; 16] = rekindle_disk::random::array().context("cannot get random numbers")?;
+        let written = self.memory().write_slice(&id, GuestAddress(layout::GENERATION_ID));
+        written.context("cannot write the generation ID")
+    }
+
+    /// Has the guest look at its ACPI devices.
+    pub fn notify_guest(&self) {
+        // It fails only when the counter is full, and then an interrupt is pending.
+        let _ = self.event_irq.write(1);
+    }
+
+    pub fn memory(&self) -> &Arc<GuestRam> {
+        &self.vm.memory
+    }
+
+    /// For each region, a bit for each page that has changed since [`Machine::forget_changes`].
+    pub fn changed_pages(&self) -> Result<Vec<Vec<u64>>, Error> {
+        self.vm.changed_pages()
+    }
+
+    pub fn forget_changes(&self) {
+        self.vm.forget_changes();
     }
 
     /// Once it succeeds, no vCPU runs, and none is half way through an access to a device.
     pub fn pause(&self) -> Result<(), Error> {
-        self.gate.set_open(false);
-        let deadline = Instant::now() + LONGEST_PAUSE;
-        while Instant::now() < deadline {
-            // A signal that comes just before a vCPU enters the guest is lost, so it is repeated.
-            for thread in &self.vcpus {
-                let _ = thread.kill(self.interrupting_signal);
-            }
-            if self.gate.await_idle(self.vcpus.len(), INTERRUPT_EVERY) {
-                return Ok(());
-            }
+        self.gate.set_resumed(false);
+        if self.gate.gather(LONGEST_PAUSE) {
+            return Ok(());
         }
         self.resume();
-        Err(Error::new("cannot pause: a vCPU is waiting for a drive that does not answer"))
+        Err(Error::new("cannot pause: a vCPU is waiting for a drive or a page"))
     }
 
     pub fn resume(&self) {
-        self.gate.set_open(true);
+        self.gate.set_resumed(true);
+    }
+
+    /// Only while the machine is paused.
+    pub fn vcpus(&self) -> impl Iterator<Item = MutexGuard<'_, Vcpu>> {
+        self.vcpus.iter().map(|vcpu| lock(vcpu))
     }
 
     pub fn press_ctrl_alt_del(&self) -> Result<(), Error> {

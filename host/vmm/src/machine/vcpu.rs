@@ -19,8 +19,9 @@ const MISC_ENABLE: u32 = 0x1a0;
 const MTRR_DEFAULT_TYPE: u32 = 0x2ff;
 
 pub struct Vcpu {
-    index: u8,
-    fd: VcpuFd,
+    pub(super) index: u8,
+    pub fd: VcpuFd,
+    pub(super) cpuid: CpuId,
     /// Keeps the guest's memory mapped while this vCPU can run.
     _vm: Arc<Vm>,
 }
@@ -29,12 +30,12 @@ impl Vcpu {
     pub fn new(
         vm: Arc<Vm>,
         index: u8,
-        cpuid: &CpuId,
+        cpuid: CpuId,
         template: &CpuTemplate,
     ) -> Result<Self, Error> {
         let failure = format!("KVM cannot set up vCPU {index}");
-        let vcpu = Self { index, fd: vm.create_vcpu(index).context(&failure)?, _vm: vm };
-        vcpu.fd.set_cpuid2(cpuid).context(&failure)?;
+        let vcpu = Self { index, fd: vm.create_vcpu(index).context(&failure)?, cpuid, _vm: vm };
+        vcpu.fd.set_cpuid2(&vcpu.cpuid).context(&failure)?;
         for (msr, value) in FIRMWARE_MSRS {
             vcpu.change_msr(msr, |_| value).context(&failure)?;
         }
@@ -46,12 +47,20 @@ impl Vcpu {
     }
 
     fn change_msr(&self, index: u32, change: impl FnOnce(u64) -> u64) -> Result<(), Error> {
-        let mut msrs =
-            Msrs::from_entries(&[kvm_msr_entry { index, ..Default::default() }]).context("MSR")?;
-        ensure!(self.fd.get_msrs(&mut msrs) == Ok(1), "KVM has no MSR {index:#x}");
-        let value = change(msrs.as_slice()[0].data);
-        msrs.as_mut_slice()[0].data = value;
-        ensure!(self.fd.set_msrs(&msrs) == Ok(1), "KVM refuses {value:#x} for MSR {index:#x}");
+        let old =
+            self.msr(index).ok_or_else(|| Error::new(format!("KVM has no MSR {index:#x}")))?;
+        self.set_msr(index, change(old))
+    }
+
+    pub fn msr(&self, index: u32) -> Option<u64> {
+        let mut msrs = Msrs::from_entries(&[kvm_msr_entry { index, ..Default::default() }]).ok()?;
+        (self.fd.get_msrs(&mut msrs) == Ok(1)).then(|| msrs.as_slice()[0].data)
+    }
+
+    pub(super) fn set_msr(&self, index: u32, data: u64) -> Result<(), Error> {
+        let msrs =
+            Msrs::from_entries(&[kvm_msr_entry { index, data, reserved: 0 }]).context("MSR")?;
+        ensure!(self.fd.set_msrs(&msrs) == Ok(1), "KVM refuses {data:#x} for MSR {index:#x}");
         Ok(())
     }
 
@@ -63,8 +72,8 @@ impl Vcpu {
             .context("KVM cannot set the first vCPU's registers")
     }
 
-    /// `None` if the machine ends while this vCPU is paused.
-    pub fn run(mut self, bus: &Bus, gate: &Gate) -> Result<Option<Stop>, Error> {
+    /// `None` once the gate has closed.
+    pub(super) fn run(&mut self, bus: &Bus, gate: &Gate) -> Result<Option<Stop>, Error> {
         let cause = loop {
             let is_pausing = !gate.is_open();
             if bus.console.is_backed_up() && !is_pausing {
@@ -88,9 +97,7 @@ impl Vcpu {
                 Err(error) if error.errno() == libc::EINTR && is_pausing => {
                     // Tells the guest's watchdogs that it has not hung, if it uses KVM's clock.
                     let _ = self.fd.kvmclock_ctrl();
-                    if !gate.pass() {
-                        return Ok(None);
-                    }
+                    return Ok(None);
                 }
                 Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => {}
                 Err(error) => break error.to_string(),

@@ -8,7 +8,7 @@ use kvm_bindings::{
 use kvm_ioctls::{IoEventAddress, Kvm, VcpuFd, VmFd};
 use rekindle_devices::mmio::{NOTIFY_OFFSET, Transport};
 use rekindle_devices::virtio::{GuestRam, VirtioDevice};
-use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
+use vm_memory::{GuestMemoryBackend, GuestMemoryRegion, MmapRegion};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use crate::error::{Context, Error};
@@ -16,8 +16,8 @@ use crate::layout::{self, Slot};
 
 pub struct Vm {
     // Fields drop in this order, so KVM lets go of the memory before it is unmapped.
-    fd: VmFd,
-    memory: Arc<GuestRam>,
+    pub(super) fd: VmFd,
+    pub(super) memory: Arc<GuestRam>,
 }
 
 impl Vm {
@@ -45,7 +45,22 @@ impl Vm {
     }
 
     pub fn track_dirty_pages(&self) -> Result<(), Error> {
-        self.map_memory(KVM_MEM_LOG_DIRTY_PAGES).context("KVM cannot track dirty pages")
+        self.map_memory(KVM_MEM_LOG_DIRTY_PAGES).context("KVM cannot track dirty pages")?;
+        self.memory.iter().for_each(|region| MmapRegion::bitmap(region).start(region.size()));
+        Ok(())
+    }
+
+    /// KVM forgets what it has told, so the monitor's own record keeps that until it has been saved.
+    pub fn changed_pages(&self) -> Result<Vec<Vec<u64>>, Error> {
+        let regions = (0..).zip(self.memory.iter()).map(|(slot, region)| {
+            let by_guest = self.fd.get_dirty_log(slot, region.size());
+            Ok(MmapRegion::bitmap(region).merge(&by_guest.context("KVM cannot list dirty pages")?))
+        });
+        regions.collect()
+    }
+
+    pub fn forget_changes(&self) {
+        self.memory.iter().for_each(|region| MmapRegion::bitmap(region).clear());
     }
 
     #[allow(unsafe_code)]

@@ -1,6 +1,8 @@
 //! The main thread: it alone opens files, changes the configuration and owns the running VM.
 
+mod restore;
 mod running;
+mod save;
 mod start;
 
 use std::ops::ControlFlow;
@@ -47,6 +49,12 @@ impl MainLoop {
     }
 
     pub(crate) fn running(&mut self) -> Result<&mut Running, Error> {
+        // A device that waits for the page would hold this thread up too.
+        if let Some(why) = &self.monitor.state().lacking_page {
+            return Err(Error::new(format!(
+                "the microVM is paused until it has a page of its memory: {why}"
+            )));
+        }
         self.running.as_mut().ok_or_else(|| Error::new("the microVM does not run"))
     }
 

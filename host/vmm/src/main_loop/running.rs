@@ -1,5 +1,6 @@
 //! What can be done to a VM once it runs. Each change reaches both its device and the configuration.
 
+use std::cell::Cell;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
@@ -14,6 +15,7 @@ use crate::devices::{self, Devices};
 use crate::error::{Context, Error, ensure};
 use crate::machine::Machine;
 use crate::monitor::{Job, Monitor, Phase, Step};
+use crate::snapshot::Pager;
 
 /// Dropping it closes the devices.
 pub(crate) struct Running {
@@ -21,6 +23,10 @@ pub(crate) struct Running {
     pub(super) devices: Devices,
     pub(super) monitor: Arc<Monitor>,
     pub(super) daemon_socket: PathBuf,
+    /// Whether there is an earlier snapshot that a diff can build on.
+    pub(super) has_base: Cell<bool>,
+    /// Drops last, since the devices may need pages to stop.
+    pub(super) pager: Option<Pager>,
 }
 
 impl Running {
@@ -38,9 +44,7 @@ impl Running {
             self.machine.resume();
         }
         self.monitor.state().phase = phase;
-        for name in [metric, &format!("vmm_{metric}")] {
-            self.monitor.metrics.set("latencies_us", name, began.elapsed().as_micros() as u64);
-        }
+        self.monitor.metrics.note_latency(metric, began.elapsed());
         Ok(())
     }
 

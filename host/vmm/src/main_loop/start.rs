@@ -8,21 +8,27 @@ use rekindle_drive::{BootImage, DriveHandle};
 use rekindle_proto::ImageSpec;
 
 use super::{MainLoop, Running};
-use crate::config::{Backing, Config, Drive};
-use crate::devices::{Devices, Parts};
+use crate::config::{Backing, Config, Drive, LoadBody};
+use crate::devices::{Devices, Parts, open_disk};
 use crate::error::Error;
 use crate::first_stage::FirstStage;
 use crate::layout;
-use crate::machine::{BootTimer, Machine, Peripherals};
+use crate::machine::{BootTimer, Machine, OnStop, Peripherals};
+use crate::metrics::Source;
 use crate::monitor::Phase;
 use crate::start_record::StartRecord;
 
 impl MainLoop {
-    pub(crate) fn start(&mut self) -> Result<(), Error> {
-        let booted = self.boot(&self.monitor.config());
+    /// Boots the configuration, or loads a snapshot.
+    pub(crate) fn start(&mut self, snapshot: Option<&LoadBody>) -> Result<(), Error> {
+        let started = match snapshot {
+            Some(body) => self.restore(body),
+            None => self.boot(&self.monitor.config()),
+        };
         let mut state = self.monitor.state();
-        state.phase = if booted.is_ok() { Phase::Running } else { Phase::Configuring };
-        let (running, record) = booted?;
+        let (running, record) = started.inspect_err(|_| state.phase = Phase::Configuring)?;
+        let is_paused = snapshot.is_some_and(|body| !body.resume_vm);
+        state.phase = if is_paused { Phase::Paused } else { Phase::Running };
         (state.drives, state.record) = (record.drives.clone(), Some(Arc::new(record)));
         drop(state);
         self.running = Some(running);
@@ -30,22 +36,38 @@ impl MainLoop {
         Ok(())
     }
 
+    pub(super) fn on_stop(&self) -> OnStop {
+        let monitor = self.monitor.clone();
+        Arc::new(move |outcome| monitor.stop(outcome))
+    }
+
+    pub(super) fn adopt(
+        &self,
+        machine: Machine,
+        devices: Devices,
+        mut metrics: Vec<Source>,
+    ) -> Running {
+        metrics.extend(machine.metrics());
+        self.monitor.metrics.add_sources(metrics);
+        let (monitor, daemon_socket) = (self.monitor.clone(), self.options.daemon_socket.clone());
+        Running { machine, devices, monitor, daemon_socket, has_base: false.into(), pager: None }
+    }
+
     fn boot(&self, config: &Config) -> Result<(Running, StartRecord), Error> {
         let (began, boot_timer) = (Instant::now(), self.options.boot_timer.then(BootTimer::start));
         let (source, daemon_socket) = (config.boot_source()?, &self.options.daemon_socket);
-        let (devices, parts) = Devices::open(config, daemon_socket, &self.monitor.metadata)?;
-        let Parts { virtio, verified: handles, mut metrics } = parts;
+        let (devices, parts) =
+            Devices::open(config, &self.monitor.metadata, |drive| open_disk(drive, daemon_socket))?;
+        let Parts { virtio, verified: handles, metrics } = parts;
         let image = source.image.as_deref().map(|spec| self.boot_image(spec, config, &handles));
         let image = image.transpose()?;
         let drives_open = Instant::now();
         let slots: Vec<_> = layout::virtio_slots().take(virtio.len()).collect();
         let first_stage = FirstStage { config, slots: &slots, image }.run()?;
         let kernel_loaded = Instant::now();
-        let monitor = self.monitor.clone();
-        let on_stop = Arc::new(move |outcome| monitor.stop(outcome));
         let peripherals =
             Peripherals { virtio, boot_timer, lossless_console: self.options.lossless_console };
-        let machine = Machine::start(config, first_stage.loaded, peripherals, on_stop)?;
+        let machine = Machine::start(config, first_stage.loaded, peripherals, self.on_stop())?;
         let (now, recovery) = (Instant::now(), first_stage.recovery);
         let mut phases = vec![
             ("drives", drives_open - began),
@@ -53,10 +75,7 @@ impl MainLoop {
             ("machine", now - kernel_loaded),
         ];
         phases.extend(recovery.map(|took| ("recovery", took)));
-        metrics.extend(machine.metrics());
-        self.monitor.metrics.add_sources(metrics);
-        let (monitor, daemon_socket) = (self.monitor.clone(), daemon_socket.clone());
-        let running = Running { machine, devices, monitor, daemon_socket };
+        let running = self.adopt(machine, devices, metrics);
         Ok((running, StartRecord::new(now, phases, first_stage.record, handles)))
     }
 

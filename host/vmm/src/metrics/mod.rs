@@ -74,6 +74,12 @@ impl Metrics {
         lock(&self.0).gauges.insert((group.into(), name.into()), value);
     }
 
+    pub(crate) fn note_latency(&self, operation: &str, took: Duration) {
+        for name in [operation, &format!("vmm_{operation}")] {
+            self.set("latencies_us", name, took.as_micros() as u64);
+        }
+    }
+
     /// The arguments are the jailer's: its clocks when it started, and the CPU time that it used.
     pub fn note_startup(&self, wall: Option<u64>, cpu: Option<u64>, parent_cpu: Option<u64>) {
         if let Some(start) = wall {

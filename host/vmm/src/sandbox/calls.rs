@@ -19,6 +19,7 @@ const KVM_REQUESTS: u32 = 0xae00;
 const KVM_RUN: u32 = KVM_REQUESTS | 0x80;
 const KVM_GET_REGS: u32 = _IOR::<kvm_bindings::kvm_regs>(0xae, 0x81) as u32;
 const KVM_KVMCLOCK_CTRL: u32 = KVM_REQUESTS | 0xad;
+const USERFAULTFD_REQUESTS: u32 = 0xaa00;
 const ALL_BITS: u32 = u32::MAX;
 
 /// A call is allowed if these bits of this argument have this value.
@@ -98,6 +99,10 @@ impl Policy {
             Role::Api => self.listening(),
             Role::Console => self,
             Role::Opener => self.main_thread(),
+            Role::Pager => self
+                .reading_images()
+                .starting_threads()
+                .allow_if(SYS_ioctl, (1, 0xff00, USERFAULTFD_REQUESTS)),
             Role::Recovery => self.events().allow_requests(SYS_ioctl, &[KVM_RUN]),
             Role::Signals => self
                 .allow(&[SYS_rt_sigtimedwait])
@@ -127,12 +132,14 @@ impl Policy {
 
     fn main_thread(&mut self) -> &mut Self {
         let others = [Kind::Block, Kind::Devices, Kind::Healer].map(Role::Other);
-        let roles =
-            [Role::Api, Role::Recovery, Role::Signals, Role::Vcpu(0)].into_iter().chain(others);
+        let roles = [Role::Api, Role::Pager, Role::Recovery, Role::Signals, Role::Vcpu(0)]
+            .into_iter()
+            .chain(others);
         roles
             .fold(self, Self::role)
             .allow(&[SYS_open, SYS_openat, SYS_getcwd, SYS_memfd_create])
-            .allow(&[SYS_linkat, SYS_renameat2, SYS_unlink, SYS_unlinkat])
+            .allow(&[SYS_linkat, SYS_rename, SYS_renameat2, SYS_unlink, SYS_unlinkat])
+            .allow(&[SYS_readlink, SYS_userfaultfd])
             .allow_requests(SYS_fcntl, &[F_GETFL as u32, F_SETFL as u32, F_ADD_SEALS as u32])
             .allow(&[SYS_bind, SYS_listen, SYS_setsockopt, SYS_rt_sigaction])
             .allow_if(SYS_ioctl, (1, 0xff00, KVM_REQUESTS))

@@ -16,7 +16,7 @@ const VERSION: ABI = ABI::V6;
 const NEVER_NEEDED: BitFlags<AccessFs> = make_bitflags!(AccessFs::{
     Execute | MakeBlock | MakeChar | MakeDir | MakeFifo | MakeSym | Refer | RemoveDir
 });
-const DEVICES: [&str; 2] = ["/dev/kvm", "/dev/net/tun"];
+const DEVICES: [&str; 3] = ["/dev/kvm", "/dev/net/tun", "/dev/userfaultfd"];
 const REFUSED: &str = "the kernel refuses";
 
 pub fn restrict_process(paths: &[PathBuf]) -> Result<(), Error> {

@@ -27,10 +27,14 @@ pub struct Program {
 }
 
 impl Program {
+    pub fn is_named(&self) -> bool {
+        self.entrypoint.is_some() || !self.arguments.is_empty() || !self.env.is_empty()
+    }
+
     /// `None` if neither the release nor the user names a program, so that the image's init runs.
     pub fn job(&self, process: Option<Process>) -> Result<Option<Job>, Refusal> {
         let is_asked_for = self.entrypoint.is_some() || !self.arguments.is_empty();
-        if process.is_none() && !is_asked_for && self.env.is_empty() {
+        if process.is_none() && !self.is_named() {
             return Ok(None);
         }
         let Process { entrypoint, command, mut env, user, working_dir } =

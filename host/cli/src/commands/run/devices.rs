@@ -14,6 +14,9 @@ pub struct Devices {
     /// A tap of the host, as a network interface, from eth0 on; may be repeated
     #[arg(long = "tap", value_name = "NAME[,mac=ADDRESS]")]
     taps: Vec<String>,
+    /// Join the guest's vsock, as CID 3, to this Unix socket
+    #[arg(long, value_name = "PATH")]
+    pub vsock: Option<String>,
     /// Have the guest's kernel give eth0 this address
     #[arg(long, value_name = "ADDRESS/BITS", requires = "taps", value_parser = network)]
     ip: Option<(Ipv4Addr, Ipv4Addr)>,

@@ -3,10 +3,11 @@
 mod container;
 mod devices;
 mod guest_files;
+mod snapshot;
 mod terminal;
 
 use std::fs::File;
-use std::io::{self, Seek};
+use std::io::{self, Seek, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
@@ -14,11 +15,11 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 
 use clap::Args;
-use rekindle_format::{Boot, Selector};
+use rekindle_format::{Boot, ReleaseKind, Selector};
 use rekindle_proto::{ImageSpec, Refusal};
 use rustix::fs::MemfdFlags;
 use rustix::process::{Pid, PidfdFlags, Signal};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use self::container::{Mailbox, Program};
 use self::devices::Devices;
@@ -43,10 +44,12 @@ pub struct Run {
     /// The kernel's command line; the root device is added to it [default: the release's, or a serial console]
     #[arg(long, value_name = "TEXT")]
     pub cmdline: Option<String>,
-    #[arg(long, value_name = "N", default_value_t = 1)]
-    pub cpus: u8,
-    #[arg(long, value_name = "MIB", default_value_t = 512)]
-    pub memory: u32,
+    /// [default: 1]
+    #[arg(long, value_name = "N")]
+    pub cpus: Option<u8>,
+    /// [default: 512]
+    #[arg(long, value_name = "MIB")]
+    pub memory: Option<u32>,
     /// Serve the monitor's REST API on this socket
     #[arg(long, value_name = "PATH")]
     pub api_sock: Option<PathBuf>,
@@ -64,13 +67,18 @@ pub fn run(args: Run) -> Outcome {
     let mut image = args.image.drive_spec(&args.drive);
     let service = args.image.host.service()?;
     let release = rekindle_drive::describe(&image, &service.socket)?;
+    // What is decided here holds for this release, and its channel may move meanwhile.
+    image.name.selector = Selector::Version(release.version);
+    image.domain = Some(release.domain);
+    if release.kind == ReleaseKind::Snapshot {
+        let config = snapshot::config(&args, &image, &service.socket)
+            .map_err(|why| why.about(&image.name))?;
+        return Ok(launch(&args, &config, &service.socket, true)?.into());
+    }
     let job = match args.initrd {
         Some(_) => None,
         None => args.program.job(release.process).map_err(|why| why.about(&image.name))?,
     };
-    // What is decided here holds for this release, and its channel may move meanwhile.
-    image.name.selector = Selector::Version(release.version);
-    image.domain = Some(release.domain);
     // The agent loads no modules, which a release's own kernel may need.
     let own_boot = release.boot.filter(|_| job.is_none());
     let kernel = match &args.kernel {
@@ -80,8 +88,7 @@ pub fn run(args: Run) -> Outcome {
     let agent = job.as_ref().map(|_| find_guest_file(GuestFile::Agent)).transpose()?;
     let initrd = agent.as_deref().or(args.initrd.as_deref());
 
-    let failed = |why| Refusal::failed(format!("cannot describe the VM to the monitor: {why}"));
-    let mailbox = job.as_ref().map(Mailbox::new).transpose().map_err(failed)?;
+    let mailbox = job.as_ref().map(Mailbox::new).transpose().map_err(cannot_describe)?;
     let config = machine_config(
         &args,
         &image,
@@ -89,21 +96,9 @@ pub fn run(args: Run) -> Outcome {
         [kernel.as_deref(), initrd],
         mailbox.as_ref(),
     )
-    .map_err(failed)?;
-    let mut command = Command::new(monitor());
-    command.arg("--config-file").arg(inherited_path(&config));
-    command.arg("--daemon-socket").arg(&service.socket).arg("--lossless-console");
-    match &args.api_sock {
-        Some(path) => command.arg("--api-sock").arg(path),
-        None => command.arg("--no-api"),
-    };
+    .map_err(cannot_describe)?;
     let takes_input = job.is_none_or(|job| job.terminal);
-    if !takes_input {
-        command.stdin(Stdio::null());
-    }
-    let terminal = takes_input.then(Terminal::find).flatten();
-
-    match (run_monitor(command, terminal)?, mailbox) {
+    match (launch(&args, &config, &service.socket, takes_input)?, mailbox) {
         (0, Some(mailbox)) => {
             let outcome = mailbox.outcome().map_err(|why| why.about(&image.name))?;
             outcome.error.inspect(|why| note(&format!("rekindle: {}: {why}", image.name)));
@@ -119,7 +114,7 @@ fn machine_config(
     own_boot: Option<&Boot>,
     [kernel, initrd]: [Option<&Path>; 2],
     mailbox: Option<&Mailbox>,
-) -> io::Result<File> {
+) -> io::Result<Value> {
     // `json!` would panic on a path that is not UTF-8.
     let image = serde_json::to_value(image)?;
     let (kernel, initrd) = (serde_json::to_value(kernel)?, serde_json::to_value(initrd)?);
@@ -138,21 +133,39 @@ fn machine_config(
     drives.extend(mailbox.map(|Mailbox(file)| {
         json!({ "drive_id": "mailbox", "is_root_device": false, "path_on_host": inherited_path(file) })
     }));
-    let config = json!({
+    Ok(json!({
+        "vsock": args.devices.vsock.as_ref().map(|path| json!({ "guest_cid": 3, "uds_path": path })),
         "boot-source": {
             "image": own_boot.map(|_| image),
             "kernel_image_path": kernel,
             "initrd_path": initrd,
             "boot_args": cmdline,
         },
-        "machine-config": { "vcpu_count": args.cpus, "mem_size_mib": args.memory },
+        "machine-config": { "vcpu_count": args.cpus.unwrap_or(1), "mem_size_mib": args.memory.unwrap_or(512) },
         "drives": drives,
         "network-interfaces": Vec::from_iter(args.devices.interfaces()),
-    });
-    let mut file = inherited_file("config")?;
-    serde_json::to_writer(&file, &config)?;
-    file.rewind()?;
-    Ok(file)
+    }))
+}
+
+fn cannot_describe(why: io::Error) -> Refusal {
+    Refusal::failed(format!("cannot describe the VM to the monitor: {why}"))
+}
+
+/// Returns the monitor's exit status.
+fn launch(args: &Run, config: &Value, daemon: &Path, takes_input: bool) -> Result<u8, Refusal> {
+    let mut file = inherited_file("config").map_err(cannot_describe)?;
+    write!(file, "{config}").and_then(|()| file.rewind()).map_err(cannot_describe)?;
+    let mut command = Command::new(monitor());
+    command.arg("--config-file").arg(inherited_path(&file));
+    command.arg("--daemon-socket").arg(daemon).arg("--lossless-console");
+    match &args.api_sock {
+        Some(path) => command.arg("--api-sock").arg(path),
+        None => command.arg("--no-api"),
+    };
+    if !takes_input {
+        command.stdin(Stdio::null());
+    }
+    run_monitor(command, takes_input.then(Terminal::find).flatten())
 }
 
 /// A nameless file that the monitor inherits.

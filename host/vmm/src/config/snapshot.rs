@@ -1,0 +1,207 @@
+//! `/snapshot/create` and `/snapshot/load`, and the configuration that a snapshot is loaded into.
+//!
+//! A published snapshot is a tenant's input, so nothing that it says of the host counts: no path, tap,
+//! socket, origin or trust domain. Those come from the request.
+
+use std::path::PathBuf;
+
+use rekindle_format::snapshot::{self, DriveRelease};
+use rekindle_format::{ImageRef, Selector};
+use rekindle_proto::ImageSpec;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::drive::descriptor;
+use super::{Backing, Config, DriveBody, Hardware};
+use crate::error::{Context, Error, ensure};
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+pub enum SnapshotType {
+    #[default]
+    Full,
+    Diff,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CreateBody {
+    #[serde(default)]
+    pub snapshot_type: SnapshotType,
+    pub snapshot_path: PathBuf,
+    pub mem_file_path: PathBuf,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+pub enum BackendType {
+    File,
+    Uffd,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Backend {
+    pub backend_type: BackendType,
+    pub backend_path: PathBuf,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct NetworkOverride {
+    iface_id: String,
+    host_dev_name: String,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct VsockOverride {
+    uds_path: PathBuf,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct DriveOverride {
+    drive_id: String,
+    path_on_host: Option<PathBuf>,
+    image: Option<Box<ImageSpec>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct LoadBody {
+    snapshot_path: Option<PathBuf>,
+    mem_file_path: Option<PathBuf>,
+    mem_backend: Option<Backend>,
+    image: Option<Box<ImageSpec>>,
+    enable_diff_snapshots: bool,
+    track_dirty_pages: bool,
+    pub resume_vm: bool,
+    pub clock_realtime: bool,
+    network_overrides: Vec<NetworkOverride>,
+    vsock_override: Option<VsockOverride>,
+    drive_overrides: Vec<DriveOverride>,
+}
+
+pub enum SnapshotSource {
+    Files { state: PathBuf, memory: Backend },
+    Published(Box<ImageSpec>),
+}
+
+impl LoadBody {
+    pub fn is_deprecated(&self) -> bool {
+        self.mem_file_path.is_some() || self.enable_diff_snapshots
+    }
+
+    pub fn source(&self) -> Result<SnapshotSource, Error> {
+        let file = |backend_path| Backend { backend_type: BackendType::File, backend_path };
+        let memory = self.mem_backend.clone().xor(self.mem_file_path.clone().map(file));
+        let names_memory = self.mem_backend.is_some() || self.mem_file_path.is_some();
+        let image = match (&self.snapshot_path, &self.image) {
+            (None, Some(image)) if !names_memory => image.clone(),
+            // A client that can only send paths has to name some memory too, which is not used.
+            (Some(state), None) => match descriptor(state)? {
+                Some(image) => image,
+                None => {
+                    let why =
+                        || Error::new("give exactly one of `mem_backend` and `mem_file_path`");
+                    return Ok(SnapshotSource::Files {
+                        state: state.clone(),
+                        memory: memory.ok_or_else(why)?,
+                    });
+                }
+            },
+            _ => return Err(Error::new("give either `snapshot_path` and its memory, or `image`")),
+        };
+        image.validate(true).map_err(Error::new)?;
+        ensure!(
+            image.overlay.is_none(),
+            "a snapshot's memory has no overlay; see `drive_overrides`"
+        );
+        Ok(SnapshotSource::Published(image))
+    }
+
+    /// Opens the taps and the socket. `published` has the settings for a published snapshot's drives.
+    pub fn configure(
+        &self,
+        saved: Value,
+        drives: &[snapshot::Drive],
+        published: Option<&ImageSpec>,
+    ) -> Result<Config, Error> {
+        let former_boot_source = saved.get("boot-source").cloned();
+        let mut hardware: Hardware = serde_json::from_value(saved).context("its configuration")?;
+        self.move_drives(hardware.drives.get_or_insert_default(), drives, published)?;
+        let interfaces = hardware.network_interfaces.get_or_insert_default();
+        for NetworkOverride { iface_id, .. } in &self.network_overrides {
+            let exists = interfaces.iter().any(|it| it.iface_id == *iface_id);
+            ensure!(exists, "it has no network interface {iface_id}");
+        }
+        for interface in interfaces {
+            let id = &interface.iface_id;
+            match self.network_overrides.iter().rfind(|it| it.iface_id == *id) {
+                Some(new) => interface.host_dev_name.clone_from(&new.host_dev_name),
+                None => ensure!(
+                    published.is_none(),
+                    "its interface {id} needs a tap; see `network_overrides`"
+                ),
+            }
+        }
+        match (&mut hardware.vsock, &self.vsock_override) {
+            (Some(vsock), Some(new)) => vsock.uds_path.clone_from(&new.uds_path),
+            (Some(_), None) => {
+                ensure!(published.is_none(), "its vsock needs a socket; see `vsock_override`")
+            }
+            (None, Some(_)) => return Err(Error::new("it has no vsock")),
+            (None, None) => {}
+        }
+        let mut config = Config { former_boot_source, ..hardware.check()? };
+        config.machine.track_dirty_pages = self.track_dirty_pages || self.enable_diff_snapshots;
+        for saved in drives {
+            let is_verified = matches!(config.drive(&saved.id)?.backing, Backing::Verified(_));
+            let kind = if saved.release.is_some() { "verified" } else { "plain" };
+            ensure!(
+                is_verified == saved.release.is_some(),
+                "its drive {} must be a {kind} one",
+                saved.id
+            );
+        }
+        Ok(config)
+    }
+
+    fn move_drives(
+        &self,
+        bodies: &mut [DriveBody],
+        saved: &[snapshot::Drive],
+        published: Option<&ImageSpec>,
+    ) -> Result<(), Error> {
+        let agrees =
+            bodies.iter().map(|body| &body.drive_id).eq(saved.iter().map(|drive| &drive.id));
+        ensure!(
+            agrees && bodies.iter().all(|body| body.socket.is_none()),
+            "its list of drives is damaged"
+        );
+        for DriveOverride { drive_id, .. } in &self.drive_overrides {
+            ensure!(saved.iter().any(|drive| drive.id == *drive_id), "it has no drive {drive_id}");
+        }
+        for (body, snapshot::Drive { id, release }) in bodies.iter_mut().zip(saved) {
+            let new = self.drive_overrides.iter().rfind(|it| it.drive_id == *id);
+            (body.path_on_host, body.image) = match (new, published, release) {
+                (Some(new), ..) => (new.path_on_host.clone(), new.image.clone()),
+                (None, None, _) => continue,
+                (None, Some(settings), Some(DriveRelease { name, version, .. })) => {
+                    let name =
+                        ImageRef { name: name.clone(), selector: Selector::Version(*version) };
+                    let ephemeral = body.is_read_only != Some(true);
+                    (
+                        None,
+                        Some(ImageSpec { name, ephemeral, disk: None, ..settings.clone() }.into()),
+                    )
+                }
+                (None, Some(_), None) => {
+                    return Err(Error::new(format!(
+                        "its plain drive {id} needs a file; see `drive_overrides`"
+                    )));
+                }
+            };
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,148 @@
+//! A paused vCPU in a snapshot. KVM checks each value that is put back.
+
+use kvm_bindings::{
+    CpuId, Msrs, kvm_cpuid_entry2, kvm_debugregs, kvm_lapic_state, kvm_mp_state, kvm_msr_entry,
+    kvm_regs, kvm_sregs, kvm_vcpu_events, kvm_xcrs, kvm_xsave,
+};
+use kvm_ioctls::Kvm;
+use serde::{Deserialize, Serialize};
+
+use super::raw::Raw;
+use super::vcpu::Vcpu;
+use crate::error::{Context, Error, ensure};
+
+const TSC: u32 = 0x10;
+const TSC_DEADLINE: u32 = 0x6e0;
+const EFER_SVM_ENABLED: u64 = 1 << 12;
+const CR4_VMX_ENABLED: u64 = 1 << 13;
+/// Linux measures the rate no better than this.
+const TSC_TOLERANCE_PPM: u64 = 250;
+/// Below the most that KVM takes at once.
+const MSRS_AT_ONCE: usize = 128;
+
+#[derive(Serialize, Deserialize)]
+pub struct VcpuState {
+    cpuid: Vec<Raw<kvm_cpuid_entry2>>,
+    tsc_khz: u32,
+    mp_state: Raw<kvm_mp_state>,
+    regs: Raw<kvm_regs>,
+    sregs: Raw<kvm_sregs>,
+    xsave: Raw<kvm_xsave>,
+    xcrs: Raw<kvm_xcrs>,
+    debug_regs: Raw<kvm_debugregs>,
+    lapic: Raw<kvm_lapic_state>,
+    /// In the order in which they are put back.
+    msrs: Vec<(u32, u64)>,
+    events: Raw<kvm_vcpu_events>,
+}
+
+impl VcpuState {
+    pub fn cpuid(&self) -> Result<CpuId, Error> {
+        let leaves = Vec::from_iter(self.cpuid.iter().map(|leaf| leaf.0));
+        CpuId::from_entries(&leaves).context("CPUID has too many leaves")
+    }
+}
+
+/// The MSRs that hold a guest's state.
+pub fn saved_msrs(kvm: &Kvm) -> Result<Vec<u32>, Error> {
+    let listed = kvm.get_msr_index_list().context("KVM cannot list its MSRs")?;
+    // No guest is told of Hyper-V's interface, and VMX's MSRs only describe the host.
+    let is_state =
+        |msr: &u32| !matches!(msr, 0x4000_0000..=0x4000_01ff | 0x480..=0x492 | &TSC_DEADLINE);
+    let mtrrs = (0x200..0x210).chain([0x250, 0x258, 0x259, 0x2ff]).chain(0x268..0x270);
+    // The deadline is counted by the time stamp counter, so it comes last.
+    Ok(listed
+        .as_slice()
+        .iter()
+        .copied()
+        .filter(is_state)
+        .chain(mtrrs)
+        .chain([TSC_DEADLINE])
+        .collect())
+}
+
+impl Vcpu {
+    pub(super) fn save(&self, msrs: &[u32]) -> Result<VcpuState, Error> {
+        let fd = &self.fd;
+        let read = || {
+            Ok::<_, kvm_ioctls::Error>(VcpuState {
+                // First, since it makes KVM take up pending events, which changes the rest.
+                mp_state: Raw(fd.get_mp_state()?),
+                cpuid: self.cpuid.as_slice().iter().copied().map(Raw).collect(),
+                tsc_khz: fd.get_tsc_khz().unwrap_or(0),
+                regs: Raw(fd.get_regs()?),
+                sregs: Raw(fd.get_sregs()?),
+                xsave: Raw(fd.get_xsave()?),
+                xcrs: Raw(fd.get_xcrs()?),
+                debug_regs: Raw(fd.get_debug_regs()?),
+                lapic: Raw(fd.get_lapic()?),
+                msrs: msrs.iter().filter_map(|&msr| Some((msr, self.msr(msr)?))).collect(),
+                events: Raw(fd.get_vcpu_events()?),
+            })
+        };
+        let state = read().context(format!("KVM cannot read vCPU {}", self.index))?;
+        ensure!(
+            state.sregs.0.efer & EFER_SVM_ENABLED == 0 && state.sregs.0.cr4 & CR4_VMX_ENABLED == 0,
+            "the guest is running VMs of its own, whose state cannot be saved"
+        );
+        Ok(state)
+    }
+
+    #[allow(unsafe_code)]
+    pub(super) fn restore(&self, saved: &VcpuState) -> Result<(), Error> {
+        let (fd, failure) = (&self.fd, format!("KVM refuses the state of vCPU {}", self.index));
+        self.set_tsc_rate(saved.tsc_khz)?;
+        // Each of these resets or depends on a part of those before it.
+        fd.set_mp_state(saved.mp_state.0)
+            .and_then(|()| fd.set_regs(&saved.regs.0))
+            .and_then(|()| fd.set_sregs(&saved.sregs.0))
+            // SAFETY: KVM reads more than this structure only in a process that has asked for
+            // further state components by `arch_prctl`, which the monitor never does.
+            .and_then(|()| unsafe { fd.set_xsave(&saved.xsave.0) })
+            .and_then(|()| fd.set_xcrs(&saved.xcrs.0))
+            .and_then(|()| fd.set_debug_regs(&saved.debug_regs.0))
+            .and_then(|()| fd.set_lapic(&saved.lapic.0))
+            .context(&failure)?;
+        self.restore_msrs(&saved.msrs).context(&failure)?;
+        fd.set_vcpu_events(&saved.events.0).context(&failure)?;
+        // Tells the guest's watchdogs that it has not hung, if it uses KVM's clock.
+        let _ = fd.kvmclock_ctrl();
+        Ok(())
+    }
+
+    fn set_tsc_rate(&self, khz: u32) -> Result<(), Error> {
+        let here = self.fd.get_tsc_khz().unwrap_or(0);
+        if khz == 0
+            || u64::from(here.abs_diff(khz)) * 1_000_000 <= u64::from(khz) * TSC_TOLERANCE_PPM
+        {
+            return Ok(());
+        }
+        let why =
+            format!("this processor counts at {here} kHz, and cannot count at the guest's {khz}");
+        self.fd.set_tsc_khz(khz).context(why)
+    }
+
+    fn restore_msrs(&self, saved: &[(u32, u64)]) -> Result<(), Error> {
+        let tsc = saved.iter().find(|(index, _)| *index == TSC).map_or(0, |&(_, value)| value);
+        let entry = |&(index, data): &(u32, u64)| match (index, data) {
+            // The timer may have run out, with its interrupt not yet in the APIC. One more is harmless.
+            (TSC_DEADLINE, 0) => kvm_msr_entry { index, data: tsc, reserved: 0 },
+            _ => kvm_msr_entry { index, data, reserved: 0 },
+        };
+        let entries = Vec::from_iter(saved.iter().map(entry));
+        let mut left = &entries[..];
+        while !left.is_empty() {
+            let batch = &left[..left.len().min(MSRS_AT_ONCE)];
+            let done =
+                self.fd.set_msrs(&Msrs::from_entries(batch).context("MSRs")?).context("MSRs")?;
+            if let Some(&kvm_msr_entry { index, data, .. }) = batch.get(done) {
+                // Some can only be read, and others do not exist for this guest.
+                let is_harmless =
+                    data == 0 || index == TSC_DEADLINE || self.msr(index) == Some(data);
+                ensure!(is_harmless, "this processor does not take {data:#x} for MSR {index:#x}");
+            }
+            left = &left[batch.len().min(done + 1)..];
+        }
+        Ok(())
+    }
+}

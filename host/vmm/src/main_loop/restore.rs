@@ -1,0 +1,235 @@
+//! From a snapshot to a VM that goes on where it was. Everything is checked before the guest runs, and
+//! after a refusal the monitor is as it was.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rekindle_devices::virtio::GuestRam;
+use rekindle_drive::{DriveHandle, Layer, Release};
+use rekindle_format::ReleaseKind;
+use rekindle_format::snapshot::{self, MAX_SIZE, MEMORY_STREAM, STATE_STREAM, Snapshot};
+use rekindle_proto::{ImageSpec, Refusal};
+use serde_json::json;
+
+use super::{MainLoop, Running};
+use crate::config::{
+    BackendType, Backing, Drive, HugePages, LoadBody, MachineConfig, SnapshotSource,
+};
+use crate::devices::{Devices, OpenDisk, Parts, open_disk};
+use crate::error::{Context, Error, ensure};
+use crate::machine::{Gate, Machine, Peripherals, allocate_ram};
+use crate::monitor::Monitor;
+use crate::snapshot::page_server::{self, PageServer};
+use crate::snapshot::{OnLack, Pager, Saved, Userfault, memory_file, read_state};
+use crate::start_record::StartRecord;
+
+/// A vCPU that waits for the page itself may not come to the gate, and need not.
+const GATHER_FOR: Duration = Duration::from_millis(100);
+
+enum Source {
+    Files { state: PathBuf, backend_type: BackendType, backend_path: PathBuf },
+    Published(Box<Release>, Box<ImageSpec>),
+}
+
+/// Who supplies the pages that guest RAM does not have yet.
+enum Supplier {
+    Nobody,
+    Server(PageServer),
+    Pager(Pager, DriveHandle),
+}
+
+/// Overlays that a load has made. They go if it fails, or they would refuse the next.
+#[derive(Default)]
+struct NewOverlays(Vec<PathBuf>);
+
+impl Drop for NewOverlays {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|path| drop(std::fs::remove_file(path)));
+    }
+}
+
+impl MainLoop {
+    pub(super) fn restore(&self, body: &LoadBody) -> Result<(Running, StartRecord), Error> {
+        let (began, before) = (Instant::now(), self.monitor.config());
+        ensure!(
+            before.is_blank(),
+            "a snapshot brings its own machine and devices, so none may be configured"
+        );
+        let (source, snapshot) = Source::open(body, &self.options.daemon_socket)?;
+        let (name, published) = source.describe();
+        let failure = format!("cannot load the snapshot {name}");
+        let Snapshot { drives, machine: Saved { config, machine: state }, .. } = snapshot;
+        let mut config = body.configure(config, &drives, published.as_ref()).context(&failure)?;
+        config.serial = before.serial.clone();
+
+        let mut overlays = NewOverlays::default();
+        let open = |drive: &Drive| self.reopen(drive, &drives, &source, &mut overlays);
+        let (devices, parts) = Devices::open(&config, &self.monitor.metadata, open)?;
+        devices.set_paused(true);
+        let drives_open = Instant::now();
+        let (memory, supplier) = source.into_memory(&config.machine)?;
+        let memory_ready = Instant::now();
+        let Parts { virtio, verified: handles, metrics } = parts;
+        let peripherals = Peripherals {
+            virtio,
+            boot_timer: None,
+            lossless_console: self.options.lossless_console,
+        };
+        let machine = Machine::restore(
+            &config,
+            memory,
+            state,
+            body.clock_realtime,
+            peripherals,
+            self.on_stop(),
+        );
+        let machine = machine.context(&failure)?;
+        if let Supplier::Pager(pager, _) = &supplier {
+            pager
+                .commit(pause_on_lack(self.monitor.clone(), machine.gate.clone()))
+                .context(&failure)?;
+        }
+        machine.attach_input(&config)?;
+
+        overlays.0.clear();
+        self.monitor.state().config = Arc::new(config);
+        let mut running = self.adopt(machine, devices, metrics);
+        running.has_base.set(true);
+        match supplier {
+            Supplier::Nobody => {}
+            // vCPUs outlive the machine, and must never find zeros where a page is missing.
+            Supplier::Server(server) => std::mem::forget(server),
+            Supplier::Pager(pager, handle) => {
+                (running.pager, self.monitor.state().memory) = (Some(pager), Some(handle));
+            }
+        }
+        if body.resume_vm {
+            running.devices.set_paused(false);
+            running.machine.resume();
+        }
+        let now = Instant::now();
+        self.monitor.metrics.note_latency("load_snapshot", now - began);
+        let phases = vec![
+            ("drives", drives_open - began),
+            ("memory", memory_ready - drives_open),
+            ("machine", now - memory_ready),
+        ];
+        let boot =
+            json!({ "release": published.map(|_| name), "kernel": "snapshot", "kaslr_us": null });
+        Ok((running, StartRecord::new(now, phases, boot, handles)))
+    }
+
+    fn reopen(
+        &self,
+        drive: &Drive,
+        all: &[snapshot::Drive],
+        source: &Source,
+        overlays: &mut NewOverlays,
+    ) -> Result<OpenDisk, Error> {
+        let socket = &self.options.daemon_socket;
+        let saved = all.iter().find(|saved| saved.id == drive.id);
+        let (Backing::Verified(spec), Some(saved @ snapshot::Drive { release: Some(release), .. })) =
+            (&drive.backing, saved)
+        else {
+            return open_disk(drive, socket);
+        };
+        let refused =
+            |refusal: Refusal| Error::Refused(refusal.about(format!("drive {}", drive.id)));
+        let layer = release.layer.map(|_| source.layer(saved)).transpose().map_err(refused)?;
+        let (disk, handle) = rekindle_drive::resume(spec, drive.read_only, socket, release, layer)
+            .map_err(refused)?;
+        overlays.0.extend(spec.overlay.clone().filter(|_| !drive.read_only));
+        Ok((Box::new(disk), Some(handle)))
+    }
+}
+
+impl Source {
+    fn open(body: &LoadBody, daemon_socket: &Path) -> Result<(Self, Snapshot<Saved>), Error> {
+        match body.source()? {
+            SnapshotSource::Files { state, memory } => {
+                let (snapshot, backend_type, backend_path) =
+                    (read_state(&state)?, memory.backend_type, memory.backend_path);
+                Ok((Self::Files { state, backend_type, backend_path }, snapshot))
+            }
+            SnapshotSource::Published(spec) => {
+                let release = Release::open(&spec, ReleaseKind::Snapshot, daemon_socket)
+                    .map_err(Error::Refused)?;
+                let state = release.read(STATE_STREAM, MAX_SIZE).map_err(Error::Refused)?;
+                let snapshot = Snapshot::decode(&state).context(release.name())?;
+                Ok((Self::Published(release.into(), spec), snapshot))
+            }
+        }
+    }
+
+    /// Its name; and if it is published, the settings for its drives, which stay in its trust domain.
+    fn describe(&self) -> (String, Option<ImageSpec>) {
+        match self {
+            Self::Files { state, .. } => (state.display().to_string(), None),
+            Self::Published(release, spec) => {
+                let domain = Some(release.opened().domain.clone());
+                (release.name().to_string(), Some(ImageSpec { domain, ..ImageSpec::clone(spec) }))
+            }
+        }
+    }
+
+    fn layer(&self, drive: &snapshot::Drive) -> Result<Layer, Refusal> {
+        match self {
+            Self::Files { state, .. } => Layer::open(&drive.layer_path(state)),
+            Self::Published(release, _) => Layer::fetch(release, &drive.layer_stream()),
+        }
+    }
+
+    fn into_memory(self, machine: &MachineConfig) -> Result<(GuestRam, Supplier), Error> {
+        match self {
+            Self::Files { backend_type: BackendType::File, backend_path, .. } => {
+                Ok((memory_file::load(&backend_path, machine)?, Supplier::Nobody))
+            }
+            Self::Files { backend_type: BackendType::Uffd, backend_path, .. } => {
+                let memory = allocate_ram(machine)?;
+                let server = page_server::connect(&backend_path, &memory, machine)?;
+                Ok((memory, Supplier::Server(server)))
+            }
+            Self::Published(release, _) => published_memory(*release, machine),
+        }
+    }
+}
+
+fn published_memory(
+    release: Release,
+    machine: &MachineConfig,
+) -> Result<(GuestRam, Supplier), Error> {
+    let (name, has, needs) =
+        (release.name(), release.opened().size, u64::from(machine.memory_mib) << 20);
+    ensure!(has == needs, "{name} has {has} bytes of memory, and its state needs {needs}");
+    let memory = allocate_ram(machine)?;
+    if machine.huge_pages == HugePages::None {
+        match Userfault::register(&memory, false) {
+            Ok(faults) => {
+                let (drive, handle) = release.into_drive().map_err(Error::Refused)?;
+                return Ok((memory, Supplier::Pager(Pager::start(faults, drive)?, handle)));
+            }
+            Err(why) => tracing::warn!(
+                "{name}: all of its memory is fetched first, for lack of userfaultfd: {why}"
+            ),
+        }
+    }
+    let store =
+        |offset, data: &[u8]| memory_file::store(&memory, offset, data).map_err(Refusal::failed);
+    release.copy(MEMORY_STREAM, store).map_err(Error::Refused)?;
+    Ok((memory, Supplier::Nobody))
+}
+
+fn pause_on_lack(monitor: Arc<Monitor>, gate: Arc<Gate>) -> OnLack {
+    Box::new(move |lack| {
+        gate.set_held(lack.is_some());
+        match lack {
+            Some(why) => {
+                gate.gather(GATHER_FOR);
+                tracing::error!("the microVM is paused until it has a page of its memory: {why}");
+            }
+            None => tracing::info!("the microVM has the pages that it lacked"),
+        }
+        monitor.state().lacking_page = lack.map(str::to_owned);
+    })
+}

@@ -1,0 +1,114 @@
+//! From a paused VM to a snapshot's files. A failure changes neither the VM nor any earlier file.
+
+use std::io::Write;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Instant;
+
+use rekindle_disk::{HostFile, SharedStorage};
+use rekindle_format::snapshot::{self, DriveRelease, Snapshot};
+
+use super::Running;
+use crate::config::{Config, CreateBody, SnapshotType};
+use crate::error::{Context, Error, ensure};
+use crate::monitor::Phase;
+use crate::snapshot::memory_file::{self, Pages};
+use crate::snapshot::{Saved, Staged};
+
+impl Running {
+    /// It waits for no drive's origin: requests in flight start again after a load.
+    pub fn save(&self, body: &CreateBody) -> Result<(), Error> {
+        let (began, config) = (Instant::now(), self.monitor.config());
+        ensure!(
+            self.monitor.phase() == Phase::Paused,
+            "a snapshot needs a paused microVM; PATCH /vm first"
+        );
+        if let Some(drive) = config.drives().find(|drive| drive.body.socket.is_some()) {
+            return Err(Error::new(format!(
+                "a vhost-user drive, such as {}, has no snapshots",
+                drive.id
+            )));
+        }
+        let (mut state, memory) =
+            (Staged::create(&body.snapshot_path)?, Staged::create(&body.mem_file_path)?);
+        let mut files = Vec::new();
+        let drives = config
+            .drives()
+            .map(|drive| self.save_drive(&drive.id, &body.snapshot_path, &mut files));
+        let drives = drives.collect::<Result<_, _>>()?;
+        // Before the memory, which KVM may still write to as it gives up its state.
+        let machine = Saved { config: config.to_json(), machine: self.machine.save()? };
+        let snapshot = Snapshot {
+            memory_size: memory_file::size(self.machine.memory()),
+            is_diff: self.save_memory(&config, body.snapshot_type, &memory)?,
+            drives,
+            interfaces: config.interfaces.iter().map(|it| it.body.iface_id.clone()).collect(),
+            machine,
+        };
+        let bytes = snapshot.encode().context("cannot write the state")?;
+        state.file.write_all(&bytes).map_err(|why| state.failed(why))?;
+        files.extend([memory, state]);
+        Staged::commit(files)?;
+        self.machine.forget_changes();
+        self.has_base.set(true);
+        let kind = if body.snapshot_type == SnapshotType::Full { "full" } else { "diff" };
+        self.monitor.metrics.note_latency(&format!("{kind}_create_snapshot"), began.elapsed());
+        Ok(())
+    }
+
+    fn save_drive(
+        &self,
+        id: &str,
+        state: &Path,
+        files: &mut Vec<Staged>,
+    ) -> Result<snapshot::Drive, Error> {
+        let failure = format!("cannot save drive {id}");
+        ensure!(snapshot::Drive::is_usable_id(id), "{failure}: its ID is empty or has a slash");
+        let mut saved = snapshot::Drive { id: id.to_owned(), release: None };
+        let status = self.monitor.drive_status(id).ok();
+        let staged =
+            status.as_ref().map(|_| Staged::create(&saved.layer_path(state))).transpose()?;
+        let file =
+            staged.as_ref().map(|staged| staged.file.try_clone()).transpose().context(&failure)?;
+        let file = file.map(|file| Arc::new(HostFile::new(file)) as SharedStorage);
+        let layer = self.devices.drives[id]
+            .with_disk(|disk| disk.freeze(file))
+            .flatten()
+            .context(&failure)?;
+        files.extend(staged.filter(|_| layer.is_some()));
+        saved.release = status.map(|status| DriveRelease {
+            name: status.name,
+            version: status.version,
+            root_hash: status.root_hash,
+            layer,
+        });
+        Ok(saved)
+    }
+
+    /// Returns whether the file still has to be merged into an earlier one.
+    fn save_memory(
+        &self,
+        config: &Config,
+        kind: SnapshotType,
+        staged: &Staged,
+    ) -> Result<bool, Error> {
+        let memory = self.machine.memory();
+        let changed =
+            config.machine.track_dirty_pages.then(|| self.machine.changed_pages()).transpose()?;
+        let is_diff = kind == SnapshotType::Diff && self.has_base.get();
+        let pages = match &changed {
+            _ if !is_diff => Pages::NotZeros,
+            Some(changed) => Pages::Changed(changed),
+            None => Pages::All,
+        };
+        if let (Some(pager), Pages::NotZeros | Pages::All) = (&self.pager, &pages) {
+            pager.fill()?;
+        }
+        let write = || {
+            let size = memory_file::size(memory);
+            let is_merged = is_diff && memory_file::copy_earlier(&staged.path, size, &staged.file)?;
+            memory_file::write(memory, &pages, &staged.file).map(|()| is_diff && !is_merged)
+        };
+        write().map_err(|why| staged.failed(why))
+    }
+}

@@ -1,0 +1,144 @@
+//! A snapshot's memory file: the regions of guest RAM, end to end, as in Firecracker.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use rekindle_devices::virtio::GuestRam;
+use rekindle_disk::{HostFile, Storage};
+use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, is_zero};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
+
+use crate::config::{BootFile, HugePages, MachineConfig};
+use crate::error::{Context, Error, ensure};
+use crate::machine::{allocate_ram, map_ram};
+
+/// A word of a dirty log stands for this much.
+const CHUNK: usize = 64 * BLOCK_SIZE;
+
+#[derive(Clone, Copy)]
+pub struct Region {
+    /// In the file.
+    pub offset: u64,
+    pub size: u64,
+    pub guest_address: u64,
+    pub host_address: u64,
+}
+
+impl Region {
+    pub fn of(memory: &GuestRam) -> Vec<Self> {
+        let regions = memory.iter().scan(0, |end, region| {
+            let offset = std::mem::replace(end, *end + region.len());
+            let (guest_address, host_address) = (region.start_addr().0, region.as_ptr() as u64);
+            Some(Self { offset, size: region.len(), guest_address, host_address })
+        });
+        regions.collect()
+    }
+
+    pub fn in_file(&self) -> Range<u64> {
+        self.offset..self.offset + self.size
+    }
+}
+
+pub fn size(memory: &GuestRam) -> u64 {
+    memory.iter().map(GuestMemoryRegion::len).sum()
+}
+
+/// Which pages a snapshot writes.
+pub enum Pages<'a> {
+    /// The others are holes.
+    NotZeros,
+    /// A diff, in which a hole means "as before". It has a bit for each page of each region.
+    Changed(&'a [Vec<u64>]),
+    /// A diff, when nobody knows what has changed.
+    All,
+}
+
+pub fn write(memory: &GuestRam, pages: &Pages, file: &File) -> io::Result<()> {
+    file.set_len(size(memory))?;
+    let mut buffer = vec![0; CHUNK];
+    for (index, region) in Region::of(memory).into_iter().enumerate() {
+        // RAM comes in whole MiB, and so in whole chunks.
+        for (word, at) in (0..region.size).step_by(CHUNK).enumerate() {
+            let chosen = if let Pages::Changed(log) = pages { log[index][word] } else { u64::MAX };
+            for run in runs(chosen) {
+                let (at, data) =
+                    (at + run.start * BLOCK_BYTES, &mut buffer[..run.count() * BLOCK_SIZE]);
+                memory
+                    .read_slice(data, GuestAddress(region.guest_address + at))
+                    .map_err(io::Error::other)?;
+                match pages {
+                    Pages::NotZeros => write_sparsely(data, region.offset + at, file)?,
+                    _ => file.write_all_at(data, region.offset + at)?,
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+fn runs(bits: u64) -> impl Iterator<Item = Range<u64>> {
+    rekindle_format::Slots(bits.into()).runs().map(|run| run.start as u64..run.end as u64)
+}
+
+/// Of one chunk at most.
+fn write_sparsely(data: &[u8], offset: u64, file: &File) -> io::Result<()> {
+    let used =
+        data.chunks(BLOCK_SIZE).rev().fold(0, |bits, page| bits << 1 | u64::from(!is_zero(page)));
+    runs(used).map(|run| run.start * BLOCK_BYTES..run.end * BLOCK_BYTES).try_for_each(|bytes| {
+        file.write_all_at(&data[bytes.start as usize..bytes.end as usize], offset + bytes.start)
+    })
+}
+
+/// Copies all but the holes of the memory file at `path`, so that a diff can be written over it.
+/// Returns false if there is none of that `size`.
+pub fn copy_earlier(path: &Path, size: u64, to: &File) -> io::Result<bool> {
+    if path.metadata().map_or(true, |found| found.len() != size) {
+        return Ok(false);
+    }
+    let (earlier, mut buffer, mut offset) = (HostFile::new(File::open(path)?), vec![0; CHUNK], 0);
+    while let Some(start) = Some(earlier.next_data(offset)).filter(|&start| start < size) {
+        let hole =
+            rustix::fs::seek(earlier.file(), rustix::fs::SeekFrom::Hole(start)).unwrap_or(size);
+        offset = hole.clamp(start + 1, size);
+        for at in (start..offset).step_by(CHUNK) {
+            let data = &mut buffer[..CHUNK.min((offset - at) as usize)];
+            earlier.file().read_exact_at(data, at)?;
+            to.write_all_at(data, at)?;
+        }
+    }
+    Ok(true)
+}
+
+/// RAM that holds the file at `path`. Unless it needs huge pages, it is mapped and not read.
+pub fn load(path: &Path, machine: &MachineConfig) -> Result<GuestRam, Error> {
+    let file = BootFile::open("memory file", path.into())?.file;
+    let (has, needs) =
+        (file.metadata().context(path.display())?.len(), u64::from(machine.memory_mib) << 20);
+    ensure!(
+        has == needs,
+        "{} has {has} bytes, and the snapshot's memory has {needs}",
+        path.display()
+    );
+    if machine.huge_pages == HugePages::None {
+        return map_ram(machine.memory_mib, file).context(path.display());
+    }
+    let memory = allocate_ram(machine)?;
+    for region in Region::of(&memory) {
+        let address = GuestAddress(region.guest_address);
+        memory
+            .read_exact_volatile_from(address, &mut &*file, region.size as usize)
+            .context(path.display())?;
+    }
+    Ok(memory)
+}
+
+/// Puts `data`, which lies at `offset` of the file and in one region, into RAM.
+pub fn store(memory: &GuestRam, offset: u64, data: &[u8]) -> io::Result<()> {
+    let region = Region::of(memory).into_iter().find(|region| region.in_file().contains(&offset));
+    let address = region.map(|region| region.guest_address + offset - region.offset);
+    let address = address.ok_or(io::ErrorKind::InvalidInput)?;
+    memory.write_slice(data, GuestAddress(address)).map_err(io::Error::other)
+}

@@ -1,0 +1,42 @@
+//! Snapshots: their files, and the ways in which their memory comes back. `docs/snapshots.md` has the
+//! behaviour, and `main_loop` the steps of taking and loading one.
+
+pub mod memory_file;
+pub mod page_server;
+mod pager;
+mod staged;
+mod userfault;
+
+use std::io::Read;
+use std::path::Path;
+
+use rekindle_format::snapshot::{MAX_SIZE, Snapshot};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+pub use pager::{OnLack, Pager};
+pub use staged::Staged;
+pub use userfault::Userfault;
+
+use crate::config::BootFile;
+use crate::error::{Context, Error};
+use crate::machine::MachineState;
+
+/// What the monitor keeps in a state file. A field that is added later must have a default.
+#[derive(Serialize, Deserialize)]
+pub struct Saved {
+    /// In the form of `GET /vm/config`.
+    pub config: Value,
+    pub machine: MachineState,
+}
+
+pub fn read_state(path: &Path) -> Result<Snapshot<Saved>, Error> {
+    let (file, mut bytes) = (BootFile::open("snapshot", path.into())?.file, Vec::new());
+    (&*file).take(MAX_SIZE).read_to_end(&mut bytes).context(path.display())?;
+    Snapshot::decode(&bytes).context(path.display())
+}
+
+/// The format version of a state file that is intact.
+pub fn describe(path: &Path) -> Result<u32, Error> {
+    read_state(path).map(|_| rekindle_format::snapshot::VERSION)
+}

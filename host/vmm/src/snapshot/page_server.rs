@@ -1,0 +1,50 @@
+//! Hands guest RAM's page faults to another process, by Firecracker's handshake.
+
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use rekindle_devices::virtio::GuestRam;
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use serde_json::json;
+
+use super::Userfault;
+use super::memory_file::Region;
+use crate::config::{HugePages, MachineConfig};
+use crate::error::{Context, Error};
+
+/// Both stay open: a server learns the monitor's process from the socket, and its end from that too.
+pub struct PageServer {
+    _faults: Userfault,
+    _socket: UnixStream,
+}
+
+pub fn connect(
+    path: &Path,
+    memory: &GuestRam,
+    machine: &MachineConfig,
+) -> Result<PageServer, Error> {
+    let faults = Userfault::register(memory, true).context("cannot use userfaultfd")?;
+    let page_size = if machine.huge_pages == HugePages::TwoMib { 2 << 20 } else { 4096 };
+    let describe = |&Region { host_address, size, offset, .. }| {
+        // The older field counts bytes too, whatever its name says.
+        json!({
+            "base_host_virt_addr": host_address, "size": size, "offset": offset,
+            "page_size": page_size, "page_size_kib": page_size,
+        })
+    };
+    let message = json!(Vec::from_iter(faults.regions().iter().map(describe))).to_string();
+    let send = || -> io::Result<UnixStream> {
+        let socket = rekindle_devices::connect_at_once(path)?;
+        let (mut space, files) =
+            ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [faults.as_fd()]);
+        let mut extra = SendAncillaryBuffer::new(&mut space);
+        extra.push(SendAncillaryMessage::ScmRights(&files));
+        sendmsg(&socket, &[IoSlice::new(message.as_bytes())], &mut extra, SendFlags::NOSIGNAL)?;
+        Ok(socket)
+    };
+    let socket = send().context(format!("cannot reach the page server at {}", path.display()))?;
+    Ok(PageServer { _faults: faults, _socket: socket })
+}

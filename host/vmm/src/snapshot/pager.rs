@@ -1,0 +1,257 @@
+//! Supplies a published snapshot's pages as they are touched. Each is a read of a verified drive, so it
+//! is hashed before it reaches guest RAM, and waits or fails as a block does.
+//!
+//! A page that cannot be had stays missing, and is asked for again until it comes.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::ops::Range;
+use std::os::fd::AsFd;
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use rekindle_disk::{Completed, Disk, Op, Request};
+use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use rustix::fd::OwnedFd;
+
+use super::Userfault;
+use crate::error::{Context, Error};
+use crate::threads::{self, Role, lock};
+
+/// The daemon asks for a block that failed no sooner.
+const RETRY_AFTER: Duration = Duration::from_secs(5);
+const FILL_BYTES: u64 = 128 << 10;
+const FILLS_AT_ONCE: usize = 16;
+
+/// Told why pages are lacking, and with `None` that they have come.
+pub type OnLack = Box<dyn Fn(Option<&str>) + Send>;
+
+enum Guest {
+    /// With the reason why it must never run, if there is one.
+    Loading(Option<String>),
+    Running(OnLack),
+}
+
+struct Shared {
+    faults: Userfault,
+    bell: OwnedFd,
+    guest: Mutex<Guest>,
+}
+
+/// Dropping it stops the thread.
+pub struct Pager {
+    shared: Arc<Shared>,
+    fills: Option<SyncSender<SyncSender<Result<(), String>>>>,
+}
+
+impl Pager {
+    pub fn start(faults: Userfault, disk: impl Disk<Pages> + 'static) -> Result<Self, Error> {
+        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).context("pager")?;
+        let shared = Arc::new(Shared { faults, bell, guest: Mutex::new(Guest::Loading(None)) });
+        let (fills, inbox) = mpsc::sync_channel(1);
+        let (asked, lacking, done) = Default::default();
+        let worker = Worker {
+            shared: shared.clone(),
+            disk,
+            asked,
+            lacking,
+            retry_at: None,
+            fill: None,
+            done,
+        };
+        threads::spawn(Role::Pager, move || worker.run(&inbox))?;
+        Ok(Self { shared, fills: Some(fills) })
+    }
+
+    /// The guest may run only after this has succeeded.
+    pub fn commit(&self, on_lack: OnLack) -> Result<(), Error> {
+        let mut guest = lock(&self.shared.guest);
+        if let Guest::Loading(Some(why)) = &*guest {
+            return Err(Error::new(format!("a page of its memory cannot be had: {why}")));
+        }
+        *guest = Guest::Running(on_lack);
+        // vCPUs outlive the pager, and must never find zeros where a page is missing.
+        std::mem::forget(self.shared.clone());
+        Ok(())
+    }
+
+    /// Blocks until no page is missing.
+    pub fn fill(&self) -> Result<(), Error> {
+        let (report, outcome) = mpsc::sync_channel(1);
+        self.fills
+            .iter()
+            .try_for_each(|fills| fills.send(report.clone()))
+            .context("the pager has ended")?;
+        drop(report);
+        self.ring();
+        outcome.recv().context("the pager has ended")?.context("a page of its memory cannot be had")
+    }
+
+    fn ring(&self) {
+        // It fails only when the counter is full, and then the bell is ringing.
+        let _ = rustix::io::write(&self.shared.bell, &1_u64.to_ne_bytes());
+    }
+}
+
+impl Drop for Pager {
+    fn drop(&mut self) {
+        self.fills = None;
+        self.ring();
+    }
+}
+
+/// A read into guest RAM.
+pub struct Pages {
+    shared: Arc<Shared>,
+    bytes: Range<u64>,
+    is_fill: bool,
+}
+
+impl Request for Pages {
+    fn op(&self) -> Op {
+        Op::Read { offset: self.bytes.start, len: self.bytes.end - self.bytes.start }
+    }
+
+    fn put(&mut self, at: u64, data: &[u8]) -> io::Result<()> {
+        let (pages, []) = data.as_chunks() else { return Err(io::ErrorKind::InvalidInput.into()) };
+        let offsets = (self.bytes.start + at..).step_by(BLOCK_SIZE);
+        offsets.zip(pages).try_for_each(|(offset, page)| self.shared.faults.supply(offset, page))
+    }
+
+    fn get(&mut self, _at: u64, _data: &mut [u8]) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+}
+
+struct Fill {
+    left: Range<u64>,
+    open: usize,
+    outcome: Result<(), String>,
+    report: SyncSender<Result<(), String>>,
+}
+
+struct Worker<D> {
+    shared: Arc<Shared>,
+    disk: D,
+    /// Pages by their offsets. Each has a thread or an asynchronous fault of KVM's that waits for it,
+    /// so these are few.
+    asked: BTreeSet<u64>,
+    lacking: BTreeSet<u64>,
+    retry_at: Option<Instant>,
+    fill: Option<Fill>,
+    done: Completed<Pages>,
+}
+
+impl<D: Disk<Pages>> Worker<D> {
+    fn run(mut self, inbox: &Receiver<SyncSender<Result<(), String>>>) {
+        loop {
+            let [has_faults, is_called, has_answers] = self.wait();
+            if is_called {
+                let _ = rustix::io::read(&self.shared.bell, &mut [0; 8]);
+                match inbox.try_recv() {
+                    Ok(report) => {
+                        self.fill = Some(Fill {
+                            left: 0..self.disk.size(),
+                            open: 0,
+                            outcome: Ok(()),
+                            report,
+                        });
+                    }
+                    Err(mpsc::TryRecvError::Disconnected) => return,
+                    Err(mpsc::TryRecvError::Empty) => {}
+                }
+            }
+            if has_faults {
+                for page in self.shared.faults.faults() {
+                    if !self.lacking.contains(&page) {
+                        self.ask(page);
+                    }
+                }
+            }
+            if has_answers {
+                self.disk.poll(&mut self.done);
+            }
+            if self.retry_at.take_if(|at| *at <= Instant::now()).is_some() {
+                self.lacking.clone().into_iter().for_each(|page| self.ask(page));
+            }
+            self.advance_fill();
+            while let Some((pages, outcome)) = self.done.pop() {
+                self.finish(&pages, outcome.map_err(|why| why.to_string()));
+            }
+        }
+    }
+
+    fn wait(&self) -> [bool; 3] {
+        let Shared { faults, bell, .. } = &*self.shared;
+        let sources = [faults.as_fd(), bell.as_fd(), self.disk.wake_fd().unwrap_or(bell.as_fd())];
+        let mut watched = sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        let can_fill = self.fill.as_ref().is_some_and(|fill| {
+            fill.open == 0 || fill.open < FILLS_AT_ONCE && !fill.left.is_empty()
+        });
+        let left = self.retry_at.map(|at| at.saturating_duration_since(Instant::now()));
+        let left = if can_fill { Some(Duration::ZERO) } else { left };
+        let _ = poll(&mut watched, left.and_then(|left| left.try_into().ok()).as_ref());
+        watched.map(|source| !source.revents().is_empty())
+    }
+
+    fn ask(&mut self, page: u64) {
+        if self.asked.insert(page) {
+            let pages = Pages {
+                shared: self.shared.clone(),
+                bytes: page..page + BLOCK_BYTES,
+                is_fill: false,
+            };
+            self.disk.submit(pages, &mut self.done);
+        }
+    }
+
+    fn advance_fill(&mut self) {
+        if let Some(fill) = self.fill.take_if(|fill| fill.open == 0 && fill.left.is_empty()) {
+            let _ = fill.report.send(fill.outcome);
+        }
+        while let Some(fill) = &mut self.fill
+            && fill.open < FILLS_AT_ONCE
+            && !fill.left.is_empty()
+        {
+            let bytes = fill.left.start..fill.left.end.min(fill.left.start + FILL_BYTES);
+            (fill.left.start, fill.open) = (bytes.end, fill.open + 1);
+            self.disk.submit(
+                Pages { shared: self.shared.clone(), bytes, is_fill: true },
+                &mut self.done,
+            );
+        }
+    }
+
+    fn finish(&mut self, pages: &Pages, outcome: Result<(), String>) {
+        if let Some(fill) = self.fill.as_mut().filter(|_| pages.is_fill) {
+            fill.open -= 1;
+            if outcome.is_err() {
+                (fill.left.start, fill.outcome) = (fill.left.end, outcome);
+            }
+            return;
+        }
+        let page = pages.bytes.start;
+        self.asked.remove(&page);
+        match (outcome, &mut *lock(&self.shared.guest)) {
+            (Ok(()), Guest::Running(on_lack)) => {
+                if self.lacking.remove(&page) && self.lacking.is_empty() {
+                    on_lack(None);
+                }
+            }
+            (Ok(()), Guest::Loading(_)) => {}
+            (Err(why), Guest::Running(on_lack)) => {
+                if self.lacking.insert(page) && self.lacking.len() == 1 {
+                    on_lack(Some(&why));
+                }
+                self.retry_at.get_or_insert(Instant::now() + RETRY_AFTER);
+            }
+            // The main thread is waiting for this page, and must get on to refuse the load.
+            (Err(why), Guest::Loading(failure)) => {
+                failure.get_or_insert(why);
+                self.shared.faults.abandon();
+            }
+        }
+    }
+}

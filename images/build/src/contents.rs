@@ -1,0 +1,88 @@
+//! What a release is to hold, for each kind of release.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+use std::sync::Arc;
+
+use rekindle_format::snapshot;
+use rekindle_format::{BOOT_STREAM, Base, Boot, DISK_STREAM, PATCH_STREAM, Process};
+use rekindle_repo::Repository;
+
+use crate::source::{Disk, Source};
+use crate::{BuildError, Progress, PublishOptions, Signer, boot};
+
+const PATCH_MAGIC: &[u8] = b"rekindle-patch";
+
+#[derive(Default)]
+pub(crate) struct Contents {
+    /// The main one first.
+    pub streams: Vec<(String, Arc<Disk>)>,
+    pub base: Option<Base>,
+    pub process: Option<Process>,
+    pub boot: Option<Boot>,
+    pub warnings: Vec<String>,
+}
+
+/// A source that has passed the checks that are quick.
+pub(crate) enum Opened<'a> {
+    Disk(Source<'a>, &'a PublishOptions),
+    Ready(Box<Contents>),
+}
+
+impl<'a> Opened<'a> {
+    /// Changes nothing in `repository`.
+    pub fn new(
+        options: &'a PublishOptions,
+        key: &Signer,
+        repository: &Repository,
+    ) -> Result<Self, BuildError> {
+        let (path, head) = (&options.source, head(&options.source));
+        let is_snapshot = options.memory.is_some()
+            || head.starts_with(snapshot::MAGIC.as_bytes())
+            || snapshot::is_firecrackers(&head);
+        if !is_snapshot && !head.starts_with(PATCH_MAGIC) {
+            return Ok(Self::Disk(Source::open(options, key)?, options));
+        }
+        let boot = &options.boot;
+        let names_boot = boot.kernel.is_some() || boot.initrd.is_some() || boot.cmdline.is_some();
+        if names_boot || options.zero_free || options.size.is_some() {
+            let why = "--kernel, --initrd, --cmdline, --size and --zero-free are for disks";
+            return Err(BuildError::bad_source(path, why));
+        }
+        Ok(Self::Ready(Box::new(match is_snapshot {
+            true => crate::snapshot::open(options, repository)?,
+            false => Contents {
+                streams: vec![(PATCH_STREAM.to_owned(), Disk::open(path)?.into())],
+                ..Contents::default()
+            },
+        })))
+    }
+
+    /// May leave files in `scratch`.
+    pub fn into_contents(
+        self,
+        scratch: &Path,
+        progress: &mut impl FnMut(Progress),
+    ) -> Result<Contents, BuildError> {
+        let (source, options) = match self {
+            Self::Disk(source, options) => (source, options),
+            Self::Ready(contents) => return Ok(*contents),
+        };
+        let (disk, process) = source.into_disk(scratch, progress)?;
+        let disk = Arc::new(disk);
+        let boot::Planned { boot, stream, warnings } = boot::plan(&options.boot, &disk, scratch)?;
+        let mut streams = vec![(DISK_STREAM.to_owned(), disk)];
+        streams.extend(stream.map(|files| (BOOT_STREAM.to_owned(), files.into())));
+        Ok(Contents { streams, base: None, process, boot, warnings })
+    }
+}
+
+/// Empty for anything but a file that can be read. Opening the source as a disk says why not.
+fn head(path: &Path) -> Vec<u8> {
+    let mut head = Vec::new();
+    if path.is_file() {
+        let _ = File::open(path).and_then(|file| file.take(32).read_to_end(&mut head));
+    }
+    head
+}

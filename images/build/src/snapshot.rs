@@ -1,0 +1,85 @@
+//! Checks that a snapshot's files belong together, and finds its drives' releases in the repository.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+use std::sync::Arc;
+
+use rekindle_disk::{HostFile, Overlay};
+use rekindle_format::snapshot::{self, DriveRelease, MEMORY_STREAM, STATE_STREAM, Snapshot};
+use rekindle_format::{Base, Digest};
+use rekindle_repo::Repository;
+
+use crate::contents::Contents;
+use crate::source::Disk;
+use crate::{BuildError, PublishOptions};
+
+pub(crate) fn open(
+    options: &PublishOptions,
+    repository: &Repository,
+) -> Result<Contents, BuildError> {
+    let path = &options.source;
+    let refuse = |why: String| BuildError::bad_source(path, why);
+    let state = Disk::open(path)?;
+    let mut bytes = Vec::new();
+    let read =
+        File::open(path).and_then(|file| file.take(snapshot::MAX_SIZE).read_to_end(&mut bytes));
+    read.map_err(|why| refuse(why.to_string()))?;
+    let snapshot: Snapshot = Snapshot::decode(&bytes).map_err(|why| refuse(why.to_string()))?;
+    let Some(memory_path) = &options.memory else {
+        return Err(refuse("it is a snapshot's state; name its memory file with --memory".into()));
+    };
+    let memory = Disk::open(memory_path)?;
+    let (has, needs) = (memory.geometry().size(), snapshot.memory_size);
+    if has != needs {
+        let why = format!("it has {has} bytes, and the snapshot's memory has {needs}");
+        return Err(BuildError::bad_source(memory_path, why));
+    }
+
+    let mut contents = Contents::default();
+    contents.streams.push((MEMORY_STREAM.to_owned(), memory.into()));
+    contents.streams.push((STATE_STREAM.to_owned(), state.into()));
+    if snapshot.is_diff {
+        let warning = "it is a diff snapshot, and resumes only if its memory file has been merged";
+        contents.warnings.push(warning.to_owned());
+    }
+    for drive in &snapshot.drives {
+        let Some(release) = &drive.release else {
+            let id = &drive.id;
+            contents
+                .warnings
+                .push(format!("drive {id} is plain, so each host must supply its file"));
+            continue;
+        };
+        let base = find(release, repository)?.ok_or_else(|| {
+            let DriveRelease { name, version, .. } = release;
+            refuse(format!("its drive {} needs {name}:{version}; mirror that here first", drive.id))
+        })?;
+        if *contents.base.get_or_insert_with(|| base.clone()) != base {
+            contents.warnings.push(format!("it needs {base} too; pin that, or it may be pruned"));
+        }
+        if let Some(identity) = release.layer {
+            let layer = open_layer(&drive.layer_path(path), identity)?;
+            contents.streams.push((drive.layer_stream(), layer.into()));
+        }
+    }
+    Ok(contents)
+}
+
+fn find(release: &DriveRelease, repository: &Repository) -> Result<Option<Base>, BuildError> {
+    let (name, version) = (release.name.clone(), release.version);
+    let found = repository.release(&name, version)?.filter(|(_, manifest)| {
+        manifest.main_stream().is_some_and(|disk| disk.root_hash == release.root_hash)
+    });
+    Ok(found.map(|(signed, _)| Base { name, version, release: signed.id() }))
+}
+
+fn open_layer(path: &Path, identity: Digest) -> Result<Disk, BuildError> {
+    let disk = Disk::open(path)?;
+    let file = File::open(path).map_err(|why| BuildError::bad_source(path, why))?;
+    let layer = Overlay::open(Arc::new(HostFile::new(file)));
+    match layer.map_err(|why| BuildError::bad_source(path, why))?.identity() == identity {
+        true => Ok(disk),
+        false => Err(BuildError::bad_source(path, "it belongs to another snapshot")),
+    }
+}
