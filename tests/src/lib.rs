@@ -5,9 +5,11 @@
 
 pub mod blk;
 pub mod fleet;
+pub mod function;
 pub mod guest;
 pub mod image;
 mod monitor;
+pub mod network;
 mod process;
 mod proxy;
 mod release;

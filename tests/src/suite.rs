@@ -66,12 +66,22 @@ fn trials<F: Fixture>(cases: &[Case<F>], fixture: Arc<F>) -> impl Iterator<Item 
 }
 
 fn run_with_kvm(case: &str, fixture: &Path) -> Result<(), String> {
+    let said = run_again_with_kvm(&["--exact", case], FIXTURE_VARIABLE, fixture)?;
+    if said.contains(" 1 passed;") { Ok(()) } else { Err(said) }
+}
+
+/// Runs this program where KVM works, with `folder` in the variable. Either result is what it said.
+pub fn run_again_with_kvm(
+    arguments: &[&str],
+    variable: &str,
+    folder: &Path,
+) -> Result<String, String> {
     let attempt = || {
         let mut command = Command::new(project_root().join("scripts/with-kvm"));
-        command.arg(std::env::current_exe().unwrap()).args(["--exact", case]);
-        let output = command.env(FIXTURE_VARIABLE, fixture).output().unwrap();
+        command.arg(std::env::current_exe().unwrap()).args(arguments);
+        let output = command.env(variable, folder).output().unwrap();
         let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-        if output.status.success() && said.contains(" 1 passed;") { Ok(()) } else { Err(said) }
+        if output.status.success() { Ok(said) } else { Err(said) }
     };
     // The emulator sometimes halts, or resets a running guest without a word from its kernel. On
     // real KVM, and for any other failure, there is no second try.
@@ -82,7 +92,7 @@ fn run_with_kvm(case: &str, fixture: &Path) -> Result<(), String> {
     for _ in 0..2 {
         match attempt() {
             Err(said) if is_emulators_fault(&said) => {
-                eprintln!("{said}\nwarning: the emulator failed under {case}; trying again");
+                eprintln!("{said}\nwarning: the emulator failed under {arguments:?}; trying again");
             }
             outcome => return outcome,
         }

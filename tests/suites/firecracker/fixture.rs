@@ -4,6 +4,7 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
+pub use rekindle_e2e::network::{isolate_network, make_tap};
 use rekindle_e2e::{Cmd, MIB, Process, World, guest, image, project_root, suite};
 
 pub struct Fixture(PathBuf);
@@ -94,22 +95,4 @@ pub fn write_kernel(path: &Path, code: &[u8]) {
     let segment = words(&[5 << 32 | 1, 120, ADDRESS, ADDRESS, len, len, 1]);
     fs::write(path, [&kind[..], &words(&[ADDRESS, 64, 0]), &sizes, &segment, code].concat())
         .unwrap();
-}
-
-/// Moves this thread, and all that it starts, to a network of its own.
-#[expect(unsafe_code)]
-pub fn isolate_network() {
-    // SAFETY: What is unsafe is to unshare descriptors, and this does not.
-    unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNET) }
-        .expect("this needs root");
-}
-
-/// The host is 192.0.2.1 on `tap0`, in a network that reaches nothing else.
-pub fn make_tap() {
-    isolate_network();
-    for command in
-        ["tuntap add tap0 mode tap", "address add 192.0.2.1/24 dev tap0", "link set tap0 up"]
-    {
-        Cmd::new("ip").args(command.split(' ')).ok();
-    }
 }

@@ -120,8 +120,9 @@ pub fn the_table_uses_all_that_is_described(_: &Fixture) {
             assert!(!uses.is_empty(), "the table lacks {method} {path}");
             for field @ (_, name) in described_fields(schema_of(&described["requestBody"])) {
                 all.insert(field);
-                // Only a guest with a driver lets this succeed, and another case has one.
-                let is_elsewhere = method == "patch" && name == "amount_mib";
+                // These need a guest with a driver, and a second process. Other cases have those.
+                let is_elsewhere =
+                    method == "patch" && name == "amount_mib" || path == "/snapshot/load";
                 let has_it = |step: &&table::Step| step.body.contains(&format!("\"{name}\""));
                 if is_elsewhere || uses.iter().filter(|step| step.ours.status < 300).any(has_it) {
                     used.insert(field);
