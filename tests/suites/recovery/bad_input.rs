@@ -71,6 +71,6 @@ pub fn a_start_is_refused_before_any_vm_runs(fixture: &Fixture) {
         monitor.flag("--daemon-socket", &socket).run()
     };
     start("data", 128).refuses(1, &["data:1 has no kernel"]);
-    start("debian", 16).refuses(1, &["boot files of debian:1", "mem_size_mib"]);
+    start("named", 16).refuses(1, &["boot files of named:1", "mem_size_mib"]);
     start("absent", 128).refuses(1, &["boot source", "absent"]);
 }

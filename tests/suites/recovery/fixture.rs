@@ -41,7 +41,7 @@ impl suite::Fixture for Fixture {
     }
 
     fn prepare(&self) {
-        for name in ["small-kernel", "small-vmlinux", "vmlinux", "bootable"] {
+        for name in ["small-kernel", "small-vmlinux", "vmlinux"] {
             symlink(guest::file(name), self.path(name)).unwrap();
         }
         guest::add_job(&guest::file("initrd"), JOB, &self.path("initrd"));
@@ -53,7 +53,11 @@ impl suite::Fixture for Fixture {
                 .current_dir(&self.0)
                 .limit(guest::LIMIT)
         };
-        publish("bootable", "debian").flag("--cmdline", guest::ARGUMENTS).ok();
+        // It takes minutes to make, and one long case needs it.
+        if !std::env::args().any(|argument| argument.starts_with("--skip=debian")) {
+            symlink(guest::file("bootable"), self.path("bootable")).unwrap();
+            publish("bootable", "debian").flag("--cmdline", guest::ARGUMENTS).ok();
+        }
 
         self.shell(&format!(
             "mkdir -p small/boot small/etc/kernel; touch small/etc/os-release; echo data >data
