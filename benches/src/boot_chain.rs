@@ -1,9 +1,11 @@
-//! What KASLR adds to a start, and the recovery VM's share of a cold boot.
+//! What KASLR and shuffling add to a start, and the recovery VM's share of a cold boot.
 
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
 
+use rekindle_e2e::lab::{self, Guest, Kernel, Lab};
 use rekindle_e2e::{Api, World, guest, project_root};
 use serde_json::{Value, json};
 
@@ -14,14 +16,26 @@ const MAX_ADDED_US: u64 = 2000;
 /// Makes this program boot the repository in that folder, where KVM works, and print the times.
 pub const COLD_BOOT_VARIABLE: &str = "REKINDLE_COLD_BOOT";
 
+/// The same for the boots of a lab's guest, shuffled and not.
+const LAB_VARIABLE: &str = "REKINDLE_SHUFFLE_LAB";
+const BOOTS: usize = 11;
+
+fn ms(us: u64) -> String {
+    format!("{:.2} ms", us as f64 / 1000.0)
+}
+
 pub fn run() -> Table {
+    if let Some(folder) = std::env::var_os(LAB_VARIABLE) {
+        println!("{}", json!(boot_times(&Lab(folder.into()))));
+        std::process::exit(0);
+    }
     let mut table = Table::default();
+    shuffling(&mut table);
     for (kernel, label, has_goal) in
         [("small-vmlinux", "small", true), ("vmlinux", "Debian's", false)]
     {
-        let [with, without] = load_times(kernel);
+        let [with, without] = load_times(&guest::file(kernel), false);
         let added = with.saturating_sub(without);
-        let ms = |us: u64| format!("{:.2} ms", us as f64 / 1000.0);
         let case = format!("KASLR, {label} kernel");
         let (ours, beside) =
             (format!("+{}", ms(added)), format!("{} to load it without", ms(without)));
@@ -48,16 +62,63 @@ pub fn run() -> Table {
     table
 }
 
+fn shuffling(table: &mut Table) {
+    let scratch = crate::world();
+    let lab = Lab(scratch.scratch.root().to_owned());
+    lab.make_guest("small", Kernel::Small, &[], &[]);
+    let [with, without] = load_times(&lab.path("small.vmlinux"), true);
+    let (added, beside) =
+        (with.saturating_sub(without), format!("{} with no randomization", ms(without)));
+    table.row(
+        "Shuffling and KASLR, host time",
+        format!("+{}", ms(added)),
+        beside,
+        "≤ 15 ms",
+        added <= 15_000,
+    );
+
+    let (times, is_emulated) = lab::with_kvm(&lab, LAB_VARIABLE, "boot-chain");
+    let [with, without] = serde_json::from_value::<[u64; 2]>(times).unwrap();
+    let (ratio, label) =
+        (with as f64 / without as f64, if is_emulated { ", under emulation" } else { "" });
+    let case = format!("Shuffling and KASLR, time to guest init{label}");
+    let beside = format!("{} ms with no randomization", without / 1000);
+    table.row(&case, format!("{ratio:.2}×"), beside, "≤ 1.15×", ratio <= 1.15);
+}
+
+/// Median microseconds from the start to init, shuffled and with no randomization, in turns.
+fn boot_times(lab: &Lab) -> [u64; 2] {
+    let host = World::new();
+    // Where reading the lab is slow, that would hide the difference.
+    let local = Lab(host.scratch.root().to_owned());
+    for file in ["small.vmlinux", "small.initrd"] {
+        fs::copy(lab.path(file), local.path(file)).unwrap();
+    }
+    let mut times = [Vec::new(), Vec::new()];
+    for turn in 0..2 * BOOTS {
+        let mut guest = Guest::launch(&host, &turn.to_string());
+        let arguments = ["boot_timer=1", "boot_timer=1 nokaslr"][turn % 2];
+        guest.boot(Guest::source(&local, "small", arguments), 1, turn % 2 == 0);
+        let log = guest.vm.process.stderr();
+        let time =
+            log.split_once("Guest-boot-time =").and_then(|(_, it)| it.split_whitespace().next());
+        times[turn % 2].push(time.expect(&log).parse().unwrap());
+    }
+    times.map(|mut times| *times.select_nth_unstable(BOOTS / 2).1)
+}
+
 /// Median microseconds to load a kernel with KASLR and without, in turns. The guest need not get far,
 /// so this runs on the machine's own KVM.
-fn load_times(kernel: &str) -> [u64; 2] {
-    let (world, kernel) = (crate::world(), guest::file(kernel));
+fn load_times(kernel: &Path, is_shuffled: bool) -> [u64; 2] {
+    let world = crate::world();
     let mut times = [Vec::new(), Vec::new()];
     for turn in 0..2 * STARTS {
         let source = json!({"kernel_image_path": kernel, "boot_args": (["", "nokaslr"][turn % 2])});
         let socket = rekindle_e2e::Scratch::default();
         let (_vm, api) = Api::start(world.monitor_command(), &socket.path("api"));
         api.put("/boot-source", &source).done();
+        let shuffle = json!({"shuffle_functions": is_shuffled && turn % 2 == 0}).to_string();
+        api.send("PATCH", "/machine-config", &shuffle).response().done();
         api.start_instance().response().done();
         let record = api.get("/rekindle/start");
         assert_eq!(record["boot"]["kaslr_us"].is_u64(), turn % 2 == 0, "{record}");
@@ -66,7 +127,7 @@ fn load_times(kernel: &str) -> [u64; 2] {
     times.map(|mut times| *times.select_nth_unstable(STARTS / 2).1)
 }
 
-pub fn cold_boot(publisher: &std::path::Path) {
+pub fn cold_boot(publisher: &Path) {
     let host = World::new();
     fs::copy(publisher.join("key.pub"), &host.public_key).unwrap();
     let host = World { repo: publisher.join("repo"), ..host };

@@ -8,6 +8,7 @@ pub mod fleet;
 pub mod function;
 pub mod guest;
 pub mod image;
+pub mod lab;
 mod monitor;
 pub mod network;
 mod process;

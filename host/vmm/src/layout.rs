@@ -26,6 +26,8 @@ pub const DEVICE_GAP: Range<u64> = 3 << 30..4 << 30;
 /// Where Firecracker's guests say that they have booted.
 pub const BOOT_TIMER: u64 = DEVICE_GAP.start;
 const FIRST_VIRTIO_SLOT: u64 = BOOT_TIMER + mmio::SIZE;
+/// The one register of the device that the guest's module drives.
+pub const DOORBELL: u64 = 0xd000_0000;
 pub const IO_APIC: u32 = 0xfec0_0000;
 pub const LOCAL_APIC: u32 = 0xfee0_0000;
 /// Three pages that KVM needs for itself on Intel processors.

@@ -11,6 +11,8 @@ use crate::sandbox;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Role {
+    /// Tells the guest's module of changes.
+    Announcer,
     Api,
     Console,
     /// Waits for the daemon or a vhost-user server, so that the main thread need not.

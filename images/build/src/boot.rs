@@ -111,7 +111,8 @@ pub(crate) fn plan(
     Ok(Planned { boot: Some(boot), ..planned })
 }
 
-/// An ELF kernel takes along the relocations in a file beside it.
+/// An ELF kernel takes along the relocations in a file beside it. One that was built to be
+/// shuffled gets its plan.
 fn read_kernel(path: &Path) -> Result<Stored, BuildError> {
     let mut kernel = read_file(path, Boot::MAX_KERNEL_SIZE)?;
     let beside = path.with_added_extension("relocs");
@@ -119,7 +120,9 @@ fn read_kernel(path: &Path) -> Result<Stored, BuildError> {
         kernel.bytes.truncate(elf.file_end as usize);
         kernel.bytes.extend(read_file(&beside, Relocations::MAX_BYTES)?.bytes);
     }
-    Ok(kernel)
+    let planned = rekindle_planner::plan(&kernel.bytes);
+    let planned = planned.map_err(|why| BuildError::Boot(format!("{}: {why}", kernel.label)))?;
+    Ok(Stored { bytes: planned.unwrap_or(kernel.bytes), ..kernel })
 }
 
 fn read_file(path: &Path, limit: u64) -> Result<Stored, BuildError> {

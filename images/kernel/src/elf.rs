@@ -27,6 +27,8 @@ pub struct Elf {
     pub memory: Range<u64>,
     /// Where the ELF file ends. In a bzImage's payload, relocations follow.
     pub file_end: u64,
+    /// Where the file has a plan for shuffling, which lies before the segments.
+    pub plan: Option<Range<u64>>,
 }
 
 impl Elf {
@@ -49,7 +51,7 @@ impl Elf {
         let table = head.get(usize::try_from(field(32, 8)?).ok()?..)?;
         (field(54, 2)? == PROGRAM_HEADER_SIZE).then_some(())?;
         let mut file_end = field(40, 8)?.checked_add(field(58, 2)? * field(60, 2)?)?;
-        let (mut segments, mut memory_end) = (Vec::new(), 0);
+        let (mut segments, mut memory_end, mut plan) = (Vec::new(), 0, None);
         for index in 0..field(56, 2)? {
             let field = |at, size| number(table, index * PROGRAM_HEADER_SIZE + at, size);
             let (offset, address, stored) = (field(8, 8)?, field(24, 8)?, field(32, 8)?);
@@ -59,11 +61,13 @@ impl Elf {
                 file_end = file_end.max(file.end);
                 memory_end = address.checked_add(size)?.max(memory_end);
                 segments.push(Segment { file, address });
+            } else if field(0, 4)? == crate::plan::SEGMENT_TYPE.into() {
+                plan = Some(offset..offset.checked_add(stored)?);
             }
         }
         segments.sort_by_key(|segment| segment.file.start);
         let memory = segments.iter().map(|segment| segment.address).min()?..memory_end;
-        Some(Self { entry: field(24, 8)?, segments, memory, file_end })
+        Some(Self { entry: field(24, 8)?, segments, memory, file_end, plan })
     }
 }
 

@@ -1,14 +1,18 @@
-//! An unpacked x86-64 Linux kernel: its ELF file, its relocations, and where it may be placed.
+//! An unpacked x86-64 Linux kernel: its ELF file, its symbols, its relocations, and its placing.
 //!
 //! Everything works on byte slices that a tenant wrote, and returns an error rather than panicking.
 
 mod elf;
+pub mod kallsyms;
 mod placement;
+pub mod plan;
 mod relocations;
+mod shuffle;
 
 pub use elf::{Elf, Segment};
 pub use placement::{Placement, SLOT};
 pub use relocations::Relocations;
+pub use shuffle::{Moves, Shuffle};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
@@ -24,4 +28,10 @@ pub enum Error {
     Relocations,
     #[error("one of its relocations points outside it")]
     StrayRelocation,
+    #[error("its plan for shuffling has an unknown format")]
+    PlanVersion,
+    #[error("its plan for shuffling is cut short")]
+    Plan,
+    #[error("its plan for shuffling points outside it")]
+    StrayPlan,
 }

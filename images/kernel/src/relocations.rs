@@ -7,7 +7,7 @@
 use crate::Error;
 
 /// The low half of the virtual address at which a kernel is linked to see physical address zero.
-const KERNEL_MAP: u64 = 0x8000_0000;
+pub(crate) const KERNEL_MAP: u64 = 0x8000_0000;
 
 type List<'a> = &'a [[u8; 4]];
 
@@ -33,14 +33,26 @@ impl<'a> Relocations<'a> {
     /// Moves a loaded kernel up by `offset` in virtual memory. `image` starts with the byte that was
     /// linked for the physical address `linked_at`.
     pub fn apply(&self, image: &mut [u8], linked_at: u64, offset: u64) -> Result<(), Error> {
-        let (base, short) = (KERNEL_MAP.wrapping_add(linked_at), offset as u32);
-        patch(image, base, self.wide, |old| {
+        self.apply_moved(image, linked_at, offset, |at| at)
+    }
+
+    /// The same, if `moved` says where in `image` each offset has gone.
+    pub(crate) fn apply_moved(
+        &self,
+        image: &mut [u8],
+        linked_at: u64,
+        offset: u64,
+        mut moved: impl FnMut(u32) -> u32,
+    ) -> Result<(), Error> {
+        let (base, short) = (KERNEL_MAP.wrapping_add(linked_at) as u32, offset as u32);
+        let mut find = |place: u32| moved(place.wrapping_sub(base)) as usize;
+        patch(image, &mut find, self.wide, |old| {
             u64::from_le_bytes(old).wrapping_add(offset).to_le_bytes()
         })?;
-        patch(image, base, self.inverse, |old| {
+        patch(image, &mut find, self.inverse, |old| {
             u32::from_le_bytes(old).wrapping_sub(short).to_le_bytes()
         })?;
-        patch(image, base, self.narrow, |old| {
+        patch(image, &mut find, self.narrow, |old| {
             u32::from_le_bytes(old).wrapping_add(short).to_le_bytes()
         })
     }
@@ -48,12 +60,12 @@ impl<'a> Relocations<'a> {
 
 fn patch<const N: usize>(
     image: &mut [u8],
-    base: u64,
+    mut find: impl FnMut(u32) -> usize,
     places: List,
     change: impl Fn([u8; N]) -> [u8; N],
 ) -> Result<(), Error> {
     for &place in places {
-        let at = u64::from(u32::from_le_bytes(place)).wrapping_sub(base) as usize;
+        let at = find(u32::from_le_bytes(place));
         let field = image.get_mut(at..).and_then(<[u8]>::first_chunk_mut);
         let field = field.ok_or(Error::StrayRelocation)?;
         *field = change(*field);

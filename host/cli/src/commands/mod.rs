@@ -4,6 +4,7 @@ pub mod disk;
 pub mod doctor;
 pub mod floors;
 pub mod host;
+pub mod patch;
 pub mod publisher;
 pub mod repository;
 pub mod run;

@@ -6,6 +6,7 @@
 mod connection;
 pub mod http;
 mod operations;
+mod patches;
 mod routes;
 mod snapshot;
 mod staging;

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::routes::Call;
-use super::{snapshot, staging};
+use super::{patches, snapshot, staging};
 use crate::config::{
     BootSourceBody, DriveBody, DrivePatch, InterfaceBody, InterfacePatch, MachineBody, MmdsConfig,
     MmdsVersion, VsockBody,
@@ -64,6 +64,10 @@ pub(super) const OPERATIONS: &[Operation] = &[
     op("GET /rekindle/drives/{drive_id}", "", |call| answer(call.monitor.drive_status(call.id)?)),
     op("GET /rekindle/staging", "", staging::get),
     op("PUT /rekindle/staging", "", staging::put),
+    op("PUT /rekindle/patching", "", patches::turn_on),
+    op("GET /rekindle/patches", "", patches::list),
+    op("PUT /rekindle/patches/apply", "", patches::apply),
+    op("PUT /rekindle/patches/revert", "", patches::revert),
     op("PATCH /balloon/hinting/start", "", |_| lacks("free page hinting")),
     op("GET /balloon/hinting/status", "", |_| lacks("free page hinting")),
     op("PATCH /balloon/hinting/stop", "", |_| lacks("free page hinting")),

@@ -97,7 +97,7 @@ fn dsdt(slots: &[Slot]) -> impl Aml {
     dsdt
 }
 
-/// The VM generation ID, and the event device that tells the guest of a change.
+/// The VM generation ID, the device of the guest's module, and the one that tells of their changes.
 fn events(code: &mut dyn AmlSink) {
     const CHANGED: u8 = 0x80;
     let (name, address) = ("\\_SB_.VGEN", layout::GENERATION_ID as u32);
@@ -111,12 +111,23 @@ fn events(code: &mut dyn AmlSink) {
         ],
     )
     .to_aml_bytes(code);
+    let (link, doorbell) = ("\\_SB_.RKND", Memory32Fixed::new(true, layout::DOORBELL as u32, 8));
+    Device::new(
+        link.into(),
+        vec![
+            &Name::new("_HID".into(), &"RKND0001"),
+            &Name::new("_CRS".into(), &ResourceTemplate::new(vec![&doorbell])),
+        ],
+    )
+    .to_aml_bytes(code);
+    let paths = [name, link].map(Path::new);
+    let [generation, link] = paths.each_ref().map(|path| Notify::new(path, &CHANGED));
     Device::new(
         "\\_SB_.GED_".into(),
         vec![
             &Name::new("_HID".into(), &"ACPI0013"),
             &Name::new("_CRS".into(), &ResourceTemplate::new(vec![&edge(layout::EVENT_IRQ)])),
-            &Method::new("_EVT".into(), 1, true, vec![&Notify::new(&Path::new(name), &CHANGED)]),
+            &Method::new("_EVT".into(), 1, true, vec![&generation, &link]),
         ],
     )
     .to_aml_bytes(code);

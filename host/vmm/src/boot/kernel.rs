@@ -1,12 +1,14 @@
 //! Loads an ELF or bzImage kernel, told apart by their contents.
 //!
-//! An ELF kernel that has relocations goes to a random place. A bzImage does that for itself.
+//! An ELF kernel that has relocations goes to a random place, and one that has a plan can have its
+//! functions shuffled too. A bzImage places itself.
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use linux_loader::bootparam::{KASLR_FLAG, LOADED_HIGH, XLF_KERNEL_64, setup_header};
-use rekindle_kernel::{Elf, Placement, Relocations};
+use rekindle_kernel::plan::{self, Plan};
+use rekindle_kernel::{Elf, Moves, Placement, Relocations, Shuffle};
 use vm_memory::ByteValued;
 
 use super::{BootFiles, BootReader};
@@ -20,19 +22,35 @@ const PROTOCOL_2_12: u16 = 0x20c;
 const ENTRY_64_OFFSET: u64 = 0x200;
 const PAGE: u64 = 4096;
 
+const NO_PLAN: &str = "it has no plan for `shuffle_functions`; `rekindle publish --kernel` makes \
+                       one from the file that `images/guests/make small-sections` builds";
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Randomness {
+    None,
+    Place,
+    PlaceAndOrder,
+}
+
 pub struct Kernel {
     pub entry: u64,
     /// With the initrd's place filled in.
     pub header: setup_header,
     /// How long it took to choose a random place and to relocate, if that was done.
     pub kaslr: Option<Duration>,
+    pub moves: Moves,
 }
 
 /// `ram` starts at address zero. Leaves room in it for the initrd.
-pub fn load(ram: &mut [u8], files: &mut BootFiles, wants_kaslr: bool) -> Result<Kernel, Error> {
+pub fn load(
+    ram: &mut [u8],
+    files: &mut BootFiles,
+    randomness: Randomness,
+) -> Result<Kernel, Error> {
     let head = files.kernel.read_head()?;
     match Elf::parse(&head) {
-        Ok(elf) => load_elf(ram, files, &elf, wants_kaslr),
+        Ok(elf) => load_elf(ram, files, &elf, randomness),
+        Err(_) if randomness == Randomness::PlaceAndOrder => Err(Error::new(NO_PLAN)),
         Err(rekindle_kernel::Error::NotElf) => load_bzimage(ram, files, &head),
         Err(why) => Err(Error::new(why.to_string())),
     }
@@ -42,7 +60,7 @@ fn load_elf(
     ram: &mut [u8],
     files: &mut BootFiles,
     elf: &Elf,
-    wants_kaslr: bool,
+    randomness: Randomness,
 ) -> Result<Kernel, Error> {
     ensure!(elf.memory.start >= HIGH_RAM, "it is linked for an address below 1 MiB");
     // An ELF kernel has no header of its own; these are the values in a 64-bit bzImage's.
@@ -57,6 +75,7 @@ fn load_elf(
     let free_end = place_initrd(&mut header, files, elf.memory.end, ram)?;
 
     let began = Instant::now();
+    let wants_kaslr = randomness != Randomness::None;
     let table = if wants_kaslr { read_relocations(files, elf)? } else { Vec::new() };
     let relocations = Relocations::parse(&table).ok();
     let placement = match relocations {
@@ -66,25 +85,55 @@ fn load_elf(
         .context("the host gives no random numbers")?,
         None => Placement::default(),
     };
+    let wants_order = randomness == Randomness::PlaceAndOrder;
+    ensure!(relocations.is_some() || !wants_order, "{NO_PLAN}");
+    let plan = wants_order.then(|| read_plan(files, elf)).transpose()?;
+    let Range { start, end } = elf.memory;
+    let image = part(ram, start + placement.physical_offset..end + placement.physical_offset);
+    let mut shuffle = plan.as_ref().map(|plan| choose_order(plan, image.len())).transpose()?;
     let choosing = began.elapsed();
 
     for segment in &elf.segments {
-        let start = segment.address + placement.physical_offset;
-        let place = part(ram, start..start + (segment.file.end - segment.file.start));
-        files.kernel.read(segment.file.start, place)?;
+        let at = (segment.address - start) as usize;
+        let place = at..at + (segment.file.end - segment.file.start) as usize;
+        let mut read = |at, to: &mut [u8]| files.kernel.read(segment.file.start + at as u64, to);
+        match &mut shuffle {
+            Some(shuffle) => shuffle.load(image, place, read)?,
+            None => read(0, &mut image[place])?,
+        }
     }
 
     let began = Instant::now();
     if let Some(relocations) = &relocations {
-        let Range { start, end } = elf.memory;
-        let image = part(ram, start + placement.physical_offset..end + placement.physical_offset);
-        let applied = relocations.apply(image, start, placement.virtual_offset);
+        let applied = match &shuffle {
+            Some(shuffle) => shuffle.finish(image, relocations, start, placement.virtual_offset),
+            None => relocations.apply(image, start, placement.virtual_offset),
+        };
         applied.map_err(|why| Error::new(why.to_string()))?;
         // Without it, the kernel would leave its other memory regions where they always are.
         header.loadflags |= KASLR_FLAG;
     }
     let kaslr = relocations.map(|_| choosing + began.elapsed());
-    Ok(Kernel { entry: elf.entry + placement.physical_offset, header, kaslr })
+    let moves = shuffle.map(|shuffle| shuffle.moves(start)).unwrap_or_default();
+    Ok(Kernel { entry: elf.entry + placement.physical_offset, header, kaslr, moves })
+}
+
+fn read_plan(files: &mut BootFiles, elf: &Elf) -> Result<Vec<u8>, Error> {
+    let place = elf.plan.as_ref().ok_or_else(|| Error::new(NO_PLAN))?;
+    ensure!(place.end - place.start <= plan::MAX_BYTES, "its plan for shuffling is too large");
+    let mut bytes = vec![0; (place.end - place.start) as usize];
+    files.kernel.read(place.start, &mut bytes).map(|()| bytes)
+}
+
+fn choose_order(plan: &[u8], image_size: usize) -> Result<Shuffle<'_>, Error> {
+    let plan = Plan::parse(plan).map_err(|why| Error::new(why.to_string()))?;
+    let mut random = Vec::new();
+    while random.len() < plan.header.pieces as usize {
+        let bytes: [u8; 4096] =
+            rekindle_disk::random::array().context("the host gives no random numbers")?;
+        random.extend(bytes.as_chunks().0.iter().map(|&word| u32::from_ne_bytes(word)));
+    }
+    Shuffle::new(plan, image_size, &random).map_err(|why| Error::new(why.to_string()))
 }
 
 /// A file beside the kernel must hold relocations. What follows the ELF file need not.
@@ -125,7 +174,7 @@ fn load_bzimage(ram: &mut [u8], files: &mut BootFiles, head: &[u8]) -> Result<Ke
     let end = unpacked.saturating_add(header.init_size.into()).max(HIGH_RAM + size);
     place_initrd(&mut header, files, end, ram)?;
     files.kernel.read(start, part(ram, HIGH_RAM..HIGH_RAM + size))?;
-    Ok(Kernel { entry: HIGH_RAM + ENTRY_64_OFFSET, header, kaslr: None })
+    Ok(Kernel { entry: HIGH_RAM + ENTRY_64_OFFSET, header, kaslr: None, moves: Moves::default() })
 }
 
 /// Puts it as high as the kernel allows. Returns where the RAM that is left for the kernel ends.

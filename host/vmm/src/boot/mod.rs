@@ -14,11 +14,13 @@ use std::time::Duration;
 
 use linux_loader::bootparam::{boot_e820_entry, boot_params};
 use rekindle_devices::virtio::GuestRam;
+use rekindle_kernel::Moves;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryError};
 
 use crate::config::MachineConfig;
 use crate::error::{Context, Error};
 use crate::layout::{self, Slot};
+use kernel::Randomness;
 use ram::FreshRam;
 pub use reader::BootReader;
 
@@ -44,6 +46,8 @@ pub struct Loaded {
     pub entry: u64,
     /// How long KASLR took, if the monitor did it.
     pub kaslr: Option<Duration>,
+    /// Empty unless its functions were shuffled.
+    pub moves: Moves,
 }
 
 pub fn load(
@@ -55,8 +59,15 @@ pub fn load(
 ) -> Result<Loaded, Error> {
     let (ram, mut memory) = (layout::ram(machine.memory_mib), FreshRam::new(machine)?);
     let failure = format!("cannot load the kernel {}", files.kernel.name);
-    let wants_kaslr = !command_line::has_word(arguments, "nokaslr");
-    let kernel = kernel::load(memory.low(), files, wants_kaslr).context(failure)?;
+    let order = match (command_line::has_word(arguments, "nokaslr"), machine.shuffle_functions) {
+        (true, true) => {
+            return Err(Error::new("`shuffle_functions` and nokaslr exclude each other"));
+        }
+        (true, false) => Randomness::None,
+        (false, false) => Randomness::Place,
+        (false, true) => Randomness::PlaceAndOrder,
+    };
+    let kernel = kernel::load(memory.low(), files, order).context(failure)?;
     if let Some(initrd) = &mut files.initrd {
         let place = &mut memory.low()[kernel.header.ramdisk_image as usize..];
         let read = initrd.read(0, &mut place[..kernel.header.ramdisk_size as usize]);
@@ -95,5 +106,5 @@ pub fn load(
         memory.write_obj(params, GuestAddress(layout::ZERO_PAGE))
     };
     write_all().context("cannot write the boot tables")?;
-    Ok(Loaded { memory, entry: kernel.entry, kaslr: kernel.kaslr })
+    Ok(Loaded { memory, entry: kernel.entry, kaslr: kernel.kaslr, moves: kernel.moves })
 }

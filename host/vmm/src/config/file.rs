@@ -29,6 +29,7 @@ pub struct ConfigFile {
     balloon: Option<BalloonConfig>,
     entropy: Option<EntropyConfig>,
     serial: Option<SerialConfig>,
+    patching: Option<PatchingConfig>,
     pmem: Option<Vec<IgnoredAny>>,
     memory_hotplug: Option<IgnoredAny>,
     #[serde(flatten)]
@@ -87,7 +88,8 @@ impl ConfigFile {
             entropy,
         };
         let serial = self.serial.unwrap_or_default();
-        let mut config = Config { boot_source, serial, ..hardware.check()? };
+        let mut config =
+            Config { boot_source, serial, patching: self.patching, ..hardware.check()? };
         if let Some(template) = self.cpu_config {
             let json = match template {
                 Value::String(path) => read_file(Path::new(&path))?,

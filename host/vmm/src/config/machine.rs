@@ -23,6 +23,9 @@ pub struct MachineConfig {
     pub smt: bool,
     pub track_dirty_pages: bool,
     pub huge_pages: HugePages,
+    /// Our own, so it shows only when it is set.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub shuffle_functions: bool,
     /// A vhost-user server has to map the guest's RAM.
     #[serde(skip)]
     pub shares_memory: bool,
@@ -31,7 +34,15 @@ pub struct MachineConfig {
 impl Default for MachineConfig {
     fn default() -> Self {
         let (smt, track_dirty_pages, huge_pages, shares_memory) = Default::default();
-        Self { vcpus: 1, memory_mib: 128, smt, track_dirty_pages, huge_pages, shares_memory }
+        Self {
+            vcpus: 1,
+            memory_mib: 128,
+            smt,
+            track_dirty_pages,
+            huge_pages,
+            shuffle_functions: false,
+            shares_memory,
+        }
     }
 }
 
@@ -43,6 +54,7 @@ pub struct MachineBody {
     smt: Option<bool>,
     track_dirty_pages: Option<bool>,
     huge_pages: Option<HugePages>,
+    shuffle_functions: Option<bool>,
     /// Only `None` is taken, which removes a custom template.
     pub cpu_template: Option<String>,
 }
@@ -67,6 +79,7 @@ impl MachineBody {
             smt: self.smt.unwrap_or(old.smt),
             track_dirty_pages: self.track_dirty_pages.unwrap_or(old.track_dirty_pages),
             huge_pages: self.huge_pages.unwrap_or(old.huge_pages),
+            shuffle_functions: self.shuffle_functions.unwrap_or(old.shuffle_functions),
             ..old
         };
         ensure!((1..=MAX_VCPUS).contains(&new.vcpus), "`vcpu_count` must be from 1 to {MAX_VCPUS}");

@@ -10,6 +10,7 @@ mod file;
 mod json;
 mod machine;
 mod network;
+mod patching;
 mod small_devices;
 mod snapshot;
 #[cfg(test)]
@@ -26,6 +27,7 @@ use file::Hardware;
 pub use json::{parse, parse_any, read_file};
 pub use machine::{HugePages, MachineBody, MachineConfig};
 pub use network::{Interface, InterfaceBody, InterfacePatch, MmdsConfig, MmdsVersion};
+pub use patching::{PatchName, PatchingConfig};
 pub use small_devices::{BalloonConfig, EntropyConfig, SerialConfig, VsockBody, VsockConfig};
 pub use snapshot::{BackendType, CreateBody, LoadBody, SnapshotSource, SnapshotType};
 
@@ -48,6 +50,8 @@ pub struct Config {
     pub balloon: Option<BalloonConfig>,
     pub entropy: Option<EntropyConfig>,
     pub serial: SerialConfig,
+    /// A snapshot keeps it with its patches.
+    pub patching: Option<PatchingConfig>,
 }
 
 impl Config {
@@ -73,7 +77,8 @@ impl Config {
     pub fn is_blank(&self) -> bool {
         let single = self.vsock.is_some() || self.balloon.is_some() || self.entropy.is_some();
         let has_devices = single || !self.drives.is_empty() || !self.interfaces.is_empty();
-        !has_devices && self.boot_source.is_none() && self.machine == MachineConfig::default()
+        let has_guest = self.boot_source.is_some() || self.patching.is_some();
+        !has_devices && !has_guest && self.machine == MachineConfig::default()
     }
 
     /// The body of `GET /vm/config`.

@@ -12,6 +12,7 @@ use vmm_sys_util::eventfd::EventFd;
 use super::console::{Console, UartState};
 use super::{BootTimer, Stop};
 use crate::error::{Context, Error, ensure};
+use crate::guest_link::GuestLink;
 use crate::layout::{
     self, BOOT_TIMER, KEYBOARD_PORT, RESET_COMMAND, RESET_PORT, SERIAL_PORTS, SLEEP_PORT,
     SLEEP_TYPE_OFF,
@@ -29,6 +30,7 @@ pub struct Bus {
     keyboard: Mutex<Keyboard>,
     keyboard_irq: EventFd,
     boot_timer: Option<BootTimer>,
+    pub link: Arc<GuestLink>,
     /// In the order of [`layout::virtio_slots`].
     virtio: Vec<Mutex<Option<Transport>>>,
     pub exits: Arc<Exits>,
@@ -47,6 +49,7 @@ impl Bus {
         console: Console,
         keyboard_irq: EventFd,
         boot_timer: Option<BootTimer>,
+        link: Arc<GuestLink>,
         virtio: Vec<Transport>,
     ) -> Self {
         let virtio = virtio.into_iter().map(Some).map(Mutex::new).collect();
@@ -56,6 +59,7 @@ impl Bus {
             keyboard,
             keyboard_irq,
             boot_timer,
+            link,
             virtio,
             exits,
             keyboard_counters,
@@ -111,6 +115,7 @@ impl Bus {
         self.exits.exit_mmio_write.add(1);
         match &self.boot_timer {
             Some(timer) if address == BOOT_TIMER => timer.write(data),
+            _ if address == layout::DOORBELL => self.link.ring(data),
             _ => self.with_virtio(address, |transport, offset| transport.write(offset, data)),
         }
     }

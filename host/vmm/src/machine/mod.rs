@@ -28,6 +28,7 @@ use vmm_sys_util::eventfd::EventFd;
 use crate::boot::Loaded;
 use crate::config::Config;
 use crate::error::{Context, Error, ensure};
+use crate::guest_link::GuestLink;
 use crate::metrics::Source;
 use crate::threads::{self, Role, lock};
 use crate::{layout, terminal};
@@ -67,6 +68,7 @@ pub type OnStop = Arc<dyn Fn(Result<Stop, Error>) + Send + Sync>;
 pub struct Peripherals {
     pub virtio: Vec<Box<dyn VirtioDevice>>,
     pub boot_timer: Option<BootTimer>,
+    pub link: Arc<GuestLink>,
     pub lossless_console: bool,
 }
 
@@ -110,7 +112,7 @@ impl Machine {
     fn assemble(
         config: &Config,
         memory: GuestRam,
-        Peripherals { virtio, boot_timer, lossless_console }: Peripherals,
+        Peripherals { virtio, boot_timer, link, lossless_console }: Peripherals,
     ) -> Result<Self, Error> {
         let kvm = Kvm::new().context("cannot open /dev/kvm")?;
         for capability in config.cpu.required_capabilities() {
@@ -131,10 +133,12 @@ impl Machine {
             .zip(layout::virtio_slots())
             .map(|(device, slot)| vm.plug(device, slot));
         let keyboard_irq = vm.interrupt_line(layout::KEYBOARD_IRQ)?;
-        let bus =
-            Bus::new(console, keyboard_irq, boot_timer, transports.collect::<Result<_, _>>()?);
+        let transports = transports.collect::<Result<_, _>>()?;
+        let bus = Bus::new(console, keyboard_irq, boot_timer, link, transports);
         let gate = Gate::new(threads::interrupting_signal()?).into();
         let event_irq = vm.interrupt_line(layout::EVENT_IRQ)?;
+        bus.link
+            .attach(vm.memory.clone(), event_irq.try_clone().context("cannot share an interrupt")?);
         Ok(Self { kvm, vm, bus: bus.into(), gate, vcpus: Vec::new(), event_irq })
     }
 
@@ -175,6 +179,10 @@ impl Machine {
     pub fn notify_guest(&self) {
         // It fails only when the counter is full, and then an interrupt is pending.
         let _ = self.event_irq.write(1);
+    }
+
+    pub fn link(&self) -> &Arc<GuestLink> {
+        &self.bus.link
     }
 
     pub fn memory(&self) -> &Arc<GuestRam> {

@@ -59,7 +59,8 @@ impl MainLoop {
         let (source, snapshot) = Source::open(body, &self.options.daemon_socket)?;
         let (name, published) = source.describe();
         let failure = format!("cannot load the snapshot {name}");
-        let Snapshot { drives, machine: Saved { config, machine: state }, .. } = snapshot;
+        let Snapshot { drives, machine: Saved { config, machine: state, link, patches }, .. } =
+            snapshot;
         let mut config = body.configure(config, &drives, published.as_ref()).context(&failure)?;
         config.serial = before.serial.clone();
 
@@ -74,6 +75,7 @@ impl MainLoop {
         let peripherals = Peripherals {
             virtio,
             boot_timer: None,
+            link: self.guest_link(&config, &handles, link),
             lossless_console: self.options.lossless_console,
         };
         let machine = Machine::restore(
@@ -94,7 +96,10 @@ impl MainLoop {
 
         overlays.0.clear();
         self.monitor.state().config = Arc::new(config);
-        let mut running = self.adopt(machine, devices, metrics);
+        let mut running = self.adopt(machine, devices, patches, metrics);
+        if running.machine.link().state().has_module {
+            running.machine.link().call_main();
+        }
         running.has_base.set(true);
         match supplier {
             Supplier::Nobody => {}

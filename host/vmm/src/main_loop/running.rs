@@ -1,6 +1,6 @@
 //! What can be done to a VM once it runs. Each change reaches both its device and the configuration.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
@@ -8,6 +8,7 @@ use std::time::Instant;
 use rekindle_devices::balloon::Balloon;
 use rekindle_devices::limiter::Limits;
 use rekindle_devices::service::Handle;
+use rekindle_disk::Throttle;
 use serde_json::Value;
 
 use crate::config::{Backing, BalloonConfig, Drive, DrivePatch, InterfacePatch};
@@ -15,6 +16,7 @@ use crate::devices::{self, Devices};
 use crate::error::{Context, Error, ensure};
 use crate::machine::Machine;
 use crate::monitor::{Job, Monitor, Phase, Step};
+use crate::patching::KernelPatches;
 use crate::snapshot::Pager;
 
 /// Dropping it closes the devices.
@@ -25,6 +27,9 @@ pub(crate) struct Running {
     pub(super) daemon_socket: PathBuf,
     /// Whether there is an earlier snapshot that a diff can build on.
     pub(super) has_base: Cell<bool>,
+    pub(super) kernel_patches: RefCell<KernelPatches>,
+    /// The guest can make patches fail as often as it likes.
+    pub(super) patch_lines: RefCell<Throttle>,
     /// Drops last, since the devices may need pages to stop.
     pub(super) pager: Option<Pager>,
 }

@@ -37,7 +37,12 @@ impl Running {
             .map(|drive| self.save_drive(&drive.id, &body.snapshot_path, &mut files));
         let drives = drives.collect::<Result<_, _>>()?;
         // Before the memory, which KVM may still write to as it gives up its state.
-        let machine = Saved { config: config.to_json(), machine: self.machine.save()? };
+        let machine = Saved {
+            config: config.to_json(),
+            machine: self.machine.save()?,
+            link: self.machine.link().state().clone(),
+            patches: self.kernel_patches.borrow().clone(),
+        };
         let snapshot = Snapshot {
             memory_size: memory_file::size(self.machine.memory()),
             is_diff: self.save_memory(&config, body.snapshot_type, &memory)?,

@@ -16,6 +16,7 @@ use crate::layout;
 use crate::machine::{BootTimer, Machine, OnStop, Peripherals};
 use crate::metrics::Source;
 use crate::monitor::Phase;
+use crate::patching::KernelPatches;
 use crate::start_record::StartRecord;
 
 impl MainLoop {
@@ -45,12 +46,22 @@ impl MainLoop {
         &self,
         machine: Machine,
         devices: Devices,
+        patches: KernelPatches,
         mut metrics: Vec<Source>,
     ) -> Running {
         metrics.extend(machine.metrics());
         self.monitor.metrics.add_sources(metrics);
         let (monitor, daemon_socket) = (self.monitor.clone(), self.options.daemon_socket.clone());
-        Running { machine, devices, monitor, daemon_socket, has_base: false.into(), pager: None }
+        Running {
+            machine,
+            devices,
+            monitor,
+            daemon_socket,
+            has_base: false.into(),
+            kernel_patches: patches.into(),
+            patch_lines: Default::default(),
+            pager: None,
+        }
     }
 
     fn boot(&self, config: &Config) -> Result<(Running, StartRecord), Error> {
@@ -61,12 +72,21 @@ impl MainLoop {
         let Parts { virtio, verified: handles, metrics } = parts;
         let image = source.image.as_deref().map(|spec| self.boot_image(spec, config, &handles));
         let image = image.transpose()?;
+        let (mut patches, link) = self.patches_at_boot(config)?;
         let drives_open = Instant::now();
         let slots: Vec<_> = layout::virtio_slots().take(virtio.len()).collect();
-        let first_stage = FirstStage { config, slots: &slots, image }.run()?;
+        let mut first_stage = FirstStage { config, slots: &slots, image }.run()?;
         let kernel_loaded = Instant::now();
-        let peripherals =
-            Peripherals { virtio, boot_timer, lossless_console: self.options.lossless_console };
+        if link.is_patching {
+            patches.set_moves(std::mem::take(&mut first_stage.loaded.moves));
+        }
+        let link = self.guest_link(config, &handles, link);
+        let peripherals = Peripherals {
+            virtio,
+            boot_timer,
+            link,
+            lossless_console: self.options.lossless_console,
+        };
         let machine = Machine::start(config, first_stage.loaded, peripherals, self.on_stop())?;
         let (now, recovery) = (Instant::now(), first_stage.recovery);
         let mut phases = vec![
@@ -75,7 +95,7 @@ impl MainLoop {
             ("machine", now - kernel_loaded),
         ];
         phases.extend(recovery.map(|took| ("recovery", took)));
-        let running = self.adopt(machine, devices, metrics);
+        let running = self.adopt(machine, devices, patches, metrics);
         Ok((running, StartRecord::new(now, phases, first_stage.record, handles)))
     }
 

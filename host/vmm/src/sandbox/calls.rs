@@ -97,7 +97,7 @@ impl Policy {
     fn role(&mut self, role: Role) -> &mut Self {
         match role {
             Role::Api => self.listening(),
-            Role::Console => self,
+            Role::Announcer | Role::Console => self,
             Role::Opener => self.main_thread(),
             Role::Pager => self
                 .reading_images()

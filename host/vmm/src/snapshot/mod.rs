@@ -20,7 +20,9 @@ pub use userfault::Userfault;
 
 use crate::config::BootFile;
 use crate::error::{Context, Error};
+use crate::guest_link::LinkState;
 use crate::machine::MachineState;
+use crate::patching::KernelPatches;
 
 /// What the monitor keeps in a state file. A field that is added later must have a default.
 #[derive(Serialize, Deserialize)]
@@ -28,6 +30,10 @@ pub struct Saved {
     /// In the form of `GET /vm/config`.
     pub config: Value,
     pub machine: MachineState,
+    #[serde(default)]
+    pub link: LinkState,
+    #[serde(default)]
+    pub patches: KernelPatches,
 }
 
 pub fn read_state(path: &Path) -> Result<Snapshot<Saved>, Error> {

@@ -8,6 +8,7 @@ mod ext4;
 mod http;
 mod origin;
 mod overlay;
+mod patch;
 mod protocol;
 mod release;
 mod settings;
@@ -25,6 +26,7 @@ pub const TARGETS: &[Target] = &[
     Target { name: "http", parsers: http::PARSERS },
     Target { name: "origin", parsers: origin::PARSERS },
     Target { name: "overlay", parsers: overlay::PARSERS },
+    Target { name: "patch", parsers: patch::PARSERS },
     Target { name: "protocol", parsers: protocol::PARSERS },
     Target { name: "release", parsers: release::PARSERS },
     Target { name: "settings", parsers: settings::PARSERS },

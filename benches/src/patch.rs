@@ -1,0 +1,98 @@
+//! What live patches cost: the pause for a kernel patch, and a patched server's throughput.
+
+use std::fs;
+
+use rekindle_e2e::lab::{self, Guest, Kernel, Lab};
+use serde_json::{Value, json};
+
+use crate::table::Table;
+
+/// Makes this program measure in that lab, where KVM works, and print the figures.
+const LAB_VARIABLE: &str = "REKINDLE_PATCH_LAB";
+const PAUSES: usize = 101;
+/// Many short turns, so that the machine's drift falls on both sides alike.
+const TURNS: usize = 41;
+const TURN_SECONDS: f64 = 1.0;
+
+pub fn run() -> Table {
+    if let Some(folder) = std::env::var_os(LAB_VARIABLE) {
+        println!("{}", measure(&Lab(folder.into())));
+        std::process::exit(0);
+    }
+    let scratch = crate::world();
+    let lab = Lab(scratch.path("lab"));
+    fs::create_dir(&lab.0).unwrap();
+    lab.make_web_guest("debian", Kernel::Debian6_1, &[]);
+    let reports = lab.publish_fixes(Kernel::Debian6_1, &[("large", lab::LARGE)]);
+    assert!(reports[0]["code_bytes"].as_u64() >= Some(4096));
+    let (figures, is_emulated) = lab::with_kvm(&lab, LAB_VARIABLE, "patch");
+    let [bare, patch, plain, share] = serde_json::from_value::<[f64; 4]>(figures).unwrap();
+
+    let (mut table, label) = (Table::default(), if is_emulated { ", under emulation" } else { "" });
+    table.row(
+        &format!("Pause for a 4 KB kernel patch{label}"),
+        format!("{patch:.0} µs, {:.2}×", patch / bare),
+        format!("{bare:.0} µs to pause and resume"),
+        "≤ 1.5×",
+        patch <= 1.5 * bare,
+    );
+    table.row(
+        &format!("Throughput of a patched nginx{label}"),
+        format!("{:.1}%", 100.0 * share),
+        format!("{plain:.0} requests/s unpatched"),
+        "≥ 97%",
+        share >= 0.97,
+    );
+    table
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    let middle = values.len() / 2;
+    *values.select_nth_unstable_by(middle, f64::total_cmp).1
+}
+
+fn measure(lab: &Lab) -> Value {
+    let host = lab.world();
+    let (_daemon, _) = host.daemon(&host.repo);
+    let (mut guest, metrics) = (Guest::launch(&host, "vm"), host.path("metrics"));
+    guest.put("/metrics", json!({"metrics_path": metrics}));
+    guest.put("/rekindle/patching", json!({}));
+    guest.boot(Guest::source(lab, "debian", ""), 2, false);
+    guest.run("insmod /rekindle.ko");
+
+    // Both are timed by the monitor, with both vCPUs busy. The VM has no device to pause.
+    guest.start_probes("kernel");
+    let pauses = (0..PAUSES).map(|_| {
+        guest.await_probes("000");
+        guest.vm.set_state("Paused").done();
+        guest.vm.set_state("Resumed").done();
+        guest.put("/actions", json!({"action_type": "FlushMetrics"}));
+        let lines = fs::read_to_string(&metrics).unwrap();
+        let last = lines.lines().rev().find_map(|line| serde_json::from_str::<Value>(line).ok());
+        let took = |name: &str| last.as_ref().unwrap()["latencies_us"][name].as_f64().unwrap();
+        let patch = guest.patch("apply", "large")["pause_us"].as_f64().unwrap();
+        guest.await_probes("100");
+        guest.patch("revert", "large");
+        (took("vmm_pause_vm") + took("vmm_resume_vm"), patch)
+    });
+    let (bare, patch) = pauses.unzip();
+    guest.run("killall probe");
+
+    // With no patch the agent sleeps, so its looking for new processes counts against the patch.
+    guest.start_agent();
+    guest.start_nginx();
+    let rate = |guest: &mut Guest, expected: &str| {
+        let said = guest.run(&format!("probe nginx; probe nginx rate {TURN_SECONDS}"));
+        said.strip_prefix(expected).expect(&said).trim().parse::<f64>().unwrap()
+    };
+    let mut before = rate(&mut guest, "000");
+    let turns = (0..TURNS).map(|_| {
+        guest.patch("apply", "nginx-fix");
+        let patched = rate(&mut guest, "001");
+        guest.patch("revert", "nginx-fix");
+        let after = rate(&mut guest, "000");
+        (after, 2.0 * patched / (std::mem::replace(&mut before, after) + after))
+    });
+    let (plain, shares) = turns.unzip();
+    json!([bare, patch, plain, shares].map(median))
+}

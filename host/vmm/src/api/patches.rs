@@ -1,0 +1,41 @@
+//! `/rekindle/patching` and `/rekindle/patches`.
+
+use rekindle_format::ImageRef;
+use serde::Deserialize;
+
+use super::routes::Call;
+use crate::config::PatchName;
+use crate::monitor::{Outcome, Step};
+use crate::patching::Fetched;
+
+pub fn turn_on(call: &Call) -> Outcome {
+    call.store(|config, patching| config.patching = Some(patching))
+}
+
+pub fn list(call: &Call) -> Outcome {
+    call.after_start(|vm| Ok(Step::Done(Some(vm.list_patches()?))))
+}
+
+pub fn apply(call: &Call) -> Outcome {
+    let name: PatchName = call.body()?;
+    call.monitor.phase().ensure_started()?;
+    call.defer(move |main| {
+        main.running()?.ensure_patching()?;
+        let (spec, daemon) =
+            (name.spec(&main.monitor().config()), main.options.daemon_socket.clone());
+        Ok(Step::Aside(Box::new(move || {
+            let fetched = Fetched::fetch(&spec, &daemon)?;
+            Ok(Box::new(|main| main.running()?.apply_patch(fetched)))
+        })))
+    })
+}
+
+pub fn revert(call: &Call) -> Outcome {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Body {
+        name: ImageRef,
+    }
+    let Body { name } = call.body()?;
+    call.after_start(move |vm| vm.revert_patch(&name))
+}

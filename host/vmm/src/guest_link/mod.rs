@@ -1,0 +1,125 @@
+//! The monitor's end of the guest's module, whose header `guest-kmod/rekindle.h` defines the requests.
+//!
+//! Nothing that the guest says is believed beyond its own VM: addresses are reached only through its
+//! RAM, and each kind of work that it can cause has a bounded queue. A guest without the module costs no
+//! thread.
+
+mod requests;
+mod watch;
+
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Duration;
+
+use rekindle_devices::virtio::GuestRam;
+use rekindle_drive::DriveHandle;
+use serde::{Deserialize, Serialize};
+use vmm_sys_util::eventfd::EventFd;
+
+use crate::main_loop::MainLoop;
+use crate::monitor::{Monitor, Step};
+use crate::patching::{Offer, Services};
+use crate::threads::lock;
+
+const MAX_WAITING_RANGES: usize = 64;
+
+/// What vCPUs and the main thread share. A pause waits for vCPUs, so none begins under its lock.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct LinkState {
+    pub has_module: bool,
+    pub is_patching: bool,
+    /// The latest word on memory for patches, until the main thread has acted on it.
+    pub offer: Option<Offer>,
+    /// The module waits for the patches that were set for boot.
+    pub are_patches_due: bool,
+    pub services: Services,
+    #[serde(skip)]
+    is_main_called: bool,
+    #[serde(skip)]
+    staged_version: Option<u64>,
+}
+
+pub struct GuestLink {
+    monitor: Arc<Monitor>,
+    daemon_socket: PathBuf,
+    /// The one that the guest is told of, as it was at the start.
+    drive: Option<(String, DriveHandle)>,
+    machine: OnceLock<(Arc<GuestRam>, EventFd)>,
+    state: Mutex<LinkState>,
+    reported: Condvar,
+    ranges: SyncSender<Range<u64>>,
+    /// Until the threads start.
+    inbox: Mutex<Option<Receiver<Range<u64>>>>,
+}
+
+impl GuestLink {
+    pub fn new(
+        main: &MainLoop,
+        drive: Option<(String, DriveHandle)>,
+        state: LinkState,
+    ) -> Arc<Self> {
+        let (ranges, inbox) = mpsc::sync_channel(MAX_WAITING_RANGES);
+        Arc::new(Self {
+            monitor: main.monitor().clone(),
+            daemon_socket: main.options.daemon_socket.clone(),
+            drive,
+            machine: OnceLock::new(),
+            state: state.into(),
+            reported: Condvar::new(),
+            ranges,
+            inbox: Some(inbox).into(),
+        })
+    }
+
+    pub fn attach(&self, memory: Arc<GuestRam>, interrupt: EventFd) {
+        self.machine.get_or_init(|| (memory, interrupt));
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, LinkState> {
+        lock(&self.state)
+    }
+
+    pub fn notify(&self) {
+        // It fails only when the counter is full, and then an interrupt is pending.
+        self.machine.get().inspect(|(_, interrupt)| _ = interrupt.write(1));
+    }
+
+    /// Waits until the agent has answered the order of that generation, or `patience` has passed.
+    pub fn await_report(&self, generation: u64, patience: Duration) -> MutexGuard<'_, LinkState> {
+        let is_open = |state: &mut LinkState| state.services.is_unanswered(generation);
+        let waited = self.reported.wait_timeout_while(self.state(), patience, is_open);
+        waited.unwrap_or_else(PoisonError::into_inner).0
+    }
+
+    /// Has the main thread start the watchers and take any offer. False if it has too much to do.
+    pub fn call_main(&self) -> bool {
+        if std::mem::replace(&mut self.state().is_main_called, true) {
+            return true;
+        }
+        let job = |main: &mut MainLoop| {
+            main.attend_to_guest();
+            Ok(Step::Done(None))
+        };
+        let is_sent = self.monitor.submit(Box::new(job), None).is_ok();
+        self.state().is_main_called &= is_sent;
+        is_sent
+    }
+
+    /// On the main thread, in answer to [`Self::call_main`].
+    pub fn answer_call(self: &Arc<Self>) {
+        self.state().is_main_called = false;
+        if let Some(inbox) = lock(&self.inbox).take_if(|_| self.drive.is_some())
+            && let Err(why) = watch::start(self, inbox)
+        {
+            tracing::warn!("the guest will not hear of its drive: {why}");
+        }
+    }
+
+    /// It may have been swapped since the start.
+    fn drive(&self) -> Option<DriveHandle> {
+        let ((id, first), state) = (self.drive.as_ref()?, self.monitor.state());
+        if state.phase.has_started() { state.drives.get(id).cloned() } else { Some(first.clone()) }
+    }
+}

@@ -1,0 +1,90 @@
+//! The two threads behind a guest's module: one tells the guest of changes, and one waits for the daemon.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+use std::time::{Duration, Instant};
+
+use rekindle_disk::Throttle;
+use rekindle_disk::threads::Kind;
+use rekindle_format::{ImageRef, Selector};
+use rekindle_proto::{ImageSpec, Refusal, StagingState};
+
+use super::GuestLink;
+use crate::config::Backing;
+use crate::error::Error;
+use crate::monitor::Phase;
+use crate::threads::{self, Role};
+
+const LOOK_EVERY: Duration = Duration::from_millis(500);
+const ASK_DAEMON_EVERY: Duration = Duration::from_secs(5);
+
+pub fn start(link: &Arc<GuestLink>, ranges: Receiver<Range<u64>>) -> Result<(), Error> {
+    let (announcer, asker) = (link.clone(), link.clone());
+    threads::spawn(Role::Announcer, move || announcer.announce())?;
+    threads::spawn(Role::Other(Kind::Healer), move || asker.ask_daemon(&ranges)).map(drop)
+}
+
+impl GuestLink {
+    fn announce(&self) {
+        let mut told = None;
+        loop {
+            let drive = self.drive().map(|drive| drive.status()).map(|it| {
+                let sound = it.healing.checked_blocks.saturating_sub(it.healing.wrong_blocks);
+                let percent = (sound * 100).checked_div(it.healing.total_blocks);
+                (it.name, it.version, it.healing.state, percent)
+            });
+            let now = Some((drive, self.state().staged_version));
+            if now != told && self.monitor.phase() == Phase::Running {
+                self.notify();
+                told = now;
+            }
+            std::thread::sleep(LOOK_EVERY);
+        }
+    }
+
+    fn ask_daemon(&self, ranges: &Receiver<Range<u64>>) {
+        let (mut due, mut lines) = (Instant::now(), Throttle::default());
+        loop {
+            if due <= Instant::now() {
+                // While the daemon is away, what was last known stands.
+                if let Ok(version) = self.staged_version() {
+                    self.state().staged_version = version;
+                }
+                due = Instant::now() + ASK_DAEMON_EVERY;
+            }
+            if let Ok(range) = ranges.recv_timeout(due.saturating_duration_since(Instant::now()))
+                && let Some(Err(why)) = self.drive().map(|drive| drive.heal_first(range))
+                && lines.admit(Instant::now())
+            {
+                tracing::warn!("a range that the guest asked for was not healed: {why}");
+            }
+        }
+    }
+
+    /// The highest version above the drive's that is staged in the drive's own trust domain.
+    fn staged_version(&self) -> Result<Option<u64>, Refusal> {
+        let (Some((id, _)), Some(drive)) = (&self.drive, self.drive()) else { return Ok(None) };
+        let (status, mut jobs) = (drive.status(), rekindle_drive::staging(&self.daemon_socket)?);
+        jobs.retain(|job| {
+            let is_newer = job.release.name == status.name && job.release.version > status.version;
+            is_newer && job.state == StagingState::Staged
+        });
+        let spec = match self.monitor.state().config.drive(id).map(|drive| &drive.backing) {
+            Ok(Backing::Verified(spec)) if !jobs.is_empty() => ImageSpec::clone(spec),
+            _ => return Ok(None),
+        };
+        let name = ImageRef { name: status.name, selector: Selector::Version(status.version) };
+        let domain = match spec.domain {
+            Some(domain) => domain,
+            None => {
+                rekindle_drive::describe(&ImageSpec { name, ..spec }, &self.daemon_socket)?.domain
+            }
+        };
+        Ok(jobs
+            .iter()
+            .filter(|job| job.release.domain == domain)
+            .map(|it| it.release.version)
+            .max())
+    }
+}

@@ -1,0 +1,93 @@
+//! Live patches. `docs/patching.md` has the behaviour.
+//!
+//! The monitor writes a kernel patch itself, and leaves a service patch to the guest's agent. Both are
+//! state machines that a snapshot can hold; `main_loop::patches` runs them on the real machine.
+
+mod kernel;
+mod offer;
+mod services;
+mod stacks;
+#[cfg(test)]
+mod tests;
+
+use std::path::Path;
+
+use rekindle_drive::Release;
+use rekindle_format::{Digest, ImageRef, ReleaseKind, Selector};
+use rekindle_patch::orders::PatchId;
+use rekindle_patch::{Patch, STREAM};
+use rekindle_proto::ImageSpec;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+pub use kernel::{KernelPatches, Processors};
+pub use offer::Offer;
+pub use services::Services;
+pub use stacks::{Position, Stack};
+
+use crate::error::{Context, Error, ensure};
+
+/// Of each kind, in one VM.
+const MAX_PATCHES: usize = 64;
+const MAX_TOTAL_BYTES: usize = 4 << 20;
+
+/// A patch whose signature the daemon has checked.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Fetched {
+    /// `NAME:VERSION`.
+    pub release: ImageRef,
+    pub id: PatchId,
+    pub file_bytes: u32,
+    pub patch: Patch,
+}
+
+impl Fetched {
+    /// It may wait for an origin.
+    pub fn fetch(spec: &ImageSpec, daemon_socket: &Path) -> Result<Self, Error> {
+        let release =
+            Release::open(spec, ReleaseKind::Patch, daemon_socket).map_err(Error::Refused)?;
+        let file = release.read(STREAM, Patch::MAX_FILE_BYTES as u64).map_err(Error::Refused)?;
+        let (release, id) = (release.name().clone(), Digest::of(&file).0);
+        let patch = Patch::parse(&file).context(&release)?;
+        Ok(Self { release, id, file_bytes: file.len() as u32, patch })
+    }
+
+    /// Whether it may join the `others` of its kind.
+    fn check_beside<'a>(&self, others: impl Iterator<Item = &'a Self>) -> Result<(), Error> {
+        let (mut count, mut bytes) = (1, self.file_bytes as usize);
+        for other in others {
+            let name = &other.release;
+            ensure!(
+                other.id != self.id && *name != self.release,
+                "it is applied already, as {name}"
+            );
+            if let Some(function) = self.patch.conflict(&other.patch) {
+                return Err(Error::new(format!(
+                    "it conflicts with {name}: both replace {function}"
+                )));
+            }
+            (count, bytes) = (count + 1, bytes + other.file_bytes as usize);
+        }
+        ensure!(
+            count <= MAX_PATCHES && bytes <= MAX_TOTAL_BYTES,
+            "it is too large: a VM takes {MAX_PATCHES} patches of a kind, with 4 MiB of files"
+        );
+        Ok(())
+    }
+
+    /// Without a version, a name stands for any.
+    pub fn answers_to(&self, name: &ImageRef) -> bool {
+        *name == self.release
+            || name.name == self.release.name && !matches!(name.selector, Selector::Version(_))
+    }
+
+    fn describe(&self, state: &str, error: Option<&str>) -> Value {
+        json!({
+            "name": self.release,
+            "kind": if self.patch.is_for_kernel() { "kernel" } else { "service" },
+            "functions": Vec::from_iter(self.patch.sites.iter().map(|site| &site.function)),
+            "state": state,
+            "error": error,
+        })
+    }
+}

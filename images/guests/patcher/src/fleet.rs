@@ -1,0 +1,122 @@
+//! Brings all processes in line with one order, and keeps them so.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+
+use rekindle_patch::orders::{Order, Report};
+
+use crate::process::{self, Process, Stamp};
+use crate::surgery;
+
+/// A process may fork before its turn. Forks that are still missed after these are caught next time.
+const MAX_PASSES: usize = 16;
+
+#[derive(Clone, PartialEq)]
+enum Verdict {
+    /// It never runs a program, so it is not looked at again.
+    KernelThread,
+    Lacks,
+    Has,
+    Failed(String),
+}
+
+#[derive(Default)]
+pub struct Fleet {
+    known: BTreeMap<i32, (Option<Stamp>, Verdict)>,
+    has_begun: bool,
+    /// Why the order could not be carried out at first. It is not tried again.
+    refusal: Option<String>,
+}
+
+impl Fleet {
+    /// At first, all processes get a patch or none does. One that fails later is only reported.
+    pub fn carry_out(&mut self, order: &Order) -> Report {
+        if self.refusal.is_none() {
+            let mut error = self.settle(order, order.is_wanted);
+            if !self.has_begun && order.is_wanted && error.is_some() {
+                self.known.clear();
+                self.settle(order, false);
+                self.refusal = error.take();
+            }
+            self.has_begun = true;
+            return self.report(order, error);
+        }
+        self.report(order, None)
+    }
+
+    fn report(&self, order: &Order, error: Option<String>) -> Report {
+        let processes = self.known.values().filter(|(_, it)| *it == Verdict::Has).count() as u32;
+        let error = error.or(self.refusal.clone());
+        Report { id: order.id, generation: order.generation, processes, error }
+    }
+
+    /// Returns the first failure.
+    fn settle(&mut self, order: &Order, is_wanted: bool) -> Option<String> {
+        for _ in 0..MAX_PASSES {
+            match process::all() {
+                Ok(all) if self.pass(&all, order, is_wanted) => {}
+                Ok(_) => break,
+                Err(why) => return Some(format!("cannot list the processes: {why}")),
+            }
+        }
+        self.known.iter().find_map(|(pid, (_, verdict))| match verdict {
+            Verdict::Failed(why) => Some(format!("process {pid}: {why}")),
+            _ => None,
+        })
+    }
+
+    /// Whether it changed any.
+    fn pass(&mut self, all: &BTreeSet<i32>, order: &Order, is_wanted: bool) -> bool {
+        self.known.retain(|pid, _| all.contains(pid));
+        let mut has_changed = false;
+        for &pid in all {
+            let known = self.known.get(&pid);
+            if known.is_some_and(|(_, verdict)| *verdict == Verdict::KernelThread) {
+                continue;
+            }
+            let Ok(stamp) = process::stamp(pid) else {
+                self.known.remove(&pid);
+                continue;
+            };
+            if known.is_some_and(|(old, _)| *old == stamp) {
+                continue;
+            }
+            let verdict = match stamp.map(|_| treat(pid, order, is_wanted, &mut has_changed)) {
+                None => Verdict::KernelThread,
+                Some(Ok(Some(verdict))) => verdict,
+                // It has not ended or run another program meanwhile, so the failure stands.
+                Some(Err(why)) if process::stamp(pid).is_ok_and(|now| is_same(now, stamp)) => {
+                    Verdict::Failed(why.to_string())
+                }
+                Some(_) => {
+                    self.known.remove(&pid);
+                    continue;
+                }
+            };
+            self.known.insert(pid, (stamp, verdict));
+        }
+        has_changed
+    }
+}
+
+fn is_same(one: Option<Stamp>, other: Option<Stamp>) -> bool {
+    one.map(|it| it.program) == other.map(|it| it.program)
+}
+
+/// `None` while the target is still being loaded.
+fn treat(
+    pid: i32,
+    order: &Order,
+    is_wanted: bool,
+    changed: &mut bool,
+) -> io::Result<Option<Verdict>> {
+    let process = Process::open(pid)?;
+    let copies = process.copies_of(&order.patch.build_id);
+    for &bias in &copies {
+        if !order.patch.sites.iter().all(|site| process.is_code(bias.wrapping_add(site.symbol))) {
+            return Ok(None);
+        }
+        *changed |= surgery::set(&process, bias, order, is_wanted)?;
+    }
+    Ok(Some(if is_wanted && !copies.is_empty() { Verdict::Has } else { Verdict::Lacks }))
+}

@@ -1,0 +1,102 @@
+//! Puts service patches into the guest's processes, as the monitor orders through the guest's module.
+//!
+//! It keeps nothing that it could not find out again: a process's own memory says what it has.
+
+mod fleet;
+mod process;
+mod stopped;
+mod surgery;
+mod system;
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{self, Read, Seek, Write};
+use std::process::ExitCode;
+
+use rekindle_patch::Patch;
+use rekindle_patch::orders::{self, Order, Report};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use crate::fleet::Fleet;
+
+const DEVICE: &str = "/dev/rekindle";
+const USAGE: &str = "usage: rekindle-patcher               follow the monitor's orders
+       rekindle-patcher apply FILE    try an unsigned patch here, once
+       rekindle-patcher revert FILE";
+/// A process that starts by `exec` runs unpatched for this long at most.
+const LOOK_EVERY: Timespec = Timespec { tv_sec: 0, tv_nsec: 500_000_000 };
+
+fn main() -> ExitCode {
+    let arguments: Vec<_> = std::env::args_os().skip(1).collect();
+    let outcome = match &arguments[..] {
+        [] => serve()
+            .map_err(|why| format!("{DEVICE}: {why}; is the module loaded, and patching on?")),
+        [verb, file] if verb == "apply" || verb == "revert" => {
+            once(file.as_ref(), verb == "apply").map_err(|why| format!("{}: {why}", file.display()))
+        }
+        _ => {
+            eprintln!("{USAGE}");
+            return ExitCode::from(2);
+        }
+    };
+    outcome.map_or_else(
+        |why| {
+            eprintln!("rekindle-patcher: {why}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn once(path: &std::path::Path, is_wanted: bool) -> io::Result<()> {
+    let bytes = fs::read(path)?;
+    let patch = Patch::parse(&bytes).map_err(io::Error::other)?;
+    if patch.is_for_kernel() {
+        return Err(io::Error::other("it is for a kernel"));
+    }
+    // It only has to tell this file from others.
+    let (mut hasher, mut id) = (DefaultHasher::new(), [0; 32]);
+    bytes.hash(&mut hasher);
+    id[..8].copy_from_slice(&hasher.finish().to_le_bytes());
+    let report = Fleet::default().carry_out(&Order { id, generation: 0, is_wanted, patch });
+    println!("{} processes have it", report.processes);
+    report.error.map_or(Ok(()), |why| Err(io::Error::other(why)))
+}
+
+fn serve() -> io::Result<()> {
+    let mut device = File::options().read(true).write(true).open(DEVICE)?;
+    let mut fleets = HashMap::<_, (Fleet, Option<Report>)>::new();
+    loop {
+        let mut orders = read_orders(&mut device)?;
+        // What goes may make room for what comes.
+        orders.sort_by_key(|order| order.is_wanted);
+        fleets.retain(|key, _| orders.iter().any(|order| order.generation == *key));
+        loop {
+            for order in &orders {
+                let (fleet, last) = fleets.entry(order.generation).or_default();
+                let report = fleet.carry_out(order);
+                if last.as_ref() != Some(&report) {
+                    device.write_all(&report.to_bytes())?;
+                    *last = Some(report);
+                }
+            }
+            let patience = Some(&LOOK_EVERY).filter(|_| !orders.is_empty());
+            match poll(&mut [PollFd::new(&device, PollFlags::IN)], patience) {
+                Ok(0) | Err(rustix::io::Errno::INTR) => {}
+                changed => break changed.map(drop)?,
+            }
+        }
+    }
+}
+
+fn read_orders(device: &mut File) -> io::Result<Vec<Order>> {
+    loop {
+        let mut bytes = Vec::new();
+        device.rewind()?;
+        match Read::by_ref(device).take(u64::MAX).read_to_end(&mut bytes) {
+            Err(why) if why.kind() == io::ErrorKind::StaleNetworkFileHandle => {}
+            read => return read.and_then(|_| orders::decode(&bytes).map_err(io::Error::other)),
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! Live patches on Debian's stock kernel and its nginx.
+//!
+//! `REKINDLE_ROUNDS` sets how often a kernel patch is applied and reverted. With `REKINDLE_LINUX=12`
+//! the kernel is 6.12.
+
+#[path = "patch/builder.rs"]
+mod builder;
+#[path = "patch/kernel.rs"]
+mod kernel;
+#[path = "patch/service.rs"]
+mod service;
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use rekindle_e2e::lab::{self, Kernel, Lab};
+use rekindle_e2e::{Cmd, World, cases, guest, project_root, suite};
+use rekindle_patch::{MAGIC, Patch};
+
+pub struct Fixture(Lab);
+
+fn kernel() -> Kernel {
+    if lab::setting("REKINDLE_LINUX", 1) == 12 { Kernel::Debian6_12 } else { Kernel::Debian6_1 }
+}
+
+fn own(name: &str) -> PathBuf {
+    project_root().join("tests/suites/patch").join(name)
+}
+
+impl suite::Fixture for Fixture {
+    fn at(folder: PathBuf) -> Self {
+        Self(Lab(folder))
+    }
+
+    fn prepare(&self) {
+        let (lab, publisher) = (&self.0, self.0.world());
+        fs::copy(own("undo.c"), lab.path("undo.c")).unwrap();
+        fs::write(lab.path("Kbuild"), "obj-m := undo.o\n").unwrap();
+        let make = Cmd::new("make").flag("-C", kernel().file("headers")).limit(guest::LIMIT);
+        make.arg(format!("M={}", lab.0.display()))
+            .args(["CONFIG_DEBUG_INFO_BTF_MODULES=", "modules"])
+            .ok();
+        lab.make_web_guest("debian", kernel(), &[lab.path("undo.ko")]);
+
+        let fixes =
+            [("function", lab::FUNCTION), ("inlined", lab::INLINED), ("data", lab::NEW_DATA)];
+        let reports = lab.publish_fixes(kernel(), &fixes);
+        assert_eq!(reports[1]["functions"], serde_json::json!(["set_one_prio"]));
+        assert!(reports[0]["data_bytes"] == 0 && reports[2]["data_bytes"] != 0, "{reports:?}");
+
+        type Change = fn(&mut Patch);
+        let variants: [(&str, &str, Change); 6] = [
+            ("rival", "function", |it| it.code.push(0xcc)),
+            ("other-build", "inlined", |it| it.build_id[0] ^= 1),
+            ("huge", "inlined", |it| it.code.resize(Patch::MAX_CODE_BYTES + 1, 0xcc)),
+            ("stray", "inlined", |it| it.sites[0].symbol += 1 << 29),
+            ("other-nginx", "nginx-fix", |it| it.build_id[0] ^= 1),
+            ("misplaced", "nginx-fix", |it| it.sites[0].symbol += 5),
+        ];
+        for (name, original, change) in variants {
+            let mut patch = Patch::parse(&fs::read(lab.path(original)).unwrap()).unwrap();
+            change(&mut patch);
+            fs::write(lab.path(name), patch.to_bytes()).unwrap();
+            publisher.publish(lab.path(name), name);
+        }
+        fs::write(lab.path("torn"), [&MAGIC[..], b"\x01\0{"].concat()).unwrap();
+        publisher.publish(lab.path("torn"), "torn");
+        publisher.publish(lab.path("Kbuild"), "disk");
+        World { repo: lab.path("repo"), ..World::new() }.publish(lab.path("inlined"), "stranger");
+    }
+}
+
+fn main() -> ExitCode {
+    suite::run::<Fixture>(
+        cases![kernel::each_kind_comes_and_goes_under_load, service::nginx_is_patched_under_load],
+        cases![
+            builder::what_cannot_be_patched_is_refused,
+            service::threads_forks_and_libraries_are_patched,
+        ],
+    )
+}
