@@ -4,9 +4,16 @@
 //! goal is printed as one, and fails the run.
 
 mod boot_chain;
+mod commands;
+mod delay;
 mod fleet;
+mod io;
+mod large;
+mod measure;
 mod memory;
+mod monitor;
 mod peers;
+mod plot;
 mod table;
 mod traffic;
 
@@ -14,13 +21,23 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use rekindle_e2e::{Cmd, Scratch, World, binary, project_root};
+use rekindle_e2e::{Cmd, Link, Scratch, World, binary, project_root};
 
 use crate::table::Table;
 
 type Benchmark = fn() -> Table;
 
-const BENCHMARKS: [(&str, Benchmark); 4] = [
+const BENCHMARKS: &[(&str, Benchmark)] = &[
+    ("io", io::run),
+    ("healer", io::beside_the_healer),
+    ("commands", commands::run),
+    ("monitor", monitor::run),
+    // It leaves the large image published for those after it.
+    ("scaling", commands::scaling),
+    ("heal-fast", || large::heal(Link::FAST)),
+    ("heal-slow", || large::heal(Link::SLOW)),
+    ("delay-fast", || delay::run(Link::FAST)),
+    ("delay-slow", || delay::run(Link::SLOW)),
     ("traffic", traffic::run),
     ("memory", memory::run),
     ("fleet", fleet::run),
@@ -32,14 +49,18 @@ fn main() -> ExitCode {
         boot_chain::cold_boot(folder.as_ref());
         return ExitCode::SUCCESS;
     }
+    if let Ok(files) = std::env::var(monitor::GUESTS_VARIABLE) {
+        monitor::boot_guests(&files);
+        return ExitCode::SUCCESS;
+    }
     let names: Vec<String> = std::env::args().skip(1).collect();
-    let known = BENCHMARKS.map(|(name, _)| name);
+    let known = Vec::from_iter(BENCHMARKS.iter().map(|(name, _)| *name));
     if !names.iter().all(|name| known.contains(&name.as_str())) {
-        eprintln!("usage: ./dev bench [{}]", known.join(" | "));
+        eprintln!("usage: ./dev bench [micro | {}]", known.join(" | "));
         return ExitCode::from(2);
     }
     let mut all_met = true;
-    for (name, run) in BENCHMARKS {
+    for &(name, run) in BENCHMARKS {
         if names.is_empty() || names.iter().any(|wanted| wanted == name) {
             let table = run();
             println!("{table}");

@@ -1,16 +1,16 @@
 //! Peak resident memory while a disk of distinct, non-zero blocks is healed from nothing.
 
 use std::fs;
-use std::time::Duration;
 
-use rekindle_e2e::{Cmd, GIB, KIB, MIB, Process, World, image};
+use rekindle_e2e::{GIB, KIB, MIB, Process, image};
 
+use crate::measure::{self, TIME_LIMIT, seconds_and_peak};
 use crate::table::Table;
 
 const GOAL: u64 = 32 * MIB;
-const TIME_LIMIT: Duration = Duration::from_secs(3600);
 
 pub fn run() -> Table {
+    let mib = |bytes: u64| measure::mib(bytes as f64);
     let mut table = Table::default();
     for gibibytes in [1, 10] {
         let world = crate::world();
@@ -27,7 +27,7 @@ pub fn run() -> Table {
                 Some(_) => world.rekindle("heal").arg("noise").flag("--state-dir", &world.state),
                 None => world.host("heal", "noise", &server.url),
             };
-            let heal = peak_of_command(&world, heal.flag("--disk", &disk));
+            let heal = seconds_and_peak(&world, heal.flag("--disk", &disk)).1;
             let daemon = daemon.map(|daemon| peak_so_far(&daemon));
             assert_eq!(image::sha256(&disk), expected);
             fs::remove_file(&disk).unwrap();
@@ -43,19 +43,8 @@ pub fn run() -> Table {
     table
 }
 
-fn peak_of_command(world: &World, command: Cmd) -> u64 {
-    let report = world.path("peak");
-    let time = Cmd::new("time").flag("--format", "%M").flag("--output", &report);
-    command.limit(TIME_LIMIT).under(time).ok();
-    fs::read_to_string(report).unwrap().trim().parse::<u64>().unwrap() * KIB
-}
-
 fn peak_so_far(process: &Process) -> u64 {
     let status = fs::read_to_string(format!("/proc/{}/status", process.id())).unwrap();
     let mut words = status.split_whitespace().skip_while(|word| *word != "VmHWM:");
     words.nth(1).unwrap().parse::<u64>().unwrap() * KIB
-}
-
-fn mib(bytes: u64) -> String {
-    format!("{:.1} MiB", bytes as f64 / MIB as f64)
 }

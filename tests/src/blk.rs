@@ -4,7 +4,7 @@ use std::fs::File;
 use std::mem::MaybeUninit;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use blkio::{Blkio, Blkioq, MemoryRegion, ReqFlags};
 
@@ -26,6 +26,14 @@ pub enum Io<'a> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct IoError;
+
+/// Requests of one length, of which `depth` are in flight at all times.
+#[derive(Clone, Copy, Debug)]
+pub struct Load {
+    pub len: usize,
+    pub depth: usize,
+    pub writes: bool,
+}
 
 /// A request in flight.
 #[derive(Debug)]
@@ -151,6 +159,43 @@ impl Client {
     #[track_caller]
     pub fn flush(&mut self) -> Result<(), IoError> {
         self.run(Io::Flush).map(drop)
+    }
+
+    /// Keeps up `load` for `time`, without touching the data. Returns the requests per second, and
+    /// the offset and the data of the last `load.depth` requests.
+    pub fn keep_busy(
+        &mut self,
+        load: Load,
+        time: Duration,
+        mut next_offset: impl FnMut() -> u64,
+    ) -> (f64, Vec<(u64, Vec<u8>)>) {
+        let Load { len, depth, writes } = load;
+        self.buffers.write_all_at(&vec![0xee; depth * len], 0).unwrap();
+        let (mut offsets, mut count, began) = (vec![0; depth], 0_u64, Instant::now());
+        while began.elapsed() < time {
+            for (slot, offset) in offsets.iter_mut().enumerate() {
+                match std::mem::replace(&mut self.slots[slot], Slot::InFlight) {
+                    Slot::InFlight => continue,
+                    Slot::Finished(outcome) => outcome.map(|()| count += 1).unwrap(),
+                    Slot::Free => {}
+                }
+                *offset = next_offset();
+                let buffer = (self.region.addr + slot * len) as *mut u8;
+                match writes {
+                    true => self.queue.write(*offset, buffer, len, slot, ReqFlags::empty()),
+                    false => self.queue.read(*offset, buffer, len, slot, ReqFlags::empty()),
+                }
+            }
+            self.collect(1);
+        }
+        let rate = count as f64 / began.elapsed().as_secs_f64();
+        let last = offsets.into_iter().enumerate().map(|(slot, offset)| {
+            self.wait(Pending { slot, read_len: 0 }).unwrap();
+            let mut data = vec![0; len];
+            self.buffers.read_exact_at(&mut data, (slot * len) as u64).unwrap();
+            (offset, data)
+        });
+        (rate, last.collect())
     }
 
     #[track_caller]

@@ -1,14 +1,20 @@
-//! A proxy on loopback, in front of `rekindle serve`, that counts traffic and misbehaves on demand.
+//! A proxy on loopback, in front of `rekindle serve`, that counts traffic, and on demand
+//! is slow or misbehaves.
 //!
 //! It passes on the very bytes that it gets, so its counts are those of a direct connection: all
 //! that TCP carries, in both directions.
+
+mod link;
 
 use std::collections::HashMap;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread;
+use std::time::Instant;
 
+pub use self::link::Link;
+use self::link::{Schedule, sleep_until};
 use crate::Frame;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -48,6 +54,7 @@ impl Traffic {
 #[derive(Default)]
 struct State {
     fault: Fault,
+    link: Option<Link>,
     traffic: Traffic,
     stalled: usize,
     clients: HashMap<SocketAddr, TcpStream>,
@@ -59,6 +66,7 @@ struct Shared {
     upstream: SocketAddr,
     state: Mutex<State>,
     changed: Condvar,
+    schedule: Schedule,
 }
 
 pub struct Proxy {
@@ -76,8 +84,8 @@ impl Proxy {
         let bind = |_| TcpListener::bind(free_address()).ok();
         let listener = (0..100).find_map(bind).expect("no free port");
         let url = format!("http://{}", listener.local_addr().unwrap());
-        let (state, changed) = Default::default();
-        let shared = Arc::new(Shared { listener, upstream, state, changed });
+        let (state, changed, schedule) = Default::default();
+        let shared = Arc::new(Shared { listener, upstream, state, changed, schedule });
         thread::spawn({
             let shared = shared.clone();
             move || shared.accept()
@@ -95,6 +103,11 @@ impl Proxy {
         }
         state.fault = fault;
         self.shared.changed.notify_all();
+    }
+
+    /// Holds the replies that begin from now on to `link`'s rate and delay.
+    pub fn shape(&self, link: Option<Link>) {
+        self.shared.state().link = link;
     }
 
     /// Since the start, or the last [`Proxy::take_traffic`].
@@ -155,6 +168,8 @@ impl Shared {
     }
 
     fn converse(&self, client: &TcpStream) -> io::Result<()> {
+        let handshake = self.state().link.map(|link| link.round_trip);
+        thread::sleep(handshake.unwrap_or_default());
         let server = TcpStream::connect(self.upstream)?;
         client.set_nodelay(true)?;
         server.set_nodelay(true)?;
@@ -176,7 +191,11 @@ impl Shared {
         replies: &mut impl BufRead,
         client: &TcpStream,
     ) -> io::Result<()> {
+        let link = self.state().link;
         let head = read_head(replies)?;
+        // The server's own time counts on top of the link's.
+        let mut ready = Instant::now() + link.map(|link| link.round_trip).unwrap_or_default();
+        sleep_until(ready);
         let length = number_after(&head, "content-length: ").filter(|_| request.starts_with("GET"));
         let start = number_after(&head, "content-range: bytes ").unwrap_or(0);
         let mut body = start..start + length.unwrap_or(0);
@@ -208,9 +227,15 @@ impl Shared {
             _ => {}
         }
         self.send(client, head.as_bytes())?;
+        let (piece_size, mut unpaid) = (link.map_or(256 << 10, Link::piece_size), head.len());
+        let mut piece = Vec::new();
         while !body.is_empty() {
-            let mut piece = vec![0; (body.end - body.start).min(256 << 10) as usize];
+            piece.resize((body.end - body.start).min(piece_size) as usize, 0);
             replies.read_exact(&mut piece)?;
+            if let Some(link) = link {
+                let bytes = std::mem::take(&mut unpaid) + piece.len();
+                ready = self.schedule.carry(link, ready, bytes as u64);
+            }
             let within = |at: u64| at.saturating_sub(body.start).min(piece.len() as u64) as usize;
             let wrong = within(wrong.start)..within(wrong.end);
             piece[wrong].iter_mut().for_each(|byte| *byte = !*byte);

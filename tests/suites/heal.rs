@@ -21,6 +21,8 @@ mod no_room;
 mod origin;
 #[path = "heal/overlay.rs"]
 mod overlay;
+#[path = "heal/profile.rs"]
+mod profile;
 #[path = "heal/sizes.rs"]
 mod sizes;
 #[path = "heal/state_folder.rs"]

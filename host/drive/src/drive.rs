@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use rekindle_disk::{
     Completed, Disk, DiskError, Op, Overlay, Reader, Request, SharedStorage, Throttle,
 };
-use rekindle_format::{Digest, ReleaseKind};
+use rekindle_format::{DISK_STREAM, Digest, ReleaseKind};
 use rekindle_proto::{
     DriveStatus, HealStatus, ImageSpec, Opened, Period, Purpose, ReadStatus, Refusal,
 };
@@ -18,6 +18,7 @@ use crate::background::Background;
 use crate::link::{Event, Link};
 use crate::local_reads::LocalReads;
 use crate::overlay_file::OverlayFile;
+use crate::recorder::Recorder;
 use crate::{BootImage, COMMAND_PATIENCE, Target, overlay_file};
 
 /// Shows how a drive is doing, from any thread.
@@ -47,6 +48,9 @@ pub struct VerifiedDrive<R> {
     handle: DriveHandle,
     healer: Option<Background>,
     warnings: Throttle,
+    recorder: Option<Recorder>,
+    /// When the first request since the last commit came.
+    batch_began: Option<Instant>,
 }
 
 /// Blocks until the daemon has admitted the release or refused it.
@@ -143,6 +147,8 @@ impl<R: Request> VerifiedDrive<R> {
             read_only,
             healer: None,
             warnings: Throttle::default(),
+            recorder: None,
+            batch_began: None,
         }
     }
 
@@ -155,10 +161,25 @@ impl<R: Request> VerifiedDrive<R> {
     ) -> Result<(Self, DriveHandle), Refusal> {
         let deadline = spec.deadline.unwrap_or(ImageSpec::DEFAULT_DEADLINE);
         let mut drive = Self::new(link, overlay, read_only, deadline.0);
+        // Two for each core, so that it has the next at hand when it is done with one.
+        drive.reader.shared_reads = (2 * crate::spare_cores()).min(4);
+        spec.record_profile.as_deref().map_or(Ok(()), |path| drive.record_profile(path))?;
         drive.healer = Background::start(spec, &drive.link, drive.handle())
             .map_err(|why| Refusal::failed(format!("cannot start the healer: {why}")))?;
         let handle = drive.handle();
         Ok((drive, handle))
+    }
+
+    /// From now on, writes down at `path` which blocks are read, for `rekindle publish --profile`.
+    pub fn record_profile(&mut self, path: &Path) -> Result<(), Refusal> {
+        let (stream, opened) = (self.link.target.request.stream.as_deref(), &self.link.opened);
+        let recorder =
+            Recorder::create(path, stream.unwrap_or(DISK_STREAM), &opened.root_hash, opened.size)
+                .map_err(|why| {
+                Refusal::failed(format!("cannot record a profile in {path:?}: {why}"))
+            })?;
+        self.recorder = Some(recorder);
+        Ok(())
     }
 
     pub(crate) fn handle(&self) -> DriveHandle {
@@ -169,8 +190,8 @@ impl<R: Request> VerifiedDrive<R> {
     fn carry_out(&mut self, now: Instant, done: &mut Completed<R>) {
         while let Some(read) = self.reader.local_reads.pop() {
             let ticket = read.ticket;
-            if let Err(error) = self.local_reads.start(read, self.reader.files().disk.clone()) {
-                self.reader.local_result(now, ticket, Err(error), done);
+            if self.local_reads.start(read, self.reader.files().disk.clone()).is_err() {
+                self.reader.local_result(now, ticket, None, done);
             }
         }
         self.link.send(&mut self.reader.outbox);
@@ -206,12 +227,30 @@ impl<R: Request + Send> Disk<R> for VerifiedDrive<R> {
     }
 
     fn submit(&mut self, request: R, done: &mut Completed<R>) {
+        self.enqueue(request, done);
+        self.commit(done);
+    }
+
+    fn enqueue(&mut self, request: R, done: &mut Completed<R>) {
         if self.read_only && matches!(request.op(), Op::Write { .. } | Op::Zero { .. }) {
             return done.push((request, Err(DiskError::ReadOnly)));
         }
-        let now = Instant::now();
-        self.reader.submit(now, request, done);
-        self.carry_out(now, done);
+        if let (Some(recorder), Op::Read { offset, len }) = (&mut self.recorder, request.op())
+            && let Err(error) = recorder.note(offset, len)
+        {
+            tracing::warn!("{}: the profile's recording has stopped: {error}", self.link.release());
+            self.recorder = None;
+        }
+        let now = *self.batch_began.get_or_insert_with(Instant::now);
+        self.reader.enqueue(now, request, done);
+    }
+
+    fn commit(&mut self, done: &mut Completed<R>) {
+        if self.batch_began.take().is_some() {
+            let now = Instant::now();
+            self.reader.commit(now, done);
+            self.carry_out(now, done);
+        }
     }
 
     fn wake_fd(&self) -> Option<BorrowedFd<'_>> {
@@ -228,7 +267,8 @@ impl<R: Request + Send> Disk<R> for VerifiedDrive<R> {
             }
         }
         while let Some((ticket, blocks)) = self.local_reads.finished() {
-            self.reader.local_result(now, ticket, blocks, done);
+            self.reader.local_result(now, ticket, Some(&blocks), done);
+            self.local_reads.recycle(blocks);
         }
         self.reader.tick(now, done);
         self.carry_out(now, done);

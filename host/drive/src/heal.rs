@@ -10,8 +10,8 @@ use rekindle_proto::{HealState, HealStatus, Opened, Purpose, Refusal, Traffic};
 use rustix::fs::FlockOperation;
 use rustix::io::Errno;
 
-use crate::Target;
 use crate::link::{Event, Link};
+use crate::{Target, spare_cores};
 
 const LOCK_RETRY: Duration = Duration::from_millis(250);
 /// A disk that is damaged again each time it has been healed is given up.
@@ -20,6 +20,11 @@ const MAX_ROUNDS: usize = 4;
 pub(crate) trait Watcher {
     /// `Break` ends the work.
     fn report(&mut self, status: HealStatus) -> ControlFlow<()>;
+
+    /// How many more threads may look over the disk.
+    fn helpers(&self) -> usize {
+        0
+    }
 
     fn guest_is_busy(&mut self, _now: Instant) -> bool {
         false
@@ -31,6 +36,10 @@ pub(crate) trait Watcher {
 }
 
 impl<F: FnMut(&HealStatus)> Watcher for F {
+    fn helpers(&self) -> usize {
+        spare_cores()
+    }
+
     fn report(&mut self, status: HealStatus) -> ControlFlow<()> {
         self(&status);
         ControlFlow::Continue(())
@@ -190,6 +199,7 @@ fn run(
     watcher.run_begins();
     let (geometry, root_hash) = (link.geometry.clone(), link.opened.root_hash);
     let mut healer = Healer::new(Instant::now(), geometry, root_hash, link.files(), goal, settings);
+    healer.add_helpers(watcher.helpers());
     loop {
         let now = Instant::now();
         let step = healer.step(now, watcher.guest_is_busy(now));

@@ -10,6 +10,7 @@ mod link;
 mod local_reads;
 mod overlay_file;
 mod quota;
+mod recorder;
 mod release;
 mod resume;
 mod staging;
@@ -22,6 +23,12 @@ pub use boot_image::BootImage;
 pub use drive::{DriveHandle, VerifiedDrive, describe, open};
 pub use heal::{Checked, Healed, check, heal};
 pub use link::{COMMAND_PATIENCE, Target};
+pub use rekindle_disk::allow_io_uring;
 pub use release::Release;
 pub use resume::{Layer, resume};
 pub use staging::{stage, staging};
+
+/// How many threads can hash beside the caller's. More than this would wait for memory.
+fn spare_cores() -> usize {
+    std::thread::available_parallelism().map_or(0, |cores| cores.get().min(8) - 1)
+}

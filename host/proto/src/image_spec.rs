@@ -64,6 +64,9 @@ pub struct ImageSpec {
     /// How long a request waits for an origin before it fails.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub deadline: Option<Period>,
+    /// Gets the list of the blocks that the guest reads, for `rekindle publish --profile`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub record_profile: Option<PathBuf>,
 }
 
 impl ImageSpec {
@@ -85,6 +88,7 @@ impl ImageSpec {
             heal_rate: None,
             scrub: None,
             deadline: None,
+            record_profile: None,
         }
     }
 
@@ -94,7 +98,9 @@ impl ImageSpec {
             .and_then(|text| text_file::parse_toml(&text))
             .map_err(|why| format!("cannot use the drive descriptor {path:?}: {why}"))?;
         let folder = path.parent().unwrap_or(Path::new(""));
-        for path in [&mut spec.disk, &mut spec.overlay].into_iter().flatten() {
+        for path in
+            [&mut spec.disk, &mut spec.overlay, &mut spec.record_profile].into_iter().flatten()
+        {
             *path = folder.join(&path);
         }
         for origin in &mut spec.origins {

@@ -12,7 +12,8 @@ use crate::stream::LEVEL;
 
 /// A host fetches the dictionary before its first block, at about half this size.
 const DICTIONARY_SIZE: usize = 128 << 10;
-const SAMPLES: usize = 2048;
+/// Twice as many take twice as long to train on, and save less than 0.1%.
+const SAMPLES: usize = 1024;
 /// Blocks to look at in search of samples, which must be distinct and not zero.
 const PROBES: u64 = 16 << 10;
 /// Of the samples, one in so many is kept out of the training, to judge the result.

@@ -9,6 +9,7 @@ mod dictionary;
 mod error;
 mod keys;
 mod packs;
+mod profile;
 mod publish;
 mod signer;
 mod snapshot;

@@ -16,6 +16,7 @@ use serde::Serialize;
 use crate::channel::point;
 use crate::contents::{Contents, Opened};
 use crate::packs::PackSink;
+use crate::profile::Profiles;
 use crate::{BootOptions, BuildError, Signer, has_expired, stream};
 
 #[derive(Clone, Debug)]
@@ -41,6 +42,8 @@ pub struct PublishOptions {
     /// The bytes of the disk that files become. By default, enough with room to spare.
     pub size: Option<u64>,
     pub boot: BootOptions,
+    /// Recordings of what a start reads, which become the streams' boot profiles.
+    pub profiles: Vec<PathBuf>,
 }
 
 impl PublishOptions {
@@ -58,6 +61,7 @@ impl PublishOptions {
             zero_free: false,
             size: None,
             boot: BootOptions::default(),
+            profiles: Vec::new(),
         }
     }
 }
@@ -109,6 +113,7 @@ pub fn publish(
     let name = &options.name;
     let repository = Repository::new(&options.repo, &options.access)?;
     let source = Opened::new(options, key, &repository)?;
+    let profiles = Profiles::read(&options.profiles)?;
     let writer = repository.lock(name, || progress(Progress::Waiting))?;
 
     // The release that this one may turn out to repeat: the one that it names, or the newest.
@@ -127,9 +132,11 @@ pub fn publish(
     let mut sink = PackSink::new(&writer, sources.iter().map(|(_, disk)| disk.data_bytes()).sum());
     let mut streams = BTreeMap::new();
     for (name, disk) in &sources {
-        streams.insert(name.clone(), stream::pack(disk, &mut sink, &mut progress)?);
+        streams
+            .insert(name.clone(), stream::pack(disk, profiles.of(name), &mut sink, &mut progress)?);
     }
     let Stream { root_hash, size, .. } = streams[&sources[0].0];
+    warnings.extend(profiles.check(&streams)?);
     let staged = sink.finish()?;
     sources.iter().try_for_each(|(_, disk)| disk.check_unchanged())?;
 
@@ -233,7 +240,8 @@ fn repeats(
     // The boot files are compared by their own digests.
     let contents = |streams: &BTreeMap<String, Stream>| {
         let others = streams.iter().filter(|(name, _)| *name != BOOT_STREAM);
-        Vec::from_iter(others.map(|(name, stream)| (name.clone(), stream.size, stream.root_hash)))
+        let profile = |it: &Stream| it.profile.map(|profile| profile.sha256);
+        Vec::from_iter(others.map(|(name, it)| (name.clone(), it.size, it.root_hash, profile(it))))
     };
     same_expiry
         && options.version.is_none_or(|version| version == before.version)

@@ -11,7 +11,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{io, thread};
 
 use rekindle_format::{
-    BLOCK_BYTES, BLOCK_SIZE, Block, Compressor, Digest, FrameSink, Packer, Stream,
+    BLOCK_BYTES, BLOCK_SIZE, Block, BootProfile, Compressor, Digest, FrameSink, Packer, Stream,
+    hash_blocks,
 };
 
 use crate::source::Disk;
@@ -33,6 +34,7 @@ struct Worker {
 
 pub(crate) fn pack(
     disk: &Disk,
+    profile: Option<&BootProfile>,
     sink: &mut (impl FrameSink + Send),
     progress: &mut impl FnMut(Progress),
 ) -> Result<Stream, BuildError> {
@@ -59,17 +61,26 @@ pub(crate) fn pack(
         let workers: io::Result<Vec<_>> = (0..cores).map(start).collect();
         let workers = workers.map_err(BuildError::Pack)?;
 
-        let mut jobs = disk.data_blocks().flat_map(batches).zip(workers.iter().cycle());
+        // The profile's blocks come first, so that a host gets them in a few large requests.
+        let end = disk.geometry().blocks();
+        let first = profile.into_iter().flat_map(BootProfile::runs).filter(|run| run.start < end);
+        let first = first.map(|run| (run.start..run.end.min(end), true));
+        let all = disk.data_blocks().flat_map(batches).map(|blocks| (blocks, false));
+        let mut jobs = first.chain(all).zip(workers.iter().cycle());
         let mut pending = VecDeque::new();
         loop {
-            for (blocks, worker) in jobs.by_ref().take(cores * BATCHES_PER_WORKER - pending.len()) {
+            for ((blocks, is_first), worker) in
+                jobs.by_ref().take(cores * BATCHES_PER_WORKER - pending.len())
+            {
                 worker.jobs.send(blocks.clone()).map_err(lost_worker)?;
-                pending.push_back((blocks, worker));
+                pending.push_back((blocks, is_first, worker));
             }
-            let Some((blocks, worker)) = pending.pop_front() else { return Ok(()) };
+            let Some((blocks, is_first, worker)) = pending.pop_front() else { return Ok(()) };
             let batch = worker.results.recv().map_err(lost_worker)??;
-            done = total.min(done + batch.len() as u64 * BLOCK_BYTES);
-            add(&mut lock(&packer), blocks, batch).map_err(BuildError::from_packer)?;
+            if !is_first {
+                done = total.min(done + batch.len() as u64 * BLOCK_BYTES);
+            }
+            add(&mut lock(&packer), blocks, batch, is_first).map_err(BuildError::from_packer)?;
             progress(Progress::Packing { done, total });
         }
     })
@@ -93,7 +104,8 @@ fn prepare(
 ) -> Result<Batch, BuildError> {
     let buffer = &mut buffer[..(blocks.end - blocks.start) as usize];
     disk.read(blocks.start, buffer)?;
-    let digests: Vec<Digest> = buffer.iter().map(Digest::of_block).collect();
+    let mut digests = vec![Digest::ZERO_BLOCK; buffer.len()];
+    hash_blocks(buffer.iter().enumerate(), &mut digests);
     // What the packer holds now, it still holds when this batch reaches it.
     let held: Vec<bool> = {
         let packer = lock(packer);
@@ -106,9 +118,18 @@ fn prepare(
     digests.into_iter().zip(frames).map(|(digest, frame)| Ok((digest, frame?))).collect()
 }
 
-fn add(packer: &mut Packer<impl FrameSink>, blocks: Range<u64>, batch: Batch) -> io::Result<()> {
+fn add(
+    packer: &mut Packer<impl FrameSink>,
+    blocks: Range<u64>,
+    batch: Batch,
+    to_profile: bool,
+) -> io::Result<()> {
     blocks.zip(batch).try_for_each(|(block, (digest, frame))| {
-        packer.add(block, digest, || frame.ok_or_else(|| io::Error::other("a frame was lost")))
+        let frame = || frame.ok_or_else(|| io::Error::other("a frame was lost"));
+        match to_profile {
+            true => packer.add_to_profile(block, digest, frame),
+            false => packer.add(block, digest, frame),
+        }
     })
 }
 

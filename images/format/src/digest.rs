@@ -4,9 +4,8 @@ use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use sha2::{Digest as _, Sha256};
 
-use crate::FormatError;
+use crate::{FormatError, Hasher};
 
 pub const BLOCK_SIZE: usize = 4096;
 /// [`BLOCK_SIZE`], for arithmetic on file offsets.
@@ -33,13 +32,14 @@ impl Digest {
     ]);
 
     pub fn of(bytes: &[u8]) -> Self {
-        Self(Sha256::digest(bytes).into())
+        Self::of_parts(&[bytes])
     }
 
     /// The digest of `parts` laid end to end.
     pub fn of_parts(parts: &[&[u8]]) -> Self {
-        let hasher = parts.iter().fold(Sha256::new(), |hasher, part| hasher.chain_update(part));
-        Self(hasher.finalize().into())
+        let mut hasher = Hasher::default();
+        parts.iter().for_each(|part| hasher.update(part));
+        hasher.finish()
     }
 
     /// Like [`Digest::of`], but quick for a block of zeros.
@@ -51,20 +51,6 @@ impl Digest {
     pub fn words(&self) -> [u64; 4] {
         let (words, _) = self.0.as_chunks();
         std::array::from_fn(|at| u64::from_le_bytes(words[at]))
-    }
-}
-
-/// Takes the digest of bytes that come in parts.
-#[derive(Default)]
-pub struct Hasher(Sha256);
-
-impl Hasher {
-    pub fn update(&mut self, bytes: &[u8]) {
-        self.0.update(bytes);
-    }
-
-    pub fn finish(self) -> Digest {
-        Digest(self.0.finalize().into())
     }
 }
 

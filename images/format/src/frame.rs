@@ -67,16 +67,19 @@ impl Decompressor {
             .map_err(|why| FormatError::malformed("dictionary", why))
     }
 
+    /// Whether `frame` held a whole block, which the caller has yet to check.
+    pub fn unpack(&mut self, frame: &[u8], block: &mut Block) -> bool {
+        if frame.len() == BLOCK_SIZE {
+            block.copy_from_slice(frame);
+            return true;
+        }
+        matches!(self.0.decompress_to_buffer(frame, &mut block[..]), Ok(BLOCK_SIZE))
+    }
+
     /// Unpacks `frame` and checks it against `expected`.
     pub fn block(&mut self, frame: &[u8], expected: &Digest) -> Result<Block, FormatError> {
         let mut block = [0; BLOCK_SIZE];
-        let whole = if frame.len() == BLOCK_SIZE {
-            block.copy_from_slice(frame);
-            true
-        } else {
-            matches!(self.0.decompress_to_buffer(frame, &mut block[..]), Ok(BLOCK_SIZE))
-        };
-        if whole && Digest::of(&block) == *expected {
+        if self.unpack(frame, &mut block) && Digest::of(&block) == *expected {
             Ok(block)
         } else {
             Err(FormatError::Mismatch("block"))

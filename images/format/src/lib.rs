@@ -7,12 +7,14 @@ mod digest;
 mod error;
 mod frame;
 mod geometry;
+mod hash;
 mod keys;
 mod manifest;
 mod names;
 mod node;
 mod packer;
 mod process;
+mod profile;
 mod signed;
 
 pub mod layout;
@@ -20,10 +22,11 @@ pub mod snapshot;
 pub mod verity;
 
 pub use boot::{BOOT_STREAM, Boot, BootFile};
-pub use digest::{BLOCK_BYTES, BLOCK_SIZE, Block, Digest, Hasher, is_zero};
+pub use digest::{BLOCK_BYTES, BLOCK_SIZE, Block, Digest, is_zero};
 pub use error::FormatError;
 pub use frame::{Compressor, Decompressor, Dictionary};
 pub use geometry::{FANOUT, Geometry, MAX_STREAM_SIZE, NodeId, Slots};
+pub use hash::{HashMethod, Hasher, hash_blocks};
 pub use keys::{PublicKey, SecretKey, Signature};
 pub use manifest::{
     Base, Channel, DISK_STREAM, Manifest, PATCH_STREAM, Pack, Packs, Pointer, ReleaseKind, Stream,
@@ -32,4 +35,5 @@ pub use names::{ChannelName, ImageName, ImageRef, MAX_VERSION, Selector};
 pub use node::{Child, HashBlock, Index, Location, Node};
 pub use packer::{FrameSink, Packer};
 pub use process::Process;
+pub use profile::{BootProfile, Recording};
 pub use signed::{Document, MAX_SIGNED_SIZE, Signed};

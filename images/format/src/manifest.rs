@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 use crate::layout::PACK_HEADER;
 use crate::snapshot::MEMORY_STREAM;
 use crate::{
-    Boot, ChannelName, Dictionary, Digest, Document, FormatError, Geometry, ImageName, Location,
-    MAX_VERSION, Node, Process,
+    Boot, BootProfile, ChannelName, Dictionary, Digest, Document, FormatError, Geometry, ImageName,
+    Location, MAX_VERSION, Node, Process,
 };
 
 /// The stream that holds a release's disk.
@@ -101,6 +101,9 @@ pub struct Stream {
     pub index: Option<Pointer>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dictionary: Option<Pointer>,
+    /// The frame of its [`BootProfile`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub profile: Option<Pointer>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -165,15 +168,18 @@ impl Document for Manifest {
             if stream.index.is_none() && stream.root_hash != geometry.zero_digest(geometry.root()) {
                 return refuse("a stream that is not all zeros has no index");
             }
-            let limits =
-                [(stream.index, Node::MAX_FRAME_SIZE), (stream.dictionary, Dictionary::MAX_SIZE)];
+            let limits = [
+                (stream.index, Node::MAX_FRAME_SIZE),
+                (stream.dictionary, Dictionary::MAX_SIZE),
+                (stream.profile, BootProfile::MAX_FRAME_SIZE),
+            ];
             for (pointer, limit) in limits {
                 let Some(Pointer { location, .. }) = pointer else { continue };
                 if !(1..=limit).contains(&(location.length as usize)) {
-                    return refuse("an index or a dictionary has an impossible length");
+                    return refuse("an index, a dictionary or a profile has an impossible length");
                 }
                 if self.packs.find(location).is_none() {
-                    return refuse("an index or a dictionary lies outside the packs");
+                    return refuse("an index, a dictionary or a profile lies outside the packs");
                 }
             }
         }

@@ -6,7 +6,10 @@
 use std::collections::HashMap;
 use std::io;
 
-use crate::{Child, Dictionary, Digest, FANOUT, Geometry, Location, Node, NodeId, Pointer, Stream};
+use crate::{
+    BootProfile, Child, Dictionary, Digest, FANOUT, Geometry, Location, Node, NodeId, Pointer,
+    Stream,
+};
 
 /// Takes frames, and says where each went.
 pub trait FrameSink {
@@ -25,6 +28,7 @@ pub struct Packer<'a, S> {
     sink: &'a mut S,
     geometry: Geometry,
     next_block: u64,
+    profile: BootProfile,
     leaf: Option<(NodeId, Node)>,
     /// By height less one: children of the one unfinished node above.
     unwritten: Vec<Vec<Unwritten>>,
@@ -35,12 +39,28 @@ pub struct Packer<'a, S> {
 impl<'a, S: FrameSink> Packer<'a, S> {
     pub fn new(geometry: Geometry, sink: &'a mut S) -> Self {
         let unwritten = (0..geometry.root().height).map(|_| Vec::new()).collect();
-        Self { sink, geometry, next_block: 0, leaf: None, unwritten, stored: HashMap::new() }
+        let (profile, stored) = Default::default();
+        Self { sink, geometry, next_block: 0, profile, leaf: None, unwritten, stored }
     }
 
     /// Whether a block with this digest needs no frame.
     pub fn holds(&self, digest: &Digest) -> bool {
         *digest == Digest::ZERO_BLOCK || self.stored.contains_key(&(0, *digest))
+    }
+
+    /// Puts a block in the boot profile, and its frame next to those of the profile so far. This
+    /// comes before all of [`Packer::add`], which must be called for the same block too.
+    pub fn add_to_profile(
+        &mut self,
+        block: u64,
+        digest: Digest,
+        frame: impl FnOnce() -> io::Result<Vec<u8>>,
+    ) -> io::Result<()> {
+        if digest != Digest::ZERO_BLOCK {
+            self.profile.add(block..block + 1);
+            self.store(0, digest, frame)?;
+        }
+        Ok(())
     }
 
     /// Adds a block. Blocks come in rising order, and those left out are zeros. `frame` is called
@@ -78,17 +98,18 @@ impl<'a, S: FrameSink> Packer<'a, S> {
         let size = self.geometry.size();
         let Some(top) = self.unwritten.pop().and_then(|mut level| level.pop()) else {
             let root_hash = self.geometry.zero_digest(root);
-            return Ok(Stream { size, root_hash, index: None, dictionary: None });
+            return Ok(Stream { size, root_hash, index: None, dictionary: None, profile: None });
         };
-        // Side by side, these two are a host's first request.
+        // Side by side, these three are a host's first request.
         let index = Pointer { location: self.sink.append(&top.frame)?, sha256: top.index_digest };
-        let dictionary = match dictionary.map(Dictionary::encode).transpose()? {
-            Some(frame) => {
-                Some(Pointer { location: self.sink.append(&frame)?, sha256: Digest::of(&frame) })
-            }
-            None => None,
+        let mut append = |frame: io::Result<Vec<u8>>| -> io::Result<Pointer> {
+            let frame = frame?;
+            Ok(Pointer { location: self.sink.append(&frame)?, sha256: Digest::of(&frame) })
         };
-        Ok(Stream { size, root_hash: top.digest, index: Some(index), dictionary })
+        let dictionary = dictionary.map(|dictionary| append(dictionary.encode())).transpose()?;
+        let profile =
+            (!self.profile.is_empty()).then(|| append(self.profile.encode())).transpose()?;
+        Ok(Stream { size, root_hash: top.digest, index: Some(index), dictionary, profile })
     }
 
     fn store(

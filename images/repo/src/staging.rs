@@ -7,8 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use rekindle_format::layout::PACK_HEADER;
-use rekindle_format::{Digest, Pack};
-use sha2::{Digest as _, Sha256};
+use rekindle_format::{Hasher, Pack};
 use tempfile::{NamedTempFile, TempPath};
 
 use crate::error::{RepositoryError, Result};
@@ -18,7 +17,7 @@ const WRITE_BUFFER: usize = 1 << 20;
 pub struct PackWriter {
     file: BufWriter<File>,
     path: TempPath,
-    hasher: Sha256,
+    hasher: Hasher,
     size: u64,
 }
 
@@ -26,7 +25,7 @@ impl PackWriter {
     pub(crate) fn new(scratch: &Path) -> Result<Self> {
         let (file, path) = temporary(scratch)?.into_parts();
         let file = BufWriter::with_capacity(WRITE_BUFFER, file);
-        let mut pack = Self { file, path, hasher: Sha256::new(), size: 0 };
+        let mut pack = Self { file, path, hasher: Hasher::default(), size: 0 };
         pack.append(PACK_HEADER)?;
         Ok(pack)
     }
@@ -45,7 +44,7 @@ impl PackWriter {
 
     pub fn finish(mut self) -> Result<StagedPack> {
         self.file.flush().map_err(RepositoryError::io("write", &self.path))?;
-        let pack = Pack { sha256: Digest(self.hasher.finalize().into()), size: self.size };
+        let pack = Pack { sha256: self.hasher.finish(), size: self.size };
         Ok(StagedPack { pack, path: self.path })
     }
 }

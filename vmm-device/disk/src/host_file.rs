@@ -3,6 +3,7 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, IoSliceMut};
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 
 use rustix::fs::{FallocateFlags, SeekFrom};
@@ -105,6 +106,10 @@ impl Storage for HostFile {
                 },
             )
         })
+    }
+
+    fn read_together(&self, buffer: &mut [u8], ranges: &[Range<u64>]) -> u64 {
+        if self.in_memory { 0 } else { crate::ring::read(&self.file, buffer, ranges) }
     }
 
     fn write(&self, data: &[u8], offset: u64) -> io::Result<()> {

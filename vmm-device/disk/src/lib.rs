@@ -4,6 +4,7 @@
 //! only through [`Storage`], and leave what they want of others in an outbox.
 
 mod file_disk;
+mod hashed;
 mod healer;
 mod host_file;
 mod message;
@@ -12,12 +13,14 @@ pub mod random;
 mod read_ahead;
 mod reader;
 mod request;
+mod ring;
 mod storage;
 pub mod threads;
 mod throttle;
 mod tree;
 
 pub use file_disk::FileDisk;
+pub use hashed::{BlockBuffer, Hashed};
 pub use healer::{Goal, Healer, HealerSettings, Progress, Step};
 pub use host_file::HostFile;
 pub use message::{
@@ -26,6 +29,7 @@ pub use message::{
 pub use overlay::{Binding, MAX_DRIVE_SIZE, Overlay, OverlayError};
 pub use reader::{LocalRead, ReadStats, Reader, Source, SourceStats, Sources};
 pub use request::{Completed, Disk, DiskError, Op, Request};
+pub use ring::allow_io_uring;
 pub use storage::{ImageFiles, SharedStorage, Storage, read_blocks};
 pub use throttle::Throttle;
 pub use tree::{Leaf, NodeCache, Tree};

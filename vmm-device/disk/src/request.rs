@@ -53,6 +53,14 @@ pub trait Disk<R: Request>: Send {
     /// Starts `request`. It is added to `done` now, or by a later [`Disk::poll`].
     fn submit(&mut self, request: R, done: &mut Completed<R>);
 
+    /// Like [`Disk::submit`], but the disk may hold `request` back until [`Disk::commit`], to
+    /// serve it together with others.
+    fn enqueue(&mut self, request: R, done: &mut Completed<R>) {
+        self.submit(request, done);
+    }
+
+    fn commit(&mut self, _done: &mut Completed<R>) {}
+
     /// A descriptor that is readable while [`Disk::poll`] has work; the same one for the disk's
     /// whole life. `None` if every request finishes within [`Disk::submit`].
     fn wake_fd(&self) -> Option<BorrowedFd<'_>>;

@@ -1,6 +1,7 @@
 //! Files as the engines see them, so that a simulation can stand in for them.
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 use rekindle_format::{BLOCK_BYTES, Block, Geometry};
@@ -14,6 +15,12 @@ pub trait Storage: Send + Sync {
     /// Like [`Storage::read`], but fails with `WouldBlock` rather than wait for a device, and with
     /// `Unsupported` where there is no telling.
     fn read_ready(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize>;
+
+    /// Tries [`Storage::read_ready`] of up to 64 ranges at once, which lie end to end in `buffer`.
+    /// Returns a bit for each that it has filled, and may always leave them all to the caller.
+    fn read_together(&self, _buffer: &mut [u8], _ranges: &[Range<u64>]) -> u64 {
+        0
+    }
 
     fn write(&self, data: &[u8], offset: u64) -> io::Result<()>;
 

@@ -95,6 +95,9 @@ pub struct Publish {
     /// Name no kernel, even if the disk holds one
     #[arg(long, conflicts_with_all = ["kernel", "initrd", "cmdline"])]
     pub no_boot: bool,
+    /// A file from --record-profile; hosts fetch its blocks ahead of the guest. May be repeated
+    #[arg(long = "profile", value_name = "FILE")]
+    pub profiles: Vec<PathBuf>,
     #[command(flatten)]
     pub report: Report,
 }
@@ -142,6 +145,7 @@ pub fn publish(args: Publish) -> Outcome {
         access: args.signing.place.access(),
         channel: args.signing.channel,
         zero_free: args.zero_free,
+        profiles: args.profiles,
         size: args.size.map(|size| size.0),
         boot: BootOptions {
             kernel: args.kernel,

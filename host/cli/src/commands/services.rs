@@ -50,6 +50,16 @@ pub struct Blk {
     pub image: Image,
     #[command(flatten)]
     pub drive: Drive,
+    #[command(flatten)]
+    pub recording: Recording,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Drive")]
+pub struct Recording {
+    /// List the blocks that the guest reads in this file, for `publish --profile`
+    #[arg(long, value_name = "FILE")]
+    pub record_profile: Option<PathBuf>,
 }
 
 pub fn serve(args: Serve) -> Outcome {
@@ -82,11 +92,13 @@ pub fn daemon(args: Daemon) -> Outcome {
 }
 
 pub fn blk(args: Blk) -> Outcome {
-    let spec = args.image.drive_spec(&args.drive);
+    let mut spec = args.image.drive_spec(&args.drive);
+    spec.record_profile = args.recording.record_profile;
     // First, so that a socket in use is refused before a disk is touched.
     let server = Arc::new(vhost_user::Server::bind(&args.socket).map_err(Refusal::failed)?);
     let service = args.image.host.service()?;
     let (drive, handle) = rekindle_drive::open(&spec, args.drive.read_only, &service.socket)?;
+    rekindle_drive::allow_io_uring();
     let stopper = Arc::downgrade(&server);
     signals::on_stop(move |_| stopper.upgrade().iter().for_each(|server| server.stop()))?;
     say(&format!("listening on {}", args.socket.display()));

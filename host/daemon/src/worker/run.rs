@@ -126,10 +126,16 @@ impl Worker {
         let mut is_rested = true;
         while !(self.peers.is_empty() && self.workers.retire(&self.mailbox)) {
             let now = Instant::now();
+            self.mender.tick(now);
             self.start_fetches(now);
             let budget_at = Some(self.background_at).filter(|at| *at > now);
-            let wake_in =
-                self.mender.wake_at(now).into_iter().chain(budget_at).min().map(|at| at - now);
+            let wake_in = self
+                .mender
+                .wake_at(now)
+                .into_iter()
+                .chain(budget_at)
+                .min()
+                .map(|at| at.saturating_duration_since(now));
             let timeout = wake_in.or((!is_rested).then_some(REST_AFTER));
             let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
             events.clear();
@@ -137,7 +143,7 @@ impl Worker {
                 Ok(_) | Err(rustix::io::Errno::INTR) => {}
                 Err(errno) => return Err(errno.into()),
             }
-            is_rested = events.is_empty();
+            is_rested = events.is_empty() && wake_in != Some(Duration::ZERO);
             if is_rested {
                 self.mender.rest();
             }

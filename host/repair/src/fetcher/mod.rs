@@ -22,6 +22,7 @@ const MAX_REFUSALS_REMEMBERED: usize = 4096;
 
 /// What may be in flight for guests that wait.
 const GUEST_LIMITS: Limits = Limits { requests: 32, bytes: 4 << 20, request_bytes: 128 << 10 };
+const PROFILE_LIMITS: Limits = Limits { requests: 32, bytes: 2 << 20, request_bytes: 512 << 10 };
 
 /// What is in flight when the daemon dies has to be fetched again. So for all other work it is only
 /// what keeps a link of this many bytes a second busy, or a small part of what has been fetched.
@@ -44,6 +45,8 @@ pub(crate) enum Urgency {
     Guest,
     /// A guest is expected to want it soon.
     Ahead,
+    /// The boot profile lists it.
+    Profile,
     Background,
 }
 
@@ -59,6 +62,7 @@ pub(crate) enum Content {
     Block(Digest),
     Node { id: NodeId, digest: Digest, index_digest: Digest },
     Dictionary(Digest),
+    Profile(Digest),
 }
 
 pub type FetchId = u64;
@@ -108,7 +112,7 @@ pub(crate) struct Fetcher<W> {
     pub(crate) origins: Origins,
     wants: BTreeMap<Frame, Want<W>>,
     /// By urgency, oldest first.
-    queues: [BTreeMap<u64, Frame>; 3],
+    queues: [BTreeMap<u64, Frame>; 4],
     flights: BTreeMap<FetchId, Flight>,
     refused: HashMap<Frame, (Instant, String)>,
     counter: u64,
@@ -182,6 +186,10 @@ impl<W: PartialEq> Fetcher<W> {
         }
     }
 
+    pub(crate) fn waiters(&self, frame: &Frame) -> &[W] {
+        self.wants.get(frame).map_or(&[], |want| &want.waiters)
+    }
+
     /// Who wanted `frame` last, if nobody waits for it any more.
     pub(crate) fn departed(&self, frame: &Frame) -> Option<&W> {
         self.wants.get(frame).filter(|want| want.waiters.is_empty())?.departed.as_ref()
@@ -247,20 +255,21 @@ impl<W: PartialEq> Fetcher<W> {
     pub(crate) fn next_fetch(&mut self, now: Instant, least: Urgency) -> Option<Fetch> {
         let mut load = [0; MAX_ORIGINS];
         self.flights.values().for_each(|flight| load[flight.origin] += 1);
-        let (urgency, first, origin) = [Urgency::Guest, Urgency::Ahead, Urgency::Background]
-            .into_iter()
-            .find_map(|urgency| {
-                let choose = |strikes| self.origins.choose(now, urgency, strikes, &load);
-                if urgency > least
-                    || !self.has_room(urgency)
-                    || choose(&const { Strikes::NONE }).is_none()
-                {
-                    return None;
-                }
-                self.queues[urgency as usize].values().find_map(|frame| {
-                    Some((urgency, *frame, choose(&self.wants.get(frame)?.strikes)?))
-                })
-            })?;
+        let (urgency, first, origin) =
+            [Urgency::Guest, Urgency::Ahead, Urgency::Profile, Urgency::Background]
+                .into_iter()
+                .find_map(|urgency| {
+                    let choose = |strikes| self.origins.choose(now, urgency, strikes, &load);
+                    if urgency > least
+                        || !self.has_room(urgency)
+                        || choose(&const { Strikes::NONE }).is_none()
+                    {
+                        return None;
+                    }
+                    self.queues[urgency as usize].values().find_map(|frame| {
+                        Some((urgency, *frame, choose(&self.wants.get(frame)?.strikes)?))
+                    })
+                })?;
         let (pack, pack_range) = self.packs.find(first.location)?;
         let is_probe = self.origins.is_away(origin);
         let size = if is_probe { PROBE_SIZE } else { self.limits(urgency).request_bytes };
@@ -274,8 +283,10 @@ impl<W: PartialEq> Fetcher<W> {
     }
 
     fn limits(&self, urgency: Urgency) -> Limits {
-        if urgency == Urgency::Guest {
-            return GUEST_LIMITS;
+        match urgency {
+            Urgency::Guest => return GUEST_LIMITS,
+            Urgency::Profile => return PROFILE_LIMITS,
+            Urgency::Ahead | Urgency::Background => {}
         }
         let for_link = (self.quickest_fetch.unwrap_or_default().as_secs_f64() * LINK_RATE) as u64;
         let bytes = for_link
@@ -285,9 +296,9 @@ impl<W: PartialEq> Fetcher<W> {
     }
 
     fn has_room(&self, urgency: Urgency) -> bool {
-        let is_guest = |urgency| urgency == Urgency::Guest;
+        let share = |urgency| if urgency == Urgency::Ahead { Urgency::Background } else { urgency };
         let flights =
-            self.flights.values().filter(|flight| is_guest(flight.urgency) == is_guest(urgency));
+            self.flights.values().filter(|flight| share(flight.urgency) == share(urgency));
         let (requests, bytes) = flights.fold((0, 0), |(requests, bytes), flight| {
             (requests + 1, bytes + (flight.range.end - flight.range.start))
         });

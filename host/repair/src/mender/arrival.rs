@@ -1,13 +1,25 @@
 //! What happens when a fetch ends: each frame that verifies is used, whatever else is wrong with
 //! the reply, and the others are tried again or given up.
 
+use std::fmt::Display;
 use std::time::Instant;
 
-use rekindle_format::{FANOUT, FormatError};
+use rekindle_disk::BlockBuffer;
+use rekindle_format::{BLOCK_BYTES, Block, Digest, FANOUT, FormatError, Slots, hash_blocks};
 
 use super::{Mender, Role, Waiter};
 use crate::fetcher::{Content, Flight, Frame};
 use crate::{FetchFailure, FetchId};
+
+/// Blocks are hashed and written this many at a time.
+const GROUP: usize = 64;
+
+/// A block as it arrived.
+struct Packed<'a> {
+    frame: &'a Frame,
+    digest: Digest,
+    bytes: &'a [u8],
+}
 
 impl Mender {
     /// `result` holds the bytes from the start of the range on, which may be too few or wrong.
@@ -35,17 +47,35 @@ impl Mender {
         self.fetcher.measure(now, flight);
         self.stats.fetched_bytes += bytes.len() as u64;
         let (mut rejected, mut problem) = (Vec::new(), None);
+        let mut reject = |frame: &Frame, why: &dyn Display| {
+            rejected.push(*frame);
+            problem.get_or_insert_with(|| why.to_string());
+        };
+        let mut blocks = Vec::new();
         for frame in &flight.frames {
             let start = (frame.location.offset - flight.range.start) as usize;
-            let used = match bytes.get(start..start + frame.location.length as usize) {
-                Some(bytes) => self.take(now, frame, bytes).map_err(|why| why.to_string()),
-                None => Err("its pack is cut short".to_owned()),
-            };
-            if let Err(why) = used {
-                rejected.push(*frame);
-                problem.get_or_insert(why);
+            match (bytes.get(start..start + frame.location.length as usize), frame.content) {
+                (None, _) => reject(frame, &"its pack is cut short"),
+                (Some(bytes), Content::Block(digest)) => {
+                    blocks.push(Packed { frame, digest, bytes })
+                }
+                (Some(bytes), _) => {
+                    self.take(now, frame, bytes).unwrap_or_else(|why| reject(frame, &why))
+                }
             }
         }
+        let mut buffer = self.unpacked.take().unwrap_or_else(|| BlockBuffer::new(GROUP));
+        for group in blocks.chunks(GROUP) {
+            let right = self.unpack(group, &mut buffer);
+            let written = self.write_runs(group, &buffer, right);
+            for (at, packed) in group.iter().enumerate() {
+                match right.contains(at) {
+                    true => self.deliver(packed, &buffer[at], written[at]),
+                    false => reject(packed.frame, &FormatError::Mismatch("block")),
+                }
+            }
+        }
+        self.unpacked = Some(buffer);
         if let Some(problem) = problem {
             let origin = self.fetcher.origins.name(flight.origin);
             let reason = format!("origin {origin} answered wrongly: {problem}");
@@ -53,25 +83,70 @@ impl Mender {
         }
     }
 
-    /// Checks a frame's bytes, and gives them to all who wait.
+    /// Unpacks each of `group` to its position in `buffer`, and returns those that are right.
+    fn unpack(&mut self, group: &[Packed], buffer: &mut [Block]) -> Slots {
+        let Ok(zstd) = self.nodes.decompressor() else { return Slots::NONE };
+        let whole: Slots =
+            (0..group.len()).filter(|&at| zstd.unpack(group[at].bytes, &mut buffer[at])).collect();
+        let mut found = [Digest::ZERO_BLOCK; GROUP];
+        hash_blocks(whole.iter().map(|at| (at, &buffer[at])), &mut found);
+        whole.iter().filter(|&at| found[at] == group[at].digest).collect()
+    }
+
+    /// Writes those of the `right` blocks that are neighbours on the disk too, a run at a time.
+    /// Returns where each went. What fails here is tried again block by block.
+    fn write_runs(&self, group: &[Packed], buffer: &[Block], right: Slots) -> [Option<u64>; GROUP] {
+        let whole_blocks = self.nodes.geometry.size() / BLOCK_BYTES;
+        let mut places = [None; GROUP];
+        for at in right.iter() {
+            places[at] =
+                self.fetcher.waiters(group[at].frame).iter().find_map(|waiter| match waiter.role {
+                    Role::Block(block) if block < whole_blocks => Some(block),
+                    _ => None,
+                });
+        }
+        let mut start = 0;
+        for run in places.chunk_by_mut(|one, next| one.is_some_and(|one| *next == Some(one + 1))) {
+            let write = |first: u64| {
+                let bytes = buffer[start..][..run.len()].as_flattened();
+                self.copies.own.disk.write(bytes, first * BLOCK_BYTES).is_ok()
+            };
+            if run.len() == 1 || !run[0].is_some_and(write) {
+                run.fill(None);
+            }
+            start += run.len();
+        }
+        places
+    }
+
+    /// Gives a verified block to all who wait. The disk has it at `written` already.
+    fn deliver(&mut self, packed: &Packed, block: &Block, written: Option<u64>) {
+        let Packed { frame, digest, .. } = packed;
+        self.stats.fetched_blocks += 1;
+        if let Some(&Waiter { role: Role::Block(at), .. }) = self.fetcher.departed(frame) {
+            // It has been paid for. Nobody is left to tell if it cannot be stored.
+            let _ = self.write(at, digest, block);
+        }
+        for Waiter { asker, role } in self.fetcher.remove(frame) {
+            if let (Role::Block(at), Some(mut job)) = (role, self.parked.remove(&asker)) {
+                let stored = if written == Some(at) {
+                    self.copies.note_settled(digest, at);
+                    Ok(())
+                } else {
+                    self.write(at, digest, block)
+                };
+                job.fetched += 1;
+                job.stored(slot_of(at), block, stored);
+                self.settle(job, slot_of(at));
+            }
+        }
+    }
+
+    /// Checks a frame that is no block, and lets those who wait for it go on.
     fn take(&mut self, now: Instant, frame: &Frame, bytes: &[u8]) -> Result<(), FormatError> {
         let stored = match &frame.content {
-            Content::Block(digest) => {
-                let block = self.nodes.decompressor()?.block(bytes, digest)?;
-                self.stats.fetched_blocks += 1;
-                if let Some(&Waiter { role: Role::Block(at), .. }) = self.fetcher.departed(frame) {
-                    // It has been paid for. Nobody is left to tell if it cannot be stored.
-                    let _ = self.write(at, digest, &block);
-                }
-                for Waiter { asker, role } in self.fetcher.remove(frame) {
-                    if let (Role::Block(at), Some(mut job)) = (role, self.parked.remove(&asker)) {
-                        job.fetched += 1;
-                        self.store(&mut job, slot_of(at), digest, &block);
-                        self.settle(job, slot_of(at));
-                    }
-                }
-                return Ok(());
-            }
+            Content::Block(_) => return Err(FormatError::Mismatch("block")),
+            Content::Profile(digest) => Ok(self.prefetch.accept(digest, bytes)?),
             Content::Node { id, digest, index_digest } => {
                 self.nodes.accept_node((*id, digest, index_digest), bytes)?
             }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rekindle_disk::{Ask, Scope, read_blocks};
-use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, Block, Digest, FANOUT, Node, Slots};
+use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, Block, Digest, FANOUT, Node, Slots, hash_blocks};
 
 use super::{Job, Mender, Role};
 use crate::fetcher::{Content, Frame, Urgency};
@@ -31,6 +31,12 @@ impl Job {
         }
     }
 
+    /// Passes a verified block on, and counts whether the disk took it.
+    pub(super) fn stored(&mut self, slot: usize, block: &Block, written: io::Result<()>) {
+        self.hand_over(slot, block);
+        count(self, written);
+    }
+
     /// A block cannot be had. That ends a guest's read, but a repair goes on with the others.
     pub(super) fn lose(&mut self, slot: usize, reason: String) -> Result<(), String> {
         if let Ask::Blocks { .. } = self.ask {
@@ -51,9 +57,10 @@ impl Mender {
         }
         let leaf = job.leaf();
         let readable = self.read_own(job.span, job.unseen);
+        let digests = self.hash_scratch(readable);
         for slot in job.unseen.iter() {
             let (digest, block) = (leaf.hashes.get(slot), job.block(slot));
-            let found = readable.contains(slot).then(|| Digest::of_block(&self.scratch[slot]));
+            let found = readable.contains(slot).then_some(digests[slot]);
             if found == Some(digest) {
                 job.hand_over(slot, &self.scratch[slot]);
                 job.unseen.remove(slot);
@@ -90,7 +97,8 @@ impl Mender {
                 (None, _) => self.store_zeros(job, slot),
                 (Some(_), Some(copy)) => {
                     self.stats.copied_blocks += 1;
-                    self.store(job, slot, &digest, &copy);
+                    let written = self.write(block, &digest, &copy);
+                    job.stored(slot, &copy, written);
                 }
                 (Some(child), None) => {
                     let frame = Frame { location: child.location, content: Content::Block(digest) };
@@ -102,13 +110,6 @@ impl Mender {
             }
         }
         Ok(job.fetching.is_empty())
-    }
-
-    /// Stores a verified block, and passes it on.
-    pub(super) fn store(&mut self, job: &mut Job, slot: usize, digest: &Digest, content: &Block) {
-        let written = self.write(job.block(slot), digest, content);
-        job.hand_over(slot, content);
-        count(job, written);
     }
 
     /// Puts a verified block on the disk, or failing that in the cache.
@@ -131,9 +132,17 @@ impl Mender {
                 self.copies.note_settled(&leaf.hashes.get(slot), job.block(slot));
             }
         }
-        for slot in self.read_own(job.span, stray).iter() {
-            self.copies.note_stray(&Digest::of(&self.scratch[slot]), job.block(slot));
+        let readable = self.read_own(job.span, stray);
+        let digests = self.hash_scratch(readable);
+        for slot in readable.iter() {
+            self.copies.note_stray(&digests[slot], job.block(slot));
         }
+    }
+
+    fn hash_scratch(&self, slots: Slots) -> [Digest; FANOUT as usize] {
+        let mut digests = [Digest::ZERO_BLOCK; _];
+        hash_blocks(slots.iter().map(|slot| (slot, &self.scratch[slot])), &mut digests);
+        digests
     }
 
     /// Keeps what `scratch` has of a block that will be overwritten, if it may be needed elsewhere.

@@ -6,6 +6,7 @@
 
 mod arrival;
 mod blocks;
+mod prefetch;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -13,11 +14,12 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rekindle_disk::{
-    Answer, Ask, Checkpoint, MAX_BLOCKS_PER_ASK, MAX_OPEN_ASKS, Pass, Scope, SharedStorage,
-    Throttle, Ticket,
+    Answer, Ask, BlockBuffer, Checkpoint, MAX_BLOCKS_PER_ASK, MAX_OPEN_ASKS, Pass, Scope,
+    SharedStorage, Throttle, Ticket,
 };
-use rekindle_format::{BLOCK_SIZE, Block, FANOUT, FormatError, Node, NodeId, Packs, Slots, Stream};
+use rekindle_format::{BLOCK_SIZE, FANOUT, FormatError, Node, NodeId, Packs, Slots, Stream};
 
+use self::prefetch::Prefetch;
 use crate::fetcher::{Fetcher, Frame, Urgency};
 use crate::needed::Needed;
 use crate::nodes::Nodes;
@@ -103,6 +105,7 @@ struct Job {
 impl Job {
     fn urgency(&self) -> Urgency {
         match self.ask {
+            _ if self.asker.client == prefetch::CLIENT => Urgency::Profile,
             Ask::Blocks { .. } | Ask::Hashes { urgent: true, .. } => Urgency::Guest,
             Ask::Mend { scope: Scope::Ahead, .. } => Urgency::Ahead,
             _ => Urgency::Background,
@@ -118,7 +121,10 @@ pub struct Mender {
     room: Room,
     needed: Needed,
     parked: BTreeMap<Asker, Job>,
-    scratch: Box<[Block]>,
+    prefetch: Prefetch,
+    scratch: BlockBuffer,
+    /// For the blocks of a fetch, while they are checked.
+    unpacked: Option<BlockBuffer>,
     stats: RepairStats,
     complaints: Throttle,
     /// For the clients; the caller empties it after each call.
@@ -128,6 +134,7 @@ pub struct Mender {
 impl Mender {
     pub fn new(parts: MenderParts) -> Result<Self, FormatError> {
         Ok(Self {
+            prefetch: Prefetch::new(parts.stream.profile),
             nodes: Nodes::new(parts.stream, parts.tree, parts.index)?,
             copies: parts.copies,
             fetcher: Fetcher::new(parts.packs, parts.origins, parts.seed),
@@ -135,7 +142,8 @@ impl Mender {
             room: parts.room,
             needed: Needed::Unknown,
             parked: BTreeMap::new(),
-            scratch: vec![[0; BLOCK_SIZE]; FANOUT as usize].into(),
+            scratch: BlockBuffer::new(FANOUT as usize),
+            unpacked: None,
             stats: RepairStats::default(),
             complaints: Throttle::default(),
             answers: Vec::new(),
@@ -152,13 +160,13 @@ impl Mender {
         let (span, slots) = match ask {
             Ask::Recall => {
                 let checkpoint = self.journal.recall();
-                return self.answers.push((asker, Answer::Checkpoint(checkpoint)));
+                return self.answer(asker, Answer::Checkpoint(checkpoint));
             }
             Ask::Record(checkpoint) => {
                 let result = self.record(checkpoint);
                 let answer =
                     result.map_or_else(|why| Answer::Failed(why.to_string()), |()| Answer::Done);
-                return self.answers.push((asker, answer));
+                return self.answer(asker, answer);
             }
             Ask::Hashes { span, .. } => (span, Slots::NONE),
             Ask::Blocks { span, slots } | Ask::Mend { span, slots, .. } => (span, slots),
@@ -172,7 +180,18 @@ impl Mender {
             || self.askers(asker.client).count() >= MAX_OPEN_ASKS
         {
             let refusal = "the request is outside the image or over a limit".to_owned();
-            return self.answers.push((asker, Answer::Failed(refusal)));
+            return self.answer(asker, Answer::Failed(refusal));
+        }
+        match ask {
+            Ask::Blocks { .. } | Ask::Hashes { urgent: true, .. } => self.start_prefetch(now),
+            // The profile knows better than a guess, which would only take the link from it.
+            Ask::Mend { scope: Scope::Ahead, .. }
+                if asker.client != prefetch::CLIENT && self.prefetch.is_under_way() =>
+            {
+                let left = slots.len() as u8;
+                return self.answer(asker, Answer::Mended { repaired: 0, left, failure: None });
+            }
+            _ => {}
         }
         let job = Job {
             asker,
@@ -207,17 +226,24 @@ impl Mender {
     /// Call until it gives `None`, after every other call and at [`Mender::wake_at`]. The caller
     /// keeps the healer within a budget by withholding `with_background`.
     pub fn next_fetch(&mut self, now: Instant, with_background: bool) -> Option<Fetch> {
-        let least = if with_background { Urgency::Background } else { Urgency::Ahead };
+        let least = if with_background { Urgency::Background } else { Urgency::Profile };
         self.fetcher.next_fetch(now, least)
     }
 
     pub fn wake_at(&self, now: Instant) -> Option<Instant> {
-        self.fetcher.wake_at(now)
+        self.fetcher.wake_at(now).into_iter().chain(self.prefetch.wake_at(now)).min()
     }
 
     /// Lets go of other images' files. Call when there has been nothing to do for a while.
     pub fn rest(&mut self) {
         self.copies.let_go();
+    }
+
+    fn answer(&mut self, asker: Asker, answer: Answer) {
+        match asker.client {
+            prefetch::CLIENT => self.prefetch.inbox.push((asker.ticket, answer)),
+            _ => self.answers.push((asker, answer)),
+        }
     }
 
     fn askers(&self, client: ClientId) -> impl Iterator<Item = Asker> {
@@ -322,14 +348,14 @@ impl Mender {
     fn park(&mut self, mut job: Job) {
         if let Some(reason) = self.fetcher.origins.outage().filter(|_| !job.knows_of_outage) {
             job.knows_of_outage = true;
-            self.answers.push((job.asker, Answer::Waiting(reason.to_owned())));
+            self.answer(job.asker, Answer::Waiting(reason.to_owned()));
         }
         self.parked.insert(job.asker, job);
     }
 
     fn fail(&mut self, job: Job, reason: String) {
         self.release(&job);
-        self.answers.push((job.asker, Answer::Failed(reason)));
+        self.answer(job.asker, Answer::Failed(reason));
     }
 
     fn finish(&mut self, mut job: Job) {
@@ -359,7 +385,9 @@ impl Mender {
                 Answer::Data(job.data)
             }
         };
-        self.answers.extend(job.unstored.map(|reason| (job.asker, Answer::Unstored(reason))));
-        self.answers.push((job.asker, answer));
+        if let Some(reason) = job.unstored {
+            self.answer(job.asker, Answer::Unstored(reason));
+        }
+        self.answer(job.asker, answer);
     }
 }

@@ -69,12 +69,20 @@ impl Release {
 
         let (mut sink, mut blocks) = (Sink(Vec::new()), BTreeMap::new());
         let mut packer = Packer::new(geometry.clone(), &mut sink);
+        let mut contents = Vec::new();
         for (at, content) in places {
             let (mut block, mut frame) = POOL.contents[content].clone();
             if size < (at + 1) * BLOCK_BYTES {
                 block[(size % BLOCK_BYTES) as usize..].fill(0);
                 frame = block.to_vec();
             }
+            contents.push((at, block, frame));
+        }
+        let profile_length = if rng.bool() { rng.usize(..=contents.len()) } else { 0 };
+        for (at, block, frame) in rng.choose_multiple(&contents, profile_length) {
+            packer.add_to_profile(*at, Digest::of_block(block), || Ok(frame.clone())).unwrap();
+        }
+        for (at, block, frame) in contents {
             packer.add(at, Digest::of_block(&block), || Ok(frame)).unwrap();
             blocks.insert(at, block);
         }

@@ -214,6 +214,7 @@ impl World {
         for offset in blocks.into_iter().map(|block| block * BLOCK_BYTES) {
             let len = BLOCK_BYTES.min(self.reader().size() - offset);
             self.submit(Op::Read { offset, len });
+            self.with_reader(|reader, now, done| reader.commit(now, done));
             assert_eq!(self.guest.in_flight(), 0, "a read of a healed disk had to wait");
         }
     }
@@ -290,7 +291,15 @@ impl World {
 
     fn submit(&mut self, op: Op) {
         let request = self.guest.start(op);
-        self.with_reader(|reader, now, done| reader.submit(now, request, done));
+        // What is only enqueued shares a batch with whatever comes next.
+        let (is_batched, shared_reads) = (self.rng.bool(), self.rng.usize(..3));
+        self.with_reader(|reader, now, done| {
+            reader.shared_reads = shared_reads;
+            match is_batched {
+                true => reader.enqueue(now, request, done),
+                false => reader.submit(now, request, done),
+            }
+        });
     }
 
     /// Lets one part of the system, chosen at random, do one thing.
@@ -312,6 +321,7 @@ impl World {
             10 if !self.local_reads.is_empty() => self.end_a_local_read(),
             _ => {
                 self.now += Duration::from_millis(self.rng.u64(..200));
+                self.mender.tick(self.now);
                 if self.reader.is_some() {
                     self.with_reader(|reader, now, done| reader.tick(now, done));
                 }
@@ -391,14 +401,11 @@ impl World {
         self.count("slow local read");
         let LocalRead { ticket, blocks } =
             self.local_reads.swap_remove(self.rng.usize(..self.local_reads.len()));
-        let mut data = vec![[0; BLOCK_SIZE]; (blocks.end - blocks.start) as usize];
-        let disk = &self.files.disk;
-        let read = read_blocks(&self.release.geometry, blocks.start, &mut data, |to, at| {
-            disk.read(to, at)
+        let (mut data, disk) = (Hashed::with_capacity(MAX_BLOCKS_PER_ASK), &self.files.disk);
+        let _ = data.fill((blocks.end - blocks.start) as usize, |data| {
+            read_blocks(&self.release.geometry, blocks.start, data, |to, at| disk.read(to, at))
         });
-        self.with_reader(|reader, now, done| {
-            reader.local_result(now, ticket, read.map(|()| data), done)
-        });
+        self.with_reader(|reader, now, done| reader.local_result(now, ticket, Some(&data), done));
     }
 
     fn with_reader(

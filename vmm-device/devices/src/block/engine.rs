@@ -163,6 +163,8 @@ impl Engine {
     /// Lets each ring start a few requests.
     pub fn turn(&mut self, interrupt: &dyn Interrupt) {
         let served = (0..self.rings.len()).try_for_each(|index| self.serve(index));
+        self.disk.commit(&mut self.done);
+        let served = served.and_then(|()| self.finish_done());
         self.report(served, interrupt);
     }
 
@@ -212,7 +214,7 @@ impl Engine {
                     let request =
                         BlockRequest { memory, chain, queue, head, op, flushing: false, began };
                     self.in_flight += 1;
-                    self.disk.submit(request, &mut self.done);
+                    self.disk.enqueue(request, &mut self.done);
                     self.finish_done()?;
                 }
                 Ok(Parsed::Answered(written)) => self.finish(queue, head, chain, Ok(written))?,

@@ -3,8 +3,10 @@
 //! Eventfds are watched by edge and never read. That saves a system call for each notification,
 //! and a descriptor that a front end hands us can neither block the loop nor make it spin.
 
+use std::cell::Cell;
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
+use std::time::{Duration, Instant};
 
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 
@@ -13,6 +15,12 @@ use crate::virtio::{Interrupt, millis_until};
 
 const DISK: u64 = u64::MAX;
 const OWNER: u64 = u64::MAX - 1;
+
+/// How long an idle loop looks for the next event before it sleeps. Waking a core that has halted
+/// takes longer than serving a request does.
+const LINGER: Duration = Duration::from_micros(60);
+/// After looking in vain, it sleeps at once the next time, then twice, and so on up to this.
+const MOST_SKIPPED: u8 = 128;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Source {
@@ -33,11 +41,15 @@ impl Interrupt for Nobody {
     fn needs_reset(&self) {}
 }
 
-pub(crate) struct Events(Epoll);
+pub(crate) struct Events {
+    epoll: Epoll,
+    /// How many waits are to sleep at once, and how many after the next look in vain.
+    skips: Cell<(u8, u8)>,
+}
 
 impl Events {
     pub fn new(engine: &Engine) -> io::Result<Self> {
-        let events = Self(Epoll::new()?);
+        let events = Self { epoll: Epoll::new()?, skips: Cell::new((0, 1)) };
         events.watch_disk(engine)?;
         Ok(events)
     }
@@ -47,7 +59,7 @@ impl Events {
         let event = EpollEvent::new(EventSet::IN, DISK);
         engine
             .wake_fd()
-            .map_or(Ok(()), |fd| self.0.ctl(ControlOperation::Add, fd.as_raw_fd(), event))
+            .map_or(Ok(()), |fd| self.epoll.ctl(ControlOperation::Add, fd.as_raw_fd(), event))
     }
 
     pub fn watch(&self, fd: RawFd, source: Source) -> io::Result<()> {
@@ -57,13 +69,13 @@ impl Events {
             Source::Doorbell => EpollEvent::new(edge, OWNER),
             Source::Socket => EpollEvent::new(EventSet::IN, OWNER),
         };
-        self.0.ctl(ControlOperation::Add, fd, event)
+        self.epoll.ctl(ControlOperation::Add, fd, event)
     }
 
     /// Call before closing `fd`: while a duplicate is open elsewhere, closing ends no watch.
     pub fn unwatch(&self, fd: RawFd) {
         // It fails only for a descriptor that is not watched.
-        let _ = self.0.ctl(ControlOperation::Delete, fd, EpollEvent::default());
+        let _ = self.epoll.ctl(ControlOperation::Delete, fd, EpollEvent::default());
     }
 
     /// Serves the guest until a doorbell or a socket calls the owner.
@@ -72,7 +84,7 @@ impl Events {
         loop {
             let timeout =
                 if engine.has_work() { engine.held_until().map_or(0, millis_until) } else { -1 };
-            let count = match self.0.wait(timeout, &mut events) {
+            let count = match self.wait(timeout, &mut events) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 result => result?,
             };
@@ -89,5 +101,24 @@ impl Events {
             }
             engine.turn(interrupt);
         }
+    }
+
+    fn wait(&self, timeout: i32, events: &mut [EpollEvent]) -> io::Result<usize> {
+        match self.skips.get() {
+            _ if timeout >= 0 => {}
+            (0, next) => {
+                let began = Instant::now();
+                while began.elapsed() < LINGER {
+                    let count = self.epoll.wait(0, events)?;
+                    if count > 0 {
+                        self.skips.set((0, (next / 2).max(1)));
+                        return Ok(count);
+                    }
+                }
+                self.skips.set((next, next.saturating_mul(2).min(MOST_SKIPPED)));
+            }
+            (left, next) => self.skips.set((left - 1, next)),
+        }
+        self.epoll.wait(timeout, events)
     }
 }

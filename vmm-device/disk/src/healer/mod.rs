@@ -9,17 +9,20 @@ mod scan;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, Block, Digest, FANOUT, Geometry};
+use rekindle_format::{BLOCK_BYTES, Digest, FANOUT, Geometry};
 
 use self::ledger::Ledger;
 pub use self::ledger::Progress;
-use crate::{Answer, Ask, Checkpoint, ImageFiles, Leaf, Outgoing, Pass, Scope, Ticket, Tree};
+use crate::{
+    Answer, Ask, BlockBuffer, Checkpoint, ImageFiles, Leaf, Outgoing, Pass, Scope, Ticket, Tree,
+};
 
 /// Enough to keep a long link full.
 const MAX_OPEN: usize = 16;
 /// While the guest is busy: so many asks at once, and so long between two spans.
 const MAX_OPEN_WHILE_BUSY: usize = 2;
 const PAUSE_WHILE_BUSY: Duration = Duration::from_millis(20);
+const SPANS_PER_THREAD: usize = 32;
 const RECORD_EVERY: Duration = Duration::from_millis(200);
 /// A run that someone waits for stops after so many failures in a row.
 const HOPELESS_FAILURES: u32 = 32;
@@ -71,7 +74,10 @@ pub struct Healer {
     last_record: Instant,
     /// The rate limit allows no repair before this.
     paid_until: Instant,
-    scratch: Box<[Block]>,
+    /// One for each thread.
+    scratches: Vec<BlockBuffer>,
+    /// What the helpers have found in the spans just after the cursor.
+    ahead: BTreeMap<u64, scan::Findings>,
     /// For the daemon; the caller empties it after each call.
     pub outbox: Vec<Outgoing>,
 }
@@ -102,7 +108,8 @@ impl Healer {
             last_span: now,
             last_record: now,
             paid_until: now,
-            scratch: vec![[0; BLOCK_SIZE]; FANOUT as usize].into(),
+            scratches: vec![BlockBuffer::new(FANOUT as usize)],
+            ahead: BTreeMap::new(),
             outbox: Vec::new(),
         };
         match goal {
@@ -112,11 +119,16 @@ impl Healer {
         healer
     }
 
+    /// Lets it look over the disk with so many more threads, which live within one step.
+    pub fn add_helpers(&mut self, count: usize) {
+        self.scratches.extend((0..count).map(|_| BlockBuffer::new(FANOUT as usize)));
+    }
+
     pub fn progress(&self) -> Progress {
         self.ledger.progress(self.at.pass, self.waiting_for.clone())
     }
 
-    /// Does at most one span's work.
+    /// Does at most one span's work, or with helpers a few milliseconds' for each.
     pub fn step(&mut self, now: Instant, guest_is_busy: bool) -> Step {
         let give_up_at = self.settings.patience.map(|patience| self.last_answer + patience);
         if !self.open.is_empty() && give_up_at.is_some_and(|limit| now >= limit) {
@@ -221,15 +233,14 @@ impl Healer {
 
     /// Checks the span at the cursor, asks for what this pass does about it, and moves on.
     fn visit(&mut self, now: Instant, leaf: &Leaf) {
-        let (span, geometry) = (self.at.span, self.tree.geometry());
+        let span = self.at.span;
         let end = scan::untouched_zeros_end(&*self.files.disk, span, leaf);
         if end > span {
             (span..end).for_each(|span| self.ledger.set(span, 0));
             self.at.span = end;
             return;
         }
-        let scan::Findings { wrong, stray } =
-            scan::scan(&*self.files.disk, geometry, span, leaf, &mut self.scratch);
+        let scan::Findings { wrong, stray } = self.scan(span, leaf);
         self.ledger.set(span, wrong.len() as u8);
         self.at.span += 1;
         let scope = match self.at.pass {
@@ -243,7 +254,27 @@ impl Healer {
         self.ask(now, Ask::Mend { span, slots: wrong, scope });
     }
 
+    fn scan(&mut self, span: u64, leaf: &Leaf) -> scan::Findings {
+        let disk = &*self.files.disk;
+        // The other passes change the disk as they go, and wait for the daemon rather than for this.
+        if self.scratches.len() > 1
+            && self.at.pass == Pass::Survey
+            && !self.ahead.contains_key(&span)
+        {
+            let known = (span..self.tree.geometry().spans())
+                .take(SPANS_PER_THREAD * self.scratches.len())
+                .map_while(|span| Some((span, self.tree.load(span, &*self.files.tree)?)));
+            let spans: Vec<_> = known.collect();
+            let found = scan::scan_all(disk, self.tree.geometry(), &spans, &mut self.scratches);
+            self.ahead = found.into_iter().collect();
+        }
+        self.ahead.remove(&span).unwrap_or_else(|| {
+            scan::scan(disk, self.tree.geometry(), span, leaf, &mut self.scratches[0])
+        })
+    }
+
     fn next_pass(&mut self, now: Instant) {
+        self.ahead.clear();
         let failure = self.failure.take().map(|(_, reason)| reason);
         let pass = match self.at.pass {
             Pass::Survey if self.goal != Goal::Check => Pass::Fetch,

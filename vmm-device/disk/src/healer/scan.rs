@@ -1,10 +1,12 @@
-//! Compares one span of a disk file with the tree.
+//! Compares spans of a disk file with the tree.
 
-use std::slice;
+use std::panic::resume_unwind;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::{iter, thread};
 
-use rekindle_format::{BLOCK_BYTES, Block, Digest, FANOUT, Geometry, NodeId, Slots, is_zero};
+use rekindle_format::{BLOCK_BYTES, Block, Digest, FANOUT, Geometry, NodeId, Slots, hash_blocks};
 
-use crate::{Leaf, Storage, read_blocks};
+use crate::{BlockBuffer, Leaf, Storage, read_blocks};
 
 const SPAN_BYTES: u64 = FANOUT * BLOCK_BYTES;
 
@@ -21,6 +23,33 @@ pub(super) fn untouched_zeros_end(disk: &dyn Storage, span: u64, leaf: &Leaf) ->
         Leaf::Zeros { end_span } => (disk.next_data(span * SPAN_BYTES) / SPAN_BYTES).min(*end_span),
         Leaf::Hashes(_) => span,
     }
+}
+
+/// Scans `spans` on as many threads as there are `scratches`, this one among them.
+pub(super) fn scan_all(
+    disk: &dyn Storage,
+    geometry: &Geometry,
+    spans: &[(u64, Leaf)],
+    scratches: &mut [BlockBuffer],
+) -> Vec<(u64, Findings)> {
+    let next = AtomicUsize::new(0);
+    let work = &|scratch: &mut BlockBuffer| {
+        iter::from_fn(|| spans.get(next.fetch_add(1, Ordering::Relaxed)))
+            .map(|(span, leaf)| (*span, scan(disk, geometry, *span, leaf, scratch)))
+            .collect::<Vec<_>>()
+    };
+    let Some((own, others)) = scratches.split_first_mut() else { return Vec::new() };
+    thread::scope(|scope| {
+        // A thread that cannot be started leaves its part to the others.
+        let start =
+            |scratch| thread::Builder::new().spawn_scoped(scope, move || work(scratch)).ok();
+        let helpers: Vec<_> = others.iter_mut().take(spans.len() / 2).filter_map(start).collect();
+        let mut all = work(own);
+        for helper in helpers {
+            all.extend(helper.join().unwrap_or_else(|panic| resume_unwind(panic)));
+        }
+        all
+    })
 }
 
 pub(super) fn scan(
@@ -46,17 +75,15 @@ pub(super) fn scan(
             .is_ok()
     };
     let blocks = &mut scratch[..slots.len()];
-    let all_read = read(0, blocks);
-    for (slot, block) in blocks.iter_mut().enumerate() {
+    let readable = match read(0, blocks) {
+        true => slots,
         // One bad sector fails the large read, and must not condemn its neighbours.
-        if !all_read && !read(slot, slice::from_mut(block)) {
-            findings.wrong.insert(slot);
-        } else if Digest::of_block(block) != expected(slot) {
-            findings.wrong.insert(slot);
-            if !is_zero(block) {
-                findings.stray.insert(slot);
-            }
-        }
-    }
+        false => slots.iter().filter(|&slot| read(slot, &mut blocks[slot..=slot])).collect(),
+    };
+    let mut found = [Digest::ZERO_BLOCK; FANOUT as usize];
+    hash_blocks(readable.iter().map(|slot| (slot, &blocks[slot])), &mut found);
+    let differing: Slots = readable.iter().filter(|&slot| found[slot] != expected(slot)).collect();
+    findings.wrong = differing | slots & !readable;
+    findings.stray = differing.iter().filter(|&slot| found[slot] != Digest::ZERO_BLOCK).collect();
     findings
 }

@@ -121,19 +121,17 @@ impl<R: Request> Job<R> {
         self.serve_zeros(zeros, overlay, sources)
     }
 
-    /// Serves each candidate that is needed and matches its digest. Returns how many did.
+    /// Serves each candidate that is needed and matches its digest. Returns how many did. They
+    /// come from a [`crate::Hashed`].
     pub(super) fn offer<'a>(
         &mut self,
-        candidates: impl Iterator<Item = (usize, &'a Block)>,
+        candidates: impl Iterator<Item = (usize, (&'a Block, &'a Digest))>,
         mut overlay: Option<&mut Overlay>,
     ) -> Result<usize, DiskError> {
         let before = self.needed.len();
-        for (slot, block) in candidates {
+        for (slot, (block, digest)) in candidates {
             if self.needed.contains(slot)
-                && self
-                    .hashes
-                    .as_ref()
-                    .is_some_and(|ours| ours.get(slot) == Digest::of_block(block))
+                && self.hashes.as_ref().is_some_and(|ours| ours.get(slot) == *digest)
             {
                 self.serve(slot, block, overlay.as_deref_mut())?;
             }

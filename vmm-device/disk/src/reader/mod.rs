@@ -1,34 +1,31 @@
 //! A verified drive: serves a guest's requests from the overlay, the disk file and the daemon.
 //!
-//! Image bytes reach a request only through [`Job::offer`], which hashes them first, in memory
+//! Image bytes reach a request only through [`Job::offer`], once they have been hashed in memory
 //! that the guest cannot touch. A request that has to wait is parked, and holds up no other.
 
+mod batch;
 mod job;
 mod stats;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::io::{self, ErrorKind};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, Block, Digest, FANOUT, Geometry, Slots};
+use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, Digest, FANOUT, Geometry, Slots};
 
 use self::job::{Job, Wait};
 pub use self::stats::{ReadStats, Source, SourceStats, Sources};
 use crate::read_ahead::ReadAhead;
 use crate::{
-    Answer, Ask, Completed, DiskError, ImageFiles, Leaf, MAX_BLOCKS_PER_ASK, Op, Outgoing, Overlay,
-    Request, Scope, Ticket, Tree, read_blocks,
+    Answer, Ask, Completed, DiskError, Hashed, ImageFiles, Leaf, MAX_BLOCKS_PER_ASK, Op, Outgoing,
+    Overlay, Request, Scope, Ticket, Tree,
 };
 
 /// 4 MiB of hash blocks, which cover 512 MiB of data.
 const CACHED_LEAVES: usize = 1024;
 const MAX_GUESSES: usize = 16;
-/// How long a read of the disk file gets before the daemon is asked as well.
-const OVERLAP_AFTER: Duration = Duration::from_secs(1);
-const OVERLAP_AFTER_DAMAGE: Duration = Duration::from_millis(50);
 
-/// A read of the disk file that would block. Its result goes to [`Reader::local_result`].
+/// A read of the disk file for another thread. Each must come back to [`Reader::local_result`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LocalRead {
     pub ticket: Ticket,
@@ -44,7 +41,14 @@ pub struct Reader<R> {
     guesses: BTreeSet<Ticket>,
     last_ticket: Ticket,
     read_ahead: ReadAhead,
-    scratch: Box<[Block]>,
+    /// Jobs whose next step is to read the disk file.
+    batch: VecDeque<(Ticket, Job<R>)>,
+    /// Empty between calls, and kept for its allocation.
+    round: Vec<batch::Member<R>>,
+    hashed: Hashed,
+    reads_elsewhere: usize,
+    /// While fewer are under way, large reads go to other threads though they would not block.
+    pub shared_reads: usize,
     stats: ReadStats,
     /// For the daemon; the caller empties it after each call.
     pub outbox: Vec<Outgoing>,
@@ -70,7 +74,11 @@ impl<R: Request> Reader<R> {
             guesses: BTreeSet::new(),
             last_ticket: 0,
             read_ahead: ReadAhead::default(),
-            scratch: vec![[0; BLOCK_SIZE]; MAX_BLOCKS_PER_ASK].into(),
+            batch: VecDeque::new(),
+            round: Vec::new(),
+            hashed: Hashed::with_capacity(batch::ROUND_BLOCKS),
+            reads_elsewhere: 0,
+            shared_reads: 0,
             stats: ReadStats::default(),
             outbox: Vec::new(),
             local_reads: Vec::new(),
@@ -113,6 +121,12 @@ impl<R: Request> Reader<R> {
     }
 
     pub fn submit(&mut self, now: Instant, request: R, done: &mut Completed<R>) {
+        self.enqueue(now, request, done);
+        self.commit(now, done);
+    }
+
+    /// Starts `request`, but leaves its reads of the disk file for [`Reader::commit`].
+    pub fn enqueue(&mut self, now: Instant, request: R, done: &mut Completed<R>) {
         self.stats.requests += 1;
         let op = request.op();
         let range = match op {
@@ -178,7 +192,13 @@ impl<R: Request> Reader<R> {
                 sources.served(Source::Host, slots.len() - fetched);
                 let slowest = if fetched > 0 { Source::Origin } else { Source::Host };
                 sources.stalled(slowest, job.wait.length(now));
-                job.offer(slots.iter().zip(data.as_chunks().0), self.overlay.as_mut())
+                let sent = data.as_chunks().0;
+                let len = sent.len().min(slots.len());
+                let _ = self.hashed.fill(len, |blocks| {
+                    blocks.copy_from_slice(&sent[..len]);
+                    Ok(())
+                });
+                job.offer(slots.iter().zip(self.hashed.iter()), self.overlay.as_mut())
                     .and_then(|_| job.expect_served("the daemon sent a wrong block"))
             }
             // The slow disk may yet have the right bytes.
@@ -187,26 +207,33 @@ impl<R: Request> Reader<R> {
             _ => Err(job.unavailable("the daemon's answer makes no sense")),
         };
         self.proceed(now, ticket, job, result, done);
+        self.commit(now, done);
     }
 
+    /// `blocks` is `None` or empty if the read failed.
     pub fn local_result(
         &mut self,
         now: Instant,
         ticket: Ticket,
-        blocks: io::Result<Vec<Block>>,
+        blocks: Option<&Hashed>,
         done: &mut Completed<R>,
     ) {
+        self.reads_elsewhere = self.reads_elsewhere.saturating_sub(1);
         let Some(mut job) = self.parked.remove(&ticket) else { return };
         let slots = job.wait.local.take().unwrap_or_default();
         job.wait.overlap_at = None;
-        let result = job.offer(slots.zip(&blocks.unwrap_or_default()), self.overlay.as_mut());
-        self.stats.sources.stalled(Source::Disk, job.wait.length(now));
+        let result =
+            job.offer(slots.zip(blocks.into_iter().flat_map(Hashed::iter)), self.overlay.as_mut());
+        if job.wait.since.is_some() {
+            self.stats.sources.stalled(Source::Disk, job.wait.length(now));
+        }
         job.wait.since = Some(now);
         let result = result.map(|served| {
             self.stats.sources.served(Source::Disk, served);
             self.repair(ticket, &mut job);
         });
         self.proceed(now, ticket, job, result, done);
+        self.commit(now, done);
     }
 
     /// When [`Reader::tick`] is next due.
@@ -229,14 +256,16 @@ impl<R: Request> Reader<R> {
             }
             self.proceed(now, ticket, job, result, done);
         }
+        self.commit(now, done);
     }
 
     pub fn abandon(&mut self) {
+        self.batch.clear();
         let tickets = std::mem::take(&mut self.parked).into_keys();
         self.outbox.extend(tickets.map(Outgoing::Cancel));
     }
 
-    /// Takes `job` as far as it can go now, and then parks or finishes it.
+    /// Takes `job` as far as it can go now, and then parks, batches or finishes it.
     fn proceed(
         &mut self,
         now: Instant,
@@ -253,7 +282,11 @@ impl<R: Request> Reader<R> {
                 }
                 // A fresh ticket, so that a late answer to an earlier step is not taken for this.
                 ticket = self.next_ticket();
-                result = self.find(now, ticket, &mut job);
+                job.wait = Wait { since: Some(now), ..Wait::default() };
+                if job.knows_hashes() {
+                    return self.batch.push_back((ticket, job));
+                }
+                result = self.find_hashes(ticket, &mut job);
                 continue;
             }
             if std::mem::take(&mut job.wait).asked.is_some() {
@@ -264,42 +297,16 @@ impl<R: Request> Reader<R> {
             }
             let blocks = self.tree.geometry().blocks();
             let (overlay, sources) = (self.overlay.as_mut(), &mut self.stats.sources);
-            result = job.next_window(blocks, overlay, &mut self.scratch, sources);
+            result =
+                job.next_window(blocks, overlay, self.hashed.scratch(MAX_BLOCKS_PER_ASK), sources);
         }
     }
 
-    /// Takes one step toward the blocks that `job` needs: serves some, or starts a wait.
-    fn find(&mut self, now: Instant, ticket: Ticket, job: &mut Job<R>) -> Result<(), DiskError> {
-        job.wait = Wait { since: Some(now), ..Wait::default() };
-        if !job.knows_hashes() {
-            if let Some(leaf) = self.tree.load(job.span, &*self.files.tree) {
-                return self.learn(job, leaf);
-            }
-            self.ask(ticket, job, Ask::Hashes { span: job.span, urgent: true });
-            return Ok(());
+    fn find_hashes(&mut self, ticket: Ticket, job: &mut Job<R>) -> Result<(), DiskError> {
+        if let Some(leaf) = self.tree.load(job.span, &*self.files.tree) {
+            return self.learn(job, leaf);
         }
-        let slots = job.needed_range();
-        let first = job.span * FANOUT + slots.start as u64;
-        let blocks = first..first + slots.len() as u64;
-        let (disk, scratch) = (&self.files.disk, &mut self.scratch[..slots.len()]);
-        match read_blocks(self.tree.geometry(), first, scratch, |to, at| disk.read_ready(to, at)) {
-            Ok(()) => {
-                let served = job.offer(slots.zip(&*scratch), self.overlay.as_mut())?;
-                self.stats.sources.served(Source::Disk, served);
-            }
-            Err(error)
-                if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Unsupported)
-                    && disk.next_data(first * BLOCK_BYTES) < blocks.end * BLOCK_BYTES =>
-            {
-                let damaged = self.stats.damaged_blocks > 0;
-                let delay = if damaged { OVERLAP_AFTER_DAMAGE } else { OVERLAP_AFTER };
-                (job.wait.local, job.wait.overlap_at) = (Some(slots), Some(now + delay));
-                self.local_reads.push(LocalRead { ticket, blocks });
-                return Ok(());
-            }
-            Err(_) => {}
-        }
-        self.repair(ticket, job);
+        self.ask(ticket, job, Ask::Hashes { span: job.span, urgent: true });
         Ok(())
     }
 

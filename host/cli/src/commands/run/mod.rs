@@ -26,6 +26,7 @@ use self::devices::Devices;
 pub use self::guest_files::{GuestFile, find_guest_file};
 use self::terminal::Terminal;
 use super::Outcome;
+use super::services::Recording;
 use crate::args::{Drive, Image};
 use crate::output::note;
 use crate::signals;
@@ -58,6 +59,8 @@ pub struct Run {
     #[command(flatten)]
     pub drive: Drive,
     #[command(flatten)]
+    pub recording: Recording,
+    #[command(flatten)]
     pub devices: Devices,
     #[command(flatten)]
     pub program: Program,
@@ -65,6 +68,7 @@ pub struct Run {
 
 pub fn run(args: Run) -> Outcome {
     let mut image = args.image.drive_spec(&args.drive);
+    image.record_profile.clone_from(&args.recording.record_profile);
     let service = args.image.host.service()?;
     let release = rekindle_drive::describe(&image, &service.socket)?;
     // What is decided here holds for this release, and its channel may move meanwhile.

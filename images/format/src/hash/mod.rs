@@ -1,0 +1,212 @@
+//! SHA-256 at the speed of the processor at hand.
+//!
+//! One message is a chain of rounds that leaves most of a core idle, so blocks are hashed several
+//! at once. No list of features tells which way is the fastest, so each is timed once per process.
+
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use std::hint::black_box;
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+use sha2::{Digest as _, Sha256};
+
+use crate::{BLOCK_SIZE, Block, Digest, is_zero};
+
+const MAX_LANES: usize = 16;
+
+/// Takes the digest of bytes that come in parts.
+pub struct Hasher(Stream);
+
+enum Stream {
+    /// With the SHA extensions, if there are any.
+    Library(Sha256),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(x86::Solo),
+}
+
+impl Default for Hasher {
+    fn default() -> Self {
+        #[cfg(target_arch = "x86_64")]
+        if !is_x86_feature_detected!("sha")
+            && let Some(solo) = x86::Solo::new()
+        {
+            return Self(Stream::Avx2(solo));
+        }
+        Self(Stream::Library(Sha256::new()))
+    }
+}
+
+impl Hasher {
+    pub fn update(&mut self, bytes: &[u8]) {
+        match &mut self.0 {
+            Stream::Library(hasher) => hasher.update(bytes),
+            #[cfg(target_arch = "x86_64")]
+            Stream::Avx2(hasher) => hasher.update(bytes),
+        }
+    }
+
+    pub fn finish(self) -> Digest {
+        match self.0 {
+            Stream::Library(hasher) => Digest(hasher.finalize().into()),
+            #[cfg(target_arch = "x86_64")]
+            Stream::Avx2(hasher) => hasher.finish(),
+        }
+    }
+}
+
+/// A way to hash blocks that this processor has.
+#[derive(Clone, Copy)]
+pub struct HashMethod {
+    pub name: &'static str,
+    /// It takes as long for this many blocks as for one.
+    pub lanes: usize,
+    run: fn(&[&Block], &mut [Digest]),
+}
+
+impl HashMethod {
+    const SINGLE: Self = Self {
+        name: "single",
+        lanes: 1,
+        run: |blocks, digests| digests[0] = Digest::of(blocks[0]),
+    };
+
+    pub fn all() -> Vec<Self> {
+        let mut methods = vec![Self::SINGLE];
+        #[cfg(target_arch = "x86_64")]
+        methods.extend(x86::methods());
+        methods
+    }
+
+    /// `blocks` and `digests` are equally long.
+    pub fn hash(&self, blocks: &[&Block], digests: &mut [Digest]) {
+        assert_eq!(blocks.len(), digests.len());
+        for (blocks, digests) in blocks.chunks(self.lanes).zip(digests.chunks_mut(self.lanes)) {
+            (self.run)(blocks, digests);
+        }
+    }
+
+    /// How long it takes for `blocks`, if it gets `expected`. That is the least of a few tries, since
+    /// the first wakes the vector unit and any may be interrupted.
+    fn time(&self, blocks: &[&Block], expected: &[Digest]) -> Option<Duration> {
+        (0..4).try_fold(Duration::MAX, |least, _| {
+            let (mut digests, began) = ([Digest::ZERO_BLOCK; MAX_LANES], Instant::now());
+            self.hash(black_box(&blocks[..self.lanes]), &mut digests[..self.lanes]);
+            (digests[..self.lanes] == expected[..self.lanes]).then(|| least.min(began.elapsed()))
+        })
+    }
+}
+
+/// For each number of blocks, the method that is done with them first. One that disagrees with the
+/// library is left out, since no one machine can test them all.
+static FASTEST: LazyLock<[HashMethod; MAX_LANES + 1]> = LazyLock::new(|| {
+    let samples: [Block; 2] =
+        [251, 241].map(|period| std::array::from_fn(|at| (at % period) as u8));
+    let digests = samples.each_ref().map(|block| Digest(Sha256::digest(block).into()));
+    let sample = |lane: usize| lane.count_ones() as usize % 2;
+    let blocks: [_; MAX_LANES] = std::array::from_fn(|lane| &samples[sample(lane)]);
+    let expected: [_; MAX_LANES] = std::array::from_fn(|lane| digests[sample(lane)]);
+    let time = |way: HashMethod| Some((way, way.time(&blocks, &expected)?));
+    let timed: Vec<_> = HashMethod::all().into_iter().filter_map(time).collect();
+    std::array::from_fn(|blocks| {
+        let fastest =
+            timed.iter().min_by_key(|(way, time)| *time * blocks.div_ceil(way.lanes) as u32);
+        fastest.map_or(HashMethod::SINGLE, |(way, _)| *way)
+    })
+});
+
+/// Puts the digest of each block at its position in `digests`. Blocks of zeros cost little.
+pub fn hash_blocks<'a>(
+    blocks: impl IntoIterator<Item = (usize, &'a Block)>,
+    digests: &mut [Digest],
+) {
+    let mut blocks = blocks.into_iter();
+    loop {
+        let (mut batch, mut positions) = ([&[0; BLOCK_SIZE]; MAX_LANES], [0; MAX_LANES]);
+        let mut count = 0;
+        while count < MAX_LANES
+            && let Some((position, block)) = blocks.next()
+        {
+            if is_zero(block) {
+                digests[position] = Digest::ZERO_BLOCK;
+            } else {
+                (batch[count], positions[count]) = (block, position);
+                count += 1;
+            }
+        }
+        let mut found = [Digest::ZERO_BLOCK; MAX_LANES];
+        let method = if count > 1 { &FASTEST[count] } else { &HashMethod::SINGLE };
+        method.hash(&batch[..count], &mut found[..count]);
+        positions.iter().zip(&found[..count]).for_each(|(&at, &digest)| digests[at] = digest);
+        if count < MAX_LANES {
+            return;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn noise(count: usize) -> Vec<Block> {
+        let mut blocks = vec![[0; BLOCK_SIZE]; count];
+        fastrand::Rng::with_seed(1).fill(blocks.as_flattened_mut());
+        blocks
+    }
+
+    fn portable(bytes: &[u8]) -> Digest {
+        Digest(Sha256::digest(bytes).into())
+    }
+
+    #[test]
+    fn every_method_agrees_with_the_library_for_any_number_of_blocks() {
+        let blocks = noise(2 * MAX_LANES + 1);
+        let expected: Vec<_> = blocks.iter().map(|block| portable(block)).collect();
+        for method in HashMethod::all() {
+            for count in 0..=blocks.len() {
+                let mut digests = vec![Digest::ZERO_BLOCK; count];
+                method.hash(&Vec::from_iter(&blocks[..count]), &mut digests);
+                assert_eq!(digests, expected[..count], "{}", method.name);
+            }
+        }
+    }
+
+    #[test]
+    fn a_method_that_is_wrong_gets_no_time() {
+        let block = &noise(1)[0];
+        let wrong = HashMethod { run: |_, _| (), ..HashMethod::SINGLE };
+        let has_time = |method: HashMethod| method.time(&[block], &[portable(block)]).is_some();
+        assert_eq!([HashMethod::SINGLE, wrong].map(has_time), [true, false]);
+    }
+
+    #[test]
+    fn digests_go_to_their_positions_among_zeros_and_gaps() {
+        let mut blocks = noise(70);
+        blocks.iter_mut().step_by(3).for_each(|block| block.fill(0));
+        let untouched = Digest([7; 32]);
+        for count in 0..=blocks.len() {
+            let is_asked = |at: usize| at < count && at % 5 != 4;
+            let mut digests = vec![untouched; blocks.len()];
+            hash_blocks(blocks.iter().enumerate().filter(|(at, _)| is_asked(*at)), &mut digests);
+            for (at, block) in blocks.iter().enumerate() {
+                assert_eq!(digests[at], if is_asked(at) { portable(block) } else { untouched });
+            }
+        }
+    }
+
+    #[test]
+    fn a_stream_may_have_any_length_and_be_cut_anywhere() {
+        let (blocks, mut rng) = (noise(2), fastrand::Rng::with_seed(2));
+        for length in (0..1200).chain([BLOCK_SIZE, 2 * BLOCK_SIZE]) {
+            let bytes = &blocks.as_flattened()[..length];
+            let mut hashers = vec![Hasher::default()];
+            #[cfg(target_arch = "x86_64")]
+            hashers.extend(x86::Solo::new().map(|solo| Hasher(Stream::Avx2(solo))));
+            for mut hasher in hashers {
+                bytes.chunks(rng.usize(1..=length + 1)).for_each(|part| hasher.update(part));
+                assert_eq!(hasher.finish(), portable(bytes), "{length} bytes");
+            }
+        }
+    }
+}
