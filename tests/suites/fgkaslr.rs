@@ -17,6 +17,7 @@ use serde_json::json;
 const TRACES: &str = "sleep 99 & a=$!; sleep 99 | cat & b=$!; \
     until grep -q nanosleep /proc/$a/stack && grep -q pipe_read /proc/$b/stack; do :; done; \
     cat /proc/$a/stack /proc/$b/stack";
+const WARNINGS: &str = "dmesg | grep -o 'WARNING.*' | sed 's/.* at //'";
 
 struct Fixture(Lab);
 
@@ -36,7 +37,6 @@ impl suite::Fixture for Fixture {
     }
 }
 
-/// From the release, so the plan is the one that `publish` made and signed.
 fn boot(lab: &Lab, host: &World, name: &str, is_shuffled: bool) -> Guest {
     let mut guest = Guest::launch(host, name);
     guest.put("/rekindle/patching", json!({}));
@@ -46,8 +46,7 @@ fn boot(lab: &Lab, host: &World, name: &str, is_shuffled: bool) -> Guest {
         "/drives/dump",
         json!({"drive_id": "dump", "is_root_device": false, "path_on_host": dump}),
     );
-    let arguments = &Guest::source(lab, "small", "")["boot_args"];
-    guest.boot(json!({"image": {"name": "small"}, "boot_args": arguments}), 2, is_shuffled);
+    guest.boot(Guest::source(lab, "small", ""), 2, is_shuffled);
     guest
 }
 
@@ -74,6 +73,7 @@ fn a_shuffled_guest_works_as_any_other(Fixture(lab): &Fixture) {
     let mut plain = boot(lab, &host, "plain", false);
     let (linked, traces) = (functions(&mut plain, &host, "plain"), plain.run(TRACES));
     assert!(traces.contains("hrtimer_nanosleep+") && traces.contains("do_syscall_64+"), "{traces}");
+    let warnings = plain.run(WARNINGS);
     drop(plain);
     let mut order = Vec::from_iter(linked.keys());
     order.sort_by_key(|name| linked[*name]);
@@ -85,10 +85,11 @@ fn a_shuffled_guest_works_as_any_other(Fixture(lab): &Fixture) {
     let moved = |name: &String| shuffled[name].wrapping_sub(linked[name]);
     let is_alone = |it: &&[&String]| moved(it[0]) != moved(it[1]) && moved(it[1]) != moved(it[2]);
     let (alone, all) = (order.windows(3).filter(is_alone).count(), order.len());
-    eprintln!("{alone} of {all} functions moved on their own");
+    eprintln!("{alone} of {all} functions moved on their own; warnings of any boot: {warnings}");
     assert!(alone * 10 >= all * 9, "{alone} of {all} functions moved on their own");
 
     assert_eq!(guest.run(TRACES), traces);
+    assert_eq!(guest.run(WARNINGS), warnings);
     assert_eq!(guest.run("probe efault"), "EFAULT");
     guest.run("insmod /rekindle.ko");
     guest.start_probes("kernel");
@@ -124,6 +125,7 @@ fn each_boot_has_another_order(Fixture(lab): &Fixture) {
     assert_eq!(distances.collect::<BTreeSet<_>>().len(), boots);
 }
 
+/// From the release, so the plan is the one that `publish` made and signed.
 fn run_shuffles_and_patches_at_boot(Fixture(lab): &Fixture) {
     let host = lab.world();
     let arguments = "console=ttyS0 quiet panic=-1 rdinit=/bin/busybox -- sh -c \

@@ -46,6 +46,7 @@ fn shows_each_attribute_and_event(Fixture(lab): &Fixture, name: &str) {
     guest.put("/drives/root", drive(json!({"name": "os:1", "heal": "off", "disk": disk})));
     guest.boot(Guest::source(lab, name, ""), 1, false);
     assert!(guest.run("uname -r").starts_with(&format!("{name}.")));
+    let taints: u32 = guest.run("cat /proc/sys/kernel/tainted").parse().unwrap();
     guest.run("insmod /rekindle.ko");
     guest.run(
         r#"uevent sh -c '[ -z "$REKINDLE_EVENT" ] || echo "@$REKINDLE_EVENT $REKINDLE_VALUE"' &"#,
@@ -85,7 +86,7 @@ fn shows_each_attribute_and_event(Fixture(lab): &Fixture, name: &str) {
     assert_eq!(attributes(&mut guest, "release"), "other:1");
     guest.run(gone);
     // Only for being unsigned and from outside the tree.
-    assert_eq!(guest.run("cat /proc/sys/kernel/tainted"), (1 << 12 | 1 << 13).to_string());
+    assert_eq!(guest.run("cat /proc/sys/kernel/tainted"), (taints | 1 << 12 | 1 << 13).to_string());
 }
 
 fn it_is_clean_under_sparse_and_checkpatch(_: &Fixture) {

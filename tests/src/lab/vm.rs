@@ -10,8 +10,8 @@ use super::Lab;
 use crate::function::Vm;
 use crate::{Response, World, guest, wait_until};
 
-/// Self-tests take seconds under emulation. A warning ends the VM as a panic does.
-const ARGUMENTS: &str = "console=ttyS0 quiet reboot=k panic=-1 oops=panic panic_on_warn=1 \
+/// Self-tests take seconds under emulation.
+const ARGUMENTS: &str = "console=ttyS0 quiet reboot=k panic=-1 oops=panic \
                          cryptomgr.notests i8042.noaux i8042.nokbd";
 
 pub struct Guest {

@@ -51,7 +51,7 @@ pub fn nginx_is_patched_under_load(Fixture(lab): &Fixture) {
     guest.run("[ $(pidof probe | wc -w) = 2 ] && killall probe");
 
     // New workers are born with it, and lose it with the rest, even after a snapshot.
-    let workers = "$(pgrep -P $(cat /nginx.pid))";
+    let workers = "$(pidof nginx | xargs -n1 | grep -vxf /nginx.pid)";
     assert_eq!(
         guest.run(&format!(
             "killall -STOP rekindle-patcher; kill -9 {workers}; sleep 1; probe nginx"
