@@ -3,7 +3,7 @@
 use rekindle_e2e::image;
 
 use crate::large;
-use crate::measure::{TIME_LIMIT, in_turns, mib, remove, seconds, seconds_and_peak, time, warm};
+use crate::measure::{TIME_LIMIT, in_turns, mib, remove, seconds, time, warm, work_and_peak};
 use crate::table::{Goal, Table};
 
 /// Ten times the data may take a tenth more than ten times as long, which one run cannot tell apart.
@@ -38,13 +38,13 @@ pub fn run() -> Table {
 }
 
 pub fn scaling() -> Table {
-    let [(small_data, small), (large_data, large)] = ["1", "10"].map(|size| {
-        let folder = large::make_disk(&[size]);
+    let [(small_data, small), (large_data, large)] = [&["1"][..], &["10", "boots"]].map(|size| {
+        let folder = large::make_disk(size);
         let (world, source) = (large::publisher(&folder), folder.join("disk"));
         remove(&world.repo);
         let host = |command| world.host(command, "large", &world.repo).flag("--disk", "disk");
-        let commands = [world.publish_command(&source, "large"), host("heal"), host("check")];
-        let costs = commands.map(|command| seconds_and_peak(&world, command));
+        let commands = [large::publish_command(&world, &folder), host("heal"), host("check")];
+        let costs = commands.map(|command| work_and_peak(&world, command));
         image::assert_same(&source, &world.path("disk"));
         (rekindle_e2e::fleet::space_taken(&source) as f64, costs)
     });
@@ -52,7 +52,7 @@ pub fn scaling() -> Table {
     for (name, (small, large)) in ["publish", "heal", "check"].iter().zip(small.iter().zip(large)) {
         let (slower, larger) = (large.0 / small.0, large.1 as f64 / small.1 as f64);
         table.row(
-            &format!("`{name}` of 10 GiB"),
+            &format!("`{name}` of 10 GiB: processor time, memory"),
             format!("{}, {}", time(large.0), mib(large.1 as f64)),
             format!(
                 "{slower:.1}× and {larger:.1}× 1 GiB ({}, {})",

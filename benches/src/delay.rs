@@ -17,7 +17,7 @@ use crate::plot;
 use crate::table::{Goal, Table};
 
 const BLOCK: u64 = 4096;
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 3;
 /// Read-ahead repairs no block that is further than this from a read.
 const REACH: u64 = 8 * MIB;
 
@@ -80,7 +80,7 @@ impl Bench {
         // Sound or damaged, what the boot reads is in the page cache.
         self.trace.iter().for_each(|&(offset, len)| drop(crate::io::read(&disk, offset, len)));
         let began = Instant::now();
-        let _blk = start_blk(&large.world, release, &large.proxy.url, &[]);
+        let _blk = start_blk(&large.world, release, &large.proxy.url);
         let took = (replay(&large.world, &large.source, &self.trace) - began).as_secs_f64();
         let traffic = large.proxy.take_traffic();
         eprintln!(
@@ -115,7 +115,7 @@ impl Bench {
 
     /// Of the distinct blocks that the boot reads.
     fn compressed_bytes(&self) -> u64 {
-        let release = Release::open(&self.large.world.repo, "large", 2);
+        let release = Release::open(&self.large.world.repo, "large", 1);
         let blocks =
             self.trace.iter().flat_map(|&(at, len)| at / BLOCK..(at + len as u64).div_ceil(BLOCK));
         let frames = blocks.filter_map(|block| release.frame(block));

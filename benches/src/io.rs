@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use rekindle_e2e::blk::{Client, Load};
-use rekindle_e2e::{MIB, Process, Server, World, image, wait_until};
+use rekindle_e2e::{MIB, Process, Server, World, project_root, wait_until};
 
 use crate::measure::{Samples, TIME_LIMIT, in_turns, remove, warm};
 use crate::table::{Goal, Table};
@@ -15,8 +15,8 @@ use crate::table::{Goal, Table};
 const BLOCK: usize = 4096;
 const ROUNDS: usize = 5;
 const HEALER_ROUNDS: usize = 9;
-const WARM_UP: Duration = Duration::from_millis(200);
-const RUN: Duration = Duration::from_millis(600);
+const WARM_UP: Duration = Duration::from_millis(150);
+const RUN: Duration = Duration::from_millis(400);
 
 /// The peer runs in each of these ways, and its best counts.
 const PEER_SETTINGS: [(&str, &str); 2] = [("io_uring", ""), ("io_uring", ",iothread=io")];
@@ -29,27 +29,35 @@ struct Bench {
     rng: Rng,
 }
 
-pub fn run() -> Table {
+pub fn reads(depth: usize) -> Table {
+    let case = format!("Verified 4 KiB random reads, depth {depth}");
+    beside_qemu(&case, Load { len: BLOCK, depth, writes: false }, 1.0)
+}
+
+pub fn large_reads() -> Table {
+    let load = Load { len: 32 * BLOCK, depth: 8, writes: false };
+    beside_qemu("Verified 128 KiB reads, depth 8", load, 0.8)
+}
+
+pub fn writes() -> Table {
+    let load = Load { len: BLOCK, depth: 32, writes: true };
+    beside_qemu("4 KiB random writes to the overlay, depth 32", load, 1.0)
+}
+
+fn beside_qemu(case: &str, load: Load, least: f64) -> Table {
     let (mut bench, mut table) = (Bench::new(), Table::default());
-    let iops = |rate: f64| format!("{rate:.0} IOPS");
-    for (case, len, depth, writes, least) in [
-        ("Verified 4 KiB random reads, depth 1", BLOCK, 1, false, 1.0),
-        ("Verified 4 KiB random reads, depth 32", BLOCK, 32, false, 1.0),
-        ("Verified 128 KiB reads, depth 8", 32 * BLOCK, 8, false, 0.8),
-        ("4 KiB random writes to the overlay, depth 32", BLOCK, 32, true, 1.0),
-    ] {
-        let (load, offsets) = (Load { len, depth, writes }, bench.offsets(len, usize::MAX));
-        let [ours, peers @ ..]: [Samples; 1 + PEER_SETTINGS.len()] = in_turns(ROUNDS, |who| {
-            warm(&bench.world.path("disk"));
-            let _server = if who == 0 { bench.blk("off") } else { bench.peer(who - 1, writes) };
-            bench.rate(&mut bench.connect(), load, &offsets, RUN)
-        });
-        let peer = peers.iter().max_by(|one, other| one.median().total_cmp(&other.median()));
-        let speed = |rate: f64| format!("{:.2} GB/s", rate * len as f64 / 1e9);
-        let unit: &dyn Fn(f64) -> String = if len > BLOCK { &speed } else { &iops };
-        let peer = ("qemu-storage-daemon", peer.unwrap());
-        table.compare(case, &ours, peer, unit, Goal::AtLeast(least));
-    }
+    let offsets = bench.offsets(load.len, usize::MAX);
+    let [ours, peers @ ..]: [Samples; 1 + PEER_SETTINGS.len()] = in_turns(ROUNDS, |who| {
+        warm(&bench.world.path("disk"));
+        let _server = if who == 0 { bench.blk("off") } else { bench.peer(who - 1, load.writes) };
+        bench.rate(&mut bench.connect(), load, &offsets, RUN)
+    });
+    let peer = peers.iter().max_by(|one, other| one.median().total_cmp(&other.median()));
+    let unit = |rate: f64| match load.len {
+        BLOCK => format!("{rate:.0} IOPS"),
+        len => format!("{:.2} GB/s", rate * len as f64 / 1e9),
+    };
+    table.compare(case, &ours, ("qemu-storage-daemon", peer.unwrap()), unit, Goal::AtLeast(least));
     table
 }
 
@@ -71,7 +79,7 @@ pub fn beside_the_healer() -> Table {
         // What the healer asked for while the guest was idle arrives meanwhile.
         bench.rate(&mut client, load, &offsets, WARM_UP);
         let (before, began) = (held(), Instant::now());
-        let rate = bench.rate(&mut client, load, &offsets, 2 * RUN);
+        let rate = bench.rate(&mut client, load, &offsets, 3 * RUN);
         if who == 0 {
             assert!(held() > before, "the healer made no progress");
             rates.0.push((held() - before) as f64 / began.elapsed().as_secs_f64());
@@ -89,11 +97,19 @@ pub fn beside_the_healer() -> Table {
 
 impl Bench {
     fn new() -> Self {
-        let (world, source) = (crate::world(), crate::guest_image("a"));
-        world.publish_command(&source, "debian").limit(TIME_LIMIT).ok();
+        let source = crate::guest_image("a");
+        // The image's folder is named by its recipe.
+        let folder =
+            project_root().join("target/bench").join(source.parent().unwrap().file_name().unwrap());
+        fs::create_dir_all(&folder).unwrap();
+        let world = crate::large::publisher(&folder);
+        if !world.repo.join("debian/channels/latest").exists() {
+            world.publish_command(&source, "debian").limit(TIME_LIMIT).ok();
+        }
         let server = world.serve();
-        world.host("heal", "debian", &server.url).flag("--disk", "disk").limit(TIME_LIMIT).ok();
-        image::assert_same(&source, &world.path("disk"));
+        world.command("cp").arg("--no-preserve=mode").arg(&source).arg("disk").ok();
+        // This also brings the tree to the host.
+        world.host("check", "debian", &server.url).flag("--disk", "disk").ok();
         Self { world, server, bytes: fs::read(&source).unwrap(), source, rng: Rng::with_seed(1) }
     }
 

@@ -7,13 +7,13 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Instant;
 
 use rekindle_e2e::blk::Client;
-use rekindle_e2e::{Link, Process, Proxy, Server, World, image, project_root};
+use rekindle_e2e::{Cmd, Link, Process, Proxy, Release, Server, World, image, project_root};
 
 use crate::measure::{Samples, TIME_LIMIT, in_turns, long_rounds, remove, seconds, time};
 use crate::table::{Goal, Table};
 
-pub const WITHOUT_PROFILE: &str = "large:1";
-pub const WITH_PROFILE: &str = "large:2";
+pub const WITHOUT_PROFILE: &str = "large:2";
+pub const WITH_PROFILE: &str = "large:1";
 const ARCHIVE: &str = "disk.gz";
 
 /// The peer's times so far, by link, so that they are not taken again for each row.
@@ -63,7 +63,7 @@ impl Large {
         let folder = make_disk(&["10", "boots"]);
         let (world, source) = (publisher(&folder), folder.join("disk"));
         if !world.repo.join(ARCHIVE).exists() {
-            add_profile(&world, &folder);
+            complete(&world, &folder);
         }
         let _server = world.serve();
         let proxy = Proxy::start(&_server.url);
@@ -108,26 +108,37 @@ pub fn publisher(folder: &Path) -> World {
     world
 }
 
-/// Records a profile of the disk's first boot, and publishes it again with that.
-fn add_profile(world: &World, folder: &Path) {
-    let publish = |version| {
-        let publish = world.publish_command(folder.join("disk"), "large").limit(TIME_LIMIT);
-        publish.flag("--version", version)
-    };
-    if !world.repo.join("large/channels/latest").exists() {
-        publish("1").ok();
+/// If the disk has been booted, its first boot becomes the profile.
+pub fn publish_command(world: &World, folder: &Path) -> Cmd {
+    let publish = world.publish_command(folder.join("disk"), "large").limit(TIME_LIMIT);
+    if !folder.join("boot-1").exists() {
+        return publish;
     }
-    let record = ["--heal", "off", "--record-profile", "profile"];
-    let blk = start_blk(world, WITHOUT_PROFILE, world.repo.to_str().unwrap(), &record);
-    replay(world, &folder.join("disk"), &trace(folder, 1));
-    drop(blk);
-    publish("2").flag("--profile", "profile").ok();
+    // The root hash is not known yet, which costs only a warning.
+    let mut recording = format!("rekindle-profile 1\ndisk {:064}\n", 0);
+    for (offset, len) in trace(folder, 1) {
+        let (first, end) = (offset / 4096, (offset + len as u64).div_ceil(4096));
+        recording += &format!("{first} {}\n", end - first);
+    }
+    fs::write(world.path("profile"), recording).unwrap();
+    publish.flag("--profile", "profile")
+}
+
+/// Adds a release of the same packs that names no profile, and the peer's file.
+fn complete(world: &World, folder: &Path) {
+    if !world.repo.join("large/channels/latest").exists() {
+        publish_command(world, folder).ok();
+    }
+    let mut manifest = Release::open(&world.repo, "large", 1).manifest;
+    manifest.version = 2;
+    manifest.streams.values_mut().for_each(|stream| assert!(stream.profile.take().is_some()));
+    world.sign(&manifest);
     fs::hard_link(folder.join(ARCHIVE), world.repo.join(ARCHIVE)).unwrap();
 }
 
-pub fn start_blk(world: &World, release: &str, origin: &str, flags: &[&str]) -> Process {
+pub fn start_blk(world: &World, release: &str, origin: &str) -> Process {
     let blk = world.host("blk", release, origin).args(["--socket", "socket", "--disk", "disk"]);
-    let mut blk = blk.args(flags).spawn();
+    let mut blk = blk.spawn();
     blk.wait_for_line("listening on ");
     blk
 }

@@ -28,7 +28,10 @@ use crate::table::Table;
 type Benchmark = fn() -> Table;
 
 const BENCHMARKS: &[(&str, Benchmark)] = &[
-    ("io", io::run),
+    ("reads-1", || io::reads(1)),
+    ("reads-32", || io::reads(32)),
+    ("large-reads", io::large_reads),
+    ("writes", io::writes),
     ("healer", io::beside_the_healer),
     ("commands", commands::run),
     ("monitor", monitor::run),

@@ -54,12 +54,15 @@ pub fn seconds(command: Cmd) -> f64 {
     began.elapsed().as_secs_f64()
 }
 
-/// The same, and its peak of resident memory in bytes.
-pub fn seconds_and_peak(world: &World, command: Cmd) -> (f64, u64) {
+/// The seconds of processor time that it takes, and its peak of resident memory in bytes.
+pub fn work_and_peak(world: &World, command: Cmd) -> (f64, u64) {
     let report = world.path("peak");
-    let time = Cmd::new("time").flag("--format", "%M").flag("--output", &report);
-    let took = seconds(command.under(time));
-    (took, fs::read_to_string(report).unwrap().trim().parse::<u64>().unwrap() * KIB)
+    let wrapper = Cmd::new("time").flag("--format", "%U %S %M").flag("--output", &report);
+    let took = seconds(command.under(wrapper));
+    let report = fs::read_to_string(report).unwrap();
+    let figures = Vec::from_iter(report.split_whitespace().map(|it| it.parse::<f64>().unwrap()));
+    eprintln!("  {}, of work {}", time(took), time(figures[0] + figures[1]));
+    (figures[0] + figures[1], figures[2] as u64 * KIB)
 }
 
 /// Reads a file, so that no contestant is the one to bring it into the page cache.

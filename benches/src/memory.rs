@@ -4,7 +4,7 @@ use std::fs;
 
 use rekindle_e2e::{GIB, KIB, MIB, Process, image};
 
-use crate::measure::{self, TIME_LIMIT, seconds_and_peak};
+use crate::measure::{self, TIME_LIMIT, work_and_peak};
 use crate::table::Table;
 
 const GOAL: u64 = 32 * MIB;
@@ -27,7 +27,7 @@ pub fn run() -> Table {
                 Some(_) => world.rekindle("heal").arg("noise").flag("--state-dir", &world.state),
                 None => world.host("heal", "noise", &server.url),
             };
-            let heal = seconds_and_peak(&world, heal.flag("--disk", &disk)).1;
+            let heal = work_and_peak(&world, heal.flag("--disk", &disk)).1;
             let daemon = daemon.map(|daemon| peak_so_far(&daemon));
             assert_eq!(image::sha256(&disk), expected);
             fs::remove_file(&disk).unwrap();

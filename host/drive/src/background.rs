@@ -65,6 +65,8 @@ impl Background {
             signals: signals.clone(),
             repaired_before: 0,
             last_request: (0, None),
+            rate: 0,
+            counted: (0, now),
             last_log: now,
         };
         let thread =
@@ -101,6 +103,9 @@ struct Worker {
     repaired_before: u64,
     /// The guest's count of requests, and when that last changed.
     last_request: (u64, Option<Instant>),
+    /// Its requests per second, up to when that count was last taken.
+    rate: u32,
+    counted: (u64, Instant),
     last_log: Instant,
 }
 
@@ -191,7 +196,7 @@ impl Watcher for Worker {
         self.stopped()
     }
 
-    fn guest_is_busy(&mut self, now: Instant) -> bool {
+    fn guest_load(&mut self, now: Instant) -> Option<u32> {
         let (requests, waiting) = {
             let reads = &self.drive.lock().reads;
             (reads.requests, reads.waiting_requests)
@@ -199,7 +204,13 @@ impl Watcher for Worker {
         if requests != self.last_request.0 {
             self.last_request = (requests, Some(now));
         }
-        waiting > 0 || self.last_request.1.is_some_and(|at| now < at + BUSY_FOR)
+        let (before, since) = self.counted;
+        if now >= since + BUSY_FOR {
+            self.rate = ((requests - before) as f64 / (now - since).as_secs_f64()) as u32;
+            self.counted = (requests, now);
+        }
+        let is_busy = waiting > 0 || self.last_request.1.is_some_and(|at| now < at + BUSY_FOR);
+        is_busy.then_some(self.rate)
     }
 
     fn run_begins(&mut self) {

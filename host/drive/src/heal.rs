@@ -26,8 +26,9 @@ pub(crate) trait Watcher {
         0
     }
 
-    fn guest_is_busy(&mut self, _now: Instant) -> bool {
-        false
+    /// The guest's requests per second, if it is busy.
+    fn guest_load(&mut self, _now: Instant) -> Option<u32> {
+        None
     }
 
     /// Damage that was seen before this needs no further run: the daemon has seen it too, and
@@ -202,7 +203,9 @@ fn run(
     healer.add_helpers(watcher.helpers());
     loop {
         let now = Instant::now();
-        let step = healer.step(now, watcher.guest_is_busy(now));
+        let load = watcher.guest_load(now);
+        healer.guest_rate = load.unwrap_or(0);
+        let step = healer.step(now, load.is_some());
         link.send(&mut healer.outbox);
         if watcher.report(status(healer.progress(), repaired_before)).is_break() {
             return Err("stopped".to_owned());

@@ -22,6 +22,9 @@ const MAX_OPEN: usize = 16;
 /// While the guest is busy: so many asks at once, and so long between two spans.
 const MAX_OPEN_WHILE_BUSY: usize = 2;
 const PAUSE_WHILE_BUSY: Duration = Duration::from_millis(20);
+/// For a guest that reads flat out, the pause grows with its requests per second, up to a limit.
+const PAUSE_PER_REQUEST_RATE: Duration = Duration::from_micros(10);
+const LONGEST_PAUSE: Duration = Duration::from_millis(400);
 const SPANS_PER_THREAD: usize = 32;
 const RECORD_EVERY: Duration = Duration::from_millis(200);
 /// A run that someone waits for stops after so many failures in a row.
@@ -78,6 +81,8 @@ pub struct Healer {
     scratches: Vec<BlockBuffer>,
     /// What the helpers have found in the spans just after the cursor.
     ahead: BTreeMap<u64, scan::Findings>,
+    /// The guest's requests per second, as the caller last saw them.
+    pub guest_rate: u32,
     /// For the daemon; the caller empties it after each call.
     pub outbox: Vec<Outgoing>,
 }
@@ -110,6 +115,7 @@ impl Healer {
             paid_until: now,
             scratches: vec![BlockBuffer::new(FANOUT as usize)],
             ahead: BTreeMap::new(),
+            guest_rate: 0,
             outbox: Vec::new(),
         };
         match goal {
@@ -150,7 +156,9 @@ impl Healer {
             self.next_pass(now);
             return Step::Again;
         }
-        let pause = if guest_is_busy { PAUSE_WHILE_BUSY } else { Duration::ZERO };
+        let pause =
+            (PAUSE_PER_REQUEST_RATE * self.guest_rate).clamp(PAUSE_WHILE_BUSY, LONGEST_PAUSE);
+        let pause = if guest_is_busy { pause } else { Duration::ZERO };
         let start_at = self.paid_until.max(self.last_span + pause);
         if now < start_at {
             return Step::Wait(Some(start_at));
