@@ -6,7 +6,9 @@ use clap::{Args, Parser, Subcommand};
 use rekindle_format::ImageRef;
 use rekindle_proto::{ByteSize, HealMode, Period};
 
-use crate::commands::{disk, doctor, floors, host, publisher, repository, run, services, stage};
+use crate::commands::{
+    disk, doctor, floors, host, patch, publisher, repository, run, services, stage,
+};
 
 /// A microVM host whose system disks heal themselves.
 #[derive(Parser)]
@@ -59,6 +61,8 @@ pub enum Command {
     /// Fetch a release in the background, for the next boot
     #[command(visible_alias = "warm")]
     Stage(stage::Stage),
+    /// Build live patches; list, apply and revert them in a running VM
+    Patch(patch::Patch),
     /// Have the daemon read its keys, deny-lists and origins again
     Reload(host::Status),
     /// Show the version floors; set up or recover a TPM; reset a floor

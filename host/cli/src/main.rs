@@ -11,7 +11,9 @@ use clap::Parser;
 use rekindle_daemon::LogFormat;
 
 use crate::args::{Cli, Command};
-use crate::commands::{disk, doctor, floors, host, publisher, repository, run, services, stage};
+use crate::commands::{
+    disk, doctor, floors, host, patch, publisher, repository, run, services, stage,
+};
 
 fn main() -> ExitCode {
     #[cfg(feature = "tpm")]
@@ -42,6 +44,7 @@ fn main() -> ExitCode {
         Command::Export(args) => disk::export(args),
         Command::Status(args) => host::status(args),
         Command::Stage(args) => stage::stage(args),
+        Command::Patch(args) => patch::patch(args),
         Command::Reload(args) => host::reload(args),
         Command::Floors(args) => floors::floors(args),
         Command::Remove(args) => host::remove(args),

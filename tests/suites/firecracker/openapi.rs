@@ -121,8 +121,9 @@ pub fn the_table_uses_all_that_is_described(_: &Fixture) {
             for field @ (_, name) in described_fields(schema_of(&described["requestBody"])) {
                 all.insert(field);
                 // These need a guest with a driver, and a second process. Other cases have those.
-                let is_elsewhere =
-                    method == "patch" && name == "amount_mib" || path == "/snapshot/load";
+                let is_elsewhere = method == "patch" && name == "amount_mib"
+                    || path == "/snapshot/load"
+                    || path.starts_with("/rekindle/patches/");
                 let has_it = |step: &&table::Step| step.body.contains(&format!("\"{name}\""));
                 if is_elsewhere || uses.iter().filter(|step| step.ours.status < 300).any(has_it) {
                     used.insert(field);

@@ -98,7 +98,13 @@ impl suite::Fixture for Fixture {
         let first = Release::open(&publisher.repo, "broken", 1).manifest;
         let geometry = Geometry::new(1 << 20).unwrap();
         let root_hash = geometry.zero_digest(geometry.root());
-        let zeros = Stream { size: geometry.size(), root_hash, index: None, dictionary: None };
+        let zeros = Stream {
+            size: geometry.size(),
+            root_hash,
+            index: None,
+            dictionary: None,
+            profile: None,
+        };
         for (version, (lie, _)) in (2..).zip(LIES) {
             let mut manifest = first.clone();
             let boot = manifest.boot.as_mut().unwrap();

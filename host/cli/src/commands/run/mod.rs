@@ -3,6 +3,7 @@
 mod container;
 mod devices;
 mod guest_files;
+mod hardening;
 mod snapshot;
 mod terminal;
 
@@ -63,6 +64,8 @@ pub struct Run {
     #[command(flatten)]
     pub devices: Devices,
     #[command(flatten)]
+    pub hardening: hardening::Hardening,
+    #[command(flatten)]
     pub program: Program,
 }
 
@@ -101,6 +104,7 @@ pub fn run(args: Run) -> Outcome {
         mailbox.as_ref(),
     )
     .map_err(cannot_describe)?;
+    let config = args.hardening.configure(config);
     let takes_input = job.is_none_or(|job| job.terminal);
     match (launch(&args, &config, &service.socket, takes_input)?, mailbox) {
         (0, Some(mailbox)) => {
