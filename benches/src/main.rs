@@ -12,6 +12,7 @@ mod large;
 mod measure;
 mod memory;
 mod monitor;
+mod patch;
 mod peers;
 mod plot;
 mod table;
@@ -45,6 +46,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("memory", memory::run),
     ("fleet", fleet::run),
     ("boot-chain", boot_chain::run),
+    ("patch", patch::run),
 ];
 
 fn main() -> ExitCode {
