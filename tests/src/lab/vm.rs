@@ -12,7 +12,7 @@ use crate::{Response, World, guest, wait_until};
 
 /// Self-tests take seconds under emulation.
 const ARGUMENTS: &str = "console=ttyS0 quiet reboot=k panic=-1 oops=panic \
-                         cryptomgr.notests i8042.noaux i8042.nokbd";
+                         cryptomgr.notests i8042.noaux i8042.nokbd maxcpus=1";
 
 pub struct Guest {
     pub vm: Vm,
@@ -51,6 +51,10 @@ impl Guest {
         self.put("/boot-source", source);
         self.vm.api.start_instance().response().done();
         guest::wait_for_text(&mut self.vm.process, "guest is ready");
+        // Under emulation, a boot on two is several times slower.
+        if vcpus > 1 {
+            self.run("echo 1 >/sys/devices/system/cpu/cpu1/online");
+        }
     }
 
     /// Ends this VM, and goes on with a new one from a snapshot of it.
@@ -81,6 +85,7 @@ impl Guest {
     /// What the command prints, and whether it succeeds.
     #[track_caller]
     pub fn attempt(&mut self, command: &str) -> (String, bool) {
+        eprintln!("guest: {command}");
         writeln!(self.keyboard, "{command}").unwrap();
         self.commands += 1;
         let number = self.commands;

@@ -26,6 +26,7 @@ pub fn each_kind_comes_and_goes_under_load(Fixture(lab): &Fixture) {
         guest.patch("apply", name);
         guest.await_probes(digits);
         guest.patch("revert", name);
+        eprintln!("{name} came and went");
     }
     guest.await_probes("000");
     guest.run("killall probe");
