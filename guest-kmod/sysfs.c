@@ -128,7 +128,7 @@ const struct attribute_group *rekindle_groups[] = { &rekindle_group, NULL };
 static __printf(3, 4) void changed(struct device *dev, const char *name, const char *format, ...)
 {
 	char event[32], value[320];
-	char *environment[] = { event, value, NULL };
+	char *environment[3] = { event, value, NULL };
 	va_list arguments;
 	int prefix;
 
