@@ -4,6 +4,7 @@ use std::io::{self, PipeWriter, Write};
 use std::path::Path;
 use std::time::Duration;
 
+use rustix::process::{Pid, setpriority_process};
 use serde_json::{Value, json};
 
 use super::Lab;
@@ -109,6 +110,20 @@ impl Guest {
     /// Keeps each of two vCPUs busy with `probe WHAT`.
     pub fn start_probes(&mut self, what: &str) {
         self.run(&format!("for n in 0 1; do taskset -c $n probe {what} @$n & done"));
+    }
+
+    /// An emulated machine has one processor, which busy vCPUs would take from the daemon and the API.
+    pub fn put_vcpus_last(&self) {
+        for task in
+            std::fs::read_dir(format!("/proc/{}/task", self.vm.process.id())).unwrap().flatten()
+        {
+            if std::fs::read_to_string(task.path().join("comm"))
+                .is_ok_and(|it| it.starts_with("fc_vcpu"))
+            {
+                let thread = Pid::from_raw(task.file_name().to_str().unwrap().parse().unwrap());
+                setpriority_process(thread, 19).unwrap();
+            }
+        }
     }
 
     /// Until the last word of both probes is `digits`.

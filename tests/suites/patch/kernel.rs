@@ -20,6 +20,7 @@ pub fn each_kind_comes_and_goes_under_load(Fixture(lab): &Fixture) {
     guest.run("insmod /rekindle.ko");
     assert!(!guest.attempt("rmmod rekindle").1, "the module must stay");
 
+    guest.put_vcpus_last();
     guest.start_probes("kernel");
     for (name, digits) in KINDS.into_iter().cycle().take(lab::setting("REKINDLE_ROUNDS", 9)) {
         guest.await_probes("000");

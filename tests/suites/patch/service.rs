@@ -29,6 +29,7 @@ pub fn nginx_is_patched_under_load(Fixture(lab): &Fixture) {
     // A program that starts after the patch gets it too.
     guest.start_agent();
     guest.start_nginx();
+    guest.put_vcpus_last();
     guest.start_probes("nginx");
     guest.await_probes("001");
     wait_until("all of nginx", guest::LIMIT / 8, || {
