@@ -18,7 +18,7 @@ pub const COLD_BOOT_VARIABLE: &str = "REKINDLE_COLD_BOOT";
 
 /// The same for the boots of a lab's guest, shuffled and not.
 const LAB_VARIABLE: &str = "REKINDLE_SHUFFLE_LAB";
-const BOOTS: usize = 7;
+const BOOTS: usize = 5;
 
 fn ms(us: u64) -> String {
     format!("{:.2} ms", us as f64 / 1000.0)

@@ -9,9 +9,9 @@ use crate::table::Table;
 
 /// Makes this program measure in that lab, where KVM works, and print the figures.
 const LAB_VARIABLE: &str = "REKINDLE_PATCH_LAB";
-const PAUSES: usize = 51;
+const PAUSES: usize = 31;
 /// Many short turns, so that the machine's drift falls on both sides alike.
-const TURNS: usize = 21;
+const TURNS: usize = 15;
 const TURN_SECONDS: f64 = 1.0;
 
 pub fn run() -> Table {
