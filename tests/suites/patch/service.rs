@@ -53,12 +53,9 @@ pub fn nginx_is_patched_under_load(Fixture(lab): &Fixture) {
 
     // New workers are born with it, and lose it with the rest, even after a snapshot.
     let workers = "$(pidof nginx | xargs -n1 | grep -vxf /nginx.pid)";
-    assert_eq!(
-        guest.run(&format!(
-            "killall -STOP rekindle-patcher; kill -9 {workers}; sleep 1; probe nginx"
-        )),
-        "001"
-    );
+    guest.run(&format!("killall -STOP rekindle-patcher; kill -9 {workers}"));
+    guest.await_console("their ends", |console| console.matches("exited on signal").count() == 2);
+    assert_eq!(guest.run("probe nginx"), "001");
     assert_ne!(guest.run("killall -CONT rekindle-patcher; pidof nginx"), processes);
     let mut clone = guest.clone_by_snapshot(&host, "clone");
     clone.patch("revert", "nginx-fix");
