@@ -108,7 +108,8 @@ fn boot_times(lab: &Lab) -> [u64; 2] {
 }
 
 /// Median microseconds to load a kernel with KASLR and without, in turns. The guest need not get far,
-/// so this runs on the machine's own KVM.
+/// so this runs on the machine's own KVM. With none, the time is that of the whole request, which is
+/// refused right after the kernel has been loaded.
 fn load_times(kernel: &Path, is_shuffled: bool) -> [u64; 2] {
     let world = crate::world();
     let mut times = [Vec::new(), Vec::new()];
@@ -119,7 +120,14 @@ fn load_times(kernel: &Path, is_shuffled: bool) -> [u64; 2] {
         api.put("/boot-source", &source).done();
         let shuffle = json!({"shuffle_functions": is_shuffled && turn % 2 == 0}).to_string();
         api.send("PATCH", "/machine-config", &shuffle).response().done();
-        api.start_instance().response().done();
+        let began = Instant::now();
+        let response = api.start_instance().response();
+        if !Path::new("/dev/kvm").exists() {
+            times[turn % 2].push(began.elapsed().as_micros() as u64);
+            response.refuses("cannot open /dev/kvm");
+            continue;
+        }
+        response.done();
         let record = api.get("/rekindle/start");
         assert_eq!(record["boot"]["kaslr_us"].is_u64(), turn % 2 == 0, "{record}");
         times[turn % 2].push(record["phases_us"]["kernel"].as_u64().unwrap());
