@@ -15,6 +15,7 @@ mod monitor;
 mod patch;
 mod peers;
 mod plot;
+mod restore;
 mod table;
 mod traffic;
 
@@ -46,6 +47,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("memory", memory::run),
     ("fleet", fleet::run),
     ("boot-chain", boot_chain::run),
+    ("restore", restore::run),
     ("patch", patch::run),
 ];
 
@@ -56,6 +58,10 @@ fn main() -> ExitCode {
     }
     if let Ok(files) = std::env::var(monitor::GUESTS_VARIABLE) {
         monitor::boot_guests(&files);
+        return ExitCode::SUCCESS;
+    }
+    if let Some(folder) = std::env::var_os(restore::STEP_VARIABLE) {
+        restore::step(folder.as_ref());
         return ExitCode::SUCCESS;
     }
     let names: Vec<String> = std::env::args().skip(1).collect();

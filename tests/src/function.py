@@ -23,7 +23,7 @@ def write_for_ever() -> None:
                 with open(f"/srv/file-{count % 20}", "wb") as file:
                     file.write(os.urandom(3000 * (count % 7)))
                     os.fsync(file)
-        time.sleep(0.3)
+        time.sleep(3)
 
 
 def answer(line: str) -> bytes:

@@ -11,7 +11,7 @@ use crate::{Api, Cmd, MIB, Process, Response, guest, image, project_root};
 
 pub const MEMORY_MIB: u64 = 256;
 const ARGUMENTS: &str =
-    "console=ttyS0 quiet reboot=k panic=-1 ip=192.0.2.2:::255.255.255.0::eth0:off";
+    "console=ttyS0 quiet reboot=k panic=-1 ip=192.0.2.2::192.0.2.1:255.255.255.0::eth0:off";
 
 /// Image A with the server, and with the noise of the file `data` beside `root` as `/data`.
 pub fn make_root(root: &Path) {

@@ -49,11 +49,7 @@ pub fn two_clones_answer_pass_fsck_and_reseed(fixture: &Fixture) {
     let ask_mmds = "printf 'GET /name HTTP/1.0\\r\\n\\r\\n' >&3; tail -1 <&3";
     writeln!(stream, "head -c8 /dev/hwrng | wc -c").unwrap();
     assert_eq!(io::read_to_string(stream).unwrap().trim(), "8");
-    let route = "import fcntl,socket,struct as s;a=lambda t:s.pack('H2x4s8x',2,socket.inet_aton(t));\
-                 fcntl.ioctl(socket.socket(),0x890b,bytes(8)+a('0.0.0.0')+a('192.0.2.1')+a('0.0.0.0')+s.pack('H',3)+bytes(70))";
-    let line = format!(
-        "python3 -Sc \"{route}\" && bash -c \"exec 3<>/dev/tcp/169.254.169.254/80; {ask_mmds}\""
-    );
+    let line = format!("bash -c \"exec 3<>/dev/tcp/169.254.169.254/80; {ask_mmds}\"");
     assert_eq!(clones[0].ask(&line), "one");
     clones[0].api.send("PATCH", "/balloon", r#"{"amount_mib": 8}"#).response().done();
     wait_until("the balloon", guest::LIMIT, || {
@@ -131,4 +127,23 @@ pub fn an_outside_page_server_supplies_the_memory(fixture: &Fixture) {
     assert_eq!(server.wait_for_line("size "), format!("{} page 4096", MEMORY_MIB * MIB));
     assert_eq!(vm.hello().0, 2);
     assert_eq!(vm.ask("cat /srv/note"), "before");
+}
+
+pub fn two_vcpus_both_go_on(fixture: &Fixture) {
+    let host = fixture.host();
+    let (mut first, state) = (host.monitor("first"), host.world.path("two"));
+    first.boot(
+        &fixture.path("kernel"),
+        json!({"path_on_host": fixture.path("root"), "is_read_only": true}),
+        2,
+        false,
+    );
+    first.save("Full", &state).done();
+    drop(first);
+    let second = host.monitor("second");
+    second.load(&state, Value::Null).done();
+    let on = |cpu| {
+        second.ask(&format!("taskset -c {cpu} sh -c 'sleep 0.1; cut -d\\  -f39 /proc/self/stat'"))
+    };
+    assert_eq!([on(1), on(0)], ["1", "0"]);
 }

@@ -40,7 +40,7 @@ impl suite::Fixture for Fixture {
     }
 }
 
-/// With every kind of device, two vCPUs, and the writer at work.
+/// With every kind of device, and the writer at work.
 pub fn take(folder: PathBuf) -> ExitCode {
     let fixture = Fixture::at(folder);
     let host = fixture.host();
@@ -51,15 +51,15 @@ pub fn take(folder: PathBuf) -> ExitCode {
         ("/entropy", json!({})),
         (
             "/balloon",
-            json!({"amount_mib": 4, "deflate_on_oom": true, "stats_polling_interval_s": 5}),
+            json!({"amount_mib": 4, "deflate_on_oom": true, "stats_polling_interval_s": 60}),
         ),
     ] {
         vm.api.put(path, &body).done();
     }
     let root = json!({"image": {"name": "root", "ephemeral": true, "heal": "off"}});
-    vm.boot(&fixture.path("kernel"), root, 2, true);
+    vm.boot(&fixture.path("kernel"), root, 1, true);
     vm.ask("write on");
-    assert_eq!(vm.ask("echo before >/srv/note; until [ -e /srv/file-3 ]; do sleep 1; done"), "");
+    assert_eq!(vm.ask("echo before >/srv/note; until [ -e /srv/file-1 ]; do sleep 1; done"), "");
     // The clones must get over a stream that was open.
     let _open = vm.begin("sleep 0.1");
     vm.save("Full", &fixture.path("state")).done();

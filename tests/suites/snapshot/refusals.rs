@@ -21,7 +21,7 @@ pub fn bad_files_are_refused_and_a_failed_snapshot_loses_nothing(fixture: &Fixtu
     refuses("cut or changed");
     fs::write(
         &bad,
-        String::from_utf8(bytes.clone()).unwrap().replace("\"vcpu_count\":2", "\"vcpu_count\":1"),
+        String::from_utf8(bytes.clone()).unwrap().replace("\"vcpu_count\":1", "\"vcpu_count\":2"),
     )
     .unwrap();
     refuses("cut or changed");
