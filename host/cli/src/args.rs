@@ -73,6 +73,8 @@ pub enum Command {
     Grant(host::Grant),
     /// Name what this machine lacks
     Doctor(doctor::Doctor),
+    /// Print a script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Args)]

@@ -7,7 +7,7 @@ mod signals;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use rekindle_daemon::LogFormat;
 
 use crate::args::{Cli, Command};
@@ -50,6 +50,12 @@ fn main() -> ExitCode {
         Command::Remove(args) => host::remove(args),
         Command::Grant(args) => host::grant(args),
         Command::Doctor(args) => doctor::doctor(args),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "rekindle", &mut script);
+            output::say(String::from_utf8_lossy(&script).trim_end());
+            Ok(ExitCode::SUCCESS)
+        }
     };
     outcome.unwrap_or_else(|refusal| {
         output::note(&format!("rekindle: {refusal}"));

@@ -20,12 +20,14 @@ const LINE_EVERY: Duration = Duration::from_secs(2);
 
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
-/// Standard error, for lines that must not run into a progress bar.
+/// Standard error, for lines that must not run into a progress bar. Each write is one line, whatever
+/// a name or an origin has put in it.
 struct Stderr;
 
 impl Write for Stderr {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let _ = BARS.suspend(|| io::stderr().write_all(bytes));
+        let line = String::from_utf8_lossy(bytes).trim_end().replace(char::is_control, " ") + "\n";
+        let _ = BARS.suspend(|| io::stderr().write_all(line.as_bytes()));
         Ok(bytes.len())
     }
 
@@ -57,7 +59,7 @@ pub fn show_warnings() {
 }
 
 pub fn note(line: &str) {
-    let _ = Stderr.write_all(format!("{}\n", line.replace(char::is_control, " ")).as_bytes());
+    let _ = Stderr.write_all(line.as_bytes());
 }
 
 pub fn say(line: &str) {

@@ -1,8 +1,10 @@
 //! `doctor`: names each thing that this machine lacks, with its fix.
 
 use std::fs::File;
-use std::io::ErrorKind;
-use std::process::{Command, ExitCode};
+use std::io::{self, ErrorKind, Read, Seek, Write};
+use std::path::Path;
+use std::process::{Command, ExitCode, Stdio};
+use std::time::{Duration, Instant};
 
 use clap::Args;
 use rekindle_daemon::doctor::{Finding, examine};
@@ -11,6 +13,9 @@ use serde_json::json;
 use super::Outcome;
 use super::run::{self, GuestFile, find_guest_file};
 use crate::args::{Host, Report};
+
+/// Enough even for a host that is itself emulated.
+const TRIAL_TIME: Duration = Duration::from_secs(120);
 
 #[derive(Args)]
 pub struct Doctor {
@@ -25,6 +30,11 @@ pub fn doctor(args: Doctor) -> Outcome {
         ("KVM".to_owned(), kvm()),
         ("monitor".to_owned(), monitor()),
         ("default guest".to_owned(), default_guest()),
+        ("network".to_owned(), optional_device("/dev/net/tun", "guests with a tap")),
+        (
+            "paging".to_owned(),
+            optional_device("/dev/userfaultfd", "snapshots that start before they are fetched"),
+        ),
     ];
     match args.host.config() {
         Ok(config) => {
@@ -64,13 +74,58 @@ fn kvm() -> Result<String, String> {
         }
     })?;
     let processor = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    if !processor.split_whitespace().any(|flag| flag == "vmx" || flag == "svm") {
-        let fix = "enable it in the firmware, or nested virtualization in the machine outside";
-        return Err(format!(
-            "the processor shows no VMX or SVM, so a stock guest will not boot; {fix}"
-        ));
+    let can_virtualize = processor.split_whitespace().any(|flag| flag == "vmx" || flag == "svm");
+    let fix = "enable VMX or SVM in the firmware, or nested virtualization in the machine outside";
+    match find_guest_file(GuestFile::Kernel) {
+        Ok(kernel) => {
+            let limit = if can_virtualize { TRIAL_TIME } else { TRIAL_TIME / 20 };
+            let took = trial_boot(&kernel, limit);
+            let took = took.map_err(|why| format!("a trial guest did not boot ({why}); {fix}"))?;
+            Ok(format!("a trial guest booted in {} ms", took.as_millis()))
+        }
+        Err(_) if can_virtualize => {
+            Ok("/dev/kvm opens; there is no default kernel to try it with".to_owned())
+        }
+        Err(_) => {
+            Err(format!("the processor cannot virtualize, so a stock guest will not boot; {fix}"))
+        }
     }
-    Ok("/dev/kvm opens, and the processor can virtualize".to_owned())
+}
+
+/// Some machines have a KVM that makes VMs and cannot run Linux, so only a boot tells. With no disk,
+/// a kernel that gets to the end of its boot says so, and reboots.
+fn trial_boot(kernel: &Path, limit: Duration) -> io::Result<Duration> {
+    let arguments = "console=ttyS0 quiet reboot=k panic=-1";
+    let source = json!({ "kernel_image_path": kernel.to_string_lossy(), "boot_args": arguments });
+    let mut config = run::inherited_file("config")?;
+    write!(config, "{}", json!({ "boot-source": source }))?;
+    let mut output = run::inherited_file("output")?;
+    let mut command = Command::new(run::monitor());
+    command.args(["--no-api", "--level", "Error", "--config-file", &run::inherited_path(&config)]);
+    command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output.try_clone()?);
+    let (began, mut monitor) = (Instant::now(), command.spawn()?);
+    while monitor.try_wait()?.is_none() {
+        if began.elapsed() > limit {
+            monitor.kill().and_then(|()| monitor.wait())?;
+            return Err(io::Error::other(format!("it was not done after {limit:?}")));
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    let mut said = Vec::new();
+    output.rewind().and_then(|()| output.read_to_end(&mut said))?;
+    let said = String::from_utf8_lossy(&said);
+    match said.contains("Unable to mount root fs") {
+        true => Ok(began.elapsed()),
+        false => Err(io::Error::other(said.lines().last().unwrap_or("it said nothing").to_owned())),
+    }
+}
+
+/// Guests run without these, so what is lacking is only a remark.
+fn optional_device(path: &str, need: &str) -> Result<String, String> {
+    Ok(match File::options().read(true).write(true).open(path) {
+        Ok(_) => format!("{path} opens"),
+        Err(why) => format!("{path} does not open ({}); allow that for {need}", why.kind()),
+    })
 }
 
 fn monitor() -> Result<String, String> {

@@ -108,6 +108,9 @@ impl Config {
             origins.extend(&mut domain.origins);
         }
         paths.extend(keys.into_iter().map(|entry| &mut entry.key));
+        if paths.iter().any(|path| path.as_os_str().is_empty()) {
+            return Err(format!("cannot use the configuration {path:?}: a path in it is empty"));
+        }
         paths.into_iter().for_each(|path| *path = folder.join(&path));
         origins.into_iter().for_each(|origin| *origin = absolute_origin(folder, origin));
         Ok(config)

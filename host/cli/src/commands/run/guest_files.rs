@@ -15,7 +15,7 @@ pub enum GuestFile {
 }
 
 /// Looks in `$REKINDLE_GUEST_DIR` alone if that is set. Otherwise looks in `guest` beside this
-/// program, and then in `/usr/share/rekindle`.
+/// program, in `../share/rekindle` from there, and in `/usr/share/rekindle`.
 pub fn find_guest_file(file: GuestFile) -> Result<PathBuf, Refusal> {
     let (name, what) = match file {
         GuestFile::Kernel => ("kernel", "default kernel"),
@@ -24,8 +24,9 @@ pub fn find_guest_file(file: GuestFile) -> Result<PathBuf, Refusal> {
     let folders: Vec<PathBuf> = match std::env::var_os(VARIABLE).filter(|set| !set.is_empty()) {
         Some(folder) => vec![folder.into()],
         None => {
-            let beside = std::env::current_exe().map(|own| own.with_file_name("guest"));
-            beside.into_iter().chain([INSTALLED.into()]).collect()
+            let own = std::env::current_exe().unwrap_or_default();
+            let near = ["guest", "../share/rekindle"].map(|folder| own.with_file_name(folder));
+            near.into_iter().chain([INSTALLED.into()]).collect()
         }
     };
     folders.iter().map(|folder| folder.join(name)).find(|path| path.is_file()).ok_or_else(|| {

@@ -177,11 +177,11 @@ fn launch(args: &Run, config: &Value, daemon: &Path, takes_input: bool) -> Resul
 }
 
 /// A nameless file that the monitor inherits.
-fn inherited_file(label: &str) -> io::Result<File> {
+pub fn inherited_file(label: &str) -> io::Result<File> {
     Ok(rustix::fs::memfd_create(label, MemfdFlags::empty())?.into())
 }
 
-fn inherited_path(file: &File) -> String {
+pub fn inherited_path(file: &File) -> String {
     format!("/proc/self/fd/{}", file.as_raw_fd())
 }
 
