@@ -16,6 +16,7 @@ mod patch;
 mod peers;
 mod plot;
 mod restore;
+mod soak;
 mod table;
 mod traffic;
 
@@ -49,6 +50,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("boot-chain", boot_chain::run),
     ("restore", restore::run),
     ("patch", patch::run),
+    ("soak", soak::run),
 ];
 
 fn main() -> ExitCode {
@@ -62,6 +64,10 @@ fn main() -> ExitCode {
     }
     if let Some(folder) = std::env::var_os(restore::STEP_VARIABLE) {
         restore::step(folder.as_ref());
+        return ExitCode::SUCCESS;
+    }
+    if let Ok(setup) = std::env::var(soak::HOST_VARIABLE) {
+        soak::run_host(&setup);
         return ExitCode::SUCCESS;
     }
     let names: Vec<String> = std::env::args().skip(1).collect();
