@@ -1,4 +1,5 @@
-//! The snapshot that all cases start from: in the files `state*`, and published as `warm`.
+//! The snapshots that the cases start from: `state`, of a guest that is writing; and `rest`, of the same
+//! guest before that, which is published as `warm`.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -32,10 +33,12 @@ impl suite::Fixture for Fixture {
         publisher.publish(self.path("root"), "root");
         suite::run_again_with_kvm(&[], TAKE_VARIABLE, &self.0)
             .unwrap_or_else(|said| panic!("{said}"));
-        function::forget_processor_rate(&self.path("state"));
+        for name in ["state", "rest"] {
+            function::forget_processor_rate(&self.path(name));
+        }
         publisher
-            .publish_command(self.path("state"), "warm")
-            .flag("--memory", self.path("state.memory"))
+            .publish_command(self.path("rest"), "warm")
+            .flag("--memory", self.path("rest.memory"))
             .ok();
     }
 }
@@ -58,8 +61,11 @@ pub fn take(folder: PathBuf) -> ExitCode {
     }
     let root = json!({"image": {"name": "root", "ephemeral": true, "heal": "off"}});
     vm.boot(&fixture.path("kernel"), root, 1, true);
+    assert_eq!(vm.ask("echo before >/srv/note"), "");
+    vm.save("Full", &fixture.path("rest")).done();
+    vm.set_state("Resumed").done();
     vm.ask("write on");
-    assert_eq!(vm.ask("echo before >/srv/note; until [ -e /srv/file-1 ]; do sleep 1; done"), "");
+    assert_eq!(vm.ask("until [ -e /srv/file-1 ]; do sleep 1; done"), "");
     // The clones must get over a stream that was open.
     let _open = vm.begin("sleep 0.1");
     vm.save("Full", &fixture.path("state")).done();

@@ -36,10 +36,11 @@ pub fn it_resumes_on_an_empty_host_and_from_a_damaged_file(fixture: &Fixture) {
         .done();
     assert_eq!(vm.hello().0, 2);
     let (fetched, all) =
-        (host.proxy.traffic().bytes(), function::non_zero_bytes(&fixture.path("state.memory")));
+        (host.proxy.traffic().bytes(), function::non_zero_bytes(&fixture.path("rest.memory")));
     let paged =
         vm.api.get("/rekindle/memory")["reads"]["sources"]["origin"]["bytes"].as_u64().unwrap();
-    assert!(0 < paged && paged < all / 5 && fetched < all / 5, "{paged} and {fetched} of {all}");
+    println!("{paged} bytes of pages, in {fetched} bytes of traffic, of {all} that are not zeros");
+    assert!(0 < paged && paged < all / 5 && fetched < all / 5);
     assert_eq!(vm.ask("cat /srv/note"), "before");
 
     // A snapshot of it needs the pages that the guest has never touched.
@@ -99,7 +100,7 @@ pub fn healing_it_needs_no_guest_and_brings_its_base(fixture: &Fixture) {
     let world = fixture.world();
     let memory = world.path("memory");
     world.host("heal", "warm", &world.repo).flag("--disk", &memory).ok();
-    image::assert_same(&memory, &fixture.path("state.memory"));
+    image::assert_same(&memory, &fixture.path("rest.memory"));
     world.host("check", "root:1", world.path("no origin")).ok();
     let blk = world.host("blk", "warm", &world.repo).args(["--socket", "socket"]);
     blk.run().refuses(1, &["warm:1 is a snapshot, not a disk"]);

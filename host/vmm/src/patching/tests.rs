@@ -67,7 +67,7 @@ fn guest() -> (GuestRam, KernelPatches) {
     let memory = GuestRam::from_ranges(&[(GuestAddress(0), RAM)]).unwrap();
     let put = |at, bytes: &[u8]| memory.write_slice(bytes, GuestAddress(at)).unwrap();
     put(PHYSICAL + 8, &[7; 20]);
-    [0x100, 0x200, 0x300].map(|offset| put(PHYSICAL + offset, &ORIGINAL));
+    [0x100, 0x200, 0x300].into_iter().for_each(|offset| put(PHYSICAL + offset, &ORIGINAL));
     put(0x1000, &[0xcc; 0x3000]);
     let offer = Offer {
         init_task: RUNNING,
@@ -142,7 +142,9 @@ fn an_interrupt_that_would_return_into_the_bytes_counts_too() {
         (0x35900, RUNNING + 0x101),
         (0x35908, 0x10),
     ];
-    words.map(|(at, word)| guest.0.write_obj::<u64>(word, GuestAddress(at)).unwrap());
+    words
+        .into_iter()
+        .for_each(|(at, word)| guest.0.write_obj::<u64>(word, GuestAddress(at)).unwrap());
     let cpus = Cpus { stack_pointer: Some(STACKS + 0xf00), stays_for: 1000.into(), instruction: 0 };
     refuses(&mut guest, patch(1, &[0x100]), &cpus, "a vCPU stays");
     guest.1.apply(patch(2, &[0x200]), &guest.0, &cpus).unwrap();
