@@ -200,7 +200,7 @@ impl Daemon {
     }
 
     fn answer(&mut self, ask: Ask) -> Answer {
-        self.mender.ask(self.now, Asker { client: u64::MAX, ticket: 0 }, ask);
+        self.mender.ask(self.now, Asker { client: 1, ticket: 0 }, ask);
         self.fetch_all();
         self.mender.answers.pop().expect("an honest origin leaves no ask open").1
     }
