@@ -20,6 +20,7 @@ const WITH_KVM: &[Case<Fixture>] = cases![
     published::it_resumes_on_an_empty_host_and_from_a_damaged_file,
     files::a_diff_and_one_with_reads_pending_restore,
     published::a_lying_origin_pauses_it_until_the_page_comes,
+    published::a_snapshot_of_it_has_the_pages_that_were_never_touched,
     files::two_vcpus_both_go_on,
     files::an_outside_page_server_supplies_the_memory,
     refusals::bad_files_are_refused_and_a_failed_snapshot_loses_nothing,

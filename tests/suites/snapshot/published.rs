@@ -42,13 +42,6 @@ pub fn it_resumes_on_an_empty_host_and_from_a_damaged_file(fixture: &Fixture) {
     println!("{paged} bytes of pages, in {fetched} bytes of traffic, of {all} that are not zeros");
     assert!(0 < paged && paged < all / 5 && fetched < all / 5);
     assert_eq!(vm.ask("cat /srv/note"), "before");
-
-    // A snapshot of it needs the pages that the guest has never touched.
-    vm.save("Full", &host.world.path("again")).done();
-    drop(vm);
-    let vm = host.monitor("again");
-    vm.load(&host.world.path("again"), Value::Null).done();
-    assert_eq!(vm.hello().0, 3);
     drop(vm);
 
     image::damage(&file, 5, 1);
@@ -64,6 +57,19 @@ pub fn it_resumes_on_an_empty_host_and_from_a_damaged_file(fixture: &Fixture) {
     assert_eq!(vm.hello().0, 2);
     assert_eq!(vm.ask("sha256sum </data"), format!("{}  -", image::sha256(&fixture.path("data"))));
     assert_ne!(vm.api.get("/rekindle/memory")["reads"]["damaged_blocks"], 0);
+}
+
+pub fn a_snapshot_of_it_has_the_pages_that_were_never_touched(fixture: &Fixture) {
+    let host = fixture.host();
+    let mut body = load_body(json!({"name": "warm", "heal": "off"}));
+    body["resume_vm"] = false.into();
+    let vm = host.monitor("vm");
+    vm.api.put("/snapshot/load", &body).done();
+    vm.save("Full", &host.world.path("again")).done();
+    // The generation ID is new, and KVM keeps the guest's clock in a page or two.
+    let changed =
+        image::differences(&host.world.path("again.memory"), &fixture.path("rest.memory"));
+    assert!((1..=4).contains(&changed.len()), "{changed:?}");
 }
 
 fn lie_about_everything(host: &Host) {
