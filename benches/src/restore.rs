@@ -34,10 +34,14 @@ pub fn run() -> Table {
 
     let (local, label) = step("take");
     function::forget_processor_rate(&world.path("state"));
-    world
-        .publish_command(world.path("state"), "warm")
-        .flag("--memory", world.path("state.memory"))
-        .ok();
+    let publish = || {
+        world
+            .publish_command(world.path("state"), "warm")
+            .flag("--memory", world.path("state.memory"))
+    };
+    publish().ok();
+    step("record");
+    publish().flag("--profile", world.path("profile")).ok();
     let pack =
         world.command("tar").args(["--sparse", "--zstd", "-cf"]).arg(world.repo.join(ARCHIVE));
     pack.args(["state", "state.memory", "state.root.overlay"]).ok();
@@ -77,6 +81,7 @@ pub fn step(folder: &Path) {
         World { repo: folder.join("repo"), public_key: folder.join("key.pub"), ..World::new() };
     let samples = match std::env::args().nth(1).as_deref() {
         Some("take") => take(&host, folder),
+        Some("record") => record(&host, folder),
         _ => LINKS.iter().flat_map(|&(link, _)| fetch(&host, link)).collect(),
     };
     println!("{}", json!(Vec::from_iter(samples.into_iter().map(|samples| samples.0))));
@@ -119,6 +124,22 @@ fn take(host: &World, folder: &Path) -> Vec<Samples> {
     samples.into()
 }
 
+fn load_published(vm: &Vm, image: Value) {
+    let body = json!({"image": image, "vsock_override": {"uds_path": "vsock"}, "resume_vm": true});
+    vm.api.put("/snapshot/load", &body).done();
+}
+
+/// Lists the pages that one resume touches, for the release's profile.
+fn record(host: &World, folder: &Path) -> Vec<Samples> {
+    let (_daemon, vm) = (host.daemon(&host.repo), launch(host, &binary("rekindle-vmm")));
+    load_published(
+        &vm,
+        json!({"name": "warm", "heal": "off", "record_profile": folder.join("profile")}),
+    );
+    assert_eq!(vm.hello().0, 2);
+    Vec::new()
+}
+
 /// Seconds, ours and the download's, and then bytes. Each starts on an empty host, with the healer off.
 fn fetch(host: &World, link: Link) -> Vec<Samples> {
     let server = host.serve();
@@ -131,10 +152,7 @@ fn fetch(host: &World, link: Link) -> Vec<Samples> {
         proxy.take_traffic();
         let began = Instant::now();
         if who == 0 {
-            let image = json!({"name": "warm", "heal": "off"});
-            let body =
-                json!({"image": image, "vsock_override": {"uds_path": "vsock"}, "resume_vm": true});
-            vm.api.put("/snapshot/load", &body).done();
+            load_published(&vm, json!({"name": "warm", "heal": "off"}));
         } else {
             let script = r#"curl -fsS "$0" | tar --zstd -x"#;
             let download =

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use rekindle_disk::{
     Completed, Disk, DiskError, Op, Overlay, Reader, Request, SharedStorage, Throttle,
 };
-use rekindle_format::{DISK_STREAM, Digest, ReleaseKind};
+use rekindle_format::{Digest, ReleaseKind};
 use rekindle_proto::{
     DriveStatus, HealStatus, ImageSpec, Opened, Period, Purpose, ReadStatus, Refusal,
 };
@@ -173,11 +173,13 @@ impl<R: Request> VerifiedDrive<R> {
     /// From now on, writes down at `path` which blocks are read, for `rekindle publish --profile`.
     pub fn record_profile(&mut self, path: &Path) -> Result<(), Refusal> {
         let (stream, opened) = (self.link.target.request.stream.as_deref(), &self.link.opened);
-        let recorder =
-            Recorder::create(path, stream.unwrap_or(DISK_STREAM), &opened.root_hash, opened.size)
-                .map_err(|why| {
-                Refusal::failed(format!("cannot record a profile in {path:?}: {why}"))
-            })?;
+        let recorder = Recorder::create(
+            path,
+            stream.unwrap_or(opened.kind.main_stream()),
+            &opened.root_hash,
+            opened.size,
+        )
+        .map_err(|why| Refusal::failed(format!("cannot record a profile in {path:?}: {why}")))?;
         self.recorder = Some(recorder);
         Ok(())
     }

@@ -192,7 +192,16 @@ impl LoadBody {
                     let ephemeral = body.is_read_only != Some(true);
                     (
                         None,
-                        Some(ImageSpec { name, ephemeral, disk: None, ..settings.clone() }.into()),
+                        Some(
+                            ImageSpec {
+                                name,
+                                ephemeral,
+                                disk: None,
+                                record_profile: None,
+                                ..settings.clone()
+                            }
+                            .into(),
+                        ),
                     )
                 }
                 (None, Some(_), None) => {

@@ -58,7 +58,7 @@ pub fn config(args: &Run, image: &ImageSpec, socket: &std::path::Path) -> Result
             .ok_or_else(|| Refusal::failed("the snapshot has no drive with an overlay"))?;
         let name =
             ImageRef { name: release.name.clone(), selector: Selector::Version(release.version) };
-        let spec = to_json(ImageSpec { name, disk: None, ..image.clone() })?;
+        let spec = to_json(ImageSpec { name, disk: None, record_profile: None, ..image.clone() })?;
         drive_overrides.push(json!({ "drive_id": id, "image": spec }));
     }
     let network_overrides = interfaces
