@@ -36,7 +36,9 @@ def answer(line: str) -> bytes:
             writing.set() if line == "write on" else writing.clear()
         return b""
     script = f"exec 2>&1; {line} || echo failed with $?"
-    return subprocess.run(script, shell=True, stdout=subprocess.PIPE, check=False).stdout
+    return subprocess.run(
+        script, shell=True, stdout=subprocess.PIPE, check=False
+    ).stdout
 
 
 def serve(listener: socket.socket) -> None:
