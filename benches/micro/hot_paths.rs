@@ -1,13 +1,12 @@
 //! Criterion benches of what every read, repair and publish spends its time in.
 
 use std::hint::black_box;
-use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use rekindle_disk::{Binding, HostFile, ImageFiles, Op, Overlay, Reader, Request};
+use rekindle_disk::{Binding, Buffered, HostFile, ImageFiles, Op, Overlay, Reader};
 use rekindle_format::*;
 
 /// One leaf covers it, so its tree is that one hash block.
@@ -49,24 +48,6 @@ fn frames(criterion: &mut Criterion) {
     group.bench_function("unpack", |bench| {
         bench.iter(|| assert!(frames.iter().all(|frame| decompressor.unpack(frame, &mut block))));
     });
-}
-
-struct Buffered(Op, Vec<u8>);
-
-impl Request for Buffered {
-    fn op(&self) -> Op {
-        self.0
-    }
-
-    fn put(&mut self, at: u64, data: &[u8]) -> io::Result<()> {
-        self.1[at as usize..][..data.len()].copy_from_slice(data);
-        Ok(())
-    }
-
-    fn get(&mut self, at: u64, data: &mut [u8]) -> io::Result<()> {
-        data.copy_from_slice(&self.1[at as usize..][..data.len()]);
-        Ok(())
-    }
 }
 
 fn file(bytes: &[u8]) -> Arc<HostFile> {

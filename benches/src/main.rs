@@ -3,6 +3,7 @@
 //! A figure counts only once the disk that it paid for has been compared with its source. A missed
 //! goal is printed as one, and fails the run.
 
+mod attest;
 mod boot_chain;
 mod commands;
 mod delay;
@@ -50,6 +51,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("boot-chain", boot_chain::run),
     ("restore", restore::run),
     ("patch", patch::run),
+    ("attest", attest::run),
     ("soak", soak::run),
 ];
 

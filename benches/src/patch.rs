@@ -10,9 +10,9 @@ use crate::table::Table;
 /// Makes this program measure in that lab, where KVM works, and print the figures.
 const LAB_VARIABLE: &str = "REKINDLE_PATCH_LAB";
 const PAUSES: usize = 31;
-/// Many short turns, so that the machine's drift falls on both sides alike.
+/// Short turns, so that the machine's drift falls on both sides alike; but long enough for the agent to look.
 const TURNS: usize = 15;
-const TURN_SECONDS: f64 = 1.0;
+const TURN_SECONDS: f64 = 3.0;
 
 pub fn run() -> Table {
     if let Some(folder) = std::env::var_os(LAB_VARIABLE) {

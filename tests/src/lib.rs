@@ -3,6 +3,7 @@
 //! Whatever goes wrong here panics, with what a reader needs to see why. Every wait has a limit,
 //! every server is on loopback, and every process and file goes away with the value that owns it.
 
+pub mod attested;
 pub mod blk;
 pub mod fleet;
 pub mod function;

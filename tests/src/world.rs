@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use rekindle_format::{Manifest, SecretKey, Signed, layout};
 use tempfile::TempDir;
 
-use crate::{Cmd, Process, Release, binary};
+use crate::{Cmd, Process, Release, binary, project_root};
 
 /// A folder that is removed when it is dropped. Its path is short enough for a Unix socket.
 pub struct Scratch(TempDir);
@@ -72,6 +72,15 @@ impl World {
             ["key", "key.pub", "repo", "state"].map(|name| scratch.path(name));
         let world = Self { key, public_key, repo, state, scratch };
         world.rekindle("keygen").arg(&world.key).ok();
+        world
+    }
+
+    /// The host of `tests/fixtures/format-1`, as that format left it.
+    pub fn with_stored_files() -> Self {
+        let fixture = project_root().join("tests/fixtures/format-1");
+        let world =
+            Self { repo: fixture.join("repo"), public_key: fixture.join("key.pub"), ..Self::new() };
+        world.command("tar").args(["--no-same-owner", "-xf"]).arg(fixture.join("host.tar.gz")).ok();
         world
     }
 

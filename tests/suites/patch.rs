@@ -73,7 +73,11 @@ impl suite::Fixture for Fixture {
 
 fn main() -> ExitCode {
     suite::run::<Fixture>(
-        cases![kernel::each_kind_comes_and_goes_under_load, service::nginx_is_patched_under_load],
+        cases![
+            kernel::each_kind_comes_and_goes_under_load,
+            service::nginx_is_patched_under_load,
+            kernel::a_tpm_measures_each_patch_that_the_policy_allows
+        ],
         cases![
             builder::what_cannot_be_patched_is_refused,
             service::threads_forks_and_libraries_are_patched,

@@ -22,6 +22,7 @@ const WITH_KVM: &[Case<Fixture>] = cases![
     published::a_lying_origin_pauses_it_until_the_page_comes,
     published::a_snapshot_of_it_has_the_pages_that_were_never_touched,
     files::two_vcpus_both_go_on,
+    files::a_snapshot_of_format_version_1_resumes,
     files::an_outside_page_server_supplies_the_memory,
     refusals::bad_files_are_refused_and_a_failed_snapshot_loses_nothing,
 ];

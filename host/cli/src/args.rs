@@ -7,7 +7,7 @@ use rekindle_format::ImageRef;
 use rekindle_proto::{ByteSize, HealMode, Period};
 
 use crate::commands::{
-    disk, doctor, floors, host, patch, publisher, repository, run, services, stage,
+    attest, disk, doctor, floors, host, patch, publisher, repository, run, services, stage,
 };
 
 /// A microVM host whose system disks heal themselves.
@@ -63,6 +63,14 @@ pub enum Command {
     Stage(stage::Stage),
     /// Build live patches; list, apply and revert them in a running VM
     Patch(patch::Patch),
+    /// Check from afar that a VM conforms to a policy
+    Attest(attest::Attest),
+    /// Sign a permit for attested VMs to run more files
+    Allow(attest::Allow),
+    /// Serve one monitor's TPM, and enforce a policy on its VM
+    Attester(attest::Attester),
+    /// Print the lines by which a policy names this host
+    Identity(attest::Identity),
     /// Have the daemon read its keys, deny-lists and origins again
     Reload(host::Status),
     /// Show the version floors; set up or recover a TPM; reset a floor

@@ -12,7 +12,7 @@ use rekindle_daemon::LogFormat;
 
 use crate::args::{Cli, Command};
 use crate::commands::{
-    disk, doctor, floors, host, patch, publisher, repository, run, services, stage,
+    attest, disk, doctor, floors, host, patch, publisher, repository, run, services, stage,
 };
 
 fn main() -> ExitCode {
@@ -22,7 +22,9 @@ fn main() -> ExitCode {
     match command {
         // Its configuration says how.
         Command::Daemon(_) => {}
-        Command::Serve(_) | Command::Blk(_) | Command::Run(_) => output::keep_log(LogFormat::Text),
+        Command::Serve(_) | Command::Blk(_) | Command::Run(_) | Command::Attester(_) => {
+            output::keep_log(LogFormat::Text)
+        }
         _ => output::show_warnings(),
     }
     let outcome = match command {
@@ -45,6 +47,10 @@ fn main() -> ExitCode {
         Command::Status(args) => host::status(args),
         Command::Stage(args) => stage::stage(args),
         Command::Patch(args) => patch::patch(args),
+        Command::Attest(args) => attest::attest(args),
+        Command::Allow(args) => attest::allow(args),
+        Command::Attester(args) => attest::attester(args),
+        Command::Identity(args) => attest::identity(args),
         Command::Reload(args) => host::reload(args),
         Command::Floors(args) => floors::floors(args),
         Command::Remove(args) => host::remove(args),

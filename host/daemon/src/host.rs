@@ -109,6 +109,9 @@ impl Host {
                     .and_then(|(_, release)| boot_files::keep(&release, offered))
                     .map(|()| Control::Done)
             }
+            (Ok(Control::GetManifest(request)), _) => self
+                .admit(&request, caller.grant.as_deref())
+                .map(|(_, release)| Control::Manifest { text: release.signed.as_str().to_owned() }),
             (Ok(Control::Stage(request)), _) => (self.stage(&request, caller.grant.as_deref()))
                 .map(|job| Control::Staging { jobs: vec![job] })
                 .map_err(|refusal| refusal.about(&request.image)),

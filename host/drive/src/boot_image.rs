@@ -4,11 +4,12 @@ use std::fs::File;
 use std::path::Path;
 
 use rekindle_disk::Request;
-use rekindle_format::{Boot, ImageRef, ReleaseKind};
+use rekindle_format::{Boot, FILES_STREAM, FileList, ImageRef, ReleaseKind};
 use rekindle_proto::{Control, ImageSpec, Refusal, client};
 
 use crate::drive::start_target;
 use crate::link::Link;
+use crate::release::read_stream;
 use crate::{COMMAND_PATIENCE, DriveHandle, Target, VerifiedDrive};
 
 /// An admitted release. It stays the same one, whatever happens to its channel.
@@ -16,6 +17,7 @@ use crate::{COMMAND_PATIENCE, DriveHandle, Target, VerifiedDrive};
 pub struct BootImage {
     pub(crate) target: Target,
     boot: Option<Boot>,
+    lists_files: bool,
 }
 
 impl BootImage {
@@ -27,7 +29,8 @@ impl BootImage {
     pub(crate) fn of(link: &Link) -> Self {
         let mut target = link.target.clone();
         target.request.patience.0 = target.patience().min(COMMAND_PATIENCE);
-        Self { target, boot: link.opened.boot.as_deref().cloned() }
+        let lists_files = link.opened.streams.iter().any(|stream| stream == FILES_STREAM);
+        Self { target, boot: link.opened.boot.as_deref().cloned(), lists_files }
     }
 
     /// `NAME:VERSION`.
@@ -37,6 +40,18 @@ impl BootImage {
 
     pub fn boot(&self) -> Option<&Boot> {
         self.boot.as_ref()
+    }
+
+    /// Its file, with its signatures.
+    pub fn manifest(&self) -> Result<String, Refusal> {
+        self.target.manifest()
+    }
+
+    /// Its encoded [`FileList`], verified. Empty unless the release is attestable.
+    pub fn file_list(&self) -> Result<Vec<u8>, Refusal> {
+        let limit = FileList::MAX_SIZE as u64;
+        let read = || read_stream(&self.target, ReleaseKind::Disk, FILES_STREAM, limit);
+        self.lists_files.then(read).unwrap_or(Ok(Vec::new()))
     }
 
     /// What the host has kept, unverified.

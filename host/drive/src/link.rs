@@ -86,6 +86,15 @@ impl Target {
         target
     }
 
+    /// The file of a pinned release, with its signatures.
+    pub(crate) fn manifest(&self) -> Result<String, Refusal> {
+        let request = Control::GetManifest(self.request.clone());
+        match client::call(&self.socket, &request, self.patience())?.0 {
+            Control::Manifest { text } => Ok(text),
+            _ => Err(client::nonsense()),
+        }
+    }
+
     fn dial(&self) -> io::Result<Connection> {
         let mut connection = Connection::connect(&self.socket)?;
         connection.queue(&Control::Open(self.request.clone()).into())?;

@@ -47,18 +47,12 @@ impl Release {
 
     /// All of a stream, verified. One of more than `limit` bytes is refused.
     pub fn read(&self, stream: &str, limit: u64) -> Result<Vec<u8>, Refusal> {
-        let mut drive = self.stream(stream)?;
-        let size = drive.link.opened.size;
-        if size > limit {
-            let why = format!("its {stream} has {size} bytes, and the limit is {limit}");
-            return Err(Refusal::failed(why).about(self.name()));
-        }
-        let mut bytes = vec![0; size as usize];
-        drive.each_run(size, |offset, data| {
-            bytes[offset as usize..][..data.len()].copy_from_slice(data);
-            Ok(())
-        })?;
-        Ok(bytes)
+        read_stream(&self.link.target, self.opened().kind, stream, limit)
+    }
+
+    /// Its file, with its signatures.
+    pub fn manifest(&self) -> Result<String, Refusal> {
+        self.link.target.manifest()
     }
 
     /// Visits what is not zeros in a stream, verified, by its offset. Returns the stream's size.
@@ -67,7 +61,7 @@ impl Release {
         stream: &str,
         visit: impl FnMut(u64, &[u8]) -> Result<(), Refusal>,
     ) -> Result<u64, Refusal> {
-        let mut drive = self.stream(stream)?;
+        let mut drive = open_stream(&self.link.target, self.opened().kind, stream)?;
         let size = drive.link.opened.size;
         drive.each_run(size, visit).map(|()| size)
     }
@@ -76,10 +70,34 @@ impl Release {
     pub fn into_drive<R: Request>(self) -> Result<(VerifiedDrive<R>, DriveHandle), Refusal> {
         VerifiedDrive::start(self.link, None, true, &self.spec)
     }
+}
 
-    fn stream(&self, stream: &str) -> Result<VerifiedDrive<Read>, Refusal> {
-        let mut target = self.link.target.for_stream(stream, self.opened().kind);
-        target.request.is_drive = false;
-        Ok(VerifiedDrive::new(Link::open(&target)?, None, true, target.patience()))
+pub(crate) fn read_stream(
+    target: &Target,
+    kind: ReleaseKind,
+    stream: &str,
+    limit: u64,
+) -> Result<Vec<u8>, Refusal> {
+    let mut drive = open_stream(target, kind, stream)?;
+    let size = drive.link.opened.size;
+    if size > limit {
+        let why = format!("its {stream} has {size} bytes, and the limit is {limit}");
+        return Err(Refusal::failed(why).about(&target.request.image));
     }
+    let mut bytes = vec![0; size as usize];
+    drive.each_run(size, |offset, data| {
+        bytes[offset as usize..][..data.len()].copy_from_slice(data);
+        Ok(())
+    })?;
+    Ok(bytes)
+}
+
+fn open_stream(
+    target: &Target,
+    kind: ReleaseKind,
+    stream: &str,
+) -> Result<VerifiedDrive<Read>, Refusal> {
+    let mut target = target.for_stream(stream, kind);
+    target.request.is_drive = false;
+    Ok(VerifiedDrive::new(Link::open(&target)?, None, true, target.patience()))
 }

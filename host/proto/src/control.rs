@@ -22,6 +22,11 @@ pub enum Control {
     /// Comes with a sealed memory file. The answer is `Done`.
     KeepBootFiles(OpenRequest),
     Done,
+    GetManifest(OpenRequest),
+    /// The release's file, with its signatures.
+    Manifest {
+        text: String,
+    },
     /// Has the daemon heal a release by itself. The answer is `Staging`, with that one job.
     Stage(OpenRequest),
     GetStaging,

@@ -9,6 +9,7 @@ mod status;
 mod units;
 mod wire;
 
+pub mod attester;
 pub mod client;
 pub mod text_file;
 

@@ -1,14 +1,6 @@
-//! The one digest that a host keeps outside its state folder, and a deadline on reaching it.
-
-use std::fs::File;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, mpsc};
-use std::thread;
-use std::time::Duration;
+//! The one digest that a host keeps outside its state folder.
 
 use rekindle_format::Digest;
-
-const TIME_LIMIT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum AnchorError {
@@ -43,56 +35,14 @@ pub struct TpmSettings {
 /// Does not touch the TPM yet.
 pub fn open_tpm(settings: TpmSettings) -> Result<Box<dyn Anchor>, String> {
     #[cfg(feature = "tpm")]
-    return Ok(Box::new(crate::tpm::Tpm::new(settings)?));
+    return Ok(Box::new(crate::tpm::Index::new(settings)?));
     #[cfg(not(feature = "tpm"))]
-    Err(format!(
-        "cannot use the TPM {}: this rekindle was built without `--features tpm`",
-        settings.device
-    ))
+    Err(not_built_in(&settings.device))
 }
 
-/// Gives up on an anchor that does not answer, and asks it nothing more until it has.
-pub(crate) struct Impatient {
-    anchor: Arc<dyn Anchor>,
-    is_busy: Arc<AtomicBool>,
-}
-
-impl Impatient {
-    pub(crate) fn new(anchor: Box<dyn Anchor>) -> Self {
-        Self { anchor: anchor.into(), is_busy: Arc::default() }
-    }
-
-    pub(crate) fn ensure_idle(&self) -> Result<(), AnchorError> {
-        if self.is_busy.load(Ordering::SeqCst) { Err(silent()) } else { Ok(()) }
-    }
-
-    /// `hold` stays open until the call has really ended, even after this has given up on it.
-    pub(crate) fn call<T: Send + 'static>(
-        &self,
-        hold: Option<File>,
-        work: impl FnOnce(&dyn Anchor) -> Result<T, AnchorError> + Send + 'static,
-    ) -> Result<T, AnchorError> {
-        if self.is_busy.swap(true, Ordering::SeqCst) {
-            return Err(silent());
-        }
-        let (anchor, is_busy) = (self.anchor.clone(), self.is_busy.clone());
-        let (sender, answer) = mpsc::sync_channel(1);
-        let spawned = thread::Builder::new().name("tpm".to_owned()).spawn(move || {
-            let outcome = work(&*anchor);
-            drop(hold);
-            is_busy.store(false, Ordering::SeqCst);
-            let _ = sender.send(outcome);
-        });
-        if let Err(why) = spawned {
-            self.is_busy.store(false, Ordering::SeqCst);
-            return Err(AnchorError::Unavailable(format!("cannot ask the TPM: {why}")));
-        }
-        answer.recv_timeout(TIME_LIMIT).unwrap_or_else(|_| Err(silent()))
-    }
-}
-
-fn silent() -> AnchorError {
-    AnchorError::Unavailable(format!("the TPM has not answered in {TIME_LIMIT:?}"))
+#[cfg(not(feature = "tpm"))]
+pub(crate) fn not_built_in(device: &str) -> String {
+    format!("cannot use the TPM {device}: this rekindle was built without `--features tpm`")
 }
 
 #[cfg(all(test, not(feature = "tpm")))]

@@ -12,7 +12,7 @@ use rekindle_drive::BootImage;
 use rekindle_format::Boot;
 use serde_json::{Value, json};
 
-use crate::boot::{self, BootFiles, BootReader, Loaded};
+use crate::boot::{self, BootDigests, BootFiles, BootReader, Loaded};
 use crate::config::{BootSource, Config, Drive};
 use crate::error::{Error, ensure};
 use crate::layout::Slot;
@@ -33,6 +33,8 @@ pub struct FirstStage<'a> {
 
 pub struct Outcome {
     pub loaded: Loaded,
+    /// Of every file, if the VM has a TPM.
+    pub digests: BootDigests,
     /// How long the recovery VM took, if it ran, with keeping its files.
     pub recovery: Option<Duration>,
     /// For the start record.
@@ -42,15 +44,18 @@ pub struct Outcome {
 impl FirstStage<'_> {
     pub fn run(&self) -> Result<Outcome, Error> {
         let source = self.config.boot_source()?;
-        let outcome = |loaded: Loaded, kernel: &str, recovery| {
+        let outcome = |(loaded, digests): (Loaded, _), kernel: &str, recovery| {
             let release = self.image.as_ref().map(|(image, _)| image.release());
             let kaslr_us = loaded.kaslr.map(|took| took.as_micros() as u64);
             let record = json!({ "release": release, "kernel": kernel, "kaslr_us": kaslr_us });
-            Outcome { loaded, recovery, record }
+            Outcome { loaded, digests, recovery, record }
         };
         if let Some(kernel) = &source.kernel {
-            let mut files = self.files(source, BootReader::plain(kernel)?, None)?;
-            return Ok(outcome(self.load(source, &mut files)?, "operator", None));
+            let mut files = self.files(source, BootReader::plain(kernel, self.has_tpm())?, None)?;
+            let loaded = self.load(source, &mut files)?;
+            let digests =
+                files.digests().ok_or_else(|| Error::new("cannot measure the boot files"));
+            return Ok(outcome((loaded, digests?), "operator", None));
         }
         let Some((image, _)) = &self.image else { return Err(Error::new("no kernel is named")) };
         let release = image.release();
@@ -89,21 +94,30 @@ impl FirstStage<'_> {
         source: &BootSource,
         boot: &Boot,
         stored: Arc<File>,
-    ) -> Result<Result<Loaded, Error>, Mismatch> {
-        let mut readers = boot.files().map(|(file, range)| {
-            BootReader::signed(file.path.clone(), stored.clone(), range, file.sha256)
-        });
+    ) -> Result<Result<(Loaded, BootDigests), Error>, Mismatch> {
+        let mut readers = boot
+            .files()
+            .map(|(file, range)| BootReader::hashed(file.path.clone(), stored.clone(), range));
         let kernel = readers.next().expect("there is always a kernel");
         let mut files = match self.files(source, kernel, readers.next()) {
             Ok(files) => files,
             Err(error) => return Ok(Err(error)),
         };
         let loaded = self.load(source, &mut files);
-        for reader in [files.kernel].into_iter().chain(files.initrd) {
-            let name = reader.name.clone();
-            reader.ends_intact().then_some(()).ok_or(Mismatch(name))?;
+        let digests = files.digests().unwrap_or_default();
+        let initrd = boot.initrd.iter().filter(|_| source.initrd.is_none());
+        for (file, found) in
+            [&boot.kernel].into_iter().chain(initrd).zip([digests.kernel, digests.initrd])
+        {
+            (found == Some(file.sha256))
+                .then_some(())
+                .ok_or_else(|| Mismatch(file.path.clone()))?;
         }
-        Ok(loaded)
+        Ok(loaded.map(|loaded| (loaded, digests)))
+    }
+
+    fn has_tpm(&self) -> bool {
+        self.config.attestation.is_some()
     }
 
     fn files(
@@ -112,7 +126,9 @@ impl FirstStage<'_> {
         kernel: BootReader,
         initrd: Option<BootReader>,
     ) -> Result<BootFiles, Error> {
-        let plain = |file: &Option<_>| file.as_ref().map(BootReader::plain).transpose();
+        let plain = |file: &Option<_>| {
+            file.as_ref().map(|file| BootReader::plain(file, self.has_tpm())).transpose()
+        };
         let (relocations, own_initrd) = (plain(&source.relocations)?, plain(&source.initrd)?);
         Ok(BootFiles { kernel, relocations, initrd: own_initrd.or(initrd) })
     }
@@ -126,7 +142,7 @@ impl FirstStage<'_> {
         let root = boot.filter(|_| is_root).and_then(|boot| boot.root.as_deref());
         let (arguments, root) =
             (arguments.map_or(default, String::as_str), self.config.root_arguments(root));
-        boot::load(&self.config.machine, files, arguments, &root, self.slots)
+        boot::load(&self.config.machine, files, arguments, &root, self.slots, self.has_tpm())
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use rekindle_devices::mmio;
+use rekindle_devices::{crb, mmio};
 
 pub const GDT: u64 = 0x500;
 pub const ZERO_PAGE: u64 = 0x7000;
@@ -28,6 +28,8 @@ pub const BOOT_TIMER: u64 = DEVICE_GAP.start;
 const FIRST_VIRTIO_SLOT: u64 = BOOT_TIMER + mmio::SIZE;
 /// The one register of the device that the guest's module drives.
 pub const DOORBELL: u64 = 0xd000_0000;
+/// Where a PC has its TPM.
+pub const TPM: Range<u64> = 0xfed4_0000..0xfed4_0000 + crb::SIZE;
 pub const IO_APIC: u32 = 0xfec0_0000;
 pub const LOCAL_APIC: u32 = 0xfee0_0000;
 /// Three pages that KVM needs for itself on Intel processors.

@@ -1,6 +1,7 @@
 //! The monitor behind `rekindle-vmm`. It is a library so that the fuzzer can reach its API.
 
 pub mod api;
+mod attestation;
 mod boot;
 pub mod config;
 mod devices;

@@ -14,6 +14,8 @@ pub enum Role {
     /// Tells the guest's module of changes.
     Announcer,
     Api,
+    /// Hears what the VM's attester says.
+    Attester,
     Console,
     /// Waits for the daemon or a vhost-user server, so that the main thread need not.
     Opener,

@@ -11,12 +11,14 @@ mod find;
 mod partitions;
 mod unpack;
 mod volume;
+mod walk;
 
 use alloc::string::String;
 
 pub use find::{Found, find};
 pub use unpack::unpack_kernel;
 pub use volume::Volume;
+pub use walk::{Visitor, walk};
 
 /// What a disk is read through.
 pub trait Disk {

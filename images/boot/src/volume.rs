@@ -9,12 +9,14 @@ use core::cell::Cell;
 
 use ext4_view::{Ext4, Ext4Error, Ext4Read, File, PathBuf};
 
-use crate::{Disk, Error, partitions};
+use crate::{Disk, Error, Visitor, partitions};
 
 /// Enough for the group descriptors of the largest disk, and for a full journal.
 const METADATA_ALLOWANCE: u64 = 256 << 20;
 /// A scattered file is read with its neighbours.
 const ALLOWANCE_PER_FILE_BYTE: u64 = 8;
+/// Each is looked up from the root again.
+const ALLOWANCE_PER_ENTRY: u64 = 16 << 20;
 const MAX_FOLDER_ENTRIES: usize = 4096;
 /// Linux's limits on links.
 const MAX_LINKS: usize = 40;
@@ -124,6 +126,42 @@ impl Volume {
             left.extend(backwards(target.as_ref()));
         }
         Err(Ext4Error::Io(LOOPS.into()))
+    }
+
+    pub(crate) fn walk(&self, limit: usize, visitor: &mut impl Visitor) -> Result<(), Error> {
+        let (mut folders, mut entries) = (vec![PathBuf::new("/")], 0);
+        let mut buffer = vec![0; 1 << 16];
+        let mut visit_folder = |folder: &PathBuf, folders: &mut Vec<PathBuf>| {
+            for entry in self.files.read_dir(folder)? {
+                let entry = entry?;
+                if entry.file_name() == "." || entry.file_name() == ".." {
+                    continue;
+                }
+                entries += 1;
+                if entries > limit {
+                    return Err(Ext4Error::Io("the file system has too many entries".into()));
+                }
+                let found = entry.metadata()?;
+                let more = found.len().saturating_mul(ALLOWANCE_PER_FILE_BYTE);
+                self.allowance.set(more.saturating_add(ALLOWANCE_PER_ENTRY));
+                if found.is_dir() {
+                    folders.push(entry.path());
+                } else if found.file_type().is_regular_file() {
+                    let mut file = self.files.open(&entry.path())?;
+                    while let count @ 1.. = file.read_bytes(&mut buffer)? {
+                        visitor.part(&buffer[..count]);
+                    }
+                    visitor.end_of_file();
+                }
+                self.allowance.set(METADATA_ALLOWANCE);
+            }
+            Ok(())
+        };
+        while let Some(folder) = folders.pop() {
+            let visited = visit_folder(&folder, &mut folders);
+            visited.map_err(|why| about(&folder.display().to_string(), why))?;
+        }
+        Ok(())
     }
 
     /// Empty if there is no such folder.

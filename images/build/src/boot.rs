@@ -11,11 +11,11 @@ use std::sync::Arc;
 
 use rekindle_boot::{Found, Volume, unpack_kernel};
 use rekindle_ext4::{Attributes, Kind, Tree};
-use rekindle_format::{BOOT_STREAM, Boot, BootFile, DISK_STREAM, Digest};
+use rekindle_format::{BOOT_STREAM, Boot, BootFile, DISK_STREAM, Digest, FILES_STREAM};
 use rekindle_kernel::{Elf, Relocations};
 
-use crate::BuildError;
 use crate::source::Disk;
+use crate::{BuildError, attestable};
 
 const KERNEL_PATH: &str = "/kernel";
 const INITRD_PATH: &str = "/initrd";
@@ -28,6 +28,18 @@ pub struct BootOptions {
     pub cmdline: Option<String>,
     /// The release names no kernel, whatever its disk holds.
     pub skip: bool,
+    /// The program that makes a release attestable.
+    pub witness: Option<PathBuf>,
+}
+
+impl BootOptions {
+    pub(crate) fn names_any(&self) -> bool {
+        self.cmdline.is_some() || self.needs_stream()
+    }
+
+    fn needs_stream(&self) -> bool {
+        self.kernel.is_some() || self.initrd.is_some() || self.witness.is_some()
+    }
 }
 
 /// A boot file as it is stored, and what to call it in an error.
@@ -39,12 +51,12 @@ struct Stored {
 #[derive(Default)]
 pub(crate) struct Planned {
     pub boot: Option<Boot>,
-    /// The boot stream, if any file was named.
-    pub stream: Option<Disk>,
+    /// Boot files that are not on the disk, and the list of an attestable release's files.
+    pub streams: Vec<(&'static str, Disk)>,
     pub warnings: Vec<String>,
 }
 
-/// May leave a file in `scratch`.
+/// May leave files in `scratch`.
 pub(crate) fn plan(
     options: &BootOptions,
     disk: &Arc<Disk>,
@@ -68,14 +80,12 @@ pub(crate) fn plan(
     let kernel = match (&options.kernel, &found.kernel) {
         (Some(path), _) => read_kernel(path)?,
         (None, Some(path)) => on_disk(path, Boot::MAX_KERNEL_SIZE)?,
-        (None, None) if options.initrd.is_none() && options.cmdline.is_none() => {
-            return Ok(planned);
-        }
+        (None, None) if !options.names_any() => return Ok(planned),
         (None, None) => {
             return Err(BuildError::Boot("the disk has no kernel; give --kernel".into()));
         }
     };
-    let initrd = match (&options.initrd, &found.initrd) {
+    let mut initrd = match (&options.initrd, &found.initrd) {
         (Some(path), _) => Some(read_file(path, Boot::MAX_INITRD_SIZE)?),
         (None, Some(path)) if options.kernel.is_none() => {
             Some(on_disk(path, Boot::MAX_INITRD_SIZE)?)
@@ -83,14 +93,22 @@ pub(crate) fn plan(
         (None, _) => None,
     };
 
-    let is_named = options.kernel.is_some() || options.initrd.is_some();
+    let mut cmdline = options.cmdline.clone().or(found.command_line);
+    if let Some(witness) = &options.witness {
+        let witness = read_file(witness, Boot::MAX_INITRD_SIZE)?.bytes;
+        let initrd = initrd.as_mut().map(|file| &mut file.bytes);
+        let list = attestable::prepare(&witness, initrd, &mut cmdline, &disk)?;
+        let stream = attestable::write_stream(&list, &scratch.join(FILES_STREAM))?;
+        planned.streams.push((FILES_STREAM, stream));
+    }
+
+    let is_named = options.needs_stream();
     let path = |in_stream: &str, on_disk: &Option<String>| {
         on_disk.clone().filter(|_| !is_named).unwrap_or_else(|| in_stream.to_owned())
     };
     let describe =
         |path, bytes: &[u8]| BootFile { path, size: bytes.len() as u64, sha256: Digest::of(bytes) };
     let unpacked = unpack(&kernel, &mut planned.warnings)?;
-    let cmdline = options.cmdline.clone().or(found.command_line);
     let root = cmdline.as_deref().and_then(root_device);
     let boot = Boot {
         stream: if is_named { BOOT_STREAM } else { DISK_STREAM }.to_owned(),
@@ -106,7 +124,7 @@ pub(crate) fn plan(
         let path = scratch.join(BOOT_STREAM);
         write_stream(files, &path, scratch)
             .map_err(|why| BuildError::Boot(format!("cannot write to {scratch:?}: {why}")))?;
-        planned.stream = Some(Disk::open(&path)?);
+        planned.streams.insert(0, (BOOT_STREAM, Disk::open(&path)?));
     }
     Ok(Planned { boot: Some(boot), ..planned })
 }

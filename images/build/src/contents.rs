@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use rekindle_format::snapshot;
-use rekindle_format::{BOOT_STREAM, Base, Boot, DISK_STREAM, PATCH_STREAM, Process};
+use rekindle_format::{Base, Boot, DISK_STREAM, PATCH_STREAM, Process};
 use rekindle_repo::Repository;
 
 use crate::source::{Disk, Source};
@@ -44,10 +44,9 @@ impl<'a> Opened<'a> {
         if !is_snapshot && !head.starts_with(PATCH_MAGIC) {
             return Ok(Self::Disk(Source::open(options, key)?, options));
         }
-        let boot = &options.boot;
-        let names_boot = boot.kernel.is_some() || boot.initrd.is_some() || boot.cmdline.is_some();
-        if names_boot || options.zero_free || options.size.is_some() {
-            let why = "--kernel, --initrd, --cmdline, --size and --zero-free are for disks";
+        if options.boot.names_any() || options.zero_free || options.size.is_some() {
+            let why =
+                "--kernel, --initrd, --cmdline, --attestable, --size and --zero-free are for disks";
             return Err(BuildError::bad_source(path, why));
         }
         Ok(Self::Ready(Box::new(match is_snapshot {
@@ -71,9 +70,10 @@ impl<'a> Opened<'a> {
         };
         let (disk, process) = source.into_disk(scratch, progress)?;
         let disk = Arc::new(disk);
-        let boot::Planned { boot, stream, warnings } = boot::plan(&options.boot, &disk, scratch)?;
+        let boot::Planned { boot, streams: others, warnings } =
+            boot::plan(&options.boot, &disk, scratch)?;
         let mut streams = vec![(DISK_STREAM.to_owned(), disk)];
-        streams.extend(stream.map(|files| (BOOT_STREAM.to_owned(), files.into())));
+        streams.extend(others.into_iter().map(|(name, stream)| (name.to_owned(), stream.into())));
         Ok(Contents { streams, base: None, process, boot, warnings })
     }
 }

@@ -29,6 +29,8 @@ pub enum BuildError {
     SignCommand(String),
     #[error("cannot publish the boot files: {0}")]
     Boot(String),
+    #[error("cannot make the release attestable: {0}")]
+    Attestable(String),
     #[error("cannot use the profile {path:?}: {why}")]
     Profile { path: PathBuf, why: String },
     #[error("cannot pack the image: {0}")]

@@ -1,10 +1,12 @@
 //! The publisher's side: a disk, a folder, a container image, a snapshot or a patch in, a signed release out.
 //! Every call blocks.
 
+mod attestable;
 mod boot;
 mod channel;
 mod contents;
 mod cosign;
+mod cpio;
 mod dictionary;
 mod error;
 mod keys;

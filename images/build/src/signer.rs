@@ -38,7 +38,7 @@ impl Signer {
         signed.signers().contains(&self.public())
     }
 
-    pub(crate) fn sign<T: Document>(&self, document: &T) -> Result<Signed<T>, BuildError> {
+    pub fn sign<T: Document>(&self, document: &T) -> Result<Signed<T>, BuildError> {
         self.cosign(&Signed::unsigned(document)?)
     }
 

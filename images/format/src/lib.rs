@@ -5,6 +5,7 @@
 mod boot;
 mod digest;
 mod error;
+mod files;
 mod frame;
 mod geometry;
 mod hash;
@@ -24,6 +25,7 @@ pub mod verity;
 pub use boot::{BOOT_STREAM, Boot, BootFile};
 pub use digest::{BLOCK_BYTES, BLOCK_SIZE, Block, Digest, is_zero};
 pub use error::FormatError;
+pub use files::{FILES_STREAM, FileList, Permit};
 pub use frame::{Compressor, Decompressor, Dictionary};
 pub use geometry::{FANOUT, Geometry, MAX_STREAM_SIZE, NodeId, Slots};
 pub use hash::{HashMethod, Hasher, hash_blocks};

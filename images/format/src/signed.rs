@@ -106,6 +106,10 @@ impl<T: Document> Signed<T> {
         self.text.as_bytes()
     }
 
+    pub fn as_str(&self) -> &str {
+        &self.text
+    }
+
     /// Names the document, whoever signed it.
     pub fn id(&self) -> Digest {
         Digest::of(self.message())

@@ -1,11 +1,11 @@
-//! A file, a guest's request and a pack, in memory.
+//! A file and a pack, in memory.
 
 use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
 use std::sync::Mutex;
 
-use rekindle_disk::{Op, Request, Storage};
+use rekindle_disk::Storage;
 use rekindle_format::layout::PACK_HEADER;
 use rekindle_format::{FrameSink, Location};
 
@@ -98,24 +98,6 @@ impl Storage for Sparse {
         let contents = &mut *self.0.lock().unwrap();
         contents.sectors.retain(|at, _| *at < size);
         contents.size = size;
-        Ok(())
-    }
-}
-
-pub struct Buffered(pub Op, pub Vec<u8>);
-
-impl Request for Buffered {
-    fn op(&self) -> Op {
-        self.0
-    }
-
-    fn put(&mut self, at: u64, data: &[u8]) -> io::Result<()> {
-        self.1[at as usize..][..data.len()].copy_from_slice(data);
-        Ok(())
-    }
-
-    fn get(&mut self, at: u64, data: &mut [u8]) -> io::Result<()> {
-        data.copy_from_slice(&self.1[at as usize..][..data.len()]);
         Ok(())
     }
 }

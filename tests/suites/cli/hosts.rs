@@ -87,6 +87,17 @@ fn a_healed_image_needs_no_origin() {
 }
 
 #[test]
+fn a_state_folder_and_an_overlay_of_format_version_1_open() {
+    let world = World::with_stored_files();
+    let offline = |subcommand| world.host(subcommand, "fixture", world.path("no-origin"));
+    offline("check").ok();
+    offline("export").args(["--overlay", "overlay", "--raw", "written"]).ok();
+    world.command("sha256sum").args(["--check", "written.sha256"]).ok();
+    let floors = world.rekindle("floors").flag("--state-dir", &world.state).arg("--json");
+    assert_eq!(floors.ok().json(), world.command("cat").arg("floors.json").ok().json());
+}
+
+#[test]
 fn a_repository_of_format_version_1_opens() {
     let fixture = project_root().join("tests/fixtures/format-1");
     let mut world = World::new();

@@ -1,7 +1,10 @@
 //! One guest goes through everything, since a boot of Debian's kernel is what costs.
 
 use rekindle_e2e::World;
+use rekindle_e2e::attested::write_policy;
 use rekindle_e2e::lab::{self, Guest};
+use rekindle_e2e::tpm::Tpm;
+use rekindle_format::{Manifest, Signed};
 use serde_json::json;
 
 use crate::Fixture;
@@ -36,6 +39,48 @@ pub fn each_kind_comes_and_goes_under_load(Fixture(lab): &Fixture) {
     bad_patches_are_refused(&mut guest);
     let mut clone = survive_a_snapshot(guest, &host);
     an_undone_patch_shows(&mut clone, &host);
+}
+
+/// This guest boots no release, so it does not conform; but its evidence can still be read.
+pub fn a_tpm_measures_each_patch_that_the_policy_allows(Fixture(lab): &Fixture) {
+    let (host, tpm, stranger) = (lab.world(), Tpm::start(), World::new());
+    let (_daemon, _) = host.daemon(&host.repo);
+    for (name, signer) in [("allowed", &host), ("refused", &stranger)] {
+        let (policy, socket) =
+            (write_policy(signer, "policy", ""), host.path(&format!("{name}.tpm")));
+        let attester =
+            host.rekindle("attester").flag("--socket", &socket).flag("--policy", &policy);
+        let mut attester =
+            attester.flag("--listen", "127.0.0.1:0").flag("--host-tpm", &tpm.device).spawn();
+        let address = attester.wait_for_line("verifiers connect to ");
+        let mut guest = Guest::launch(&host, name);
+        guest.put("/rekindle/attestation", json!({"socket": socket}));
+        if name == "refused" {
+            guest.put("/rekindle/patching", json!({"at_boot": [{"name": "function"}]}));
+            guest.put("/boot-source", Guest::source(lab, "debian", ""));
+            return guest
+                .vm
+                .api
+                .start_instance()
+                .response()
+                .refuses("the policy does not allow a patch");
+        }
+        guest.put("/rekindle/patching", json!({}));
+        guest.boot(Guest::source(lab, "debian", ""), 1, false);
+        guest.run("insmod /rekindle.ko");
+        guest.patch("apply", "function");
+        guest.patch("revert", "function");
+        host.rekindle("attest")
+            .arg(address)
+            .flag("--policy", policy)
+            .args(["--save", "saved"])
+            .run()
+            .exits(4);
+        let log = host.command("tpm2_eventlog").arg("saved/event-log").ok().stdout;
+        let file = std::fs::read(host.repo.join("function/releases/1")).unwrap();
+        let id = Signed::<Manifest>::parse(&file).unwrap().id();
+        assert!(log.contains(&format!("patch {id}")) && log.contains("revert function:1"), "{log}");
+    }
 }
 
 fn bad_patches_are_refused(guest: &mut Guest) {

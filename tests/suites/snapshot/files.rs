@@ -6,8 +6,8 @@ use std::net::TcpStream;
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
-use rekindle_e2e::function::{MEMORY_MIB, Vm};
-use rekindle_e2e::{Fault, MIB, guest, image, wait_until};
+use rekindle_e2e::function::{self, MEMORY_MIB, Vm};
+use rekindle_e2e::{Fault, MIB, World, guest, image, wait_until};
 use serde_json::{Value, json};
 
 use crate::fixture::Fixture;
@@ -146,4 +146,22 @@ pub fn two_vcpus_both_go_on(fixture: &Fixture) {
         second.ask(&format!("taskset -c {cpu} sh -c 'sleep 0.1; cut -d\\  -f39 /proc/self/stat'"))
     };
     assert_eq!([on(1), on(0)], ["1", "0"]);
+}
+
+/// Its guest answers each byte with the next, by a register that it set before the snapshot.
+pub fn a_snapshot_of_format_version_1_resumes(_: &Fixture) {
+    let world = World::with_stored_files();
+    let (_daemon, socket) = world.daemon(&world.repo);
+    let (console, mut keyboard) = io::pipe().unwrap();
+    let monitor = world.monitor_command().flag("--daemon-socket", socket).stdin(console);
+    let (mut vm, state) = (Vm::launch(monitor, world.path("vm")), world.path("snapshot"));
+    function::forget_processor_rate(&state);
+    let response = vm.load(&state, Value::Null);
+    // It is from the emulator's processor. Any other is refused only once all files have been read.
+    if !fs::read_to_string("/proc/cpuinfo").unwrap().contains("QEMU") && response.status != 204 {
+        return response.refuses("processor");
+    }
+    response.done();
+    keyboard.write_all(b"HAL").unwrap();
+    guest::wait_for_text(&mut vm.process, "IBM");
 }

@@ -3,6 +3,7 @@
 pub mod balloon;
 pub mod block;
 pub mod counters;
+pub mod crb;
 pub mod entropy;
 pub mod keyboard;
 pub mod limiter;

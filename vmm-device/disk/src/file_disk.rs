@@ -129,24 +129,7 @@ mod tests {
     use std::fs;
 
     use super::*;
-
-    struct Buffered(Op, Vec<u8>);
-
-    impl Request for Buffered {
-        fn op(&self) -> Op {
-            self.0
-        }
-
-        fn put(&mut self, at: u64, data: &[u8]) -> io::Result<()> {
-            self.1[at as usize..][..data.len()].copy_from_slice(data);
-            Ok(())
-        }
-
-        fn get(&mut self, at: u64, data: &mut [u8]) -> io::Result<()> {
-            data.copy_from_slice(&self.1[at as usize..][..data.len()]);
-            Ok(())
-        }
-    }
+    use crate::Buffered;
 
     fn run(disk: &mut FileDisk, op: Op, data: Vec<u8>) -> Result<Vec<u8>, DiskError> {
         let mut request = Buffered(op, data);

@@ -28,7 +28,7 @@ pub use message::{
 };
 pub use overlay::{Binding, MAX_DRIVE_SIZE, Overlay, OverlayError};
 pub use reader::{LocalRead, ReadStats, Reader, Source, SourceStats, Sources};
-pub use request::{Completed, Disk, DiskError, Op, Request};
+pub use request::{Buffered, Completed, Disk, DiskError, Op, Request};
 pub use ring::allow_io_uring;
 pub use storage::{ImageFiles, SharedStorage, Storage, read_blocks};
 pub use throttle::Throttle;

@@ -41,6 +41,25 @@ pub trait Request {
     fn get(&mut self, at: u64, data: &mut [u8]) -> io::Result<()>;
 }
 
+/// A request with a buffer of its own, which must be as long as its `Op` says.
+pub struct Buffered(pub Op, pub Vec<u8>);
+
+impl Request for Buffered {
+    fn op(&self) -> Op {
+        self.0
+    }
+
+    fn put(&mut self, at: u64, data: &[u8]) -> io::Result<()> {
+        self.1[at as usize..][..data.len()].copy_from_slice(data);
+        Ok(())
+    }
+
+    fn get(&mut self, at: u64, data: &mut [u8]) -> io::Result<()> {
+        data.copy_from_slice(&self.1[at as usize..][..data.len()]);
+        Ok(())
+    }
+}
+
 /// Requests that have finished, with their outcomes.
 pub type Completed<R> = Vec<(R, Result<(), DiskError>)>;
 

@@ -35,6 +35,7 @@ pub fn doctor(args: Doctor) -> Outcome {
             "paging".to_owned(),
             optional_device("/dev/userfaultfd", "snapshots that start before they are fetched"),
         ),
+        ("attestation".to_owned(), Ok(swtpm())),
     ];
     match args.host.config() {
         Ok(config) => {
@@ -126,6 +127,13 @@ fn optional_device(path: &str, need: &str) -> Result<String, String> {
         Ok(_) => format!("{path} opens"),
         Err(why) => format!("{path} does not open ({}); allow that for {need}", why.kind()),
     })
+}
+
+fn swtpm() -> String {
+    match Command::new("swtpm").arg("--version").output() {
+        Ok(output) if output.status.success() => "swtpm runs".to_owned(),
+        _ => "swtpm does not run; install it for guests with a TPM".to_owned(),
+    }
 }
 
 fn monitor() -> Result<String, String> {

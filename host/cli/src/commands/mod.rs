@@ -1,5 +1,6 @@
 //! The commands, and what those on a host have in common: finding a daemon.
 
+pub mod attest;
 pub mod disk;
 pub mod doctor;
 pub mod floors;

@@ -14,6 +14,7 @@ use rekindle_proto::{ByteSize, Period, Refusal, text_file};
 
 use super::Outcome;
 use super::repository::Place;
+use super::run::{GuestFile, find_guest_file};
 use crate::args::Report;
 use crate::output::{Progress, note};
 
@@ -36,7 +37,7 @@ pub struct Key {
 }
 
 impl Key {
-    fn signer(&self) -> Result<Signer, Refusal> {
+    pub fn signer(&self) -> Result<Signer, Refusal> {
         Ok(match self.sign_command.clone() {
             Some(line) => Signer::Command { line, key: read_public_key(&self.key)? },
             None => Signer::Key(read_secret_key(&self.key).map_err(Refusal::failed)?),
@@ -92,8 +93,11 @@ pub struct Publish {
     /// The kernel's command line [default: the disk's /etc/kernel/cmdline, if any]
     #[arg(long, value_name = "TEXT")]
     pub cmdline: Option<String>,
+    /// Make the release fit for attestation: list its files, and have its guest measure what it runs
+    #[arg(long)]
+    pub attestable: bool,
     /// Name no kernel, even if the disk holds one
-    #[arg(long, conflicts_with_all = ["kernel", "initrd", "cmdline"])]
+    #[arg(long, conflicts_with_all = ["kernel", "initrd", "cmdline", "attestable"])]
     pub no_boot: bool,
     /// A file from --record-profile; hosts fetch its blocks ahead of the guest. May be repeated
     #[arg(long = "profile", value_name = "FILE")]
@@ -152,6 +156,7 @@ pub fn publish(args: Publish) -> Outcome {
             initrd: args.initrd,
             cmdline: args.cmdline,
             skip: args.no_boot,
+            witness: args.attestable.then(|| find_guest_file(GuestFile::Witness)).transpose()?,
         },
         ..PublishOptions::new(args.source, args.signing.place.repo, args.name)
     };

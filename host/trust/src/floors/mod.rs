@@ -22,7 +22,7 @@ use rekindle_format::{Digest, ImageName};
 pub use self::error::FloorsError;
 use self::file::Copy;
 pub use self::table::{Reset, Subject, Table};
-use crate::anchor::Impatient;
+use crate::impatient::Impatient;
 use crate::{Anchor, Domain};
 
 const COPIES: [&str; 2] = ["floors.a", "floors.b"];
@@ -36,7 +36,7 @@ pub struct Floors {
     folder: PathBuf,
     /// Made only after the floors were, so with it there, no floors means lost floors.
     witness: PathBuf,
-    anchor: Option<Impatient>,
+    anchor: Option<Impatient<dyn Anchor>>,
     known: Mutex<Known>,
 }
 

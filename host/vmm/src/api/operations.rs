@@ -11,6 +11,7 @@ use crate::config::{
     MmdsVersion, VsockBody,
 };
 use crate::error::{Error, ensure};
+use crate::main_loop::Running;
 use crate::monitor::{Outcome, Phase, Step};
 use crate::{FIRECRACKER_VERSION, log, metrics};
 
@@ -68,6 +69,10 @@ pub(super) const OPERATIONS: &[Operation] = &[
     op("GET /rekindle/patches", "", patches::list),
     op("PUT /rekindle/patches/apply", "", patches::apply),
     op("PUT /rekindle/patches/revert", "", patches::revert),
+    op("PUT /rekindle/attestation", "", |call| {
+        call.store(|config, it| config.attestation = Some(it))
+    }),
+    op("GET /rekindle/attestation", "", |call| call.after_start(Running::attestation_status)),
     op("PATCH /balloon/hinting/start", "", |_| lacks("free page hinting")),
     op("GET /balloon/hinting/status", "", |_| lacks("free page hinting")),
     op("PATCH /balloon/hinting/stop", "", |_| lacks("free page hinting")),

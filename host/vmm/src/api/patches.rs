@@ -23,8 +23,9 @@ pub fn apply(call: &Call) -> Outcome {
         main.running()?.ensure_patching()?;
         let (spec, daemon) =
             (name.spec(&main.monitor().config()), main.options.daemon_socket.clone());
+        let is_measured = main.monitor().config().attestation.is_some();
         Ok(Step::Aside(Box::new(move || {
-            let fetched = Fetched::fetch(&spec, &daemon)?;
+            let fetched = Fetched::fetch(&spec, &daemon, is_measured)?;
             Ok(Box::new(|main| main.running()?.apply_patch(fetched)))
         })))
     })

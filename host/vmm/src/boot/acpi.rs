@@ -12,9 +12,10 @@ use acpi_tables::madt::{
 };
 use acpi_tables::rsdp::Rsdp;
 use acpi_tables::sdt::Sdt;
+use acpi_tables::tpm2::{PlatformClass, StartMethod, Tpm2};
 use acpi_tables::xsdt::XSDT;
 use acpi_tables::{Aml, AmlSink};
-use rekindle_devices::mmio;
+use rekindle_devices::{crb, mmio};
 
 use crate::layout::{self, Slot};
 
@@ -27,7 +28,7 @@ const NO_VGA: u16 = 1 << 2;
 const NO_CMOS_CLOCK: u16 = 1 << 5;
 
 /// The bytes that belong at [`layout::ACPI_TABLES`].
-pub fn tables(vcpus: u8, slots: &[Slot]) -> Vec<u8> {
+pub fn tables(vcpus: u8, slots: &[Slot], has_tpm: bool) -> Vec<u8> {
     let mut bytes = vec![0; Rsdp::len()];
     let mut append = |table: &dyn Aml| {
         bytes.resize(bytes.len().next_multiple_of(8), 0);
@@ -35,10 +36,14 @@ pub fn tables(vcpus: u8, slots: &[Slot]) -> Vec<u8> {
         table.to_aml_bytes(&mut bytes);
         address
     };
-    let dsdt = append(&dsdt(slots));
+    let dsdt = append(&dsdt(slots, has_tpm));
     let mut xsdt = XSDT::new(OEM, MODEL, REVISION);
     xsdt.add_entry(append(&fadt(dsdt)));
     xsdt.add_entry(append(&madt(vcpus)));
+    if has_tpm {
+        let (class, control) = (PlatformClass::Client, layout::TPM.start + crb::CONTROL_AREA);
+        xsdt.add_entry(append(&Tpm2::new(OEM, MODEL, REVISION, class, control, StartMethod::Crb)));
+    }
 
     let mut root_pointer = Vec::new();
     Rsdp::new(OEM, append(&xsdt)).to_aml_bytes(&mut root_pointer);
@@ -74,7 +79,7 @@ fn madt(vcpus: u8) -> impl Aml {
     madt
 }
 
-fn dsdt(slots: &[Slot]) -> impl Aml {
+fn dsdt(slots: &[Slot], has_tpm: bool) -> impl Aml {
     let mut code = Vec::new();
     Name::new("_S5_".into(), &Package::new(vec![&layout::SLEEP_TYPE_OFF])).to_aml_bytes(&mut code);
 
@@ -85,6 +90,12 @@ fn dsdt(slots: &[Slot]) -> impl Aml {
         [layout::KEYBOARD_PORT, layout::RESET_PORT].map(|at| IO::new(at, at, 1, 1));
     device(&mut code, "KBD0", &EISAName::new("PNP0303"), &[&data, &command], layout::KEYBOARD_IRQ);
     events(&mut code);
+    if has_tpm {
+        let registers = Memory32Fixed::new(true, layout::TPM.start as u32, crb::SIZE as u32);
+        let resources = Name::new("_CRS".into(), &ResourceTemplate::new(vec![&registers]));
+        Device::new("\\_SB_.TPM0".into(), vec![&Name::new("_HID".into(), &"MSFT0101"), &resources])
+            .to_aml_bytes(&mut code);
+    }
     // Linux probes them in this order, which gives drives their names.
     for (index, slot) in slots.iter().enumerate() {
         let registers = Memory32Fixed::new(true, slot.address as u32, mmio::SIZE as u32);

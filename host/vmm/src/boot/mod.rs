@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use linux_loader::bootparam::{boot_e820_entry, boot_params};
 use rekindle_devices::virtio::GuestRam;
+use rekindle_format::Digest;
 use rekindle_kernel::Moves;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryError};
 
@@ -39,6 +40,25 @@ pub struct BootFiles {
     pub initrd: Option<BootReader>,
 }
 
+/// Of the files that were hashed.
+#[derive(Default)]
+pub struct BootDigests {
+    pub kernel: Option<Digest>,
+    pub relocations: Option<Digest>,
+    pub initrd: Option<Digest>,
+}
+
+impl BootFiles {
+    /// `None` if a file that is hashed cannot be read to its end.
+    pub fn digests(self) -> Option<BootDigests> {
+        let digest = |reader: Option<BootReader>| {
+            reader.filter(BootReader::is_hashed).map_or(Some(None), |it| it.digest().map(Some))
+        };
+        let (kernel, relocations) = (digest(Some(self.kernel))?, digest(self.relocations)?);
+        Some(BootDigests { kernel, relocations, initrd: digest(self.initrd)? })
+    }
+}
+
 /// A guest that is ready to run.
 pub struct Loaded {
     pub memory: GuestRam,
@@ -48,6 +68,7 @@ pub struct Loaded {
     pub kaslr: Option<Duration>,
     /// Empty unless its functions were shuffled.
     pub moves: Moves,
+    pub command_line: String,
 }
 
 pub fn load(
@@ -56,6 +77,7 @@ pub fn load(
     arguments: &str,
     root_arguments: &[String],
     slots: &[Slot],
+    has_tpm: bool,
 ) -> Result<Loaded, Error> {
     let (ram, mut memory) = (layout::ram(machine.memory_mib), FreshRam::new(machine)?);
     let failure = format!("cannot load the kernel {}", files.kernel.name);
@@ -96,9 +118,9 @@ pub fn load(
         for (address, bytes) in [
             (layout::GDT, long_mode::gdt()),
             (layout::PAGE_TABLES, long_mode::page_tables()),
-            (layout::COMMAND_LINE, (command_line + "\0").into_bytes()),
+            (layout::COMMAND_LINE, format!("{command_line}\0").into_bytes()),
             (layout::MP_TABLE, mp_table::table(machine.vcpus)),
-            (layout::ACPI_TABLES, acpi::tables(machine.vcpus, slots)),
+            (layout::ACPI_TABLES, acpi::tables(machine.vcpus, slots, has_tpm)),
             (layout::RESET_VECTOR, RESET_CODE.to_vec()),
         ] {
             memory.write_slice(&bytes, GuestAddress(address))?;
@@ -106,5 +128,11 @@ pub fn load(
         memory.write_obj(params, GuestAddress(layout::ZERO_PAGE))
     };
     write_all().context("cannot write the boot tables")?;
-    Ok(Loaded { memory, entry: kernel.entry, kaslr: kernel.kaslr, moves: kernel.moves })
+    Ok(Loaded {
+        memory,
+        entry: kernel.entry,
+        kaslr: kernel.kaslr,
+        moves: kernel.moves,
+        command_line,
+    })
 }

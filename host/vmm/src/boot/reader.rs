@@ -1,7 +1,7 @@
-//! Reads one boot file, and holds it against its signed digest if it has one.
+//! Reads one boot file, and takes its digest if that is to be checked or measured.
 //!
 //! The digest is taken of the very bytes that are handed out, so a file that changes meanwhile cannot
-//! pass. For that, reads of a signed file go from front to back, apart from its head and its tail.
+//! pass. For that, reads of a hashed file go from front to back, apart from its head and its tail.
 
 use std::fs::File;
 use std::ops::Range;
@@ -29,24 +29,29 @@ pub struct BootReader {
     check: Option<Check>,
 }
 
+#[derive(Default)]
 struct Check {
-    expected: Digest,
     hasher: Hasher,
     hashed: u64,
 }
 
 impl BootReader {
     /// One that the operator named, and answers for.
-    pub fn plain(named: &BootFile) -> Result<Self, Error> {
+    pub fn plain(named: &BootFile, is_hashed: bool) -> Result<Self, Error> {
         let name = named.path.display().to_string();
         let size = named.file.metadata().context(format!("cannot read {name}"))?.len();
         let (head, tail) = Default::default();
-        Ok(Self { name, file: named.file.clone(), range: 0..size, head, tail, check: None })
+        let check = is_hashed.then(Check::default);
+        Ok(Self { name, file: named.file.clone(), range: 0..size, head, tail, check })
     }
 
-    pub fn signed(name: String, file: Arc<File>, range: Range<u64>, expected: Digest) -> Self {
-        let check = Some(Check { expected, hasher: Hasher::default(), hashed: 0 });
+    pub fn hashed(name: String, file: Arc<File>, range: Range<u64>) -> Self {
+        let check = Some(Check::default());
         Self { name, file, range, head: Vec::new(), tail: Vec::new(), check }
+    }
+
+    pub fn is_hashed(&self) -> bool {
+        self.check.is_some()
     }
 
     pub fn size(&self) -> u64 {
@@ -83,13 +88,12 @@ impl BootReader {
         self.read_on(offset, rest)
     }
 
-    /// Whether it matches its digest, or has none. It reads what the loader has left out.
-    pub fn ends_intact(mut self) -> bool {
-        self.hash_up_to(self.body_end()).is_ok()
-            && self.check.is_none_or(|mut check| {
-                check.hasher.update(&self.tail);
-                check.hasher.finish() == check.expected
-            })
+    /// `None` unless it is hashed and can be read. It reads what the loader has left out.
+    pub fn digest(mut self) -> Option<Digest> {
+        self.hash_up_to(self.body_end()).ok()?;
+        let mut hasher = self.check?.hasher;
+        hasher.update(&self.tail);
+        Some(hasher.finish())
     }
 
     fn body_end(&self) -> u64 {

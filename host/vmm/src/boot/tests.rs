@@ -61,11 +61,11 @@ fn relocatable() -> Vec<u8> {
 }
 
 fn plain(bytes: &[u8]) -> BootReader {
-    BootReader::plain(&file(bytes)).unwrap()
+    BootReader::plain(&file(bytes), false).unwrap()
 }
 
 fn load_files(files: &mut BootFiles, arguments: &str, memory_mib: u32) -> Result<Loaded, Error> {
-    load(&MachineConfig { memory_mib, ..Default::default() }, files, arguments, &[], &[])
+    load(&MachineConfig { memory_mib, ..Default::default() }, files, arguments, &[], &[], false)
 }
 
 fn boot(kernel: &[u8], initrd: &[u8], memory_mib: u32) -> Result<(u64, GuestRam), Error> {
@@ -105,10 +105,10 @@ fn a_change_anywhere_in_a_signed_kernel_is_noticed() {
     let ends_intact = |stored: &[u8], arguments| {
         let (size, digest) = (kernel.len() as u64, Digest::of(&kernel));
         let stored = file(&[b"before", stored].concat()).file;
-        let kernel = BootReader::signed("kernel".into(), stored, 6..6 + size, digest);
+        let kernel = BootReader::hashed("kernel".into(), stored, 6..6 + size);
         let mut files = BootFiles { kernel, relocations: None, initrd: None };
         let _ = load_files(&mut files, arguments, 12);
-        files.kernel.ends_intact()
+        files.kernel.digest() == Some(digest)
     };
     for arguments in ["", "nokaslr"] {
         assert!(ends_intact(&kernel, arguments));
@@ -177,7 +177,7 @@ fn the_machines_arguments_go_before_those_for_init() {
 
 #[test]
 fn the_largest_acpi_tables_fit_their_place() {
-    let tables = acpi::tables(u8::MAX, &layout::virtio_slots().collect::<Vec<_>>());
+    let tables = acpi::tables(u8::MAX, &layout::virtio_slots().collect::<Vec<_>>(), true);
     assert!(layout::ACPI_TABLES + tables.len() as u64 <= layout::RESET_VECTOR);
 }
 

@@ -30,6 +30,7 @@ pub struct ConfigFile {
     entropy: Option<EntropyConfig>,
     serial: Option<SerialConfig>,
     patching: Option<PatchingConfig>,
+    attestation: Option<AttestationConfig>,
     pmem: Option<Vec<IgnoredAny>>,
     memory_hotplug: Option<IgnoredAny>,
     #[serde(flatten)]
@@ -88,8 +89,13 @@ impl ConfigFile {
             entropy,
         };
         let serial = self.serial.unwrap_or_default();
-        let mut config =
-            Config { boot_source, serial, patching: self.patching, ..hardware.check()? };
+        let mut config = Config {
+            boot_source,
+            serial,
+            patching: self.patching,
+            attestation: self.attestation,
+            ..hardware.check()?
+        };
         if let Some(template) = self.cpu_config {
             let json = match template {
                 Value::String(path) => read_file(Path::new(&path))?,

@@ -3,6 +3,7 @@
 //! A `…Body` is what a client sent, and the type without that suffix has been checked. No field is
 //! ignored: one that asks for something that the monitor lacks is refused by name.
 
+mod attestation;
 mod boot_source;
 mod cpu;
 mod drive;
@@ -19,6 +20,7 @@ mod tests;
 use rekindle_devices::limiter::Limits;
 use serde_json::{Value, json};
 
+pub use attestation::{AttestationConfig, OnViolation};
 pub use boot_source::{BootFile, BootSource, BootSourceBody};
 pub use cpu::CpuTemplate;
 pub use drive::{Backing, Drive, DriveBody, DrivePatch};
@@ -52,6 +54,7 @@ pub struct Config {
     pub serial: SerialConfig,
     /// A snapshot keeps it with its patches.
     pub patching: Option<PatchingConfig>,
+    pub attestation: Option<AttestationConfig>,
 }
 
 impl Config {
@@ -77,7 +80,8 @@ impl Config {
     pub fn is_blank(&self) -> bool {
         let single = self.vsock.is_some() || self.balloon.is_some() || self.entropy.is_some();
         let has_devices = single || !self.drives.is_empty() || !self.interfaces.is_empty();
-        let has_guest = self.boot_source.is_some() || self.patching.is_some();
+        let has_guest =
+            self.boot_source.is_some() || self.patching.is_some() || self.attestation.is_some();
         !has_devices && !has_guest && self.machine == MachineConfig::default()
     }
 
@@ -191,7 +195,7 @@ impl Config {
         vec![device, if root.read_only { "ro" } else { "rw" }.to_owned()]
     }
 
-    fn root(&self) -> Option<&Drive> {
+    pub fn root(&self) -> Option<&Drive> {
         self.drives.iter().find(|drive| drive.is_root)
     }
 }

@@ -11,6 +11,7 @@ use vmm_sys_util::eventfd::EventFd;
 
 use super::console::{Console, UartState};
 use super::{BootTimer, Stop};
+use crate::attestation::Attestation;
 use crate::error::{Context, Error, ensure};
 use crate::guest_link::GuestLink;
 use crate::layout::{
@@ -31,6 +32,7 @@ pub struct Bus {
     keyboard_irq: EventFd,
     boot_timer: Option<BootTimer>,
     pub link: Arc<GuestLink>,
+    pub tpm: Option<Arc<Attestation>>,
     /// In the order of [`layout::virtio_slots`].
     virtio: Vec<Mutex<Option<Transport>>>,
     pub exits: Arc<Exits>,
@@ -50,6 +52,7 @@ impl Bus {
         keyboard_irq: EventFd,
         boot_timer: Option<BootTimer>,
         link: Arc<GuestLink>,
+        tpm: Option<Arc<Attestation>>,
         virtio: Vec<Transport>,
     ) -> Self {
         let virtio = virtio.into_iter().map(Some).map(Mutex::new).collect();
@@ -60,6 +63,7 @@ impl Bus {
             keyboard_irq,
             boot_timer,
             link,
+            tpm,
             virtio,
             exits,
             keyboard_counters,
@@ -108,7 +112,10 @@ impl Bus {
     pub fn read_memory(&self, address: u64, data: &mut [u8]) {
         self.exits.exit_mmio_read.add(1);
         data.fill(0xff);
-        self.with_virtio(address, |transport, offset| transport.read(offset, data));
+        match self.tpm_at(address) {
+            Some((tpm, offset)) => tpm.read(offset, data),
+            None => self.with_virtio(address, |transport, offset| transport.read(offset, data)),
+        }
     }
 
     pub fn write_memory(&self, address: u64, data: &[u8]) {
@@ -116,6 +123,7 @@ impl Bus {
         match &self.boot_timer {
             Some(timer) if address == BOOT_TIMER => timer.write(data),
             _ if address == layout::DOORBELL => self.link.ring(data),
+            _ if let Some((tpm, offset)) = self.tpm_at(address) => tpm.write(offset, data),
             _ => self.with_virtio(address, |transport, offset| transport.write(offset, data)),
         }
     }
@@ -148,6 +156,11 @@ impl Bus {
         for slot in &self.virtio {
             lock(slot).take();
         }
+    }
+
+    fn tpm_at(&self, address: u64) -> Option<(&Attestation, u64)> {
+        let tpm = self.tpm.as_deref().filter(|_| layout::TPM.contains(&address))?;
+        Some((tpm, address - layout::TPM.start))
     }
 
     fn with_keyboard<T>(&self, access: impl FnOnce(&mut Keyboard) -> T) -> T {

@@ -25,6 +25,7 @@ use rekindle_devices::virtio::{GuestRam, VirtioDevice};
 use vm_memory::{Bytes, GuestAddress};
 use vmm_sys_util::eventfd::EventFd;
 
+use crate::attestation::Attestation;
 use crate::boot::Loaded;
 use crate::config::Config;
 use crate::error::{Context, Error, ensure};
@@ -69,6 +70,7 @@ pub struct Peripherals {
     pub virtio: Vec<Box<dyn VirtioDevice>>,
     pub boot_timer: Option<BootTimer>,
     pub link: Arc<GuestLink>,
+    pub tpm: Option<Arc<Attestation>>,
     pub lossless_console: bool,
 }
 
@@ -112,7 +114,7 @@ impl Machine {
     fn assemble(
         config: &Config,
         memory: GuestRam,
-        Peripherals { virtio, boot_timer, link, lossless_console }: Peripherals,
+        Peripherals { virtio, boot_timer, link, tpm, lossless_console }: Peripherals,
     ) -> Result<Self, Error> {
         let kvm = Kvm::new().context("cannot open /dev/kvm")?;
         for capability in config.cpu.required_capabilities() {
@@ -134,8 +136,9 @@ impl Machine {
             .map(|(device, slot)| vm.plug(device, slot));
         let keyboard_irq = vm.interrupt_line(layout::KEYBOARD_IRQ)?;
         let transports = transports.collect::<Result<_, _>>()?;
-        let bus = Bus::new(console, keyboard_irq, boot_timer, link, transports);
-        let gate = Gate::new(threads::interrupting_signal()?).into();
+        let bus = Bus::new(console, keyboard_irq, boot_timer, link, tpm, transports);
+        let gate = Arc::new(Gate::new(threads::interrupting_signal()?));
+        bus.tpm.iter().for_each(|tpm| tpm.attach(gate.clone()));
         let event_irq = vm.interrupt_line(layout::EVENT_IRQ)?;
         bus.link
             .attach(vm.memory.clone(), event_irq.try_clone().context("cannot share an interrupt")?);
@@ -183,6 +186,10 @@ impl Machine {
 
     pub fn link(&self) -> &Arc<GuestLink> {
         &self.bus.link
+    }
+
+    pub fn attestation(&self) -> Option<&Arc<Attestation>> {
+        self.bus.tpm.as_ref()
     }
 
     pub fn memory(&self) -> &Arc<GuestRam> {

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use kvm_bindings::{CpuId, Msrs, kvm_msr_entry};
-use kvm_ioctls::{VcpuExit, VcpuFd};
+use kvm_bindings::{CpuId, Msrs, kvm_msr_entry, kvm_regs};
+use kvm_ioctls::{SyncReg, VcpuExit, VcpuFd};
 
 use super::Stop;
 use super::bus::Bus;
@@ -22,6 +22,8 @@ pub struct Vcpu {
     pub(super) index: u8,
     pub fd: VcpuFd,
     pub(super) cpuid: CpuId,
+    /// Whether KVM was asked to leave the registers in its shared page, as the last run ended.
+    has_left_registers: bool,
     /// Keeps the guest's memory mapped while this vCPU can run.
     _vm: Arc<Vm>,
 }
@@ -34,7 +36,13 @@ impl Vcpu {
         template: &CpuTemplate,
     ) -> Result<Self, Error> {
         let failure = format!("KVM cannot set up vCPU {index}");
-        let vcpu = Self { index, fd: vm.create_vcpu(index).context(&failure)?, cpuid, _vm: vm };
+        let vcpu = Self {
+            index,
+            fd: vm.create_vcpu(index).context(&failure)?,
+            cpuid,
+            has_left_registers: false,
+            _vm: vm,
+        };
         vcpu.fd.set_cpuid2(&vcpu.cpuid).context(&failure)?;
         for (msr, value) in FIRMWARE_MSRS {
             vcpu.change_msr(msr, |_| value).context(&failure)?;
@@ -72,6 +80,13 @@ impl Vcpu {
             .context("KVM cannot set the first vCPU's registers")
     }
 
+    /// After a pause they take no system call, which would be a good part of a live patch's pause.
+    pub fn registers(&self) -> Result<kvm_regs, kvm_ioctls::Error> {
+        let left = self.has_left_registers.then(|| self.fd.sync_regs().regs);
+        // One flag is always set, unless this KVM leaves nothing there.
+        left.filter(|registers| registers.rflags != 0).map_or_else(|| self.fd.get_regs(), Ok)
+    }
+
     /// `None` once the gate has closed.
     pub(super) fn run(&mut self, bus: &Bus, gate: &Gate) -> Result<Option<Stop>, Error> {
         let cause = loop {
@@ -82,6 +97,11 @@ impl Vcpu {
             }
             // KVM then finishes the last access and returns, so a paused vCPU's state is whole.
             self.fd.set_kvm_immediate_exit(is_pausing.into());
+            match is_pausing {
+                true => self.fd.set_sync_valid_reg(SyncReg::Register),
+                false => self.fd.clear_sync_valid_reg(SyncReg::Register),
+            }
+            self.has_left_registers = is_pausing;
             match self.fd.run() {
                 Ok(VcpuExit::IoIn(port, data)) => bus.read_port(port, data),
                 Ok(VcpuExit::IoOut(port, data)) => {

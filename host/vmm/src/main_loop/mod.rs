@@ -1,5 +1,6 @@
 //! The main thread: it alone opens files, changes the configuration and owns the running VM.
 
+mod attestation;
 mod patches;
 mod restore;
 mod running;

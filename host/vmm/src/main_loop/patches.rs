@@ -38,7 +38,11 @@ impl MainLoop {
         let (mut kernel, mut link) = (KernelPatches::default(), LinkState::default());
         link.is_patching = config.patching.is_some();
         for name in config.patching.iter().flat_map(|patching| &patching.at_boot) {
-            let fetched = Fetched::fetch(&name.spec(config), &self.options.daemon_socket)?;
+            let fetched = Fetched::fetch(
+                &name.spec(config),
+                &self.options.daemon_socket,
+                config.attestation.is_some(),
+            )?;
             let release = fetched.release.clone();
             match fetched.patch.is_for_kernel() {
                 true => kernel.apply_at_boot(fetched).context(release)?,
@@ -90,6 +94,11 @@ impl Running {
         self.ensure_patching()?;
         let (name, link) = (fetched.release.clone(), self.machine.link());
         let failure = format!("cannot apply {name}");
+        // First, so that no patch is ever in the guest and not in the log.
+        self.machine
+            .attestation()
+            .map_or(Ok(()), |tpm| tpm.measure_patch(&fetched))
+            .context(&failure)?;
         if fetched.patch.is_for_kernel() {
             let applied =
                 self.kernel_patches.borrow_mut().apply(fetched, self.machine.memory(), self);
@@ -117,10 +126,12 @@ impl Running {
         let failure = format!("cannot revert {name}");
         if is_for_kernel {
             let pause = kernel.revert(&id, self.machine.memory(), self).context(failure)?;
+            self.machine.attestation().inspect(|tpm| tpm.measure_revert(&name));
             return Ok(paused_for(&name, pause));
         }
         ensure!(self.monitor.phase() == Phase::Running, "{failure}: the microVM is paused");
         let generation = link.state().services.revert(&id);
+        self.machine.attestation().inspect(|tpm| tpm.measure_revert(&name));
         Ok(self.await_agent(name, generation, failure))
     }
 
@@ -160,7 +171,7 @@ impl Processors for Running {
 
     fn positions(&self, with_stacks: bool) -> Result<Vec<Position>, Error> {
         let positions = self.machine.vcpus().map(|vcpu| {
-            let registers = vcpu.fd.get_regs()?;
+            let registers = vcpu.registers()?;
             let special = with_stacks.then(|| vcpu.fd.get_sregs()).transpose()?;
             let stack = special.filter(|special| special.cs.dpl == 0).map(|special| Stack {
                 pointer: registers.rsp,

@@ -75,6 +75,7 @@ impl MainLoop {
         let peripherals = Peripherals {
             virtio,
             boot_timer: None,
+            tpm: None,
             link: self.guest_link(&config, &handles, link),
             lossless_console: self.options.lossless_console,
         };

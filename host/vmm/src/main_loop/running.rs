@@ -57,6 +57,11 @@ impl Running {
         let drive = self.monitor.config().drive(&patch.drive_id)?.clone();
         let (id, changes_nothing) =
             (&drive.id, !patch.names_a_disk() && patch.rate_limiter.is_none());
+        let is_measured = drive.is_root && self.machine.attestation().is_some();
+        ensure!(
+            !(is_measured && patch.names_a_disk()),
+            "the root drive {id} is measured, so it stays"
+        );
         if let Backing::Remote(device) = drive.backing {
             ensure!(
                 changes_nothing,

@@ -23,6 +23,7 @@ impl Running {
             self.monitor.phase() == Phase::Paused,
             "a snapshot needs a paused microVM; PATCH /vm first"
         );
+        ensure!(config.attestation.is_none(), "a microVM with a TPM has no snapshots");
         if let Some(drive) = config.drives().find(|drive| drive.body.socket.is_some()) {
             return Err(Error::new(format!(
                 "a vhost-user drive, such as {}, has no snapshots",

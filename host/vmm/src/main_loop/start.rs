@@ -69,22 +69,32 @@ impl MainLoop {
         let (source, daemon_socket) = (config.boot_source()?, &self.options.daemon_socket);
         let (devices, parts) =
             Devices::open(config, &self.monitor.metadata, |drive| open_disk(drive, daemon_socket))?;
-        let Parts { virtio, verified: handles, metrics } = parts;
+        let Parts { virtio, verified: handles, mut metrics } = parts;
         let image = source.image.as_deref().map(|spec| self.boot_image(spec, config, &handles));
         let image = image.transpose()?;
         let (mut patches, link) = self.patches_at_boot(config)?;
         let drives_open = Instant::now();
         let slots: Vec<_> = layout::virtio_slots().take(virtio.len()).collect();
+        let release = image.as_ref().map(|(image, _)| image.clone());
         let mut first_stage = FirstStage { config, slots: &slots, image }.run()?;
         let kernel_loaded = Instant::now();
         if link.is_patching {
             patches.set_moves(std::mem::take(&mut first_stage.loaded.moves));
+        }
+        let tpm = self.measure_boot(config, release.as_ref(), &first_stage, &handles)?;
+        if let Some(tpm) = &tpm {
+            patches
+                .all()
+                .chain(link.services.all())
+                .try_for_each(|patch| tpm.measure_patch(patch))?;
+            metrics.push(Source::new("attestation", None, tpm.counters.clone()));
         }
         let link = self.guest_link(config, &handles, link);
         let peripherals = Peripherals {
             virtio,
             boot_timer,
             link,
+            tpm,
             lossless_console: self.options.lossless_console,
         };
         let machine = Machine::start(config, first_stage.loaded, peripherals, self.on_stop())?;

@@ -24,7 +24,7 @@ pub struct Settings {
     pub metrics_path: std::path::PathBuf,
 }
 
-/// Counters that add to a group. With an ID, they also have a group `GROUP_ID` to themselves.
+/// Counters that add to one of Firecracker's groups, or are one of ours. With an ID, they also have a group `GROUP_ID` to themselves.
 pub(crate) struct Source {
     pub group: &'static str,
     pub id: Option<String>,
@@ -118,7 +118,10 @@ impl State {
         let mut line = zeros.clone();
         for Source { group, id, counters } in &self.sources {
             let report = counters.report();
-            add(&mut line[group], &report);
+            match line.get_mut(group) {
+                Some(total) => add(total, &report),
+                None => line[group] = report.clone(),
+            }
             if let Some(id) = id {
                 let mut own = zeros[group].clone();
                 add(&mut own, &report);

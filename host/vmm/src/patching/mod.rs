@@ -39,17 +39,22 @@ pub struct Fetched {
     pub id: PatchId,
     pub file_bytes: u32,
     pub patch: Patch,
+    /// With its signatures, if the VM has a TPM to measure it.
+    #[serde(skip)]
+    pub manifest: Option<String>,
 }
 
 impl Fetched {
     /// It may wait for an origin.
-    pub fn fetch(spec: &ImageSpec, daemon_socket: &Path) -> Result<Self, Error> {
+    pub fn fetch(spec: &ImageSpec, daemon_socket: &Path, is_measured: bool) -> Result<Self, Error> {
         let release =
             Release::open(spec, ReleaseKind::Patch, daemon_socket).map_err(Error::Refused)?;
         let file = release.read(STREAM, Patch::MAX_FILE_BYTES as u64).map_err(Error::Refused)?;
+        let manifest =
+            is_measured.then(|| release.manifest()).transpose().map_err(Error::Refused)?;
         let (release, id) = (release.name().clone(), Digest::of(&file).0);
         let patch = Patch::parse(&file).context(&release)?;
-        Ok(Self { release, id, file_bytes: file.len() as u32, patch })
+        Ok(Self { release, id, file_bytes: file.len() as u32, patch, manifest })
     }
 
     /// Whether it may join the `others` of its kind.

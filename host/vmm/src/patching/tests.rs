@@ -60,7 +60,7 @@ fn patch(number: u8, functions: &[u64]) -> Fetched {
         sites: functions.iter().map(site).collect(),
     };
     let release = format!("fix:{number}").parse().unwrap();
-    Fetched { release, id: [number; 32], file_bytes: 1, patch }
+    Fetched { release, id: [number; 32], file_bytes: 1, patch, manifest: None }
 }
 
 fn guest() -> (GuestRam, KernelPatches) {

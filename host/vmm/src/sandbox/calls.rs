@@ -98,6 +98,7 @@ impl Policy {
         match role {
             Role::Api => self.listening(),
             Role::Announcer | Role::Console => self,
+            Role::Attester => self.streams(),
             Role::Opener => self.main_thread(),
             Role::Pager => self
                 .reading_images()

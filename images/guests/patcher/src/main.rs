@@ -13,10 +13,12 @@ use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Read, Seek, Write};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use rekindle_patch::Patch;
 use rekindle_patch::orders::{self, Order, Report};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::fleet::Fleet;
 
@@ -24,8 +26,11 @@ const DEVICE: &str = "/dev/rekindle";
 const USAGE: &str = "usage: rekindle-patcher               follow the monitor's orders
        rekindle-patcher apply FILE    try an unsigned patch here, once
        rekindle-patcher revert FILE";
-/// A process that starts by `exec` runs unpatched for this long at most.
-const LOOK_EVERY: Timespec = Timespec { tv_sec: 0, tv_nsec: 500_000_000 };
+/// A process that starts by `exec` runs unpatched until the next look.
+const SHORTEST_REST: Duration = Duration::from_millis(500);
+const LONGEST_REST: Duration = Duration::from_secs(5);
+/// Between those, a rest is so many times the processor time of the look before it.
+const REST_PER_LOOK: u32 = 200;
 
 fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args_os().skip(1).collect();
@@ -73,21 +78,28 @@ fn serve() -> io::Result<()> {
         orders.sort_by_key(|order| order.is_wanted);
         fleets.retain(|key, _| orders.iter().any(|order| order.generation == *key));
         loop {
+            let (began, mut is_routine) = (processor_time(), true);
             for order in &orders {
                 let (fleet, last) = fleets.entry(order.generation).or_default();
                 let report = fleet.carry_out(order);
                 if last.as_ref() != Some(&report) {
                     device.write_all(&report.to_bytes())?;
-                    *last = Some(report);
+                    (*last, is_routine) = (Some(report), false);
                 }
             }
-            let patience = Some(&LOOK_EVERY).filter(|_| !orders.is_empty());
-            match poll(&mut [PollFd::new(&device, PollFlags::IN)], patience) {
+            let look = if is_routine { processor_time() - began } else { Duration::ZERO };
+            let rest = (look * REST_PER_LOOK).clamp(SHORTEST_REST, LONGEST_REST);
+            let patience = Timespec::try_from(rest).ok().filter(|_| !orders.is_empty());
+            match poll(&mut [PollFd::new(&device, PollFlags::IN)], patience.as_ref()) {
                 Ok(0) | Err(rustix::io::Errno::INTR) => {}
                 changed => break changed.map(drop)?,
             }
         }
     }
+}
+
+fn processor_time() -> Duration {
+    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
 }
 
 fn read_orders(device: &mut File) -> io::Result<Vec<Order>> {

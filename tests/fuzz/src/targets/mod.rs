@@ -1,6 +1,7 @@
 //! One module for each target. `./dev fuzz` takes their names from the files here.
 
 mod api;
+mod attest;
 mod boot;
 mod container;
 mod devices;
@@ -19,6 +20,7 @@ use crate::Target;
 
 pub const TARGETS: &[Target] = &[
     Target { name: "api", parsers: api::PARSERS },
+    Target { name: "attest", parsers: attest::PARSERS },
     Target { name: "boot", parsers: boot::PARSERS },
     Target { name: "container", parsers: container::PARSERS },
     Target { name: "devices", parsers: devices::PARSERS },

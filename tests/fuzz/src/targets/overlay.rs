@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rekindle_disk::{Binding, DiskError, ImageFiles, MAX_DRIVE_SIZE, Op, Overlay, Reader, Storage};
+use rekindle_disk::{
+    Binding, Buffered, DiskError, ImageFiles, MAX_DRIVE_SIZE, Op, Overlay, Reader, Storage,
+};
 use rekindle_format::{Digest, Geometry};
 
 use crate::Parser;
 use crate::input::Input;
-use crate::stand_ins::{Buffered, SECTOR, Sparse};
+use crate::stand_ins::{SECTOR, Sparse};
 
 pub(super) const PARSERS: &[Parser] =
     &[Parser { run: forged, seeds: forged_seeds }, Parser { run: damaged, seeds: damaged_seeds }];

@@ -6,8 +6,8 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use rekindle_disk::{
-    Answer, Ask, Checkpoint, Goal, Healer, HealerSettings, ImageFiles, Op, Outgoing, Pass, Reader,
-    Scope, Step,
+    Answer, Ask, Buffered, Checkpoint, Goal, Healer, HealerSettings, ImageFiles, Op, Outgoing,
+    Pass, Reader, Scope, Step,
 };
 use rekindle_format::{
     BLOCK_BYTES, BLOCK_SIZE, Block, Compressor, Digest, FANOUT, Geometry, Packer, Packs, Slots,
@@ -21,7 +21,7 @@ use rekindle_repair::{Asker, Holder, HolderId, Holders, Journal, Library, Mender
 
 use crate::Parser;
 use crate::input::Input;
-use crate::stand_ins::{Buffered, Pack, Sparse};
+use crate::stand_ins::{Pack, Sparse};
 
 pub(super) const PARSERS: &[Parser] = &[
     Parser { run: bytes, seeds: bytes_seeds },

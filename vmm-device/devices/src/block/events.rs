@@ -114,6 +114,8 @@ impl Events {
                         self.skips.set((0, (next / 2).max(1)));
                         return Ok(count);
                     }
+                    // The driver may be waiting for this very core.
+                    std::thread::yield_now();
                 }
                 self.skips.set((next, next.saturating_mul(2).min(MOST_SKIPPED)));
             }

@@ -1,4 +1,4 @@
-//! Finds the default kernel and the guest agent.
+//! Finds the files that we bring for guests.
 
 use std::path::PathBuf;
 
@@ -12,6 +12,8 @@ pub enum GuestFile {
     Kernel,
     /// An initrd.
     Agent,
+    /// The first process of an attested guest.
+    Witness,
 }
 
 /// Looks in `$REKINDLE_GUEST_DIR` alone if that is set. Otherwise looks in `guest` beside this
@@ -20,6 +22,7 @@ pub fn find_guest_file(file: GuestFile) -> Result<PathBuf, Refusal> {
     let (name, what) = match file {
         GuestFile::Kernel => ("kernel", "default kernel"),
         GuestFile::Agent => ("agent.cpio", "guest agent"),
+        GuestFile::Witness => ("rekindle-witness", "witness for attested guests"),
     };
     let folders: Vec<PathBuf> = match std::env::var_os(VARIABLE).filter(|set| !set.is_empty()) {
         Some(folder) => vec![folder.into()],

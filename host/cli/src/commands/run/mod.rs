@@ -1,5 +1,6 @@
 //! `run`: starts `rekindle-vmm` on a verified root drive, and stays for as long as it does.
 
+mod attestation;
 mod container;
 mod devices;
 mod guest_files;
@@ -66,6 +67,8 @@ pub struct Run {
     #[command(flatten)]
     pub hardening: hardening::Hardening,
     #[command(flatten)]
+    pub attestation: attestation::Attestation,
+    #[command(flatten)]
     pub program: Program,
 }
 
@@ -104,7 +107,8 @@ pub fn run(args: Run) -> Outcome {
         mailbox.as_ref(),
     )
     .map_err(cannot_describe)?;
-    let config = args.hardening.configure(config);
+    let mut config = args.hardening.configure(config);
+    let _attester = args.attestation.start(&mut config)?;
     let takes_input = job.is_none_or(|job| job.terminal);
     match (launch(&args, &config, &service.socket, takes_input)?, mailbox) {
         (0, Some(mailbox)) => {

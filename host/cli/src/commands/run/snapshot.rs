@@ -20,6 +20,7 @@ pub fn config(args: &Run, image: &ImageSpec, socket: &std::path::Path) -> Result
         ("--read-only", args.drive.read_only),
         ("--size", args.drive.size.is_some()),
         ("--patching, --patch and --shuffle", args.hardening.is_asked_for()),
+        ("--tpm and --policy", args.attestation.is_asked_for()),
         ("a program", args.program.is_named()),
     ];
     if let Some((flag, _)) = for_boot.iter().find(|(_, is_given)| *is_given) {

@@ -1,0 +1,310 @@
+//! One boot of one VM: its TPM, its logs, and whether it conforms.
+//!
+//! The logs always give the TPM's PCRs. The first violation is final, and is measured too, so that no
+//! later permit hides it from a verifier.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use rekindle_format::{Digest, ImageRef, Manifest, Signed};
+use rekindle_proto::attester::{BootReport, MAX_TPM_MESSAGE, State, Status, Violation};
+use rekindle_trust::HostTpm;
+use rekindle_witness::{NamedFile, Question, message};
+
+use crate::events::{BOOT_PCR, Event, EventLog, QUOTED_PCRS, RUN_PCR};
+use crate::evidence::VmEvidence;
+use crate::judge::{self, Judge};
+use crate::tpm::{self, GuestCommand, Tpm};
+use crate::{HostKey, ima, require};
+
+const MAX_MEASUREMENTS: usize = 1 << 18;
+const MAX_EVENTS: usize = 4096;
+const MAX_PATCHES: usize = 256;
+const MAX_PERMITS: usize = 64;
+/// Of the manifests of patches, and of permits.
+const MAX_SIGNED_BYTES: usize = 16 << 20;
+/// A guest shuts its TPM down as it powers off, and that is no news to its monitor.
+const TIME_TO_POWER_OFF: Duration = Duration::from_secs(10);
+const FAILURE: u32 = 0x101;
+
+/// What a VM with a policy has.
+pub(crate) struct Enforcement {
+    pub judge: Judge,
+    pub key: HostKey,
+    /// If the policy names PCRs of the host's.
+    pub host: Option<HostTpm>,
+}
+
+pub(crate) struct Session {
+    tpm: Tpm,
+    enforcement: Option<Enforcement>,
+    log: EventLog,
+    measurements: Vec<Digest>,
+    manifest: Option<String>,
+    files: Vec<u8>,
+    patches: BTreeMap<Digest, String>,
+    permits: BTreeMap<Digest, String>,
+    violation: Option<Violation>,
+    /// The measurement that was the violation, until the guest has named its file.
+    unnamed: Option<Digest>,
+    is_announced: bool,
+    announce_at: Option<Instant>,
+    signatures: u64,
+    refused_signatures: u64,
+}
+
+impl Session {
+    pub fn new(tpm: Tpm, enforcement: Option<Enforcement>) -> Self {
+        Self {
+            tpm,
+            enforcement,
+            log: EventLog::default(),
+            measurements: Vec::new(),
+            manifest: None,
+            files: Vec::new(),
+            patches: BTreeMap::new(),
+            permits: BTreeMap::new(),
+            violation: None,
+            unnamed: None,
+            is_announced: false,
+            announce_at: None,
+            signatures: 0,
+            refused_signatures: 0,
+        }
+    }
+
+    pub fn has_booted(&self) -> bool {
+        self.log.value("kernel").is_some()
+    }
+
+    /// An error means that the boot could not be measured. One that does not conform is a violation.
+    pub fn boot(&mut self, report: BootReport, files: Vec<u8>) -> Result<(), Violation> {
+        require!(!self.has_booted(), "this TPM has served a boot already");
+        let release = report.manifest.as_deref().map(parse_manifest).transpose()?;
+        let digests = [
+            ("release", release.map(|signed| signed.id())),
+            ("root", report.root),
+            ("kernel", Some(report.kernel)),
+            ("relocations", report.relocations),
+            ("initrd", report.initrd),
+        ];
+        let digests =
+            digests.into_iter().filter_map(|(key, it)| Some(Event::new(BOOT_PCR, key, it?)));
+        let mut events = Vec::from_iter(digests);
+        events.push(Event::new(BOOT_PCR, "cmdline", report.cmdline));
+        events.extend(report.keeps_overlay.then(|| Event::new(BOOT_PCR, "overlay", "kept")));
+        if let Some(Enforcement { judge, key, .. }) = &self.enforcement {
+            events.push(Event::new(RUN_PCR, "rules", judge.policy.rules()));
+            events.push(Event::new(RUN_PCR, "ssh-host-key", key.public()));
+        }
+        events.into_iter().try_for_each(|event| self.measure(event))?;
+        (self.manifest, self.files) = (report.manifest, files);
+
+        let Some(enforcement) = &mut self.enforcement else { return Ok(()) };
+        let host = enforcement.check_host().map_err(Violation::new)?;
+        let boot = enforcement.judge.boot(&self.log, self.manifest.as_deref(), &self.files);
+        host.and(boot).err().into_iter().for_each(|violation| self.violate(violation));
+        Ok(())
+    }
+
+    /// Returns the response to a command of the guest's.
+    pub fn serve(&mut self, command: &[u8], now: Instant) -> Vec<u8> {
+        let command_kind = GuestCommand::parse(command);
+        // A guest that goes on after shutting its TPM down is not powering off.
+        self.announce_at.take_if(|_| command_kind != GuestCommand::Shutdown);
+        let response = match command_kind {
+            GuestCommand::Refused(code) => return message(code, b""),
+            GuestCommand::Question(question, body) => {
+                return self
+                    .answer(question, body)
+                    .map_or(message(FAILURE, b""), |it| message(0, &it));
+            }
+            GuestCommand::Measurement(digest) => self.extend(digest, command),
+            GuestCommand::Shutdown => {
+                if self.violation.is_none() {
+                    self.announce_at = Some(now + TIME_TO_POWER_OFF);
+                }
+                self.violate(Violation::new(
+                    "the guest has shut its TPM down, and measures no more",
+                ));
+                self.relay(command)
+            }
+            GuestCommand::Other => self.relay(command),
+        };
+        let response = response.map_err(|violation| self.violate(violation)).ok();
+        response.filter(|it| it.len() <= MAX_TPM_MESSAGE).unwrap_or_else(|| message(FAILURE, b""))
+    }
+
+    /// The guest's kernel runs the file even if this fails, so it is judged first.
+    fn extend(&mut self, digest: Digest, command: &[u8]) -> Result<Vec<u8>, Violation> {
+        let index = self.measurements.len();
+        let verdict = self.enforcement.as_ref().map(|it| it.judge.measurement(index, &digest));
+        if let (Some(Err(violation)), None) = (verdict, &self.violation) {
+            self.unnamed = Some(digest);
+            self.violate(violation);
+        }
+        require!(
+            index < MAX_MEASUREMENTS,
+            "the guest has made over {MAX_MEASUREMENTS} measurements"
+        );
+        let response = self.relay(command)?;
+        require!(tpm::code(&response) == Some(0), "the TPM has refused a measurement");
+        self.measurements.push(digest);
+        Ok(response)
+    }
+
+    fn relay(&mut self, command: &[u8]) -> Result<Vec<u8>, Violation> {
+        self.tpm.relay(command).map_err(tpm_failed)
+    }
+
+    fn answer(&mut self, question: Question, body: &[u8]) -> Option<Vec<u8>> {
+        let (state, enforcement) = (self.state(), self.enforcement.as_ref()?);
+        match question {
+            Question::HostKey => Some(format!("{}\n", enforcement.key.public()).into_bytes()),
+            Question::Names => {
+                let is_it =
+                    |it: &NamedFile| self.unnamed == Some(ima::measurement(&Digest(it.sha256)));
+                if let Some(NamedFile { sha256, name }) = NamedFile::decode(body).find(is_it) {
+                    let violation = judge::named(Digest(sha256), &String::from_utf8_lossy(&name));
+                    tracing::warn!("{violation}");
+                    (self.violation, self.unnamed) = (Some(violation), None);
+                }
+                Some(Vec::new())
+            }
+            Question::Agent => {
+                let mut host = Ok(Ok(()));
+                let answer = enforcement.key.answer(body, || {
+                    if state == State::Conforming {
+                        host = enforcement.check_host();
+                    }
+                    let may_sign = state == State::Conforming && host == Ok(Ok(()));
+                    *if may_sign { &mut self.signatures } else { &mut self.refused_signatures } +=
+                        1;
+                    may_sign
+                });
+                if let Ok(Err(violation)) = host {
+                    self.violate(violation);
+                }
+                Some(answer)
+            }
+        }
+    }
+
+    pub fn patch(&mut self, manifest: String) -> Result<(), Violation> {
+        let signed = parse_manifest(&manifest)?;
+        self.enforcement.iter().try_for_each(|it| it.judge.patch(&signed).map(drop))?;
+        let has_room = self.has_room(&self.patches, MAX_PATCHES, &signed.id(), &manifest);
+        require!(has_room && self.log.0.len() < MAX_EVENTS, "the VM's event log has no more room");
+        self.measure(Event::new(RUN_PCR, "patch", signed.id()))?;
+        self.patches.insert(signed.id(), manifest);
+        Ok(())
+    }
+
+    pub fn revert(&mut self, release: &ImageRef) -> Result<(), Violation> {
+        require!(self.log.0.len() < 2 * MAX_EVENTS, "the VM's event log has no more room");
+        self.measure(Event::new(RUN_PCR, "revert", release))
+    }
+
+    pub fn permit(&mut self, text: String) -> Result<(), Violation> {
+        let id =
+            Signed::<rekindle_format::Permit>::parse(text.as_bytes()).map_err(Violation::new)?.id();
+        let has_room = self.has_room(&self.permits, MAX_PERMITS, &id, &text);
+        require!(has_room, "the VM has {MAX_PERMITS} permits, or 16 MiB of them and its patches");
+        let enforcement =
+            self.enforcement.as_mut().ok_or_else(|| Violation::new("the VM has no policy"))?;
+        enforcement.judge.permit(&text)?;
+        self.permits.entry(id).or_insert(text);
+        Ok(())
+    }
+
+    fn has_room(
+        &self,
+        among: &BTreeMap<Digest, String>,
+        most: usize,
+        id: &Digest,
+        text: &str,
+    ) -> bool {
+        let held: usize = self.patches.values().chain(self.permits.values()).map(String::len).sum();
+        among.contains_key(id) || among.len() < most && held + text.len() <= MAX_SIGNED_BYTES
+    }
+
+    pub fn evidence(&mut self, nonce: &Digest) -> Result<VmEvidence, String> {
+        let quote = self.tpm.quote(&QUOTED_PCRS, nonce);
+        Ok(VmEvidence {
+            quote: quote.map_err(|why| format!("the VM's TPM gives no quote: {why}"))?,
+            event_log: self.log.encode(),
+            measurements: self.measurements.iter().flat_map(|digest| digest.0).collect(),
+            manifest: self.manifest.clone(),
+            files: self.files.clone(),
+            patches: self.patches.values().cloned().collect(),
+            permits: self.permits.values().cloned().collect(),
+            named: self.violation.clone().and_then(|it| it.digest.zip(it.file)),
+        })
+    }
+
+    pub fn status(&self) -> Status {
+        Status {
+            state: self.state(),
+            violation: self.violation.clone(),
+            ssh_host_key: self.enforcement.as_ref().map(|it| it.key.public()),
+            measurements: self.measurements.len() as u64,
+            signatures: self.signatures,
+            refused_signatures: self.refused_signatures,
+        }
+    }
+
+    /// The violation, once, when the monitor is to hear of it.
+    pub fn take_news(&mut self, now: Instant) -> Option<Violation> {
+        self.announce_at.take_if(|at| *at <= now);
+        let news =
+            self.violation.clone().filter(|_| self.announce_at.is_none() && !self.is_announced);
+        self.is_announced |= news.is_some();
+        news
+    }
+
+    /// When [`Self::take_news`] will have some, though nothing happens meanwhile.
+    pub fn next_news(&self) -> Option<Instant> {
+        self.announce_at
+    }
+
+    fn state(&self) -> State {
+        match (&self.enforcement, &self.violation) {
+            (None, _) => State::Unjudged,
+            (_, Some(_)) => State::Violated,
+            // The first only shows that IMA has found the TPM, and not yet that it has its policy.
+            _ if self.measurements.len() < 2 => State::Starting,
+            _ => State::Conforming,
+        }
+    }
+
+    fn measure(&mut self, event: Event) -> Result<(), Violation> {
+        self.tpm.extend(event.pcr, &event.digest()).map_err(tpm_failed)?;
+        self.log.0.push(event);
+        Ok(())
+    }
+
+    fn violate(&mut self, violation: Violation) {
+        if self.enforcement.is_some() && self.violation.is_none() {
+            // A TPM that fails gives no quote either.
+            let _ = self.measure(Event::new(RUN_PCR, "violation", &violation));
+            self.violation = Some(violation);
+        }
+    }
+}
+
+impl Enforcement {
+    /// The outer error is a TPM that cannot be read, which shows nothing either way.
+    fn check_host(&self) -> Result<Result<(), Violation>, String> {
+        let (policy, pcrs) = (&self.judge.policy, self.judge.policy.host_pcrs());
+        let values = self.host.as_ref().map(|host| host.read(pcrs)).transpose()?;
+        Ok(policy.check_host(&values.unwrap_or_default()))
+    }
+}
+
+fn parse_manifest(text: &str) -> Result<Signed<Manifest>, Violation> {
+    Signed::parse(text.as_bytes()).map_err(Violation::new)
+}
+
+fn tpm_failed(why: std::io::Error) -> Violation {
+    Violation::new(format!("the VM's TPM has failed: {why}"))
+}

@@ -1,0 +1,237 @@
+//! `attester` and `identity` on a host; `attest` and `allow` for a tenant.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use clap::{ArgGroup, Args};
+use rekindle_attest::{Evidence, Policy, Quote, Settings, remote};
+use rekindle_format::{Digest, Hasher, ImageName, Permit};
+use rekindle_proto::{Refusal, text_file};
+use rekindle_trust::{HostTpm, PCR_COUNT};
+use serde_json::json;
+
+use super::Outcome;
+use super::publisher::Key;
+use super::services::address;
+use crate::args::Report;
+use crate::output::say;
+
+const HOST_TPM: &str = "/dev/tpmrm0";
+
+#[derive(Args)]
+#[command(next_help_heading = "Attestation")]
+pub struct Enforcement {
+    /// What the VM must conform to, for its SSH host key to sign
+    #[arg(long, value_name = "FILE")]
+    pub policy: Option<PathBuf>,
+    /// A key from `keygen`, as the VM's SSH host key [default: a new one]
+    #[arg(long, value_name = "PATH", requires = "policy")]
+    ssh_key: Option<PathBuf>,
+    /// A file from `allow`; may be repeated
+    #[arg(long = "permit", value_name = "FILE", requires = "policy")]
+    permits: Vec<PathBuf>,
+    /// Where `attest` and `allow` connect; port 0 takes a free one
+    #[arg(long, value_name = "ADDR", value_parser = address, requires = "policy")]
+    listen: Option<SocketAddr>,
+    /// The host's own TPM: a device, or a TCTI
+    #[arg(long, value_name = "DEVICE", default_value = HOST_TPM)]
+    host_tpm: String,
+    /// The program that makes the VM's TPM
+    #[arg(long, value_name = "PROGRAM", default_value = "swtpm")]
+    swtpm: PathBuf,
+}
+
+impl Enforcement {
+    /// `tell` gets the lines that a tenant needs.
+    pub fn start(
+        &self,
+        socket: &Path,
+        tell: impl Fn(&str),
+    ) -> Result<rekindle_attest::Attester, Refusal> {
+        let read_permit = |path: &PathBuf| {
+            text_file::read(path).map_err(|why| format!("cannot use the permit {path:?}: {why}"))
+        };
+        let ssh_key = self.ssh_key.as_deref().map(rekindle_build::read_secret_key);
+        let permits: Result<_, _> = self.permits.iter().map(read_permit).collect();
+        let settings = Settings {
+            socket: socket.to_owned(),
+            swtpm: self.swtpm.clone(),
+            policy: self.policy.as_deref().map(read_policy).transpose()?,
+            ssh_key: ssh_key.transpose().map_err(Refusal::failed)?,
+            permits: permits.map_err(Refusal::failed)?,
+            listen: self.listen,
+            host_tpm: self.host_tpm.clone(),
+        };
+        let attester = rekindle_attest::Attester::start(settings).map_err(Refusal::failed)?;
+        attester.ssh_host_key().inspect(|key| tell(&format!("SSH host key: {key}")));
+        attester.address().inspect(|address| tell(&format!("verifiers connect to {address}")));
+        Ok(attester)
+    }
+}
+
+#[derive(Args)]
+pub struct Attester {
+    /// Where the one monitor connects
+    #[arg(long, value_name = "PATH")]
+    socket: PathBuf,
+    #[command(flatten)]
+    enforcement: Enforcement,
+}
+
+#[derive(Args)]
+pub struct Identity {
+    /// A PCR whose present value the policy is to demand; may be repeated
+    #[arg(long = "pcr", value_name = "N", value_parser = clap::value_parser!(u8).range(..i64::from(PCR_COUNT)))]
+    pcrs: Vec<u8>,
+    /// The host's own TPM: a device, or a TCTI
+    #[arg(long, value_name = "DEVICE", default_value = HOST_TPM)]
+    host_tpm: String,
+    #[command(flatten)]
+    report: Report,
+}
+
+#[derive(Args)]
+pub struct Attest {
+    /// That of the VM's attester
+    #[arg(value_name = "ADDR", value_parser = address, required_unless_present = "evidence")]
+    address: Option<SocketAddr>,
+    /// What the VM must conform to
+    #[arg(long, value_name = "FILE")]
+    policy: PathBuf,
+    /// Keep the evidence in this folder, with its quotes and event log as tpm2-tools reads them
+    #[arg(long, value_name = "DIR")]
+    save: Option<PathBuf>,
+    /// Check evidence that was saved, in place of asking
+    #[arg(long, value_name = "FILE", requires = "nonce", conflicts_with = "address")]
+    evidence: Option<PathBuf>,
+    /// The nonce that the saved evidence must be for
+    #[arg(long, value_name = "HEX", requires = "evidence")]
+    nonce: Option<Digest>,
+    /// Print only a known_hosts line, for this host name
+    #[arg(long, value_name = "NAME", conflicts_with = "json")]
+    known_host: Option<String>,
+    #[command(flatten)]
+    report: Report,
+}
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("destination").required(true).multiple(true)))]
+pub struct Allow {
+    /// Programs, libraries or modules
+    #[arg(value_name = "FILE", required = true)]
+    files: Vec<PathBuf>,
+    /// The image whose VMs may run them
+    #[arg(long)]
+    name: ImageName,
+    #[command(flatten)]
+    key: Key,
+    /// Write the permit here, for --permit
+    #[arg(long, value_name = "FILE", group = "destination")]
+    output: Option<PathBuf>,
+    /// Send it to the attester of a running VM; may be repeated
+    #[arg(long, value_name = "ADDR", value_parser = address, group = "destination")]
+    to: Vec<SocketAddr>,
+}
+
+pub fn attester(args: Attester) -> Outcome {
+    let attester = args.enforcement.start(&args.socket, say)?;
+    say(&format!("listening on {}", args.socket.display()));
+    attester.run(|| {}).map_err(lost_monitor)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn lost_monitor(why: io::Error) -> Refusal {
+    Refusal::failed(format!("the attester has lost its monitor: {why}"))
+}
+
+pub fn identity(args: Identity) -> Outcome {
+    let host = HostTpm::open(&args.host_tpm).map_err(Refusal::failed)?;
+    let signed = host.quote(BTreeSet::from_iter(args.pcrs), Digest::ZERO_BLOCK);
+    let signed = signed.map_err(Refusal::failed)?;
+    let (pcrs, key) = (signed.values.clone(), Quote::from(signed).fingerprint());
+    let lines = String::from_iter(pcrs.iter().map(|(pcr, it)| format!("\npcrs.{pcr} = \"{it}\"")));
+    let table = format!("[host]\nkeys = [\"{key}\"]{lines}");
+    args.report.print(&json!({ "key": key, "pcrs": pcrs }), &table);
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn attest(args: Attest) -> Outcome {
+    let policy = read_policy(&args.policy)?;
+    let (evidence, nonce) = match (args.address, args.evidence.as_deref().zip(args.nonce)) {
+        (Some(address), _) => remote::challenge(address, policy.host_pcrs())?,
+        (None, Some((path, nonce))) => (read_evidence(path)?, nonce),
+        (None, None) => return Err(Refusal::failed("name an address, or saved evidence")),
+    };
+    if let Some(folder) = &args.save {
+        let write = |(name, bytes)| fs::write(folder.join::<String>(name), bytes);
+        fs::create_dir_all(folder)
+            .and_then(|()| evidence.files(&nonce).into_iter().try_for_each(write))
+            .map_err(|why| Refusal::failed(format!("cannot save in {folder:?}: {why}")))?;
+    }
+    let verdict = rekindle_attest::verify(&policy, &evidence, &nonce).map_err(|violation| {
+        if args.report.json {
+            say(&json!({ "conforms": false, "violation": violation }).to_string());
+        }
+        Refusal::trust(format!("the VM does not conform: {violation}"))
+    })?;
+    let (key, count) = (&verdict.ssh_host_key, verdict.measurements);
+    let patches = String::from_iter(verdict.patches.iter().map(|it| format!("\npatch {it}")));
+    let text = match &args.known_host {
+        Some(name) => format!("{name} {key}"),
+        None => format!(
+            "the VM conforms: {}, with {count} measurements{patches}\nhost {}\nSSH host key: {key}",
+            verdict.release, verdict.host
+        ),
+    };
+    let mut facts = json!(verdict);
+    facts["conforms"] = true.into();
+    args.report.print(&facts, &text);
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn allow(args: Allow) -> Outcome {
+    let digest = |path: &PathBuf| {
+        digest_of(path).map_err(|why| Refusal::failed(format!("cannot read {path:?}: {why}")))
+    };
+    let files = args.files.iter().map(digest).collect::<Result<_, _>>()?;
+    let permit = args.key.signer()?.sign(&Permit { name: args.name, files });
+    let permit = permit.map_err(Refusal::failed)?;
+    if let Some(path) = &args.output {
+        fs::write(path, permit.as_str())
+            .map_err(|why| Refusal::failed(format!("cannot write {path:?}: {why}")))?;
+        say(&format!("wrote {}", path.display()));
+    }
+    for address in args.to {
+        remote::send_permit(address, permit.as_str().to_owned())?;
+        say(&format!("{address} has the permit"));
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn read_policy(path: &Path) -> Result<Policy, Refusal> {
+    Policy::read(path).map_err(Refusal::failed)
+}
+
+fn read_evidence(path: &Path) -> Result<Evidence, Refusal> {
+    let mut bytes = Vec::new();
+    let read = |file: File| file.take(Evidence::MAX_SIZE as u64).read_to_end(&mut bytes);
+    let evidence = File::open(path).and_then(read).map_err(|why| why.to_string());
+    evidence
+        .and_then(|_| Evidence::decode(&bytes))
+        .map_err(|why| Refusal::failed(format!("cannot use the evidence {path:?}: {why}")))
+}
+
+fn digest_of(path: &Path) -> io::Result<Digest> {
+    if !path.metadata()?.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    let (mut file, mut hasher, mut part) = (File::open(path)?, Hasher::default(), vec![0; 1 << 16]);
+    while let size @ 1.. = file.read(&mut part)? {
+        hasher.update(&part[..size]);
+    }
+    Ok(hasher.finish())
+}

@@ -1,0 +1,23 @@
+//! `/rekindle/attestation`, which gives a VM a TPM.
+
+use std::path::PathBuf;
+
+use serde::Deserialize;
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct AttestationConfig {
+    /// That of a `rekindle attester`, which is first used at the start.
+    pub socket: PathBuf,
+    #[serde(default)]
+    pub on_violation: OnViolation,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OnViolation {
+    #[default]
+    Report,
+    Pause,
+    Stop,
+}

@@ -1,0 +1,55 @@
+//! Tells a VM's attester what has been loaded, and asks it how things stand.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use rekindle_drive::{BootImage, DriveHandle};
+use rekindle_proto::attester::BootReport;
+use serde_json::json;
+
+use super::{MainLoop, Running};
+use crate::attestation::Attestation;
+use crate::config::{Backing, Config};
+use crate::error::Error;
+use crate::first_stage::Outcome;
+use crate::monitor::Step;
+
+impl MainLoop {
+    /// An attester serves one start, so this comes after all that is likely to fail.
+    pub(super) fn measure_boot(
+        &self,
+        config: &Config,
+        release: Option<&BootImage>,
+        Outcome { loaded, digests, .. }: &Outcome,
+        drives: &BTreeMap<String, DriveHandle>,
+    ) -> Result<Option<Arc<Attestation>>, Error> {
+        let Some(settings) = &config.attestation else { return Ok(None) };
+        let root = config.root();
+        let report = BootReport {
+            manifest: release.map(BootImage::manifest).transpose().map_err(Error::Refused)?,
+            root: root.and_then(|root| drives.get(&root.id)).map(|drive| drive.status().root_hash),
+            keeps_overlay: root.is_some_and(
+                |root| matches!(&root.backing, Backing::Verified(image) if image.overlay.is_some()),
+            ),
+            kernel: digests.kernel.ok_or_else(|| Error::new("the kernel was not hashed"))?,
+            relocations: digests.relocations,
+            initrd: digests.initrd,
+            cmdline: loaded.command_line.clone(),
+        };
+        let files = release.map(BootImage::file_list).transpose().map_err(Error::Refused)?;
+        let attestation = Attestation::connect(settings, &self.monitor)?;
+        attestation.measure_boot(report, &files.unwrap_or_default())?;
+        Ok(Some(attestation.into()))
+    }
+}
+
+impl Running {
+    pub fn attestation_status(&self) -> Result<Step, Error> {
+        let none = || Error::new("the microVM was started without /rekindle/attestation");
+        let attestation = self.machine.attestation().ok_or_else(none)?.clone();
+        Ok(Step::Aside(Box::new(move || {
+            let status = json!(attestation.status());
+            Ok(Box::new(|_| Ok(Step::Done(Some(status)))))
+        })))
+    }
+}

@@ -1,0 +1,83 @@
+//! What a release needs for attestation: the witness as its first process, and a list of its files.
+
+use std::path::Path;
+use std::rc::Rc;
+
+use rekindle_boot::Visitor;
+use rekindle_format::{Digest, FileList, Hasher};
+
+use crate::source::Disk;
+use crate::{BuildError, cpio};
+
+const WITNESS: &str = "rekindle-witness";
+/// With this template a measurement depends on a file's content alone. It must come first, since
+/// naming the hash settles the template.
+const IMA_ARGUMENTS: &str = "ima_template_fmt=d-ng ima_hash=sha256";
+const DEFAULT_CMDLINE: &str = "console=ttyS0 reboot=k panic=1";
+/// Files, folders and links.
+const MAX_ENTRIES: usize = 2 * FileList::MAX_FILES;
+
+#[derive(Default)]
+struct Lister {
+    list: FileList,
+    hasher: Hasher,
+}
+
+impl Visitor for Lister {
+    fn part(&mut self, bytes: &[u8]) {
+        self.hasher.update(bytes);
+    }
+
+    fn end_of_file(&mut self) {
+        self.list.0.insert(std::mem::take(&mut self.hasher).finish());
+    }
+}
+
+/// Adds the witness to the initrd and the command line, and lists the files of the initrd and the disk.
+pub(crate) fn prepare(
+    witness: &[u8],
+    initrd: Option<&mut Vec<u8>>,
+    cmdline: &mut Option<String>,
+    disk: &Rc<dyn rekindle_boot::Disk>,
+) -> Result<FileList, BuildError> {
+    let initrd = initrd.ok_or_else(|| refuse("it has no initrd; give --initrd"))?;
+    let own = cmdline.as_deref().unwrap_or(DEFAULT_CMDLINE);
+    let clashes = |word: &&str| {
+        let word = word.trim_start_matches('"');
+        ["rdinit=", "ima_", "ima-"].iter().any(|start| word.starts_with(start))
+    };
+    if let Some(word) = own.split_whitespace().find(clashes) {
+        return Err(refuse(format!("leave {word} out of its command line")));
+    }
+    *cmdline = Some(format!("{IMA_ARGUMENTS} rdinit=/{WITNESS} {own}"));
+
+    let (mut lister, mut has_init) = (Lister::default(), false);
+    let listed = cpio::walk(initrd, &mut |name, data| {
+        has_init |= matches!(name, b"init" | b"./init" | b"/init");
+        lister.list.0.extend(data.map(Digest::of));
+    });
+    listed.map_err(|why| refuse(format!("its initrd cannot be listed: {why}")))?;
+    if !has_init {
+        return Err(refuse("its initrd has no /init"));
+    }
+    cpio::append_program(initrd, WITNESS, witness);
+    lister.list.0.insert(Digest::of(witness));
+
+    match rekindle_boot::walk(disk, MAX_ENTRIES, &mut lister).map_err(refuse)? {
+        0 => Err(refuse("its disk holds no ext4, so its files cannot be listed")),
+        _ if lister.list.0.len() > FileList::MAX_FILES => {
+            Err(refuse(format!("it has more than {} distinct files", FileList::MAX_FILES)))
+        }
+        _ => Ok(lister.list),
+    }
+}
+
+pub(crate) fn write_stream(list: &FileList, path: &Path) -> Result<Disk, BuildError> {
+    std::fs::write(path, list.encode())
+        .map_err(|why| refuse(format!("cannot write {path:?}: {why}")))?;
+    Disk::open(path)
+}
+
+fn refuse(why: impl std::fmt::Display) -> BuildError {
+    BuildError::Attestable(why.to_string())
+}
