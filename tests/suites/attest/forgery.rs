@@ -33,6 +33,10 @@ impl Prover for Liar {
 }
 
 fn await_state(web: &Web, state: &str) {
+    wait_until("the start", guest::LIMIT, || {
+        std::thread::sleep(Duration::from_millis(250));
+        web.vm.api.get("/")["state"] == "Running"
+    });
     wait_until(state, guest::LIMIT, || {
         std::thread::sleep(Duration::from_millis(250));
         let now = status(web);
@@ -59,7 +63,6 @@ pub fn false_evidence_is_refused(Fixture(lab): &Fixture) {
     the_tools_agree(&site);
 
     let other = site.launch(QUICK, 2, &["--cmdline", "console=ttyS0 init=/bin/sh"]);
-    wait_until("the start", guest::LIMIT, || other.vm.api.get("/")["state"] == "Running");
     await_state(&other, "violated");
     other.vm.set_state("Paused").done();
     let (verdict, bad, _) = save(&site, &other, "bad");

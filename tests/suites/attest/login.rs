@@ -76,7 +76,8 @@ pub fn an_unlisted_program_in_tmpfs_ends_logins(Fixture(lab): &Fixture) {
 
     let script =
         format!("{MAKE_INTRUDER} && sha256sum /tmp/intruder && /tmp/intruder && rm /tmp/intruder");
-    running_it_ends_logins(lab, &site, &web, "/tmp/intruder", &script);
+    // The kernel names it from the initrd's root, in which this guest stays.
+    running_it_ends_logins(lab, &site, &web, "/sysroot/tmp/intruder", &script);
 
     web.vm
         .save("Full", &site.host.path("snapshot"))

@@ -3,14 +3,15 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Child, Command};
+use std::process::{Child, Command, Stdio};
 
 use rekindle_witness::HEADER_BYTES;
 use rustix::fs::MemfdFlags;
+use rustix::io::{FdFlags, fcntl_setfd};
 
 use super::PATIENCE;
 
@@ -37,10 +38,18 @@ impl Swtpm {
         let (stream, theirs) = UnixStream::pair()?;
         stream.set_read_timeout(Some(PATIENCE))?;
         let mut command = Command::new(program);
-        command.args(["socket", "--tpm2", "--fd", "0", "--flags", "not-need-init"]);
+        command.args(["socket", "--tpm2", "--flags", "not-need-init"]);
+        command.arg("--fd").arg(theirs.as_raw_fd().to_string());
         command.args(["--tpmstate", "backend-uri=file:///proc/self/fd/1"]);
         // Its own group keeps a terminal's Ctrl-C from it.
-        command.stdin(OwnedFd::from(theirs)).stdout(state.0.try_clone()?).process_group(0);
+        command.stdin(Stdio::null()).stdout(state.0.try_clone()?).process_group(0);
+        // A guest could make it talk without end.
+        command.stderr(Stdio::null());
+        #[expect(unsafe_code, reason = "swtpm takes no standard descriptor as its stream")]
+        // SAFETY: Between fork and exec this makes one system call, and allocates nothing.
+        unsafe {
+            command.pre_exec(move || Ok(fcntl_setfd(&theirs, FdFlags::empty())?));
+        }
         let process = command.spawn().map_err(|why| {
             io::Error::other(format!("cannot run {program:?} ({why}); install swtpm 0.7 or later"))
         })?;
