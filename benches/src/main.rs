@@ -56,6 +56,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
 ];
 
 fn main() -> ExitCode {
+    rekindle_e2e::kill_descendants_on_panic();
     if let Some(folder) = std::env::var_os(boot_chain::COLD_BOOT_VARIABLE) {
         boot_chain::cold_boot(folder.as_ref());
         return ExitCode::SUCCESS;

@@ -20,7 +20,9 @@ pub mod tpm;
 mod world;
 
 pub use monitor::{Api, Connection, Response};
-pub use process::{Cmd, Output, Process, binary, project_root, wait_until};
+pub use process::{
+    Cmd, Output, Process, binary, kill_descendants_on_panic, project_root, wait_until,
+};
 pub use proxy::{Fault, Link, Proxy, Traffic};
 pub use release::{Frame, Release};
 pub use world::{Scratch, Server, World};

@@ -249,6 +249,17 @@ impl Drop for Process {
     }
 }
 
+/// For a build in which a panic aborts, so that no [`Process`] is dropped.
+pub fn kill_descendants_on_panic() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        for pid in family(rustix::process::getpid()).into_iter().skip(1) {
+            let _ = kill_process(pid, Signal::KILL);
+        }
+    }));
+}
+
 /// `root` and its descendants, parents first.
 fn family(root: Pid) -> Vec<Pid> {
     let parent_and_child = |entry: fs::DirEntry| {

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
+use super::GUEST_DIR;
 use super::site::Site;
 
 const ROUNDS: &str = r#"
@@ -33,6 +34,7 @@ pub fn run(site: &Site, number: u64, mut rng: Rng) {
             "-c",
             ROUNDS,
         ]);
+        let run = run.env(GUEST_DIR, std::env::var_os(GUEST_DIR).unwrap());
         let mut vm = site.spawn(run.env("TMPDIR", site.world.scratch.root()));
         let (mut rounds, mut last, wanted) =
             (0, Instant::now(), if number == 0 { usize::MAX } else { rng.usize(4..12) });

@@ -22,6 +22,7 @@ use crate::table::Table;
 
 /// Makes this program run one host, as `CLIENTS GUESTS`, and print its counts.
 pub const HOST_VARIABLE: &str = "REKINDLE_SOAK_HOST";
+const GUEST_DIR: &str = "REKINDLE_GUEST_DIR";
 const CLIENTS: u64 = 100;
 const GUESTS: u64 = 3;
 /// Of each kind of process, the growth that still counts as flat.
@@ -53,7 +54,7 @@ pub fn run() -> Table {
         command.args(["unshare", flags]).arg(env::current_exe().unwrap());
         command
             .env(HOST_VARIABLE, format!("{clients} {guests}"))
-            .env("REKINDLE_GUEST_DIR", guest_files.root());
+            .env(GUEST_DIR, guest_files.root());
         let output = command.env("KVM_TIMEOUT_S", "86400").output().unwrap();
         let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
         let counts = said.lines().find_map(|line| serde_json::from_str::<Counts>(line).ok());
