@@ -29,7 +29,7 @@ pub fn tap_with_offloads_limits_and_mmds_v2(fixture: &Fixture) {
 
     let listener = TcpListener::bind("192.0.2.1:7000").unwrap();
     let connect = |command| format!("nc 192.0.2.1 7000 -e sh -c '{command}'");
-    let (upload, mut received) = (connect("dd if=/bin/busybox bs=1M 2>/dev/null"), Vec::new());
+    let (upload, mut received) = (connect("dd if=/bin/busybox bs=1M status=none"), Vec::new());
     vm.patch(
         "/network-interfaces/a",
         json!({"iface_id": "a", "tx_rate_limiter": {"bandwidth": daily(100_000)}}),

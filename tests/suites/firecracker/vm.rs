@@ -132,8 +132,8 @@ impl Vm {
     #[track_caller]
     pub fn begin_throttled(&mut self, command: &str, metric: &str) {
         self.begin(command);
-        self.await_that(metric, |vm| vm.total(metric) > 0);
-        assert_eq!(self.result(), None);
+        self.await_that(metric, |vm| vm.total(metric) > 0 || vm.result().is_some());
+        assert_eq!(self.result(), None, "it has ended before {metric} counted");
     }
 
     #[track_caller]
