@@ -11,8 +11,8 @@ use crate::table::Table;
 const LAB_VARIABLE: &str = "REKINDLE_PATCH_LAB";
 const PAUSES: usize = 31;
 /// Short turns, so that the machine's drift falls on both sides alike; but long enough for the agent to look.
-const TURNS: usize = 15;
-const TURN_SECONDS: f64 = 3.0;
+const TURNS: usize = 61;
+const TURN_SECONDS: f64 = 2.0;
 
 pub fn run() -> Table {
     if let Some(folder) = std::env::var_os(LAB_VARIABLE) {

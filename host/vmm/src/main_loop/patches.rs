@@ -17,6 +17,9 @@ use crate::patching::{Fetched, KernelPatches, Position, Processors, Stack};
 
 const AGENT_PATIENCE: Duration = Duration::from_secs(60);
 const BETWEEN_PAUSES: Duration = Duration::from_millis(2);
+/// The daemon and the fetching thread still tidy up. On busy cores a vCPU would wait behind them on its
+/// way to the pause, while the others already stand still.
+const AFTER_A_FETCH: Duration = Duration::from_millis(20);
 const FIVE_LEVELS: u64 = 1 << 12;
 
 impl MainLoop {
@@ -100,6 +103,7 @@ impl Running {
             .map_or(Ok(()), |tpm| tpm.measure_patch(&fetched))
             .context(&failure)?;
         if fetched.patch.is_for_kernel() {
+            std::thread::sleep(AFTER_A_FETCH);
             let applied =
                 self.kernel_patches.borrow_mut().apply(fetched, self.machine.memory(), self);
             return Ok(paused_for(&name, applied.context(failure)?));
