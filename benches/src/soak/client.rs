@@ -40,7 +40,7 @@ fn bytes(seed: u64) -> Vec<u8> {
 /// Client 0 is never killed, so that it can be watched for growth.
 pub fn run(site: &Site, number: u64, mut rng: Rng) {
     let overlay = site.small.join(format!("overlay-{number}"));
-    let mut drive = Drive { site, release: site.newest(), written: BTreeMap::new() };
+    let mut drive = Drive { site, release: site.release_of(number), written: BTreeMap::new() };
     sleep(Duration::from_millis(100 * number));
     while !site.is_over() {
         let (mut blk, mut client) = drive.attach(number, &overlay);
@@ -50,7 +50,8 @@ pub fn run(site: &Site, number: u64, mut rng: Rng) {
         for block in Vec::from_iter(drive.written.keys().copied()) {
             drive.read(&mut client, block, 1, "lost flushed writes");
         }
-        while !site.is_over() && (number == 0 || rng.u32(..200) > 0) {
+        let is_outdated = |drive: &Drive| site.release_of(number).0 != drive.release.0;
+        while !site.is_over() && (number == 0 || rng.u32(..200) > 0 && !is_outdated(&drive)) {
             sleep(Duration::from_millis(rng.u64(..1000)));
             drive.step(&mut client, &mut rng);
         }
@@ -58,9 +59,9 @@ pub fn run(site: &Site, number: u64, mut rng: Rng) {
         blk.kill();
         site.count("drive kills", 1);
         drive.written.values_mut().for_each(|block| block.visible.clone_from(&block.durable));
-        if rng.u8(..3) == 0 {
+        if is_outdated(&drive) {
             std::fs::remove_file(&overlay).unwrap();
-            (drive.release, drive.written) = (site.newest(), BTreeMap::new());
+            (drive.release, drive.written) = (site.release_of(number), BTreeMap::new());
         }
     }
 }

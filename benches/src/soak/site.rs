@@ -13,6 +13,8 @@ use rekindle_e2e::{Cmd, Process, Proxy, Server, World, guest, image};
 use super::Counts;
 
 const FILES: u64 = 8;
+/// The daemon's memory follows the number of releases in use, so growth shows only while that is steady.
+const RELEASES_IN_USE: u64 = 8;
 
 /// A version, and its disk.
 pub type Release = (u64, Arc<Vec<u8>>);
@@ -26,7 +28,8 @@ pub struct Site {
     /// Odd while the small file system is full.
     pub fullness: AtomicU64,
     pub small: PathBuf,
-    newest: Mutex<Release>,
+    /// By version.
+    releases: Mutex<BTreeMap<u64, Arc<Vec<u8>>>>,
     daemon: Mutex<Option<Process>>,
     pub proxy: Proxy,
     _server: Server,
@@ -52,7 +55,7 @@ impl Site {
         fs::write(world.path("rekindle.toml"), format!("{settings}origins = ['{}']", proxy.url))
             .unwrap();
         let watched = Mutex::new([("origin", server.process.id())].into());
-        let (counts, fullness, newest, daemon) = Default::default();
+        let (counts, fullness, releases, daemon) = Default::default();
         let mut site = Self {
             began: Instant::now(),
             length,
@@ -60,13 +63,13 @@ impl Site {
             watched,
             fullness,
             small,
-            newest,
+            releases,
             daemon,
             proxy,
             _server: server,
             world,
         };
-        site.publish(rng);
+        (0..RELEASES_IN_USE).for_each(|_| site.publish(rng));
         site.kill_daemon();
         site.began = Instant::now();
         site
@@ -98,8 +101,12 @@ impl Site {
         command.spawn()
     }
 
-    pub fn newest(&self) -> Release {
-        self.newest.lock().unwrap().clone()
+    /// Each update takes over the drives of the oldest release.
+    pub fn release_of(&self, drive: u64) -> Release {
+        let releases = self.releases.lock().unwrap();
+        let is_its = |version: u64| version % RELEASES_IN_USE == drive % RELEASES_IN_USE;
+        let (version, disk) = releases.iter().find(|(version, _)| is_its(**version)).unwrap();
+        (*version, disk.clone())
     }
 
     /// A fresh file system, in which one file has changed.
@@ -109,7 +116,9 @@ impl Site {
         let make = "sha256sum data-* >sums; rm -f ../disk; mke2fs -qt ext4 -b 4096 -O ^has_journal -d . ../disk 12M";
         Cmd::new("sh").args(["-ec", make]).current_dir(tree).ok();
         let version = self.world.publish(&disk, "web").manifest.version;
-        *self.newest.lock().unwrap() = (version, fs::read(disk).unwrap().into());
+        let mut releases = self.releases.lock().unwrap();
+        releases.insert(version, fs::read(disk).unwrap().into());
+        releases.retain(|old, _| old + RELEASES_IN_USE > version);
     }
 
     /// With `kill -9`; then another starts.
