@@ -1,5 +1,6 @@
 //! `rekindle`: arguments and output. The work is done by the crates that it calls.
 
+mod allocator;
 mod args;
 mod commands;
 mod output;

@@ -11,7 +11,7 @@ use tokio::runtime::Runtime;
 use crate::host::Host;
 use crate::listener::Listener;
 use crate::reload::{Reread, Settings};
-use crate::{Config, allocator, metrics};
+use crate::{Config, metrics};
 
 /// Serves until it is dropped.
 pub struct Daemon {
@@ -28,7 +28,6 @@ impl Daemon {
         config: &Config,
         reread: impl Fn() -> Result<Config, Refusal> + Send + 'static,
     ) -> Result<Self, Refusal> {
-        allocator::return_large_buffers();
         let mut daemon = Self::listen(config, Box::new(reread), config.socket(), false)?;
         let host = &daemon.host;
         daemon.metrics =

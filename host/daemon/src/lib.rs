@@ -5,7 +5,6 @@
 //! async runtime. Daemons that share a state folder coordinate by file locks.
 
 mod admission;
-mod allocator;
 mod boot_files;
 mod budget;
 mod cache;

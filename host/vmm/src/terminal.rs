@@ -9,7 +9,8 @@ static BEFORE: OnceLock<Termios> = OnceLock::new();
 
 /// Leaves alone a terminal that another job has in the foreground.
 pub(crate) fn take() {
-    let is_ours = termios::tcgetpgrp(io::stdin()) == Ok(rustix::process::getpgrp());
+    let is_ours = termios::tcgetpgrp(io::stdin())
+        .is_ok_and(|group| group.as_raw_pid() == nix::unistd::getpgrp().as_raw());
     if let Some(before) = termios::tcgetattr(io::stdin()).ok().filter(|_| is_ours) {
         let mut raw = BEFORE.get_or_init(|| before).clone();
         raw.local_modes -= LocalModes::ICANON | LocalModes::ECHO | LocalModes::ISIG;

@@ -14,7 +14,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use super::Outcome;
 use crate::args::{Drive, Host, Image};
 use crate::output::{keep_log, say};
-use crate::signals;
+use crate::{allocator, signals};
 
 #[derive(Args)]
 pub struct Serve {
@@ -63,6 +63,7 @@ pub struct Recording {
 }
 
 pub fn serve(args: Serve) -> Outcome {
+    allocator::keep_heaps_small();
     allow_many_files();
     let tls = args.tls_cert.zip(args.tls_key).map(|(cert, key)| TlsFiles { cert, key });
     let server = Server::bind(Config { repo: args.repo, listen: args.listen, tls })
@@ -73,6 +74,7 @@ pub fn serve(args: Serve) -> Outcome {
 }
 
 pub fn daemon(args: Daemon) -> Outcome {
+    allocator::keep_heaps_small();
     allow_many_files();
     let read = move || {
         let mut config = args.host.config()?;

@@ -22,7 +22,7 @@ impl Terminal {
     pub fn find() -> Option<Self> {
         termios::tcgetpgrp(io::stdin())
             .ok()
-            .filter(|group| *group == rustix::process::getpgrp())?;
+            .filter(|group| group.as_raw_pid() == nix::unistd::getpgrp().as_raw())?;
         termios::tcgetattr(io::stdin()).ok().map(|before| Self { before })
     }
 

@@ -1,0 +1,21 @@
+//! Keeps a service's memory near what it has in use.
+//!
+//! By default glibc makes up to eight heaps for each core, and each keeps its own peak, so a service with
+//! passing threads creeps upwards for hours. It also learns that large buffers come and go, and from then
+//! on carves them out of those heaps, which grow to about twice what is in flight.
+
+/// Before the first thread starts.
+#[cfg_attr(target_env = "gnu", expect(unsafe_code))]
+pub fn keep_heaps_small() {
+    #[cfg(target_env = "gnu")]
+    {
+        /// Above the largest fetch for a guest, so that no read pays for new pages.
+        const OWN_MAPPING_FROM: libc::c_int = 256 << 10;
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        // SAFETY: each call takes two integers, and sets a limit under the allocator's own lock.
+        unsafe {
+            libc::mallopt(libc::M_MMAP_THRESHOLD, OWN_MAPPING_FROM);
+            libc::mallopt(libc::M_ARENA_MAX, (cores / 2).clamp(1, 8) as libc::c_int);
+        }
+    }
+}
