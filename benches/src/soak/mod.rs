@@ -156,6 +156,7 @@ fn watch(site: &Site, length: Duration) {
     }
     for (name, mut values) in samples {
         values.sort_unstable();
-        site.count(&name, values[values.len() / 2]);
+        // Pooled connections come and go with the faults. A leak raises the least count as much.
+        site.count(&name, values[if name.contains("descriptors") { 0 } else { values.len() / 2 }]);
     }
 }

@@ -104,6 +104,11 @@ impl Nodes {
         Ok(self.index.write(bytes, 0))
     }
 
+    /// [`Nodes::missing_dictionary`] loads it again.
+    pub(crate) fn forget_dictionary(&mut self) {
+        self.decompressor = None;
+    }
+
     pub(crate) fn decompressor(&mut self) -> Result<&mut Decompressor, FormatError> {
         let decompressor = self.decompressor.take().map_or_else(|| Decompressor::new(None), Ok)?;
         Ok(self.decompressor.insert(decompressor))

@@ -186,6 +186,10 @@ impl<W: PartialEq> Fetcher<W> {
         }
     }
 
+    pub(crate) fn is_idle(&self) -> bool {
+        self.wants.is_empty() && self.flights.is_empty()
+    }
+
     pub(crate) fn waiters(&self, frame: &Frame) -> &[W] {
         self.wants.get(frame).map_or(&[], |want| &want.waiters)
     }

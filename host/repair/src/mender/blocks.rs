@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use rekindle_disk::{Ask, Scope, read_blocks};
+use rekindle_disk::{Ask, BlockBuffer, Scope, read_blocks};
 use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, Block, Digest, FANOUT, Node, Slots, hash_blocks};
 
 use super::{Job, Mender, Role};
@@ -56,13 +56,12 @@ impl Mender {
             (self.room)()?;
         }
         let leaf = job.leaf();
-        let readable = self.read_own(job.span, job.unseen);
-        let digests = self.hash_scratch(readable);
+        let (readable, digests) = self.look_at_own(job.span, job.unseen);
         for slot in job.unseen.iter() {
             let (digest, block) = (leaf.hashes.get(slot), job.block(slot));
             let found = readable.contains(slot).then_some(digests[slot]);
             if found == Some(digest) {
-                job.hand_over(slot, &self.scratch[slot]);
+                job.hand_over(slot, &room_for_span(&mut self.scratch)[slot]);
                 job.unseen.remove(slot);
                 continue;
             }
@@ -132,22 +131,23 @@ impl Mender {
                 self.copies.note_settled(&leaf.hashes.get(slot), job.block(slot));
             }
         }
-        let readable = self.read_own(job.span, stray);
-        let digests = self.hash_scratch(readable);
+        let (readable, digests) = self.look_at_own(job.span, stray);
         for slot in readable.iter() {
             self.copies.note_stray(&digests[slot], job.block(slot));
         }
     }
 
-    fn hash_scratch(&self, slots: Slots) -> [Digest; FANOUT as usize] {
-        let mut digests = [Digest::ZERO_BLOCK; _];
-        hash_blocks(slots.iter().map(|slot| (slot, &self.scratch[slot])), &mut digests);
-        digests
+    /// Those of `slots` that [`Mender::read_own`] could read, and their digests.
+    fn look_at_own(&mut self, span: u64, slots: Slots) -> (Slots, [Digest; FANOUT as usize]) {
+        let readable = self.read_own(span, slots);
+        let (blocks, mut digests) = (&*room_for_span(&mut self.scratch), [Digest::ZERO_BLOCK; _]);
+        hash_blocks(readable.iter().map(|slot| (slot, &blocks[slot])), &mut digests);
+        (readable, digests)
     }
 
     /// Keeps what `scratch` has of a block that will be overwritten, if it may be needed elsewhere.
     fn save(&mut self, block: u64, mut old: Digest, slot: usize) {
-        let content = &mut self.scratch[slot];
+        let content = &mut room_for_span(&mut self.scratch)[slot];
         // Where this image ends within a block, an older and longer one goes on.
         if self.nodes.geometry.size() < (block + 1) * BLOCK_BYTES
             && self.copies.own.disk.read(content, block * BLOCK_BYTES).is_ok()
@@ -168,7 +168,7 @@ impl Mender {
     /// Reads these blocks of the disk into `scratch`, and returns those that could be read at
     /// once. A client has just read what it asks about, so a block that takes time is a bad one.
     fn read_own(&mut self, span: u64, slots: Slots) -> Slots {
-        let disk = &self.copies.own.disk;
+        let (disk, blocks) = (&self.copies.own.disk, room_for_span(&mut self.scratch));
         let read = |buffer: &mut [u8], offset: u64| {
             if disk.next_data(offset) >= offset + buffer.len() as u64 {
                 return Ok(0);
@@ -180,7 +180,7 @@ impl Mender {
         };
         let mut read_run = |run: Range<usize>| {
             let first = span * FANOUT + run.start as u64;
-            read_blocks(&self.nodes.geometry, first, &mut self.scratch[run], read).is_ok()
+            read_blocks(&self.nodes.geometry, first, &mut blocks[run], read).is_ok()
         };
         slots.runs().fold(Slots::NONE, |readable, run| {
             if read_run(run.clone()) {
@@ -194,6 +194,10 @@ impl Mender {
     fn length_of(&self, block: u64) -> usize {
         (self.nodes.geometry.size() - block * BLOCK_BYTES).min(BLOCK_SIZE as u64) as usize
     }
+}
+
+fn room_for_span(scratch: &mut Option<BlockBuffer>) -> &mut [Block] {
+    scratch.get_or_insert_with(|| BlockBuffer::new(FANOUT as usize))
 }
 
 fn count(job: &mut Job, written: io::Result<()>) {

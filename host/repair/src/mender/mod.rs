@@ -122,7 +122,8 @@ pub struct Mender {
     needed: Needed,
     parked: BTreeMap<Asker, Job>,
     prefetch: Prefetch,
-    scratch: BlockBuffer,
+    /// For a span of the disk.
+    scratch: Option<BlockBuffer>,
     /// For the blocks of a fetch, while they are checked.
     unpacked: Option<BlockBuffer>,
     stats: RepairStats,
@@ -142,7 +143,7 @@ impl Mender {
             room: parts.room,
             needed: Needed::Unknown,
             parked: BTreeMap::new(),
-            scratch: BlockBuffer::new(FANOUT as usize),
+            scratch: None,
             unpacked: None,
             stats: RepairStats::default(),
             complaints: Throttle::default(),
@@ -234,9 +235,15 @@ impl Mender {
         self.fetcher.wake_at(now).into_iter().chain(self.prefetch.wake_at(now)).min()
     }
 
-    /// Lets go of other images' files. Call when there has been nothing to do for a while.
+    /// Lets go of other images' files, and of the megabyte that repairs work in, since most disks
+    /// need none for days. Call when there has been nothing to do for a while.
     pub fn rest(&mut self) {
         self.copies.let_go();
+        // A block is asked of an origin only while the dictionary is there to unpack it.
+        if self.fetcher.is_idle() {
+            (self.scratch, self.unpacked) = (None, None);
+            self.nodes.forget_dictionary();
+        }
     }
 
     fn answer(&mut self, asker: Asker, answer: Answer) {

@@ -322,6 +322,9 @@ impl World {
             _ => {
                 self.now += Duration::from_millis(self.rng.u64(..200));
                 self.mender.tick(self.now);
+                if self.rng.u8(..4) == 0 {
+                    self.mender.rest();
+                }
                 if self.reader.is_some() {
                     self.with_reader(|reader, now, done| reader.tick(now, done));
                 }
