@@ -3,15 +3,10 @@
 //! Filters are inherited, so the main thread's holds all the others. None lets a thread run a
 //! program, start a process, make memory executable, or open a socket that is not a Unix one.
 
-use std::collections::BTreeMap;
-
 use libc::*;
 use rekindle_disk::threads::Kind;
-use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
-    SeccompRule, TargetArch,
-};
 
+use super::bpf::{self, ALL_BITS, Condition, Rules};
 use crate::error::{Context, Error};
 use crate::threads::Role;
 
@@ -20,13 +15,9 @@ const KVM_RUN: u32 = KVM_REQUESTS | 0x80;
 const KVM_GET_REGS: u32 = _IOR::<kvm_bindings::kvm_regs>(0xae, 0x81) as u32;
 const KVM_KVMCLOCK_CTRL: u32 = KVM_REQUESTS | 0xad;
 const USERFAULTFD_REQUESTS: u32 = 0xaa00;
-const ALL_BITS: u32 = u32::MAX;
-
-/// A call is allowed if these bits of this argument have this value.
-type Condition = (u8, u32, u32);
 
 #[derive(Default)]
-struct Policy(BTreeMap<c_long, Option<Vec<Condition>>>);
+struct Policy(Rules);
 
 impl Policy {
     fn allow(&mut self, calls: &[c_long]) -> &mut Self {
@@ -151,56 +142,20 @@ impl Policy {
             .allow(&[SYS_seccomp, SYS_landlock_create_ruleset, SYS_landlock_restrict_self])
             .allow_if(SYS_prctl, (0, ALL_BITS, PR_SET_NO_NEW_PRIVS as u32))
     }
-
-    fn compile(self) -> Result<BpfProgram, seccompiler::BackendError> {
-        // The C library tries these two by itself, and does without. `clone3` hides its flags.
-        let optional =
-            [SYS_clone3, SYS_openat].into_iter().filter(|call| !self.0.contains_key(call));
-        let mut program: BpfProgram = optional.flat_map(pretend_to_lack).collect();
-        let rule = |(argument, mask, value): Condition| {
-            let test = SeccompCmpOp::MaskedEq(mask.into());
-            SeccompRule::new(vec![SeccompCondition::new(
-                argument,
-                SeccompCmpArgLen::Dword,
-                test,
-                value.into(),
-            )?])
-        };
-        let mut rules = BTreeMap::new();
-        for (call, conditions) in self.0 {
-            rules.insert(
-                call,
-                conditions.into_iter().flatten().map(rule).collect::<Result<_, _>>()?,
-            );
-        }
-        let filter = SeccompFilter::new(
-            rules,
-            SeccompAction::Trap,
-            SeccompAction::Allow,
-            TargetArch::x86_64,
-        )?;
-        program.extend(BpfProgram::try_from(filter)?);
-        Ok(program)
-    }
 }
 
-/// Instructions that fail `call` with `ENOSYS`, and go on for any other.
-fn pretend_to_lack(call: c_long) -> [seccompiler::sock_filter; 3] {
-    let load_number = (BPF_LD | BPF_W | BPF_ABS, 0, 0);
-    let skip_others = (BPF_JMP | BPF_JEQ | BPF_K, 1, call as u32);
-    let fail = (BPF_RET | BPF_K, 0, SECCOMP_RET_ERRNO | ENOSYS as u32);
-    [load_number, skip_others, fail].map(|(code, jf, k)| seccompiler::sock_filter {
-        code: code as u16,
-        jt: 0,
-        jf,
-        k,
-    })
+pub(super) fn rules(role: Role) -> Rules {
+    let mut policy = Policy::default();
+    policy.basics().role(role);
+    policy.0
 }
 
 /// Applies to the calling thread, and to those that it starts.
 pub fn filter(role: Role) -> Result<(), Error> {
-    let mut policy = Policy::default();
-    policy.basics().role(role);
-    let program = policy.compile().context("a rule is malformed")?;
+    let rules = rules(role);
+    // The C library tries these two by itself, and does without. `clone3` hides its flags.
+    let optional = [SYS_clone3, SYS_openat].into_iter().filter(|call| !rules.contains_key(call));
+    let program = bpf::compile(&rules, &Vec::from_iter(optional));
+    let program = program.ok_or("there are too many rules").context("cannot make the filter")?;
     seccompiler::apply_filter(&program).context("the kernel refuses")
 }

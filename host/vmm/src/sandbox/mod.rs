@@ -3,6 +3,7 @@
 //! The process enters the first before it reads a request or starts a thread. Each thread adds a
 //! layer for its [`Role`] before it does any work, so none meets a guest without one.
 
+mod bpf;
 mod calls;
 mod files;
 

@@ -1,0 +1,174 @@
+//! Turns a list of system calls into a short seccomp program.
+//!
+//! The kernel checks, compiles and tries out each instruction whenever a thread starts, which is much
+//! of the monitor's own start. seccompiler's programs are over three times as long; the tests compare with them.
+
+use std::collections::BTreeMap;
+use std::mem::offset_of;
+
+use libc::*;
+use seccompiler::sock_filter;
+
+/// A call is allowed if these bits of the low half of this argument have this value.
+pub(super) type Condition = (u8, u32, u32);
+/// For each call, the conditions of which one must hold, or `None` if it is always allowed.
+pub(super) type Rules = BTreeMap<c_long, Option<Vec<Condition>>>;
+
+pub(super) const ALL_BITS: u32 = u32::MAX;
+const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
+
+/// Calls in `lacking` fail with `ENOSYS`, and all others that `rules` does not allow raise `SIGSYS`.
+/// `None` if the program would be longer than a jump reaches.
+pub(super) fn compile(rules: &Rules, lacking: &[c_long]) -> Option<Vec<sock_filter>> {
+    let mut program = Backwards::default();
+    let allow = program.answer(SECCOMP_RET_ALLOW);
+    let lack = program.answer(SECCOMP_RET_ERRNO | ENOSYS as u32);
+    let kill = program.answer(SECCOMP_RET_KILL_PROCESS);
+    let trap = program.answer(SECCOMP_RET_TRAP);
+    for &call in lacking {
+        program.branch(call as u32, lack, program.start())?;
+    }
+    for (&call, _) in rules.iter().filter(|(_, conditions)| conditions.is_none()) {
+        program.branch(call as u32, allow, program.start())?;
+    }
+    // These run first, since the kernel remembers its answer for the others.
+    for (&call, conditions) in rules.iter().filter_map(|(call, it)| Some((call, it.as_ref()?))) {
+        let (other_calls, mut otherwise) = (program.start(), trap);
+        for alike in conditions.chunk_by(|one, next| (one.0, one.1) == (next.0, next.1)) {
+            for &(_, mask, value) in alike {
+                otherwise = program.branch(value & mask, allow, otherwise)?;
+            }
+            let (argument, mask, _) = alike[0];
+            if mask != ALL_BITS {
+                program.add(BPF_ALU | BPF_AND | BPF_K, mask, [0; 2]);
+            }
+            otherwise = program.load(offset_of!(seccomp_data, args) + 8 * usize::from(argument));
+        }
+        program.branch(call as u32, otherwise, other_calls)?;
+    }
+    let native = program.load(offset_of!(seccomp_data, nr));
+    program.branch(AUDIT_ARCH_X86_64, native, kill)?;
+    program.load(offset_of!(seccomp_data, arch));
+    Some(program.0.into_iter().rev().collect())
+}
+
+/// An instruction, counted from the end.
+#[derive(Clone, Copy)]
+struct Label(usize);
+
+/// Jumps go only forwards, so a program that is written from its end knows every target.
+#[derive(Default)]
+struct Backwards(Vec<sock_filter>);
+
+impl Backwards {
+    fn start(&self) -> Label {
+        Label(self.0.len())
+    }
+
+    fn add(&mut self, code: u32, k: u32, [jt, jf]: [u8; 2]) -> Label {
+        self.0.push(sock_filter { code: code as u16, jt, jf, k });
+        self.start()
+    }
+
+    fn answer(&mut self, action: u32) -> Label {
+        self.add(BPF_RET | BPF_K, action, [0; 2])
+    }
+
+    fn load(&mut self, offset: usize) -> Label {
+        self.add(BPF_LD | BPF_W | BPF_ABS, offset as u32, [0; 2])
+    }
+
+    fn branch(&mut self, value: u32, if_equal: Label, otherwise: Label) -> Option<Label> {
+        let distance = |Label(target)| u8::try_from(self.0.len() - target).ok();
+        let jumps = [distance(if_equal)?, distance(otherwise)?];
+        Some(self.add(BPF_JMP | BPF_JEQ | BPF_K, value, jumps))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use seccompiler::{
+        BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+        SeccompRule, TargetArch,
+    };
+
+    use super::*;
+    use crate::sandbox::calls::rules;
+    use crate::threads::Role;
+
+    fn by_seccompiler(rules: &Rules) -> BpfProgram {
+        let rule = |&(argument, mask, value): &Condition| {
+            let test = SeccompCmpOp::MaskedEq(mask.into());
+            let test = SeccompCondition::new(argument, SeccompCmpArgLen::Dword, test, value.into());
+            SeccompRule::new(vec![test.unwrap()]).unwrap()
+        };
+        let rules = rules.iter().map(|(call, it)| (*call, it.iter().flatten().map(rule).collect()));
+        let (trap, allow) = (SeccompAction::Trap, SeccompAction::Allow);
+        let filter = SeccompFilter::new(rules.collect(), trap, allow, TargetArch::x86_64);
+        filter.unwrap().try_into().unwrap()
+    }
+
+    /// `data` is a `seccomp_data`.
+    fn run(program: &[sock_filter], data: [u32; 16]) -> u32 {
+        let (mut next, mut value) = (0, 0);
+        loop {
+            let sock_filter { code, jt, jf, k } = program[next];
+            next += 1;
+            match u32::from(code) {
+                code if code == BPF_LD | BPF_ABS => value = data[k as usize / 4],
+                code if code == BPF_ALU | BPF_AND => value &= k,
+                code if code == BPF_JMP | BPF_JA => next += k as usize,
+                code if code == BPF_JMP | BPF_JEQ => {
+                    next += usize::from(if value == k { jt } else { jf })
+                }
+                BPF_RET => return k,
+                _ => panic!("unknown instruction {code:#x}"),
+            }
+        }
+    }
+
+    fn call(number: u32, arch: u32) -> [u32; 16] {
+        std::array::from_fn(|word| *[number, arch].get(word).unwrap_or(&0))
+    }
+
+    #[test]
+    fn every_answer_is_seccompilers() {
+        const X32: u32 = 1 << 30;
+        const AUDIT_ARCH_I386: u32 = 0x4000_0003;
+        for role in [Role::Opener, Role::Api, Role::Console, Role::Pager, Role::Vcpu(0)] {
+            let rules = rules(role);
+            let (ours, theirs) = (compile(&rules, &[]).unwrap(), by_seccompiler(&rules));
+            let agree =
+                |data| assert_eq!(run(&ours, data), run(&theirs, data), "{role:?} {data:?}");
+            for number in (0..600).flat_map(|number| [number, number | X32]) {
+                agree(call(number, AUDIT_ARCH_X86_64));
+                agree(call(number, AUDIT_ARCH_I386));
+            }
+            // Each value that a rule names, and those a bit away, in each half of each argument.
+            for (&number, conditions) in &rules {
+                for &(.., value) in conditions.iter().flatten() {
+                    for near in (0..32).map(|bit| value ^ 1 << bit).chain([value]) {
+                        for (word, others) in (4..16).flat_map(|word| [(word, 0), (word, !0)]) {
+                            let mut data = call(number as u32, AUDIT_ARCH_X86_64);
+                            data[4..].fill(others);
+                            data[word] = near;
+                            agree(data);
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_lacking_call_fails_without_a_signal() {
+        let program = compile(&rules(Role::Api), &[SYS_clone3]).unwrap();
+        let answer = run(&program, call(SYS_clone3 as u32, AUDIT_ARCH_X86_64));
+        assert_eq!(answer, SECCOMP_RET_ERRNO | ENOSYS as u32);
+    }
+
+    #[test]
+    fn a_jump_that_is_too_long_is_refused() {
+        assert!(compile(&(0..300).map(|call| (call, None)).collect(), &[]).is_none());
+    }
+}
