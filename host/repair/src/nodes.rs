@@ -2,7 +2,7 @@
 //! files, checked each time they are loaded, and fetched again where they are wrong.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use rekindle_disk::{NodeCache, SharedStorage};
 use rekindle_format::{
@@ -22,7 +22,7 @@ pub(crate) struct Nodes {
     /// The dictionary's frame, then the indexes of the upper nodes, then those of the leaves.
     index: SharedStorage,
     cache: NodeCache<Arc<Node>>,
-    decompressor: Option<Decompressor>,
+    decompressor: Option<Arc<Mutex<Decompressor>>>,
 }
 
 impl Nodes {
@@ -109,9 +109,11 @@ impl Nodes {
         self.decompressor = None;
     }
 
-    pub(crate) fn decompressor(&mut self) -> Result<&mut Decompressor, FormatError> {
-        let decompressor = self.decompressor.take().map_or_else(|| Decompressor::new(None), Ok)?;
-        Ok(self.decompressor.insert(decompressor))
+    pub(crate) fn decompressor(&mut self) -> Result<Arc<Mutex<Decompressor>>, FormatError> {
+        match &self.decompressor {
+            Some(decompressor) => Ok(decompressor.clone()),
+            None => self.start_decompressor(None),
+        }
     }
 
     pub(crate) fn sync(&self) -> io::Result<()> {
@@ -119,8 +121,14 @@ impl Nodes {
     }
 
     fn use_dictionary(&mut self, digest: &Digest, bytes: &[u8]) -> Result<(), FormatError> {
-        self.decompressor = Some(Decompressor::new(Some(&Dictionary::decode(bytes, digest)?))?);
-        Ok(())
+        self.start_decompressor(Some(&Dictionary::decode(bytes, digest)?)).map(drop)
+    }
+
+    fn start_decompressor(
+        &mut self,
+        dictionary: Option<&Dictionary>,
+    ) -> Result<Arc<Mutex<Decompressor>>, FormatError> {
+        Ok(self.decompressor.insert(Arc::new(Mutex::new(Decompressor::new(dictionary)?))).clone())
     }
 
     fn read(&self, id: NodeId, digest: &Digest, index_digest: &Digest) -> Option<Node> {

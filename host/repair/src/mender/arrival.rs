@@ -4,22 +4,12 @@
 use std::fmt::Display;
 use std::time::Instant;
 
-use rekindle_disk::BlockBuffer;
-use rekindle_format::{BLOCK_BYTES, Block, Digest, FANOUT, FormatError, Slots, hash_blocks};
+use rekindle_format::{BLOCK_BYTES, Block, FANOUT, FormatError, Slots};
 
+use super::unpacker::{GROUP, Packed};
 use super::{Mender, Role, Waiter};
 use crate::fetcher::{Content, Flight, Frame};
 use crate::{FetchFailure, FetchId};
-
-/// Blocks are hashed and written this many at a time.
-const GROUP: usize = 64;
-
-/// A block as it arrived.
-struct Packed<'a> {
-    frame: &'a Frame,
-    digest: Digest,
-    bytes: &'a [u8],
-}
 
 impl Mender {
     /// `result` holds the bytes from the start of the range on, which may be too few or wrong.
@@ -64,18 +54,9 @@ impl Mender {
                 }
             }
         }
-        let mut buffer = self.unpacked.take().unwrap_or_else(|| BlockBuffer::new(GROUP));
-        for group in blocks.chunks(GROUP) {
-            let right = self.unpack(group, &mut buffer);
-            let written = self.write_runs(group, &buffer, right);
-            for (at, packed) in group.iter().enumerate() {
-                match right.contains(at) {
-                    true => self.deliver(packed, &buffer[at], written[at]),
-                    false => reject(packed.frame, &FormatError::Mismatch("block")),
-                }
-            }
+        if !blocks.is_empty() {
+            self.store_blocks(&blocks, reject);
         }
-        self.unpacked = Some(buffer);
         if let Some(problem) = problem {
             let origin = self.fetcher.origins.name(flight.origin);
             let reason = format!("origin {origin} answered wrongly: {problem}");
@@ -83,14 +64,22 @@ impl Mender {
         }
     }
 
-    /// Unpacks each of `group` to its position in `buffer`, and returns those that are right.
-    fn unpack(&mut self, group: &[Packed], buffer: &mut [Block]) -> Slots {
-        let Ok(zstd) = self.nodes.decompressor() else { return Slots::NONE };
-        let whole: Slots =
-            (0..group.len()).filter(|&at| zstd.unpack(group[at].bytes, &mut buffer[at])).collect();
-        let mut found = [Digest::ZERO_BLOCK; GROUP];
-        hash_blocks(whole.iter().map(|at| (at, &buffer[at])), &mut found);
-        whole.iter().filter(|&at| found[at] == group[at].digest).collect()
+    fn store_blocks(&mut self, blocks: &[Packed], mut reject: impl FnMut(&Frame, &dyn Display)) {
+        let zstd = match self.nodes.decompressor() {
+            Ok(zstd) => zstd,
+            Err(why) => return blocks.iter().for_each(|packed| reject(packed.frame, &why)),
+        };
+        let mut unpacker = self.unpacker.take().unwrap_or_default();
+        unpacker.each_group(&zstd, blocks, |group, buffer, right| {
+            let written = self.write_runs(group, buffer, right);
+            for (at, packed) in group.iter().enumerate() {
+                match right.contains(at) {
+                    true => self.deliver(packed, &buffer[at], written[at]),
+                    false => reject(packed.frame, &FormatError::Mismatch("block")),
+                }
+            }
+        });
+        self.unpacker = Some(unpacker);
     }
 
     /// Writes those of the `right` blocks that are neighbours on the disk too, a run at a time.

@@ -7,6 +7,7 @@
 mod arrival;
 mod blocks;
 mod prefetch;
+mod unpacker;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -20,6 +21,7 @@ use rekindle_disk::{
 use rekindle_format::{BLOCK_SIZE, FANOUT, FormatError, Node, NodeId, Packs, Slots, Stream};
 
 use self::prefetch::Prefetch;
+use self::unpacker::Unpacker;
 use crate::fetcher::{Fetcher, Frame, Urgency};
 use crate::needed::Needed;
 use crate::nodes::Nodes;
@@ -124,8 +126,7 @@ pub struct Mender {
     prefetch: Prefetch,
     /// For a span of the disk.
     scratch: Option<BlockBuffer>,
-    /// For the blocks of a fetch, while they are checked.
-    unpacked: Option<BlockBuffer>,
+    unpacker: Option<Unpacker>,
     stats: RepairStats,
     complaints: Throttle,
     /// For the clients; the caller empties it after each call.
@@ -144,7 +145,7 @@ impl Mender {
             needed: Needed::Unknown,
             parked: BTreeMap::new(),
             scratch: None,
-            unpacked: None,
+            unpacker: None,
             stats: RepairStats::default(),
             complaints: Throttle::default(),
             answers: Vec::new(),
@@ -241,7 +242,7 @@ impl Mender {
         self.copies.let_go();
         // A block is asked of an origin only while the dictionary is there to unpack it.
         if self.fetcher.is_idle() {
-            (self.scratch, self.unpacked) = (None, None);
+            (self.scratch, self.unpacker) = (None, None);
             self.nodes.forget_dictionary();
         }
     }
