@@ -44,7 +44,7 @@ impl Library {
         others: Box<dyn Holders>,
     ) -> Self {
         let (open, gone) = Default::default();
-        Self { catalog: Catalog(catalog), own_id, own, others, open, gone }
+        Self { catalog: Catalog::new(catalog), own_id, own, others, open, gone }
     }
 
     /// Closes the other holders, so that a deleted one frees its space and a new one is seen.
