@@ -98,6 +98,13 @@ pub fn differences(left: &Path, right: &Path) -> Vec<u64> {
     assert_eq!(size, other_size, "the sizes of {left:?} and {right:?}");
     let mut blocks = Vec::new();
     for offset in (0..size).step_by(MIB as usize) {
+        let is_hole = |file| match rustix::fs::seek(file, rustix::fs::SeekFrom::Data(offset)) {
+            Ok(data) => data >= offset + MIB,
+            Err(errno) => errno == rustix::io::Errno::NXIO,
+        };
+        if files.iter().all(is_hole) {
+            continue;
+        }
         let [left, right] = files.each_ref().map(|file| {
             let mut bytes = vec![0; MIB.min(size - offset) as usize];
             file.read_exact_at(&mut bytes, offset).unwrap();
