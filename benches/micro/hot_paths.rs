@@ -38,7 +38,7 @@ fn hashing(criterion: &mut Criterion) {
 fn frames(criterion: &mut Criterion) {
     let blocks = blocks();
     let dictionary = Dictionary::train(&blocks, 32 << 10);
-    let mut compressor = Compressor::new(6, dictionary.as_ref()).unwrap();
+    let mut compressor = Compressor::new(3, dictionary.as_ref()).unwrap();
     let mut decompressor = Decompressor::new(dictionary.as_ref()).unwrap();
     let mut pack = || Vec::from_iter(blocks.iter().map(|block| compressor.frame(block).unwrap()));
     let (frames, mut block) = (pack(), [0; BLOCK_SIZE]);

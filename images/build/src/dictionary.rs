@@ -11,11 +11,11 @@ use crate::source::Disk;
 use crate::stream::LEVEL;
 
 /// A host fetches the dictionary before its first block, at about half this size.
-const DICTIONARY_SIZE: usize = 128 << 10;
-/// Twice as many take twice as long to train on, and save less than 0.1%.
-const SAMPLES: usize = 1024;
+const DICTIONARY_SIZE: usize = 240 << 10;
+/// With half as many, frames are 0.3% larger.
+const SAMPLES: usize = 8192;
 /// Blocks to look at in search of samples, which must be distinct and not zero.
-const PROBES: u64 = 16 << 10;
+const PROBES: u64 = 32 << 10;
 /// Of the samples, one in so many is kept out of the training, to judge the result.
 const HELD_OUT: usize = 16;
 
@@ -29,8 +29,7 @@ pub(crate) fn train(disk: &Disk) -> Result<Option<Dictionary>, BuildError> {
     let pays = || -> io::Result<bool> {
         let saved =
             packed_size(held_out, None)?.saturating_sub(packed_size(held_out, Some(&dictionary))?);
-        // The dictionary is smaller than its training set, and than its limit.
-        let cost = DICTIONARY_SIZE.min(training.len() * BLOCK_SIZE) as u64 / 2;
+        let cost = dictionary.size() as u64 / 2;
         Ok(saved * estimated_blocks > cost * held_out.len() as u64)
     };
     Ok(pays().map_err(BuildError::Pack)?.then_some(dictionary))

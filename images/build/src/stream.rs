@@ -18,9 +18,8 @@ use rekindle_format::{
 use crate::source::Disk;
 use crate::{BuildError, Progress, dictionary};
 
-/// The lowest zstd level that gains from a dictionary: below it, zstd codes every block's literals
-/// with the dictionary's table, fit or not. Level 9 takes twice the time, and saves 2%.
-pub(crate) const LEVEL: i32 = 6;
+/// zstd's. Level 6 takes over twice the time, and saves 4%.
+pub(crate) const LEVEL: i32 = 3;
 const BATCH_BLOCKS: usize = 256;
 const BATCHES_PER_WORKER: usize = 8;
 

@@ -3,9 +3,9 @@
 
 use std::io;
 
-use zstd::zstd_safe::CParameter;
+use zstd::zstd_safe::{CParameter, MAGIC_DICTIONARY};
 
-use crate::{BLOCK_SIZE, Block, Digest, FormatError};
+use crate::{BLOCK_SIZE, Block, Digest, FormatError, excerpts};
 
 /// A stream's zstd dictionary.
 pub struct Dictionary(Vec<u8>);
@@ -14,16 +14,26 @@ impl Dictionary {
     /// The limit on a dictionary, both stored and unpacked.
     pub const MAX_SIZE: usize = 256 << 10;
 
-    /// Trains on `samples`. `None` if they are too few or too uniform to learn from.
+    /// Trains on `samples`. `None` if they have nothing in common.
+    ///
+    /// It is plain content, without entropy tables. Below level 6, zstd would use those for every
+    /// block, fit or not, and frames would be 3% larger.
     pub fn train(samples: &[Block], size: usize) -> Option<Self> {
-        let sizes = vec![BLOCK_SIZE; samples.len()];
-        // Half the limit leaves room for a dictionary that grows when it is compressed.
-        let size = size.min(Self::MAX_SIZE / 2);
-        zstd::dict::from_continuous(samples.as_flattened(), &sizes, size).ok().map(Self)
+        // The rest leaves room for a dictionary that grows when it is compressed.
+        let mut content = excerpts::choose(samples, size.min(Self::MAX_SIZE / 16 * 15));
+        if content.starts_with(&MAGIC_DICTIONARY.to_le_bytes()) {
+            // Or zstd would look for tables in it.
+            content[0] = 0;
+        }
+        (!content.is_empty()).then_some(Self(content))
+    }
+
+    pub fn size(&self) -> usize {
+        self.0.len()
     }
 
     pub fn encode(&self) -> io::Result<Vec<u8>> {
-        zstd::bulk::compress(&self.0, 19)
+        zstd::bulk::compress(&self.0, 15)
     }
 
     pub fn decode(frame: &[u8], expected: &Digest) -> Result<Self, FormatError> {
@@ -48,6 +58,8 @@ impl Compressor {
             zstd::bulk::Compressor::with_dictionary(level, Dictionary::bytes(dictionary))?;
         zstd.set_parameter(CParameter::DictIdFlag(false))?;
         zstd.set_parameter(CParameter::ContentSizeFlag(false))?;
+        // Room for most places in a large dictionary.
+        zstd.set_parameter(CParameter::HashLog(17))?;
         Ok(Self(zstd))
     }
 

@@ -5,6 +5,7 @@
 mod boot;
 mod digest;
 mod error;
+mod excerpts;
 mod files;
 mod frame;
 mod geometry;
