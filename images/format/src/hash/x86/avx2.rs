@@ -4,6 +4,8 @@ use std::arch::x86_64::{
     __m256i as Vector, _mm256_add_epi32 as add, _mm256_and_si256 as and, _mm256_or_si256 as or,
     _mm256_xor_si256 as xor, *,
 };
+// Here the number of instructions is the limit, whatever their order.
+use std::convert::identity as settled;
 
 use super::Chunk;
 

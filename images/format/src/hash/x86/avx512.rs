@@ -1,5 +1,6 @@
 //! Sixteen messages at once, with AVX-512, which has rotations and logic of three inputs.
 
+use std::arch::asm;
 use std::arch::x86_64::{__m512i as Vector, _mm512_add_epi32 as add, *};
 
 use super::Chunk;
@@ -24,6 +25,15 @@ hash_in_lanes!("avx512f,avx512bw");
 #[target_feature(enable = "avx512f")]
 fn splat(word: u32) -> Vector {
     _mm512_set1_epi32(word.cast_signed())
+}
+
+/// Keeps the compiler from regrouping the sum that gave `x`. On Zen 5 its order takes a third longer.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn settled(mut x: Vector) -> Vector {
+    // SAFETY: There is no instruction.
+    unsafe { asm!("/* {} */", inout(zmm_reg) x, options(pure, nomem, nostack, preserves_flags)) };
+    x
 }
 
 #[inline]

@@ -27,7 +27,9 @@ macro_rules! hash_in_lanes {
         #[target_feature(enable = $features)]
         fn round([a, b, c, d, e, f, g, h]: [Vector; 8], word: Vector, k: u32) -> [Vector; 8] {
             let sum1 = xor3(rotate!(e, 6), rotate!(e, 11), rotate!(e, 25));
-            let t1 = add(add(add(h, add(word, splat(k))), choose(e, f, g)), sum1);
+            // Each round waits for the last one's `e`, so what depends on it is added last.
+            let early = settled(add(h, add(word, splat(k))));
+            let t1 = settled(add(settled(add(early, choose(e, f, g))), sum1));
             let t2 = add(xor3(rotate!(a, 2), rotate!(a, 13), rotate!(a, 22)), majority(a, b, c));
             [add(t1, t2), a, b, c, add(d, t1), e, f, g]
         }

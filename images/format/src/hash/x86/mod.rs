@@ -1,7 +1,7 @@
 //! SHA-256 (FIPS 180-4) with x86-64's vector units.
 //!
-//! `unsafe` does two things here: it calls a function once the features that it is compiled for
-//! have been detected, and it reads vectors as arrays of the same size.
+//! `unsafe` does three things here: it calls a function once the features that it is compiled for
+//! have been detected, it reads vectors as arrays of the same size, and it holds an empty `asm!`.
 
 #![expect(unsafe_code)]
 
