@@ -1,4 +1,4 @@
-//! Keeps a service's memory near what it has in use.
+//! Keeps the memory of a service, or of a long repair, near what it has in use.
 //!
 //! By default glibc makes up to eight heaps for each core, and each keeps its own peak, so a service with
 //! passing threads creeps upwards for hours. It also learns that large buffers come and go, and from then

@@ -10,6 +10,7 @@ use rekindle_proto::{ByteSize, HealState, HealStatus, ImageSpec, Opened, Traffic
 use serde::Serialize;
 
 use super::{Outcome, validated};
+use crate::allocator;
 use crate::args::{Image, Report};
 use crate::output::Progress;
 
@@ -73,6 +74,7 @@ struct CheckReport<'a> {
 }
 
 pub fn heal(args: Heal) -> Outcome {
+    allocator::keep_heaps_small();
     let spec = validated(ImageSpec { heal_rate: args.heal_rate, ..args.image.spec() }, true);
     let service = args.image.host.service()?;
     let target = Target::new(&spec, &service.socket, true);
