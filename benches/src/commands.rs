@@ -1,13 +1,24 @@
 //! `check` and `publish` beside the tools that do the same, and how the commands scale.
 
+use std::path::Path;
+use std::time::Duration;
+
+use rekindle_e2e::fleet::space_taken;
 use rekindle_e2e::image;
 
 use crate::large;
-use crate::measure::{TIME_LIMIT, in_turns, mib, remove, seconds, time, warm, work_and_peak};
+use crate::measure::{
+    Samples, TIME_LIMIT, cool, in_turns, long_rounds, mib, remove, seconds, time, warm,
+    work_and_peak,
+};
 use crate::table::{Goal, Table};
 
-/// Ten times the data may take a tenth more than ten times as long, which one run cannot tell apart.
+/// Ten times the data may take a tenth more than ten times as long, which a few runs cannot tell apart.
 const TOLERANCE: f64 = 1.1;
+/// A hypervisor takes freed memory back, and makes its next use dear. Without a wait, only the
+/// larger disk would need more than was freed just now.
+const SETTLING_TIME: Duration = Duration::from_secs(10);
+const COMMANDS: [&str; 3] = ["publish", "heal", "check"];
 
 pub fn run() -> Table {
     let (mut table, world, a) = (Table::default(), crate::world(), crate::guest_image("a"));
@@ -38,30 +49,45 @@ pub fn run() -> Table {
 }
 
 pub fn scaling() -> Table {
-    let [(small_data, small), (large_data, large)] = [&["1"][..], &["10", "boots"]].map(|size| {
-        let folder = large::make_disk(size);
-        let (world, source) = (large::publisher(&folder), folder.join("disk"));
-        remove(&world.repo);
-        let host = |command| world.host(command, "large", &world.repo).flag("--disk", "disk");
-        let commands = [large::publish_command(&world, &folder), host("heal"), host("check")];
-        let costs = commands.map(|command| work_and_peak(&world, command));
-        image::assert_same(&source, &world.path("disk"));
-        (rekindle_e2e::fleet::space_taken(&source) as f64, costs)
-    });
-    let (mut table, most) = (Table::default(), large_data / small_data * TOLERANCE);
-    for (name, (small, large)) in ["publish", "heal", "check"].iter().zip(small.iter().zip(large)) {
-        let (slower, larger) = (large.0 / small.0, large.1 as f64 / small.1 as f64);
+    let folders = [&["tenth"][..], &["10", "boots"]].map(large::make_disk);
+    let mut costs: [[[Samples; 2]; COMMANDS.len()]; 2] = Default::default();
+    for size in (0..long_rounds()).flat_map(|_| 0..folders.len()) {
+        for ([work, peak], (took, bytes)) in costs[size].iter_mut().zip(costs_of(&folders[size])) {
+            work.0.push(took);
+            peak.0.push(bytes as f64);
+        }
+    }
+    let [small, large] = folders.map(|folder| space_taken(&folder.join("disk")) as f64);
+    let (mut table, most) = (Table::default(), large / small * TOLERANCE);
+    for (name, (small, large)) in COMMANDS.iter().zip(costs[0].iter().zip(&costs[1])) {
+        let [slower, larger] = [0, 1].map(|cost| large[cost].median() / small[cost].median());
+        let show = |[work, peak]: &[Samples; 2]| format!("{}, {}", work.show(time), peak.show(mib));
         table.row(
             &format!("`{name}` of 10 GiB: processor time, memory"),
-            format!("{}, {}", time(large.0), mib(large.1 as f64)),
-            format!(
-                "{slower:.1}× and {larger:.1}× 1 GiB ({}, {})",
-                time(small.0),
-                mib(small.1 as f64)
-            ),
+            show(large),
+            format!("{slower:.1}× and {larger:.1}× 1 GiB ({})", show(small)),
             &format!("≤ {most:.1}× each"),
             slower.max(larger) <= most,
         );
     }
     table
+}
+
+/// Each command starts with its input out of the page cache, where only the smaller is sure to fit.
+fn costs_of(folder: &Path) -> [(f64, u64); COMMANDS.len()] {
+    let (world, source) = (large::publisher(folder), folder.join("disk"));
+    remove(&world.repo);
+    let host = |command| world.host(command, "large", &world.repo).flag("--disk", "disk");
+    let steps = [
+        (source.clone(), large::publish_command(&world, folder)),
+        (world.repo.clone(), host("heal")),
+        (world.path("disk"), host("check")),
+    ];
+    let costs = steps.map(|(input, command)| {
+        cool(&input);
+        std::thread::sleep(SETTLING_TIME);
+        work_and_peak(&world, command)
+    });
+    image::assert_same(&source, &world.path("disk"));
+    costs
 }

@@ -71,6 +71,16 @@ pub fn warm(path: &std::path::Path) {
     std::io::copy(&mut file, &mut std::io::sink()).unwrap();
 }
 
+/// Takes a file, or all in a folder, out of the page cache.
+pub fn cool(path: &std::path::Path) {
+    if let Ok(entries) = fs::read_dir(path) {
+        return entries.for_each(|entry| cool(&entry.unwrap().path()));
+    }
+    let file = fs::File::open(path).unwrap();
+    file.sync_data().unwrap();
+    rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed).unwrap();
+}
+
 pub fn time(seconds: f64) -> String {
     match seconds.abs() {
         ..0.01 => format!("{:.2} ms", seconds * 1e3),
