@@ -1,10 +1,8 @@
 //! `check` and `publish` beside the tools that do the same, and how the commands scale.
 
-use std::path::Path;
-use std::time::Duration;
+use std::path::PathBuf;
 
-use rekindle_e2e::fleet::space_taken;
-use rekindle_e2e::image;
+use rekindle_e2e::{World, image};
 
 use crate::large;
 use crate::measure::{
@@ -15,9 +13,6 @@ use crate::table::{Goal, Table};
 
 /// Ten times the data may take a tenth more than ten times as long, which a few runs cannot tell apart.
 const TOLERANCE: f64 = 1.1;
-/// A hypervisor takes freed memory back, and makes its next use dear. Without a wait, only the
-/// larger disk would need more than was freed just now.
-const SETTLING_TIME: Duration = Duration::from_secs(10);
 const COMMANDS: [&str; 3] = ["publish", "heal", "check"];
 
 pub fn run() -> Table {
@@ -48,17 +43,20 @@ pub fn run() -> Table {
     table
 }
 
+/// The large disk beside its own tenths: the same data, through as much of the page cache.
 pub fn scaling() -> Table {
-    let folders = [&["tenth"][..], &["10", "boots"]].map(large::make_disk);
+    let whole = vec![large::make_disk(&["10", "boots"])];
+    let tenths = Vec::from_iter((0..10).map(|part| large::make_disk(&[&format!("tenth-{part}")])));
     let mut costs: [[[Samples; 2]; COMMANDS.len()]; 2] = Default::default();
-    for size in (0..long_rounds()).flat_map(|_| 0..folders.len()) {
-        for ([work, peak], (took, bytes)) in costs[size].iter_mut().zip(costs_of(&folders[size])) {
-            work.0.push(took);
-            peak.0.push(bytes as f64);
+    for _ in 0..long_rounds() {
+        for (samples, folders) in costs.iter_mut().zip([&tenths, &whole]) {
+            for ([work, peak], (took, bytes)) in samples.iter_mut().zip(mean_costs(folders)) {
+                work.0.push(took);
+                peak.0.push(bytes);
+            }
         }
     }
-    let [small, large] = folders.map(|folder| space_taken(&folder.join("disk")) as f64);
-    let (mut table, most) = (Table::default(), large / small * TOLERANCE);
+    let (mut table, most) = (Table::default(), tenths.len() as f64 * TOLERANCE);
     for (name, (small, large)) in COMMANDS.iter().zip(costs[0].iter().zip(&costs[1])) {
         let [slower, larger] = [0, 1].map(|cost| large[cost].median() / small[cost].median());
         let show = |[work, peak]: &[Samples; 2]| format!("{}, {}", work.show(time), peak.show(mib));
@@ -73,21 +71,27 @@ pub fn scaling() -> Table {
     table
 }
 
-/// Each command starts with its input out of the page cache, where only the smaller is sure to fit.
-fn costs_of(folder: &Path) -> [(f64, u64); COMMANDS.len()] {
-    let (world, source) = (large::publisher(folder), folder.join("disk"));
-    remove(&world.repo);
-    let host = |command| world.host(command, "large", &world.repo).flag("--disk", "disk");
-    let steps = [
-        (source.clone(), large::publish_command(&world, folder)),
-        (world.repo.clone(), host("heal")),
-        (world.path("disk"), host("check")),
-    ];
-    let costs = steps.map(|(input, command)| {
-        cool(&input);
-        std::thread::sleep(SETTLING_TIME);
-        work_and_peak(&world, command)
+/// Each command runs on all the disks before the next does, with its input out of the page cache.
+fn mean_costs(folders: &[PathBuf]) -> [(f64, f64); COMMANDS.len()] {
+    let worlds = Vec::from_iter(folders.iter().map(|folder| (large::publisher(folder), folder)));
+    worlds.iter().for_each(|(world, _)| remove(&world.repo));
+    let costs = COMMANDS.map(|name| {
+        let cost = |(world, folder): &(World, &PathBuf)| {
+            let host = || world.host(name, "large", &world.repo).flag("--disk", "disk");
+            let (input, command) = match name {
+                "publish" => (folder.join("disk"), large::publish_command(world, folder)),
+                "heal" => (world.repo.clone(), host()),
+                _ => (world.path("disk"), host()),
+            };
+            cool(&input);
+            work_and_peak(world, command)
+        };
+        let share = 1.0 / worlds.len() as f64;
+        let add = |(work, peak), (took, bytes)| (work + took * share, peak + bytes as f64 * share);
+        worlds.iter().map(cost).fold((0.0, 0.0), add)
     });
-    image::assert_same(&source, &world.path("disk"));
+    for (world, folder) in worlds {
+        image::assert_same(&folder.join("disk"), &world.path("disk"));
+    }
     costs
 }

@@ -13,8 +13,9 @@ use crate::measure::{Samples, TIME_LIMIT, in_turns, remove, warm};
 use crate::table::{Goal, Table};
 
 const BLOCK: usize = 4096;
-const ROUNDS: usize = 5;
-const HEALER_ROUNDS: usize = 9;
+const ROUNDS: usize = 15;
+/// Its goal allows 3%, and single rounds differ by 10%.
+const HEALER_ROUNDS: usize = 41;
 const WARM_UP: Duration = Duration::from_millis(150);
 const RUN: Duration = Duration::from_millis(400);
 
