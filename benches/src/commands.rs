@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use rekindle_e2e::{World, image};
+use rekindle_e2e::image;
 
 use crate::large;
 use crate::measure::{
@@ -13,6 +13,7 @@ use crate::table::{Goal, Table};
 
 /// Ten times the data may take a tenth more than ten times as long, which a few runs cannot tell apart.
 const TOLERANCE: f64 = 1.1;
+const PARTS: usize = 10;
 const COMMANDS: [&str; 3] = ["publish", "heal", "check"];
 
 pub fn run() -> Table {
@@ -43,21 +44,24 @@ pub fn run() -> Table {
     table
 }
 
-/// The large disk beside its own tenths: the same data, through as much of the page cache.
+/// The large disk beside its own parts: the same data, through as much of the page cache. It has its
+/// turn amid theirs, since a shared machine's pace drifts by half within minutes.
 pub fn scaling() -> Table {
-    let whole = vec![large::make_disk(&["10", "boots"])];
-    let tenths = Vec::from_iter((0..10).map(|part| large::make_disk(&[&format!("tenth-{part}")])));
-    let mut costs: [[[Samples; 2]; COMMANDS.len()]; 2] = Default::default();
+    let mut folders =
+        Vec::from_iter((0..PARTS).map(|part| large::make_disk(&[&format!("tenth-{part}")])));
+    folders.insert(PARTS / 2, large::make_disk(&["10", "boots"]));
+    let mut costs: [[[Samples; 2]; 2]; COMMANDS.len()] = Default::default();
     for _ in 0..long_rounds() {
-        for (samples, folders) in costs.iter_mut().zip([&tenths, &whole]) {
-            for ([work, peak], (took, bytes)) in samples.iter_mut().zip(mean_costs(folders)) {
-                work.0.push(took);
-                peak.0.push(bytes);
+        for ([small, large], mut parts) in costs.iter_mut().zip(costs_of(&folders)) {
+            let whole = parts.remove(PARTS / 2);
+            for cost in 0..whole.len() {
+                large[cost].0.push(whole[cost]);
+                small[cost].0.push(parts.iter().map(|part| part[cost]).sum::<f64>() / PARTS as f64);
             }
         }
     }
-    let (mut table, most) = (Table::default(), tenths.len() as f64 * TOLERANCE);
-    for (name, (small, large)) in COMMANDS.iter().zip(costs[0].iter().zip(&costs[1])) {
+    let (mut table, most) = (Table::default(), PARTS as f64 * TOLERANCE);
+    for (name, [small, large]) in COMMANDS.iter().zip(&costs) {
         let [slower, larger] = [0, 1].map(|cost| large[cost].median() / small[cost].median());
         let show = |[work, peak]: &[Samples; 2]| format!("{}, {}", work.show(time), peak.show(mib));
         table.row(
@@ -71,12 +75,12 @@ pub fn scaling() -> Table {
     table
 }
 
-/// Each command runs on all the disks before the next does, with its input out of the page cache.
-fn mean_costs(folders: &[PathBuf]) -> [(f64, f64); COMMANDS.len()] {
+/// The work and peak of each command on each disk, with its input out of the page cache.
+fn costs_of(folders: &[PathBuf]) -> [Vec<[f64; 2]>; COMMANDS.len()] {
     let worlds = Vec::from_iter(folders.iter().map(|folder| (large::publisher(folder), folder)));
     worlds.iter().for_each(|(world, _)| remove(&world.repo));
     let costs = COMMANDS.map(|name| {
-        let cost = |(world, folder): &(World, &PathBuf)| {
+        Vec::from_iter(worlds.iter().map(|(world, folder)| {
             let host = || world.host(name, "large", &world.repo).flag("--disk", "disk");
             let (input, command) = match name {
                 "publish" => (folder.join("disk"), large::publish_command(world, folder)),
@@ -84,11 +88,9 @@ fn mean_costs(folders: &[PathBuf]) -> [(f64, f64); COMMANDS.len()] {
                 _ => (world.path("disk"), host()),
             };
             cool(&input);
-            work_and_peak(world, command)
-        };
-        let share = 1.0 / worlds.len() as f64;
-        let add = |(work, peak), (took, bytes)| (work + took * share, peak + bytes as f64 * share);
-        worlds.iter().map(cost).fold((0.0, 0.0), add)
+            let (work, peak) = work_and_peak(world, command);
+            [work, peak as f64]
+        }))
     });
     for (world, folder) in worlds {
         image::assert_same(&folder.join("disk"), &world.path("disk"));
