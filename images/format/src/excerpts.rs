@@ -120,7 +120,7 @@ mod tests {
 
     #[test]
     fn any_samples_and_size_give_no_more_than_that_size() {
-        let samples = vec![noise(1), noise(1), [0; BLOCK_SIZE], [7; BLOCK_SIZE], noise(2)];
+        let samples = [noise(1), noise(1), [0; BLOCK_SIZE], [7; BLOCK_SIZE], noise(2)];
         for count in 0..=samples.len() {
             for size in [0, 1, STEP, 1000, EXCERPT_SIZE + 1, 1 << 20] {
                 let chosen = choose(&samples[..count], size);
