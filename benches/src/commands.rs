@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use rekindle_e2e::image;
+use rekindle_e2e::{World, image};
 
 use crate::large;
 use crate::measure::{
@@ -14,7 +14,7 @@ use crate::table::{Goal, Table};
 /// Ten times the data may take a tenth more than ten times as long, which a few runs cannot tell apart.
 const TOLERANCE: f64 = 1.1;
 const PARTS: usize = 10;
-const COMMANDS: [&str; 3] = ["publish", "heal", "check"];
+const COMMANDS: [&str; 4] = ["`publish`", "`heal`", "`check`", "A second `check`"];
 
 pub fn run() -> Table {
     let (mut table, world, a) = (Table::default(), crate::world(), crate::guest_image("a"));
@@ -65,7 +65,7 @@ pub fn scaling() -> Table {
         let [slower, larger] = [0, 1].map(|cost| large[cost].median() / small[cost].median());
         let show = |[work, peak]: &[Samples; 2]| format!("{}, {}", work.show(time), peak.show(mib));
         table.row(
-            &format!("`{name}` of 10 GiB: processor time, memory"),
+            &format!("{name} of 10 GiB: processor time, memory"),
             show(large),
             format!("{slower:.1}× and {larger:.1}× 1 GiB ({})", show(small)),
             &format!("≤ {most:.1}× each"),
@@ -75,25 +75,31 @@ pub fn scaling() -> Table {
     table
 }
 
-/// The work and peak of each command on each disk, with its input out of the page cache.
+/// The work and peak of each command on each disk. Only the last finds its input in the page cache.
 fn costs_of(folders: &[PathBuf]) -> [Vec<[f64; 2]>; COMMANDS.len()] {
     let worlds = Vec::from_iter(folders.iter().map(|folder| (large::publisher(folder), folder)));
-    worlds.iter().for_each(|(world, _)| remove(&world.repo));
-    let costs = COMMANDS.map(|name| {
-        Vec::from_iter(worlds.iter().map(|(world, folder)| {
-            let host = || world.host(name, "large", &world.repo).flag("--disk", "disk");
-            let (input, command) = match name {
-                "publish" => (folder.join("disk"), large::publish_command(world, folder)),
-                "heal" => (world.repo.clone(), host()),
-                _ => (world.path("disk"), host()),
-            };
-            cool(&input);
-            let (work, peak) = work_and_peak(world, command);
-            [work, peak as f64]
-        }))
-    });
-    for (world, folder) in worlds {
+    let [mut publish, mut heal, mut check, mut again] = [const { Vec::new() }; _];
+    let host = |world: &World, name| world.host(name, "large", &world.repo).flag("--disk", "disk");
+    let cost = |world, command| {
+        let (work, peak) = work_and_peak(world, command);
+        [work, peak as f64]
+    };
+    for (world, folder) in &worlds {
+        remove(&world.repo);
+        cool(&folder.join("disk"));
+        publish.push(cost(world, large::publish_command(world, folder)));
+    }
+    for (world, _) in &worlds {
+        cool(&world.repo);
+        heal.push(cost(world, host(world, "heal")));
+    }
+    for (world, _) in &worlds {
+        cool(&world.path("disk"));
+        check.push(cost(world, host(world, "check")));
+        again.push(cost(world, host(world, "check")));
+    }
+    for (world, folder) in &worlds {
         image::assert_same(&folder.join("disk"), &world.path("disk"));
     }
-    costs
+    [publish, heal, check, again]
 }
