@@ -203,6 +203,7 @@ mod tests {
             }
             assert!(catalog.level > levels);
             for block in 0..600 {
+                assert_eq!(catalog.find(&colliding(block, levels)), [place(1, block)]);
                 catalog.level = block % LEVELS;
                 catalog.record(&colliding(block, levels), place(1, !block), true, |_| false);
                 catalog.level = block / LEVELS % LEVELS;
