@@ -49,7 +49,7 @@ pub fn run() -> Table {
     for ((_, link), figures) in LINKS.iter().zip(fetched.chunks(4)) {
         let [our_time, peer_time, our_bytes, peer_bytes] = figures else { unreachable!() };
         let case = format!("Bytes to the first answer, {link}");
-        let mb = |bytes| format!("{:.1} MB", bytes / 1e6);
+        let mb = |bytes| format!("{:.2} MB", bytes / 1e6);
         table.compare(&case, our_bytes, ("a download", peer_bytes), mb, Goal::AtMost(0.2));
         let beside = format!(
             "{:.2}× a download ({})",

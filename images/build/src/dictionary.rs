@@ -10,8 +10,11 @@ use crate::BuildError;
 use crate::source::Disk;
 use crate::stream::LEVEL;
 
-/// A host fetches the dictionary before its first block, at about half this size.
-const DICTIONARY_SIZE: usize = 240 << 10;
+/// A host fetches the dictionary before its first block, at about half its size. So a small stream,
+/// of which a start reads little, gets a small one.
+const SIZE_PER_BLOCK: u64 = 8;
+const LEAST_SIZE: u64 = 64 << 10;
+const MOST_SIZE: u64 = 240 << 10;
 /// With half as many, frames are 0.3% larger.
 const SAMPLES: usize = 8192;
 /// Blocks to look at in search of samples, which must be distinct and not zero.
@@ -23,7 +26,8 @@ const HELD_OUT: usize = 16;
 pub(crate) fn train(disk: &Disk) -> Result<Option<Dictionary>, BuildError> {
     let (samples, estimated_blocks) = sample(disk)?;
     let (held_out, training) = samples.split_at(samples.len() / HELD_OUT);
-    let Some(dictionary) = Dictionary::train(training, DICTIONARY_SIZE) else {
+    let size = (estimated_blocks * SIZE_PER_BLOCK).clamp(LEAST_SIZE, MOST_SIZE);
+    let Some(dictionary) = Dictionary::train(training, size as usize) else {
         return Ok(None);
     };
     let pays = || -> io::Result<bool> {

@@ -63,6 +63,16 @@ fn a_dictionary_is_stored_only_where_it_pays() {
 }
 
 #[test]
+fn a_small_disk_gets_a_small_dictionary_however_much_its_blocks_share() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let bytes = Vec::from_iter((0..4096).flat_map(|_| noise(1024, rng.u64(..400))));
+    let publisher = with_source(&bytes);
+    publisher.publish(|_| {}).unwrap();
+    let dictionary = publisher.manifest(1).streams[DISK_STREAM].dictionary.unwrap();
+    assert!((32 << 10..65 << 10).contains(&dictionary.location.length), "{dictionary:?}");
+}
+
+#[test]
 fn frames_continue_in_the_next_pack_and_equal_blocks_are_stored_once() {
     let bytes = [noise(66 << 20, 1), noise(8 << 20, 1)].concat();
     let publisher = with_source(&bytes);
