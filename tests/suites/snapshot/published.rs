@@ -44,6 +44,8 @@ pub fn it_resumes_on_an_empty_host_and_from_a_damaged_file(fixture: &Fixture) {
     assert_eq!(vm.ask("cat /srv/note"), "before");
     drop(vm);
 
+    // Whole at first, since an absent page would count as damage too.
+    image::copy(&fixture.path("rest.memory"), &file);
     image::damage(&file, 5, 1);
     let run = host
         .world
