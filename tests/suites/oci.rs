@@ -6,6 +6,8 @@
 mod fixture;
 #[path = "oci/layers.rs"]
 mod layers;
+#[path = "oci/publisher.rs"]
+mod publisher;
 #[path = "oci/running.rs"]
 mod running;
 #[path = "oci/sources.rs"]

@@ -1,22 +1,20 @@
-//! The test image, as an OCI layout and as a release, and a publisher who is not root.
+//! What the cases share and only read: the test image, as an OCI layout and as a release.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::fs;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use rekindle_e2e::{Cmd, World, binary, guest, suite};
-use serde_json::Value;
+use rekindle_e2e::{Cmd, World, guest, suite};
 
 use crate::layers;
+use crate::publisher::{Publisher, is_root};
 
 /// The same files as the image `app`, with nothing said about what to run, or as whom.
 pub const AS_ROOT: &str = "as-root";
 
-pub struct Fixture(pub PathBuf);
+const PUBLISHERS_FILES: [&str; 4] = ["key", "key.pub", "layout", "repo"];
 
-fn is_root() -> bool {
-    rustix::process::geteuid().is_root()
-}
+pub struct Fixture(PathBuf);
 
 impl suite::Fixture for Fixture {
     fn at(folder: PathBuf) -> Self {
@@ -24,26 +22,27 @@ impl suite::Fixture for Fixture {
     }
 
     fn prepare(&self) {
-        fs::set_permissions(&self.0, Permissions::from_mode(0o777)).unwrap();
-        // The build folder may be closed to other users.
-        fs::copy(binary("rekindle"), self.path("rekindle")).unwrap();
-        self.unprivileged().args(["keygen", "key"]).ok();
-        self.make_layout("layout", &layers::all());
-        self.publish("layout", AS_ROOT);
-        self.shell(
+        let publisher = Publisher::new();
+        publisher.rekindle().args(["keygen", "key"]).ok();
+        publisher.make_layout("layout", &layers::all());
+        publisher.publish("layout", AS_ROOT);
+        publisher.shell(
             "umoci config --image layout:v1 --config.entrypoint entrypoint --config.cmd default \
              --config.env GREETING=hello --config.user app --config.workingdir /srv",
         );
-        self.publish("layout", "app");
+        publisher.publish("layout", "app");
+        let files = PUBLISHERS_FILES.map(|name| publisher.path(name));
+        Cmd::new("cp").arg("-a").args(files).arg(&self.0).ok();
 
         fs::create_dir(self.path("guest")).unwrap();
         symlink(guest::file("small-kernel"), self.path("guest/kernel")).unwrap();
         symlink(guest::file("agent"), self.path("guest/agent.cpio")).unwrap();
         let sudo = if is_root() { "" } else { "sudo" };
-        self.shell(&format!(
+        let expected = publisher.shell(&format!(
             "{sudo} sh -ec 'trap \"rm -rf bundle\" EXIT; umoci unpack --image layout:v1 bundle >&2
-             PATH=/bin /usr/sbin/chroot bundle/rootfs list /' >expected"
+             PATH=/bin /usr/sbin/chroot bundle/rootfs list /'"
         ));
+        fs::write(self.path("expected"), expected).unwrap();
     }
 }
 
@@ -52,39 +51,12 @@ impl Fixture {
         self.0.join(name)
     }
 
-    /// Runs in the fixture's folder, and returns what it printed.
-    #[track_caller]
-    pub fn shell(&self, script: &str) -> String {
-        let shell = Cmd::new("sh").args(["-ec", script]).current_dir(&self.0);
-        shell.env("HOME", &self.0).limit(guest::LIMIT).ok().stdout
-    }
-
-    /// Its one image is tagged `v1`.
-    pub fn make_layout(&self, name: &str, layers: &[Vec<u8>]) {
-        self.shell(&format!("umoci init --layout {name}; umoci new --image {name}:v1"));
-        for layer in layers {
-            fs::write(self.path("layer.tar"), layer).unwrap();
-            self.shell(&format!("umoci raw add-layer --image {name}:v1 layer.tar"));
-        }
-    }
-
-    fn unprivileged(&self) -> Cmd {
-        let nobody = ["--reuid=65534", "--regid=65534", "--clear-groups"];
-        let command = Cmd::new("setpriv").args(nobody.into_iter().filter(|_| is_root()));
-        command.arg(self.path("rekindle")).current_dir(&self.0).env("HOME", &self.0)
-    }
-
-    pub fn publish_command(&self, source: &str, name: &str) -> Cmd {
-        // umoci and skopeo write files that only their owner can read.
-        self.shell("chmod -R a+rX .");
-        let publish = self.unprivileged().args(["publish", source, "--name", name]);
-        publish.args(["--key", "key", "--repo", "repo", "--json"])
-    }
-
-    /// Returns the report.
-    #[track_caller]
-    pub fn publish(&self, source: &str, name: &str) -> Value {
-        self.publish_command(source, name).ok().json()
+    /// One for a case alone, with copies of the key, the layout and the repository.
+    pub fn publisher(&self) -> Publisher {
+        let publisher = Publisher::new();
+        let files = PUBLISHERS_FILES.map(|name| self.path(name));
+        Cmd::new("cp").arg("-a").args(files).arg(publisher.path(".")).ok();
+        publisher
     }
 
     /// A command for a new host that trusts the publisher.

@@ -1,7 +1,6 @@
 //! What `publish` takes, and what it refuses.
 
 use std::fs;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use rekindle_e2e::{Cmd, MIB, World, image, project_root, wait_until};
@@ -11,21 +10,17 @@ use tar::EntryType;
 
 use crate::fixture::{Fixture, e2fsprogs};
 use crate::layers::Layer;
-
-fn heal(fixture: &Fixture, host: &World, name: &str) -> PathBuf {
-    fixture.on(host, "heal", name).flag("--disk", host.path("disk")).ok();
-    host.path("disk")
-}
+use crate::publisher::Publisher;
 
 /// Publishing finds that the repository holds this disk, and what to run, already.
 #[track_caller]
-fn assert_is_the_test_image(fixture: &Fixture, source: &str) {
-    let report = fixture.publish(source, "app");
+fn assert_is_the_test_image(publisher: &Publisher, source: &str) {
+    let report = publisher.publish(source, "app");
     assert_eq!((&report["version"], &report["changed"]), (&json!(1), &json!(false)), "{source}");
 }
 
-fn read_json(fixture: &Fixture, path: &str) -> Value {
-    serde_json::from_slice(&fs::read(fixture.path(path)).unwrap()).unwrap()
+fn read_json(publisher: &Publisher, path: &str) -> Value {
+    serde_json::from_slice(&fs::read(publisher.path(path)).unwrap()).unwrap()
 }
 
 fn blob(layout: &str, descriptor: &Value) -> String {
@@ -33,14 +28,16 @@ fn blob(layout: &str, descriptor: &Value) -> String {
 }
 
 pub fn the_file_system_is_clean(fixture: &Fixture) {
+    let publisher = &fixture.publisher();
     let host = World::new();
-    let disk = heal(fixture, &host, "app");
+    let disk = publisher.heal_on(&host, "app");
     assert!(!e2fsprogs(&["e2fsck", "-fn"], &disk).contains("? no"));
     assert!(e2fsprogs(&["debugfs", "-R", "htree many"], &disk).contains("Root node dump"));
 }
 
 pub fn every_form_of_an_image_gives_the_same_release(fixture: &Fixture) {
-    fixture.shell(
+    let publisher = &fixture.publisher();
+    publisher.shell(
         "copy() { skopeo --insecure-policy copy --quiet oci:layout:v1 \"$@\"; }
          copy docker-archive:docker.tar:example.com/app:v1
          copy oci-archive:oci.tar
@@ -48,40 +45,42 @@ pub fn every_form_of_an_image_gives_the_same_release(fixture: &Fixture) {
          gzip -1 <docker.tar >docker.tgz",
     );
     for source in ["layout:v1", "docker.tar", "docker.tgz:example.com/app:v1", "oci.tar", "zstd"] {
-        assert_is_the_test_image(fixture, source);
+        assert_is_the_test_image(publisher, source);
     }
-    let root_hash = |name| fixture.publish("layout", name)["root_hash"].clone();
+    let root_hash = |name| publisher.publish("layout", name)["root_hash"].clone();
     assert_eq!(root_hash("app"), root_hash("another-name"));
 }
 
 pub fn a_registry_gives_the_same_release(fixture: &Fixture) {
+    let publisher = &fixture.publisher();
     let config = "{version: 0.1, http: {addr: '127.0.0.1:0'}, storage: {inmemory: {}}}";
-    fs::write(fixture.path("registry.yml"), config).unwrap();
+    fs::write(publisher.path("registry.yml"), config).unwrap();
     let program = project_root().join("target/tools/docker-registry/usr/bin/docker-registry");
-    let registry = Cmd::new(program).arg("serve").arg(fixture.path("registry.yml")).spawn();
+    let registry = Cmd::new(program).arg("serve").arg(publisher.path("registry.yml")).spawn();
     let address =
         || Some(registry.stderr().split_once("listening on ")?.1.split_once('"')?.0.to_owned());
     wait_until("the registry listens", Duration::from_secs(60), || address().is_some());
     let image = format!("docker://{}/team/app", address().unwrap());
-    fixture.shell(&format!(
+    publisher.shell(&format!(
         "copy() {{ skopeo --insecure-policy copy --quiet --dest-tls-verify=false oci:layout:v1 \"$@\"; }}
          copy {image}:latest --digestfile digest
          copy {image}:docker --format v2s2"
     ));
-    for reference in ["", ":docker", &format!("@{}", fixture.shell("cat digest").trim())] {
-        assert_is_the_test_image(fixture, &format!("{image}{reference}"));
+    for reference in ["", ":docker", &format!("@{}", publisher.shell("cat digest").trim())] {
+        assert_is_the_test_image(publisher, &format!("{image}{reference}"));
     }
-    let missing = fixture.publish_command(&format!("{image}:v9"), "app");
+    let missing = publisher.publish_command(&format!("{image}:v9"), "app");
     missing.run().refuses(1, &["team/app:v9", "does not have it"]);
 }
 
 pub fn an_index_gives_its_amd64_image(fixture: &Fixture) {
-    fixture
+    let publisher = &fixture.publisher();
+    publisher
         .shell("cp -r layout multi; umoci config --image multi:v1 --tag arm --architecture arm64");
-    fixture.publish_command("multi", "app").run().refuses(1, &["several images", "v1", "arm"]);
-    fixture.publish_command("multi:arm", "app").run().refuses(1, &["linux/arm64", "linux/amd64"]);
+    publisher.publish_command("multi", "app").run().refuses(1, &["several images", "v1", "arm"]);
+    publisher.publish_command("multi:arm", "app").run().refuses(1, &["linux/arm64", "linux/amd64"]);
 
-    let mut index = read_json(fixture, "multi/index.json");
+    let mut index = read_json(publisher, "multi/index.json");
     let entries = index["manifests"].as_array_mut().unwrap();
     for entry in entries.iter_mut() {
         let is_arm = entry["annotations"].take().to_string().contains("arm");
@@ -92,63 +91,70 @@ pub fn an_index_gives_its_amd64_image(fixture: &Fixture) {
     let inner = index.to_string();
     let digest = format!("sha256:{}", Digest::of(inner.as_bytes()));
     let descriptor = json!({ "digest": digest, "size": inner.len() });
-    fs::write(fixture.path(&blob("multi", &descriptor)), inner).unwrap();
+    fs::write(publisher.path(&blob("multi", &descriptor)), inner).unwrap();
     let outer = json!({ "schemaVersion": 2, "manifests": [descriptor] });
-    fs::write(fixture.path("multi/index.json"), outer.to_string()).unwrap();
-    assert_is_the_test_image(fixture, "multi");
+    fs::write(publisher.path("multi/index.json"), outer.to_string()).unwrap();
+    assert_is_the_test_image(publisher, "multi");
 }
 
 pub fn a_new_command_is_a_new_release(fixture: &Fixture) {
-    fixture.shell("cp -r layout changed; umoci config --image changed:v1 --config.cmd other");
-    let [before, after] = ["layout", "changed"].map(|source| fixture.publish(source, "command"));
+    let publisher = &fixture.publisher();
+    publisher.shell("cp -r layout changed; umoci config --image changed:v1 --config.cmd other");
+    let [before, after] = ["layout", "changed"].map(|source| publisher.publish(source, "command"));
     assert_eq!((&after["version"], &after["root_hash"]), (&json!(2), &before["root_hash"]));
 }
 
 pub fn damaged_parts_are_refused(fixture: &Fixture) {
+    let publisher = &fixture.publisher();
     let refused_with_a_changed_byte = |source, path: &str, at: fn(&[u8]) -> usize| {
-        let sound = fs::read(fixture.path(path)).unwrap();
+        let sound = fs::read(publisher.path(path)).unwrap();
         let mut bytes = sound.clone();
         bytes[at(&sound)] ^= 1;
-        fs::write(fixture.path(path), bytes).unwrap();
-        fixture.publish_command(source, "damaged").run().refuses(1, &[source, "match its digest"]);
-        fs::write(fixture.path(path), sound).unwrap();
+        fs::write(publisher.path(path), bytes).unwrap();
+        publisher
+            .publish_command(source, "damaged")
+            .run()
+            .refuses(1, &[source, "match its digest"]);
+        fs::write(publisher.path(path), sound).unwrap();
     };
-    fixture.shell(
+    publisher.shell(
         "cp -r layout broken
          skopeo --insecure-policy copy --quiet oci:layout:v1 docker-archive:broken.tar",
     );
-    let top = &read_json(fixture, "broken/index.json")["manifests"][0];
-    let manifest = read_json(fixture, &blob("broken", top));
+    let top = &read_json(publisher, "broken/index.json")["manifests"][0];
+    let manifest = read_json(publisher, &blob("broken", top));
     for descriptor in [top, &manifest["config"], &manifest["layers"][1]] {
         // In a layer this is gzip's time stamp, which nothing but the digest covers.
         refused_with_a_changed_byte("broken", &blob("broken", descriptor), |_| 5);
     }
     let in_a_file = |tar: &[u8]| tar.windows(8).position(|bytes| bytes == b"exit 42\n").unwrap();
     refused_with_a_changed_byte("broken.tar", "broken.tar", in_a_file);
-    assert!(!fixture.path("repo/damaged/releases/1").exists());
+    assert!(!publisher.path("repo/damaged/releases/1").exists());
 }
 
 pub fn no_path_escapes(fixture: &Fixture) {
-    fixture.shell("mkdir -m 777 outside; echo kept >outside/victim; chmod 666 outside/victim");
-    let outside = fixture.path("outside").to_str().unwrap().to_owned();
+    let publisher = &fixture.publisher();
+    publisher.shell("mkdir -m 777 outside; echo kept >outside/victim; chmod 666 outside/victim");
+    let outside = publisher.path("outside").to_str().unwrap().to_owned();
     let mut layer = Layer::new();
     layer.link(EntryType::Symlink, "link", &outside);
     layer.file("link/through-link", "1");
     layer.file("link/.wh.victim", "");
     layer.file(&format!("{outside}/absolute"), "2");
     layer.file(&format!("{}{outside}/victim", "../".repeat(20)), "3");
-    fixture.make_layout("escapes", &[layer.finish()]);
-    fixture.publish("escapes", "escapes");
-    assert_eq!(fixture.shell("ls outside; cat outside/victim"), "victim\nkept\n");
+    publisher.make_layout("escapes", &[layer.finish()]);
+    publisher.publish("escapes", "escapes");
+    assert_eq!(publisher.shell("ls outside; cat outside/victim"), "victim\nkept\n");
 
     let host = World::new();
-    let disk = heal(fixture, &host, "escapes");
+    let disk = publisher.heal_on(&host, "escapes");
     let read = |name| e2fsprogs(&["debugfs", "-R", &format!("cat {outside}/{name}")], &disk);
     assert_eq!(["through-link", "absolute", "victim"].map(read), ["1", "2", "3"]);
 }
 
 pub fn a_root_file_system_tar_equals_its_folder(fixture: &Fixture) {
-    fixture.shell(
+    let publisher = &fixture.publisher();
+    publisher.shell(
         "long=files/$(printf %090d/%090d 1 2); mkdir -p $long; cp /bin/busybox $long/file
          echo '[1]' >files/manifest.json; ln $long/file files/twin; ln -s $long files/link
          setfattr -n user.note -v hello files/twin
@@ -157,32 +163,33 @@ pub fn a_root_file_system_tar_equals_its_folder(fixture: &Fixture) {
          pack() { tar -C files $@ $(ls files); }
          pack --xattrs -cf root.tar; pack --xattrs --zstd -cf root.tar.zst; head -c 9000 root.tar >cut.tar",
     );
-    let root_hash = |source| fixture.publish(source, "root")["root_hash"].clone();
+    let root_hash = |source| publisher.publish(source, "root")["root_hash"].clone();
     assert_eq!(root_hash("root.tar"), root_hash("files"));
     assert_eq!(root_hash("root.tar.zst"), root_hash("files"));
-    fixture.shell(
+    publisher.shell(
         "setfattr -x user.note files/twin; tar -C files --format=gnu -cf gnu.tar $(ls files)",
     );
     assert_eq!(root_hash("gnu.tar"), root_hash("files"));
-    fixture.publish_command("cut.tar", "root").run().refuses(1, &["cut.tar", "cut short"]);
+    publisher.publish_command("cut.tar", "root").run().refuses(1, &["cut.tar", "cut short"]);
 }
 
 pub fn compressed_disks_are_unpacked_or_refused(fixture: &Fixture) {
-    image::mixed(&fixture.path("raw"), MIB + 100, 1);
-    let expected = fixture.publish("raw", "raw");
-    fixture.shell("qemu-img convert -O qcow2 raw qcow2; qemu-img convert -O vmdk raw vmdk");
+    let publisher = &fixture.publisher();
+    image::mixed(&publisher.path("raw"), MIB + 100, 1);
+    let expected = publisher.publish("raw", "raw");
+    publisher.shell("qemu-img convert -O qcow2 raw qcow2; qemu-img convert -O vmdk raw vmdk");
     for (program, inner) in [("gzip", "qcow2"), ("zstd", "vmdk"), ("xz", "qcow2")] {
         // Two streams, as parallel compressors write.
-        fixture.shell(&format!(
+        publisher.shell(&format!(
             "(head -c 5000 raw | {program} -1; tail -c +5001 raw | {program} -1) >packed
              head -c -9 packed >cut; {program} -1 <{inner} >foreign"
         ));
-        assert_eq!(fixture.publish("packed", "raw")["release"], expected["release"], "{program}");
-        fixture.publish_command("cut", "raw").run().refuses(1, &["cut", "cannot unpack"]);
+        assert_eq!(publisher.publish("packed", "raw")["release"], expected["release"], "{program}");
+        publisher.publish_command("cut", "raw").run().refuses(1, &["cut", "cannot unpack"]);
 
-        let refusal = fixture.publish_command("foreign", "raw").run().refuses(1, &["qemu-img"]);
-        fixture.shell(refusal.stderr.split_once("convert it with: ").unwrap().1);
-        fixture.shell("cmp -n $(stat -c %s raw) raw disk.raw; rm disk.raw");
+        let refusal = publisher.publish_command("foreign", "raw").run().refuses(1, &["qemu-img"]);
+        publisher.shell(refusal.stderr.split_once("convert it with: ").unwrap().1);
+        publisher.shell("cmp -n $(stat -c %s raw) raw disk.raw; rm disk.raw");
     }
 }
 
