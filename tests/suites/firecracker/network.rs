@@ -29,7 +29,13 @@ pub fn tap_with_offloads_limits_and_mmds_v2(fixture: &Fixture) {
 
     let listener = TcpListener::bind("192.0.2.1:7000").unwrap();
     let connect = |command| format!("nc 192.0.2.1 7000 -e sh -c '{command}'");
-    let (upload, mut received) = (connect("dd if=/bin/busybox bs=1M status=none"), Vec::new());
+    let upload = connect("dd if=/bin/busybox bs=1M status=none");
+    // Unread, the socket's window would stop the upload at about the same size as the limiter.
+    let receiver = std::thread::spawn(move || {
+        let mut received = Vec::new();
+        listener.accept().unwrap().0.read_to_end(&mut received).unwrap();
+        (listener, received)
+    });
     vm.patch(
         "/network-interfaces/a",
         json!({"iface_id": "a", "tx_rate_limiter": {"bandwidth": daily(100_000)}}),
@@ -40,9 +46,9 @@ pub fn tap_with_offloads_limits_and_mmds_v2(fixture: &Fixture) {
         "/network-interfaces/a",
         json!({"iface_id": "a", "tx_rate_limiter": {"bandwidth": daily(0)}}),
     );
-    listener.accept().unwrap().0.read_to_end(&mut received).unwrap();
-    assert!(received == fs::read(fixture.path("tree/bin/busybox")).unwrap());
     vm.finish();
+    let (listener, received) = receiver.join().unwrap();
+    assert!(received == fs::read(fixture.path("tree/bin/busybox")).unwrap());
     // Only with segmentation offloaded can frames be larger than the MTU.
     assert!(vm.total("net/tx_bytes_count") / vm.total("net/tx_packets_count") > 2000);
 
