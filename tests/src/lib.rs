@@ -21,7 +21,7 @@ mod world;
 
 pub use monitor::{Api, Connection, Response};
 pub use process::{
-    Cmd, Output, Process, binary, kill_descendants_on_panic, project_root, wait_until,
+    Cmd, Output, Process, binary, copy_program, kill_descendants_on_panic, project_root, wait_until,
 };
 pub use proxy::{Fault, Link, Proxy, Traffic};
 pub use release::{Frame, Release};

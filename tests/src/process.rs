@@ -41,6 +41,12 @@ pub fn binary(name: &str) -> PathBuf {
     found.unwrap_or_else(|| panic!("{name} is not built; run this through ./dev"))
 }
 
+/// Copies a program that a test is about to run. Were this process to write it, another test's child
+/// could inherit the descriptor for a moment, and the program would then refuse to start.
+pub fn copy_program(from: &Path, to: &Path) {
+    Cmd::new("install").args([from, to]).ok();
+}
+
 /// Polls until `done`, and panics with `what` after `limit`.
 #[track_caller]
 pub fn wait_until(what: &str, limit: Duration, mut done: impl FnMut() -> bool) {

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use rekindle_e2e::blk::{Client, IoError};
 use rekindle_e2e::fleet::Host;
-use rekindle_e2e::{Cmd, MIB, Release, binary, wait_until};
+use rekindle_e2e::{Cmd, MIB, Release, binary, copy_program, wait_until};
 
 use crate::{LIMIT, NO_HEALER, host, publish};
 
@@ -98,7 +98,7 @@ fn a_granted_socket_serves_its_images_to_its_user_and_nothing_else() {
     for folder in [host.world.scratch.root(), &jail] {
         fs::set_permissions(folder, open.clone()).unwrap();
     }
-    fs::copy(binary("rekindle"), jail.join("rekindle")).unwrap();
+    copy_program(&binary("rekindle"), &jail.join("rekindle"));
     fs::write(jail.join("config"), "socket = 'granted'").unwrap();
     host.rekindle("grant")
         .args(["web", "--uid", "4242"])

@@ -4,7 +4,7 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
-use rekindle_e2e::{Cmd, Scratch, World, binary, guest};
+use rekindle_e2e::{Cmd, Scratch, World, binary, copy_program, guest};
 use serde_json::Value;
 
 pub struct Publisher(Scratch);
@@ -18,9 +18,8 @@ impl Publisher {
     pub fn new() -> Self {
         let publisher = Self(Scratch::default());
         fs::set_permissions(publisher.0.root(), Permissions::from_mode(0o777)).unwrap();
-        // The build folder may be closed to other users. Were this process to write the copy, another
-        // case's child could inherit the descriptor, and so keep the program from starting.
-        Cmd::new("cp").arg(binary("rekindle")).arg(publisher.0.root()).ok();
+        // The build folder may be closed to other users.
+        copy_program(&binary("rekindle"), &publisher.path("rekindle"));
         publisher
     }
 

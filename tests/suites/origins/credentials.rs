@@ -1,12 +1,12 @@
 //! Where credentials come from, what happens when they run out, and where they must not go.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::thread::sleep;
 use std::time::Duration;
 
+use rekindle_e2e::copy_program;
 use serde_json::json;
 
 use super::mock::{Mock, Reply, Request};
@@ -162,8 +162,9 @@ fn docker_s_logins_are_found_and_a_wrong_one_is_not_shown() {
     site.publish(1).ok();
     let login = json!({ "Username": USER, "Secret": SECRET });
     let script = format!("#!/bin/sh\n[ \"$1 $(cat)\" = 'get {host}' ] && echo '{login}'\n");
-    let helper = site.write("bin/docker-credential-test", &script);
-    fs::set_permissions(&helper, fs::Permissions::from_mode(0o755)).unwrap();
+    let text = site.write("bin/text", &script);
+    let helper = text.with_file_name("docker-credential-test");
+    copy_program(&text, &helper);
     let site = site.with("PATH", format!("{}:/usr/bin:/bin", helper.parent().unwrap().display()));
     for config in [
         json!({ "credsStore": "test" }),
