@@ -3,13 +3,14 @@
 //! Its first run prepares a fixture. It then runs itself again for each case that needs KVM, where
 //! that works. Each such case gets a machine of its own, so that emulated ones run side by side.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::sync::Arc;
 
 use libtest_mimic::{Arguments, Trial};
 
-use crate::{Scratch, project_root};
+use crate::{Cmd, Scratch, project_root};
 
 /// Tells a later run where the first one has left the fixture.
 const FIXTURE_VARIABLE: &str = "REKINDLE_FIXTURE";
@@ -24,7 +25,7 @@ macro_rules! cases {
     };
 }
 
-/// What a suite's cases share and only read, in one folder.
+/// What a suite's cases share and only read, in one folder. The suite fails if a case changes it.
 pub trait Fixture: Send + Sync + 'static {
     fn at(folder: PathBuf) -> Self;
 
@@ -52,7 +53,19 @@ pub fn run<F: Fixture>(with_kvm: &[Case<F>], without_kvm: &[Case<F>]) -> ExitCod
     if !arguments.list && trials.iter().any(|trial| !arguments.is_filtered_out(trial)) {
         fixture.prepare();
     }
-    libtest_mimic::run(&arguments, trials).exit_code()
+    let prepared = change_times(scratch.root());
+    let conclusion = libtest_mimic::run(&arguments, trials);
+    // A case that writes there disturbs its neighbour, but only on a rare run.
+    let changed = &change_times(scratch.root()) ^ &prepared;
+    let changed = BTreeSet::from_iter(changed.iter().filter_map(|it| Some(it.split_once(' ')?.1)));
+    assert!(changed.is_empty(), "a case has changed the shared fixture: {changed:#?}");
+    conclusion.exit_code()
+}
+
+/// A line for each file in the folder: when its inode last changed, and its path.
+fn change_times(folder: &Path) -> BTreeSet<String> {
+    let find = Cmd::new("find").args([".", "-printf", r"%C@ %p\n"]).current_dir(folder);
+    find.ok().stdout.lines().map(str::to_owned).collect()
 }
 
 fn trials<F: Fixture>(cases: &[Case<F>], fixture: Arc<F>) -> impl Iterator<Item = Trial> {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use rekindle_e2e::suite::{self, Case};
-use rekindle_e2e::{Cmd, binary, guest, network, project_root};
+use rekindle_e2e::{Cmd, Scratch, binary, guest, network, project_root};
 
 const USER: &str = "4321";
 
@@ -97,9 +97,14 @@ fn the_binaries_from_git_lead_to_a_healed_guest(fixture: &Fixture) {
 }
 
 fn the_package_has_its_other_parts(fixture: &Fixture) {
-    let inside = |script| {
-        Cmd::new("chroot").arg(fixture.0.join("debian")).args(["bash", "-ec", script]).ok().stdout
+    let in_debian = |script: &str| {
+        // systemd-analyze writes to both.
+        let enter =
+            r#"mount -t tmpfs run run; mount -t tmpfs tmp tmp; exec chroot . bash -ec "$0""#;
+        let unshare = Cmd::new("unshare").args(["--mount", "sh", "-ec", enter, script]);
+        unshare.current_dir(fixture.0.join("debian")).ok()
     };
+    let inside = |script| in_debian(script).stdout;
     inside(
         "id rekindle; test -f /usr/src/rekindle-*/dkms.conf; grep -q 'GPL-2.0' /usr/share/doc/rekindle/copyright",
     );
@@ -108,16 +113,8 @@ fn the_package_has_its_other_parts(fixture: &Fixture) {
                     _rekindle rekindle hea rekindle; echo $COMPREPLY";
     assert_eq!(inside(complete), "heal\n");
     for unit in ["rekindle.service", "rekindle-origin.service"] {
-        let analyze = |words: &[&str]| {
-            Cmd::new("chroot")
-                .arg(fixture.0.join("debian"))
-                .arg("systemd-analyze")
-                .args(words)
-                .arg(unit)
-                .ok()
-        };
-        assert_eq!(analyze(&["verify", "--man=no"]).stderr, "");
-        analyze(&["security", "--offline=true", "--threshold=25"]);
+        assert_eq!(in_debian(&format!("systemd-analyze verify --man=no {unit}")).stderr, "");
+        in_debian(&format!("systemd-analyze security --offline=true --threshold=25 {unit}"));
     }
 
     // Each commented setting is one that exists: only the key, which does not, is refused.
@@ -126,11 +123,12 @@ fn the_package_has_its_other_parts(fixture: &Fixture) {
         .lines()
         .filter(|line| !line.starts_with("# "))
         .map(|line| line.trim_start_matches('#'));
-    fs::write(fixture.0.join("all.toml"), Vec::from_iter(settings).join("\n")).unwrap();
+    let scratch = Scratch::default();
+    fs::write(scratch.path("all.toml"), Vec::from_iter(settings).join("\n")).unwrap();
     let daemon = Cmd::new(fixture.0.join("tarball/bin/rekindle"))
         .arg("daemon")
-        .flag("--config", fixture.0.join("all.toml"));
-    daemon.flag("--state-dir", fixture.0.join("state")).run().refuses(1, &["keys/platform.pub"]);
+        .flag("--config", scratch.path("all.toml"));
+    daemon.flag("--state-dir", scratch.path("state")).run().refuses(1, &["keys/platform.pub"]);
 }
 
 const WITH_KVM: &[Case<Fixture>] = &[

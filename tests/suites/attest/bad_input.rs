@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use rekindle_e2e::attested::{publish_command, write_policy};
-use rekindle_e2e::{MIB, guest, image, wait_until};
+use rekindle_e2e::{MIB, World, guest, image, wait_until};
 use rekindle_format::Digest;
 use rekindle_proto::attester::{self, BootReport, Notice, Request};
 
@@ -89,7 +89,8 @@ pub fn mistakes_are_named(Fixture(lab): &Fixture) {
 
     let noise = host.path("noise");
     image::noise(&noise, MIB, 1);
-    let publish = || publish_command(&host, &noise);
+    let publisher = World::new();
+    let publish = || publish_command(&publisher, &noise);
     let with_initrd = || publish().flag("--initrd", guest::file("network-initrd"));
     publish().run().refuses(1, &["no initrd"]);
     publish().flag("--initrd", &noise).run().refuses(1, &["initrd cannot be listed"]);
