@@ -34,6 +34,7 @@ const WITHOUT_KVM: &[Case<Fixture>] = cases![
 
 const WITH_KVM: &[Case<Fixture>] = cases![
     running::the_entrypoint_runs_as_the_image_says,
+    running::a_guest_that_never_powers_off_is_ended_and_loses_nothing,
     running::every_file_matches_umoci_unpack,
     running::a_larger_drive_is_filled_and_stays_clean,
     running::a_missing_program_is_named,

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use rekindle_e2e::World;
+use rekindle_e2e::{Output, World};
 
 use crate::fixture::{AS_ROOT, Fixture, e2fsprogs};
 
@@ -12,11 +12,43 @@ pub fn the_entrypoint_runs_as_the_image_says(fixture: &Fixture) {
     let who = "uid=1000(app) gid=100(users) groups=7(extra),100(users) in /srv, home /home/app";
     let plain = fixture.on(&host, "run", "app").run().exits(42);
     assert_eq!(plain.stdout, format!("{who}, hello, default\nto standard error\n"));
-    assert!(plain.stderr.lines().all(|line| line.contains(" [anonymous-instance:")), "{plain}");
+    assert_powered_off(&plain);
 
     let changed = ["--read-only", "--cpus=2", "--env=GREETING=hi", "--", "two words", "--flag"];
     let changed = fixture.on(&host, "run", "app").args(changed).run().exits(42);
     assert_eq!(changed.stdout, format!("{who}, hi, two words --flag\nto standard error\n"));
+    assert_powered_off(&changed);
+}
+
+/// A guest that hangs at its end gives the same status and output, and only the log tells.
+#[track_caller]
+fn assert_powered_off(output: &Output) {
+    let is_all_the_monitors = output.stderr.lines().all(|it| it.contains(" [anonymous-instance:"));
+    assert!(is_all_the_monitors && output.stderr.contains("the guest has powered off"), "{output}");
+}
+
+/// In a PID namespace, the agent's call to power off ends only the agent.
+const NEVER_POWERS_OFF: &str = r#"
+mkdir guest initrd; cd initrd
+cp -L "$0/kernel" ../guest; cp /bin/busybox .
+cpio --quiet -i --to-stdout init <"$0/agent.cpio" >agent
+printf '#!/busybox sh\n/busybox unshare -pf /agent\n/busybox sleep 1d\n' >init
+chmod +x agent init
+ls | cpio --quiet -o -H newc >../guest/agent.cpio"#;
+
+pub fn a_guest_that_never_powers_off_is_ended_and_loses_nothing(fixture: &Fixture) {
+    let host = World::new();
+    host.command("sh").args(["-ec", NEVER_POWERS_OFF]).arg(fixture.path("guest")).ok();
+    let run = fixture.on(&host, "run", AS_ROOT).env("REKINDLE_GUEST_DIR", host.path("guest"));
+    let script = "echo unflushed >/note; seq 2000; exit 7";
+    let output =
+        run.args(["--overlay=overlay", "--entrypoint=sh", "--", "-c", script]).run().exits(7);
+    assert!(output.stderr.contains("the guest has not powered off"), "{output}");
+    assert!(!output.stderr.contains("may be lost"), "{output}");
+    assert_eq!(output.stdout, String::from_iter((1..=2000).map(|number| format!("{number}\n"))));
+
+    fixture.on(&host, "export", AS_ROOT).args(["--raw=raw", "--overlay=overlay"]).ok();
+    assert_eq!(e2fsprogs(&["debugfs", "-R", "cat note"], &host.path("raw")), "unflushed\n");
 }
 
 pub fn every_file_matches_umoci_unpack(fixture: &Fixture) {

@@ -1,7 +1,8 @@
 //! What `rekindle run` and the guest agent tell each other, through a small drive: the mailbox.
 //!
-//! The host fills it with a [`Job`]. Before it powers off, the agent overwrites the first sector
-//! with an [`Outcome`]. Each is a magic, then fields that end in NUL, then an empty field.
+//! The host fills it with a [`Job`]. The agent overwrites the first sector with an [`Outcome`] as
+//! soon as the program has ended, and again before it powers off. Each is a magic, then fields that
+//! end in NUL, then an empty field.
 
 const JOB_MAGIC: &str = "rekindle-job 1";
 const OUTCOME_MAGIC: &str = "rekindle-outcome 1";
@@ -55,12 +56,15 @@ pub struct Outcome {
     pub status: u8,
     /// Why the program did not start.
     pub error: Option<String>,
+    /// The guest may still hold output, and writes that the program did not flush.
+    pub is_flushing: bool,
 }
 
 impl Outcome {
     /// One sector.
     pub fn encode(&self) -> Vec<u8> {
         let mut fields = vec![OUTCOME_MAGIC.to_owned(), format!("status={}", self.status)];
+        fields.push(format!("flushing={}", self.is_flushing));
         let cut = |error: &String| format!("error={}", &error[..error.floor_char_boundary(400)]);
         fields.extend(self.error.iter().map(cut));
         sectors(&fields)
@@ -71,7 +75,8 @@ impl Outcome {
         let fields = fields(sector, OUTCOME_MAGIC)?;
         let find = |name| fields.iter().find(|(key, _)| key == name).map(|(_, value)| value);
         let error = find("error").map(|error| error.replace(char::is_control, " "));
-        Some(Self { status: find("status")?.parse().ok()?, error })
+        let is_flushing = find("flushing").is_some_and(|value| value == "true");
+        Some(Self { status: find("status")?.parse().ok()?, error, is_flushing })
     }
 }
 
@@ -104,8 +109,9 @@ mod tests {
 
     #[test]
     fn an_outcome_fits_a_sector_and_cannot_forge_a_line() {
-        let outcome = Outcome { status: 127, error: Some(format!("a\nb{}", "é".repeat(600))) };
+        let error = Some(format!("a\nb{}", "é".repeat(600)));
+        let outcome = Outcome { status: 127, error, is_flushing: true };
         let back = Outcome::decode(&outcome.encode().try_into().unwrap()).unwrap();
-        assert!(back.status == 127 && back.error.unwrap().starts_with("a béé"));
+        assert!(back.status == 127 && back.is_flushing && back.error.unwrap().starts_with("a béé"));
     }
 }

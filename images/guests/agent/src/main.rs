@@ -11,7 +11,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::{FileExt, fchown};
 use std::process::{Command, ExitCode, Stdio};
-use std::thread;
+use std::thread::{self, JoinHandle};
 
 use rekindle_agent::{Job, Outcome};
 use rustix::io::Errno;
@@ -34,8 +34,8 @@ fn main() -> ExitCode {
     }
     if let Err(why) = serve() {
         eprintln!("rekindle-agent: {why}");
+        machine::drain_console();
     }
-    machine::drain_console();
     let _ = reboot(RebootCommand::PowerOff);
     ExitCode::FAILURE
 }
@@ -45,16 +45,35 @@ fn serve() -> io::Result<()> {
     let mut bytes = Vec::new();
     mailbox.read_to_end(&mut bytes)?;
     let job = Job::decode(&bytes).ok_or_else(|| io::Error::other("it is of another version"));
-    let outcome = job.map_err(about("cannot read the job")).and_then(|job| run(&job));
-    let outcome = outcome
-        .unwrap_or_else(|why| Outcome { status: SETUP_FAILED, error: Some(why.to_string()) });
+    let (outcome, copier) =
+        match job.map_err(about("cannot read the job")).and_then(|job| run(&job)) {
+            Ok(ended) => ended,
+            Err(why) => (failure(SETUP_FAILED, why.to_string()), None),
+        };
+    system::kill_all();
+    // Any of the steps between the two reports can hang, and the host must know not to wait for ever.
+    report(&mailbox, &Outcome { is_flushing: true, ..outcome.clone() })?;
+    while !matches!(process::wait(WaitOptions::empty()), Err(Errno::CHILD)) {}
     machine::close_root();
+    copier.map(JoinHandle::join);
+    machine::drain_console();
+    report(&mailbox, &outcome)
+}
+
+fn report(mailbox: &File, outcome: &Outcome) -> io::Result<()> {
     mailbox.write_all_at(&outcome.encode(), 0)?;
     mailbox.sync_all()
 }
 
-/// When it returns, no other process is left, and all output has gone to the console.
-fn run(job: &Job) -> io::Result<Outcome> {
+fn failure(status: u8, why: String) -> Outcome {
+    Outcome { status, error: Some(why), ..Outcome::default() }
+}
+
+/// The thread that takes the program's output to the console.
+type Copier = JoinHandle<io::Result<()>>;
+
+/// Returns when the program has ended. What it has started may still run.
+fn run(job: &Job) -> io::Result<(Outcome, Option<Copier>)> {
     machine::enter_root()?;
     let read = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
     let user = User::find(&job.user, &read("/etc/passwd"), &read("/etc/group"));
@@ -82,16 +101,13 @@ fn run(job: &Job) -> io::Result<Outcome> {
         Some(thread::spawn(move || copy(reader, console)))
     };
     let outcome = match system::spawn_as(command, &user, job.terminal) {
-        Ok(child) => Outcome { status: wait_for(child)?, error: None },
-        Err(why) => Outcome {
-            status: if why.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN },
-            error: Some(format!("cannot run {program:?}: {why}")),
-        },
+        Ok(child) => Outcome { status: wait_for(child)?, ..Outcome::default() },
+        Err(why) => {
+            let status = if why.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN };
+            failure(status, format!("cannot run {program:?}: {why}"))
+        }
     };
-    system::kill_all();
-    while !matches!(process::wait(WaitOptions::empty()), Err(Errno::CHILD)) {}
-    copier.map(thread::JoinHandle::join);
-    Ok(outcome)
+    Ok((outcome, copier))
 }
 
 /// Not `io::copy`, whose `splice` holds the pipe's lock while the slow console takes the bytes.

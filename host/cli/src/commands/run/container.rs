@@ -1,5 +1,6 @@
 //! Runs a program in the guest: gives the agent its job, and takes back how it ended.
 
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::os::unix::fs::FileExt;
@@ -8,6 +9,8 @@ use clap::Args;
 use rekindle_agent::{Job, Outcome, SECTOR};
 use rekindle_format::Process;
 use rekindle_proto::Refusal;
+
+use crate::output::note;
 
 /// The console carries the program's output, so the kernel says nothing on it.
 pub const CMDLINE: &str = "console=ttyS0 loglevel=0 reboot=k panic=-1";
@@ -71,14 +74,30 @@ impl Mailbox {
         Ok(Self(file))
     }
 
-    pub fn outcome(&self) -> Result<Outcome, Refusal> {
+    /// `None` until the program has ended.
+    pub fn outcome(&self) -> Option<Outcome> {
         let mut sector = [0; SECTOR];
-        let read = self.0.read_exact_at(&mut sector, 0).ok();
-        read.and_then(|()| Outcome::decode(&sector)).ok_or_else(|| {
-            Refusal::failed(
-                "the guest stopped before its program ended; \
-                 --cmdline 'console=ttyS0 panic=-1' shows what its kernel says",
-            )
-        })
+        self.0.read_exact_at(&mut sector, 0).ok()?;
+        Outcome::decode(&sector)
+    }
+
+    /// The program's exit status, once the VM has ended.
+    pub fn status(&self, image: &impl Display) -> Result<u8, Refusal> {
+        let Some(outcome) = self.outcome() else {
+            let why = "the guest stopped before its program ended; \
+                       --cmdline 'console=ttyS0 panic=-1' shows what its kernel says";
+            return Err(Refusal::failed(why).about(image));
+        };
+        outcome.error.inspect(|why| note(&format!("rekindle: {image}: {why}")));
+        if !outcome.is_flushing {
+            return Ok(outcome.status);
+        }
+        note(&format!(
+            "rekindle: {image}: the program ended with status {}, but the guest did not shut down; \
+             its last output, and writes that it had not flushed, may be lost",
+            outcome.status
+        ));
+        // That must not pass for a success.
+        Ok(outcome.status.max(1))
     }
 }

@@ -5,6 +5,7 @@ mod container;
 mod devices;
 mod guest_files;
 mod hardening;
+mod shutdown;
 mod snapshot;
 mod terminal;
 
@@ -83,7 +84,7 @@ pub fn run(args: Run) -> Outcome {
     if release.kind == ReleaseKind::Snapshot {
         let config = snapshot::config(&args, &image, &service.socket)
             .map_err(|why| why.about(&image.name))?;
-        return Ok(launch(&args, &config, &service.socket, true)?.into());
+        return Ok(launch(&args, &config, &service.socket, true, None)?.into());
     }
     let job = match args.initrd {
         Some(_) => None,
@@ -110,12 +111,8 @@ pub fn run(args: Run) -> Outcome {
     let mut config = args.hardening.configure(config);
     let _attester = args.attestation.start(&mut config)?;
     let takes_input = job.is_none_or(|job| job.terminal);
-    match (launch(&args, &config, &service.socket, takes_input)?, mailbox) {
-        (0, Some(mailbox)) => {
-            let outcome = mailbox.outcome().map_err(|why| why.about(&image.name))?;
-            outcome.error.inspect(|why| note(&format!("rekindle: {}: {why}", image.name)));
-            Ok(outcome.status.into())
-        }
+    match (launch(&args, &config, &service.socket, takes_input, mailbox.as_ref())?, mailbox) {
+        (0, Some(mailbox)) => Ok(mailbox.status(&image.name)?.into()),
         (status, _) => Ok(status.into()),
     }
 }
@@ -164,7 +161,13 @@ fn cannot_describe(why: io::Error) -> Refusal {
 }
 
 /// Returns the monitor's exit status.
-fn launch(args: &Run, config: &Value, daemon: &Path, takes_input: bool) -> Result<u8, Refusal> {
+fn launch(
+    args: &Run,
+    config: &Value,
+    daemon: &Path,
+    takes_input: bool,
+    mailbox: Option<&Mailbox>,
+) -> Result<u8, Refusal> {
     let mut file = inherited_file("config").map_err(cannot_describe)?;
     write!(file, "{config}").and_then(|()| file.rewind()).map_err(cannot_describe)?;
     let mut command = Command::new(monitor());
@@ -177,7 +180,7 @@ fn launch(args: &Run, config: &Value, daemon: &Path, takes_input: bool) -> Resul
     if !takes_input {
         command.stdin(Stdio::null());
     }
-    run_monitor(command, takes_input.then(Terminal::find).flatten())
+    run_monitor(command, takes_input.then(Terminal::find).flatten(), mailbox)
 }
 
 /// A nameless file that the monitor inherits.
@@ -189,8 +192,12 @@ pub fn inherited_path(file: &File) -> String {
     format!("/proc/self/fd/{}", file.as_raw_fd())
 }
 
-/// Returns its exit status, as a shell would give it.
-fn run_monitor(mut command: Command, terminal: Option<Terminal>) -> Result<u8, Refusal> {
+/// Returns its exit status, as a shell would give it; or 0 if its guest outstayed its program.
+fn run_monitor(
+    mut command: Command,
+    terminal: Option<Terminal>,
+    mailbox: Option<&Mailbox>,
+) -> Result<u8, Refusal> {
     end_with_parent(&mut command);
     let failed = |why| {
         Refusal::failed(format!("cannot run {MONITOR}, which belongs beside rekindle: {why}"))
@@ -204,12 +211,18 @@ fn run_monitor(mut command: Command, terminal: Option<Terminal>) -> Result<u8, R
     // Unlike a process id, this cannot come to mean another process.
     let process = rustix::process::pidfd_open(Pid::from_child(&child), PidfdFlags::empty());
     let process = Arc::new(process.map_err(|why| failed(why.into()))?);
-    let stop = move || _ = rustix::process::pidfd_send_signal(&process, Signal::TERM);
+    let stopped = process.clone();
+    let stop = move || _ = rustix::process::pidfd_send_signal(&stopped, Signal::TERM);
     let on_signal = stop.clone();
     signals::on_stop(move |_| on_signal())?;
     if let Some((terminal, keys)) = terminal.as_ref().zip(keys) {
         let forwarding = terminal.forward(keys, stop);
         forwarding.map_err(|why| Refusal::failed(format!("cannot use the terminal: {why}")))?;
+    }
+    if mailbox.is_some_and(|mailbox| !shutdown::ends_in_time(&process, mailbox)) {
+        note("rekindle: the guest has not powered off after its program ended; ending the VM");
+        // The monitor may be what hangs. Flushed writes survive this, and the console has no buffer.
+        return child.kill().and_then(|()| child.wait()).map(|_| 0).map_err(failed);
     }
     let status = child.wait().map_err(failed)?;
     Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
