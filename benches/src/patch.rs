@@ -23,6 +23,7 @@ pub fn run() -> Table {
     let lab = Lab(scratch.path("lab"));
     fs::create_dir(&lab.0).unwrap();
     lab.make_web_guest("debian", Kernel::Debian6_1, &[]);
+    lab.publish_nginx_fix();
     let reports = lab.publish_fixes(Kernel::Debian6_1, &[("large", lab::LARGE)]);
     assert!(reports[0]["code_bytes"].as_u64() >= Some(4096));
     let (figures, is_emulated) = lab::with_kvm(&lab, LAB_VARIABLE, "patch");

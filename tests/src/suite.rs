@@ -4,9 +4,11 @@
 //! that works. Each such case gets a machine of its own, so that emulated ones run side by side.
 
 use std::collections::BTreeSet;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use libtest_mimic::{Arguments, Trial};
 
@@ -14,6 +16,10 @@ use crate::{Cmd, Scratch, project_root};
 
 /// Tells a later run where the first one has left the fixture.
 const FIXTURE_VARIABLE: &str = "REKINDLE_FIXTURE";
+/// Names a folder of lock files, one for each core, that suites which run side by side share.
+const CORES_VARIABLE: &str = "REKINDLE_CORES";
+/// How `scripts/with-kvm` ends when the machine that it emulates has crashed or frozen.
+const MACHINE_DIED: (i32, &str) = (125, "error: the emulated machine died");
 
 pub type Case<F> = (&'static str, fn(&F));
 
@@ -47,11 +53,11 @@ pub fn run<F: Fixture>(with_kvm: &[Case<F>], without_kvm: &[Case<F>]) -> ExitCod
     let fixture = Arc::new(F::at(scratch.root().to_owned()));
     let nested = with_kvm.iter().map(|&(name, _)| {
         let folder = scratch.root().to_owned();
-        Trial::test(name, move || Ok(run_with_kvm(name, &folder)?))
+        Trial::test(name, move || Ok(on_a_core(name, || run_with_kvm(name, &folder))?))
     });
     let trials: Vec<_> = nested.chain(trials(without_kvm, fixture.clone())).collect();
     if !arguments.list && trials.iter().any(|trial| !arguments.is_filtered_out(trial)) {
-        fixture.prepare();
+        on_a_core("the fixture", || fixture.prepare());
     }
     let prepared = change_times(scratch.root());
     let conclusion = libtest_mimic::run(&arguments, trials);
@@ -60,6 +66,30 @@ pub fn run<F: Fixture>(with_kvm: &[Case<F>], without_kvm: &[Case<F>]) -> ExitCod
     let changed = BTreeSet::from_iter(changed.iter().filter_map(|it| Some(it.split_once(' ')?.1)));
     assert!(changed.is_empty(), "a case has changed the shared fixture: {changed:#?}");
     conclusion.exit_code()
+}
+
+/// Whether this run includes the case of that full name. A fixture can skip what only others need.
+pub fn includes(case: &str) -> bool {
+    !Arguments::from_args().is_filtered_out(&Trial::test(case, || Ok(())))
+}
+
+/// Waits for a free core, and says how long `work` then took, which is what decides a case's set.
+fn on_a_core<T>(what: &str, work: impl FnOnce() -> T) -> T {
+    let Some(folder) = std::env::var_os(CORES_VARIABLE) else { return work() };
+    let free_core = || {
+        let mut cores = fs::read_dir(&folder).unwrap().map(|core| File::open(core?.path()));
+        cores.find_map(|core| Some(core.unwrap()).filter(|core| core.try_lock().is_ok()))
+    };
+    let _core = loop {
+        match free_core() {
+            Some(core) => break core,
+            None => std::thread::sleep(Duration::from_millis(200)),
+        }
+    };
+    let began = Instant::now();
+    let result = work();
+    eprintln!("{what} took {} s", began.elapsed().as_secs());
+    result
 }
 
 /// A line for each file in the folder: when its inode last changed, and its path.
@@ -72,7 +102,7 @@ fn trials<F: Fixture>(cases: &[Case<F>], fixture: Arc<F>) -> impl Iterator<Item 
     cases.iter().map(move |&(name, case)| {
         let fixture = fixture.clone();
         Trial::test(name, move || {
-            case(&fixture);
+            on_a_core(name, || case(&fixture));
             Ok(())
         })
     })
@@ -92,23 +122,17 @@ pub fn run_again_with_kvm(
     let attempt = || {
         let mut command = Command::new(project_root().join("scripts/with-kvm"));
         command.arg(std::env::current_exe().unwrap()).args(arguments);
-        let output = command.env(variable, folder).output().unwrap();
+        let output = command.env(variable, folder).env_remove(CORES_VARIABLE).output().unwrap();
         let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-        if output.status.success() { Ok(said) } else { Err(said) }
+        (output.status.code(), said)
     };
-    // The emulator sometimes halts, or resets a running guest without a word from its kernel. On
-    // real KVM, and for any other failure, there is no second try.
-    let is_emulators_fault = |said: &str| {
-        said.contains("did not finish under emulation")
-            || said.contains("run under emulation") && said.contains("triple fault")
-    };
-    for _ in 0..2 {
-        match attempt() {
-            Err(said) if is_emulators_fault(&said) => {
-                eprintln!("{said}\nwarning: the emulator failed under {arguments:?}; trying again");
-            }
-            outcome => return outcome,
-        }
+    let (mut status, mut said) = attempt();
+    // The one second try: the emulated host died under a case that had not failed. Whatever happens
+    // to a guest, a triple fault or a hang included, fails the case.
+    if status == Some(MACHINE_DIED.0) && said.contains(MACHINE_DIED.1) && !said.contains("panicked")
+    {
+        eprintln!("{said}\nRESTARTED: {arguments:?}, since its emulated host died");
+        (status, said) = attempt();
     }
-    attempt()
+    if status == Some(0) { Ok(said) } else { Err(said) }
 }

@@ -1,6 +1,7 @@
 //! Installs Rekindle as a new user would, and follows the getting-started page, as an ordinary user.
 //!
-//! `cargo install` gets the last commit, and builds it without optimization to save time.
+//! The package holds the binaries that the tests were built with. `cargo install` gets the last
+//! commit, and builds it without optimization to save time.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -10,6 +11,7 @@ use rekindle_e2e::suite::{self, Case};
 use rekindle_e2e::{Cmd, Scratch, binary, guest, network, project_root};
 
 const USER: &str = "4321";
+const FROM_GIT_CASE: &str = "the_binaries_from_git_lead_to_a_healed_guest";
 
 struct Fixture(PathBuf);
 
@@ -59,7 +61,9 @@ impl suite::Fixture for Fixture {
         let blocks = page.split("```sh\n").skip(1).map(|rest| rest.split_once("```").unwrap().0);
         shell(PACKAGE, &self.0);
         fs::write(self.0.join("debian/page.sh"), blocks.collect::<String>()).unwrap();
-        shell(FROM_GIT, &self.0);
+        if suite::includes(FROM_GIT_CASE) {
+            shell(FROM_GIT, &self.0);
+        }
     }
 }
 
@@ -132,7 +136,7 @@ fn the_package_has_its_other_parts(fixture: &Fixture) {
 }
 
 const WITH_KVM: &[Case<Fixture>] = &[
-    ("the_binaries_from_git_lead_to_a_healed_guest", the_binaries_from_git_lead_to_a_healed_guest),
+    (FROM_GIT_CASE, the_binaries_from_git_lead_to_a_healed_guest),
     ("the_package_leads_to_a_healed_guest", the_package_leads_to_a_healed_guest),
 ];
 

@@ -9,8 +9,6 @@ use rekindle_e2e::suite::{self, Case};
 use rekindle_e2e::{Cmd, MIB, Release, Scratch, guest, image, project_root, wait_until};
 use serde_json::json;
 
-const KERNELS: [(&str, Kernel); 2] = [("6.1", Kernel::Debian6_1), ("6.12", Kernel::Debian6_12)];
-
 struct Fixture(Lab);
 
 impl suite::Fixture for Fixture {
@@ -20,8 +18,9 @@ impl suite::Fixture for Fixture {
 
     fn prepare(&self) {
         let (lab, publisher) = (&self.0, self.0.world());
-        for (name, kernel) in KERNELS {
-            lab.make_guest(name, kernel, &[], &[]);
+        lab.make_guest("6.1", Kernel::Debian6_1, &[], &[]);
+        if suite::includes("on_linux_6_12") {
+            lab.make_guest("6.12", Kernel::Debian6_12, &[], &[]);
         }
         for (file, name, seed) in [("os1", "os", 1), ("os2", "os", 2), ("other", "other", 3)] {
             image::noise(&lab.path(file), MIB, seed);
@@ -96,7 +95,7 @@ fn it_is_clean_under_sparse_and_checkpatch(_: &Fixture) {
         path.extension().is_none_or(|it| matches!(it.to_str(), Some("c" | "h" | "S")))
     };
     let files = Vec::from_iter(files.filter(is_source));
-    let checkpatch = Cmd::new(Kernel::Debian6_12.file("source").join("scripts/checkpatch.pl"));
+    let checkpatch = Cmd::new(Kernel::Small.file("source").join("scripts/checkpatch.pl"));
     checkpatch.args(["--no-tree", "--terse", "--file"]).args(&files).ok();
 
     Cmd::new("cp").args(&files).arg(scratch.root()).ok();

@@ -1,4 +1,4 @@
-//! Live patches on Debian's stock kernel and its nginx.
+//! Live patches on Debian's stock kernel and its nginx, and in brief on the default kernel.
 //!
 //! `REKINDLE_ROUNDS` sets how often a kernel patch is applied and reverted. With `REKINDLE_LINUX=12`
 //! the kernel is 6.12.
@@ -9,13 +9,16 @@ mod builder;
 mod kernel;
 #[path = "patch/service.rs"]
 mod service;
+#[path = "patch/small.rs"]
+mod small;
 
 use std::fs;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use rekindle_e2e::lab::{self, Kernel, Lab};
-use rekindle_e2e::{Cmd, World, cases, guest, project_root, suite};
+use rekindle_e2e::suite::{self, Case};
+use rekindle_e2e::{Cmd, World, cases, guest, project_root};
 use rekindle_patch::{MAGIC, Patch};
 
 pub struct Fixture(Lab);
@@ -34,7 +37,21 @@ impl suite::Fixture for Fixture {
     }
 
     fn prepare(&self) {
-        let (lab, publisher) = (&self.0, self.0.world());
+        self.0.publish_nginx_fix();
+        if ON_SMALL.iter().any(|(name, _)| suite::includes(name)) {
+            self.0.make_web_guest("small", Kernel::Small, &[]);
+            self.0.publish_fixes(Kernel::Small, &[("small-fix", lab::FUNCTION)]);
+        }
+        if ON_DEBIAN.iter().any(|(name, _)| suite::includes(name)) {
+            self.prepare_debian();
+        }
+    }
+}
+
+impl Fixture {
+    fn prepare_debian(&self) {
+        let lab = &self.0;
+        let publisher = lab.world();
         fs::copy(own("undo.c"), lab.path("undo.c")).unwrap();
         fs::write(lab.path("Kbuild"), "obj-m := undo.o\n").unwrap();
         let make = Cmd::new("make").flag("-C", kernel().file("headers")).limit(guest::LIMIT);
@@ -71,16 +88,19 @@ impl suite::Fixture for Fixture {
     }
 }
 
+const ON_DEBIAN: &[Case<Fixture>] = cases![
+    kernel::each_kind_comes_and_goes_under_load,
+    service::nginx_is_patched_under_load,
+    kernel::a_tpm_measures_each_patch_that_the_policy_allows,
+];
+
+const ON_SMALL: &[Case<Fixture>] = cases![small::the_kernel_and_nginx_are_patched_and_reverted];
+
+const WITHOUT_KVM: &[Case<Fixture>] = cases![
+    builder::what_cannot_be_patched_is_refused,
+    service::threads_forks_and_libraries_are_patched,
+];
+
 fn main() -> ExitCode {
-    suite::run::<Fixture>(
-        cases![
-            kernel::each_kind_comes_and_goes_under_load,
-            service::nginx_is_patched_under_load,
-            kernel::a_tpm_measures_each_patch_that_the_policy_allows
-        ],
-        cases![
-            builder::what_cannot_be_patched_is_refused,
-            service::threads_forks_and_libraries_are_patched,
-        ],
-    )
+    suite::run(&[ON_DEBIAN, ON_SMALL].concat(), WITHOUT_KVM)
 }

@@ -17,7 +17,8 @@ use rekindle_e2e::suite::{self, Case};
 
 const WITH_KVM: &[Case<Fixture>] = cases![
     files::two_clones_answer_pass_fsck_and_reseed,
-    published::it_resumes_on_an_empty_host_and_from_a_damaged_file,
+    published::run_resumes_it_from_a_damaged_file,
+    published::it_resumes_on_an_empty_host,
     files::a_diff_and_one_with_reads_pending_restore,
     published::a_lying_origin_pauses_it_until_the_page_comes,
     published::a_snapshot_of_it_has_the_pages_that_were_never_touched,

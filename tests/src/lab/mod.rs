@@ -116,9 +116,13 @@ impl Lab {
         }
     }
 
-    /// The same with nginx and the agent; and publishes the patch `nginx-fix`.
+    /// The same with nginx and the agent.
     pub fn make_web_guest(&self, name: &str, kernel: Kernel, files: &[PathBuf]) {
         self.make_guest(name, kernel, files, &[nginx(), binary("rekindle-patcher")]);
+    }
+
+    /// As `nginx-fix`.
+    pub fn publish_nginx_fix(&self) {
         let (world, file) = (self.world(), self.path("nginx-fix"));
         let build = world.rekindle("patch").arg("service").arg(own("nginx-fix.c"));
         build.flag("--program", nginx()).flag("--output", &file).ok();

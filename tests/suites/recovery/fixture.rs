@@ -54,7 +54,7 @@ impl suite::Fixture for Fixture {
                 .limit(guest::LIMIT)
         };
         // It takes minutes to make, and one long case needs it.
-        if !std::env::args().any(|argument| argument.starts_with("--skip=debian")) {
+        if suite::includes("booting::debian_needs_only_its_name_and_then_no_recovery_vm") {
             symlink(guest::file("bootable"), self.path("bootable")).unwrap();
             publish("bootable", "debian").flag("--cmdline", guest::ARGUMENTS).ok();
         }

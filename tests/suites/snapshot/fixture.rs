@@ -30,15 +30,19 @@ impl suite::Fixture for Fixture {
         fs::copy(&world.key, self.path("key")).unwrap();
         fs::copy(&world.public_key, self.path("key.pub")).unwrap();
         let publisher = self.world();
-        publisher.publish(self.path("root"), "root");
+        publisher.publish_command(self.path("root"), "root").limit(guest::LIMIT).ok();
         suite::run_again_with_kvm(&[], TAKE_VARIABLE, &self.0)
             .unwrap_or_else(|said| panic!("{said}"));
         for name in ["state", "rest"] {
             function::forget_processor_rate(&self.path(name));
         }
+        // Here, since an emulated machine is slow to read all the memory.
+        let in_use = function::non_zero_bytes(&self.path("rest.memory"));
+        fs::write(self.path("rest.in-use"), in_use.to_string()).unwrap();
         publisher
             .publish_command(self.path("rest"), "warm")
             .flag("--memory", self.path("rest.memory"))
+            .limit(guest::LIMIT)
             .ok();
     }
 }

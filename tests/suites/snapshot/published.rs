@@ -1,8 +1,9 @@
 //! Snapshots as signed releases.
 
+use std::fs;
 use std::time::Duration;
 
-use rekindle_e2e::function::{self, Vm};
+use rekindle_e2e::function::Vm;
 use rekindle_e2e::{Fault, Frame, MIB, Release, guest, image, wait_until};
 use serde_json::{Value, json};
 
@@ -27,7 +28,7 @@ fn await_memory(vm: &Vm, what: &str, is_done: impl Fn(&Value) -> bool) -> Value 
     status
 }
 
-pub fn it_resumes_on_an_empty_host_and_from_a_damaged_file(fixture: &Fixture) {
+pub fn it_resumes_on_an_empty_host(fixture: &Fixture) {
     let host = fixture.host();
     let file = host.world.path("memory");
     let vm = host.monitor("first");
@@ -35,15 +36,18 @@ pub fn it_resumes_on_an_empty_host_and_from_a_damaged_file(fixture: &Fixture) {
         .put("/snapshot/load", &load_body(json!({"name": "warm", "heal": "off", "disk": file})))
         .done();
     assert_eq!(vm.hello().0, 2);
-    let (fetched, all) =
-        (host.proxy.traffic().bytes(), function::non_zero_bytes(&fixture.path("rest.memory")));
+    let fetched = host.proxy.traffic().bytes();
+    let all: u64 = fs::read_to_string(fixture.path("rest.in-use")).unwrap().parse().unwrap();
     let paged =
         vm.api.get("/rekindle/memory")["reads"]["sources"]["origin"]["bytes"].as_u64().unwrap();
     println!("{paged} bytes of pages, in {fetched} bytes of traffic, of {all} that are not zeros");
     assert!(0 < paged && paged < all / 5 && fetched < all / 5);
     assert_eq!(vm.ask("cat /srv/note"), "before");
-    drop(vm);
+}
 
+pub fn run_resumes_it_from_a_damaged_file(fixture: &Fixture) {
+    let host = fixture.host();
+    let file = host.world.path("memory");
     // Whole at first, since an absent page would count as damage too.
     image::copy(&fixture.path("rest.memory"), &file);
     image::damage(&file, 5, 1);
