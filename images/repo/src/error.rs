@@ -27,6 +27,8 @@ pub enum RepositoryError {
     Missing { repository: String, what: String },
     #[error("another writer got in the way of a change to {0}; repeat the command")]
     Overtaken(ImageName),
+    #[error("{name} is locked by {holder}, which {why}, and repeat the command")]
+    Locked { name: ImageName, holder: String, why: String },
 }
 
 impl RepositoryError {

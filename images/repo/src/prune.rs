@@ -58,7 +58,7 @@ pub fn prune(
     mut tell: impl FnMut(Activity),
 ) -> Result<Vec<PruneReport>> {
     let mut reports = Vec::new();
-    for name in dependents_first(repository, repository.images(named)?)? {
+    for name in dependents_first(repository, repository.begun_images(named)?)? {
         let lock = || repository.lock(&name, || tell(Activity::Waiting(&name)));
         let writer = (!options.dry_run).then(lock).transpose()?;
         let inventory = repository.inventory(&name)?;
@@ -67,8 +67,11 @@ pub fn prune(
         let bases = bases_of_others(repository, &name, pretended)?;
         let (kept, removed) = judge(&inventory, bases, options.keep_retired, crate::now());
         let packs = unnamed_packs(repository, &inventory, &removed)?;
-        if let Some(writer) = &writer {
-            carry_out(repository, writer, &inventory, &removed, &packs)?;
+        if let Some(writer) = writer {
+            carry_out(repository, &writer, &inventory, &removed, &packs)?;
+            if inventory.releases.is_empty() {
+                writer.remove_lock();
+            }
         }
         reports.push(PruneReport {
             name,

@@ -7,6 +7,7 @@ use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rekindle_format::{
     Channel, ChannelName, Document, FormatError, ImageName, MAX_VERSION, Manifest, Signed, layout,
@@ -16,6 +17,9 @@ use crate::error::{RepositoryError, Result};
 use crate::origin::{redact, scheme};
 use crate::store::{Folder, Remote, Store};
 use crate::{ImageWriter, Origin, OriginOptions};
+
+/// For a writer that is at work. One that is dead or stopped is found out far sooner.
+const LOCK_WAIT: Duration = Duration::from_secs(3600);
 
 #[derive(Clone)]
 pub struct Repository {
@@ -39,11 +43,35 @@ impl Repository {
 
     /// The images that have a release: all of them, or those `named`, which must exist.
     pub fn images(&self, named: &[ImageName]) -> Result<Vec<ImageName>> {
+        self.select(named, |name| Ok(!self.versions(name)?.is_empty()))
+    }
+
+    /// The same, and those too whose first publish or mirror never got as far as a release.
+    pub(crate) fn begun_images(&self, named: &[ImageName]) -> Result<Vec<ImageName>> {
+        self.select(named, |name| {
+            // A repository may share its folder or its registry with anything, readable or not.
+            let has_lock = || {
+                let lock = self.store.read(&layout::lock(name)).ok().flatten();
+                lock.is_some_and(|it| {
+                    it.is_empty() || it.starts_with(layout::LOCK_HEADER.as_bytes())
+                })
+            };
+            // With a channel it had releases, and its packs are needed when those are restored.
+            Ok(!self.versions(name)?.is_empty()
+                || has_lock() && self.store.list(&layout::channels(name))?.is_empty())
+        })
+    }
+
+    fn select(
+        &self,
+        named: &[ImageName],
+        exists: impl Fn(&ImageName) -> Result<bool>,
+    ) -> Result<Vec<ImageName>> {
         let mut images = Vec::new();
         for name in if named.is_empty() { self.names("")? } else { named.to_vec() } {
-            match self.versions(&name)?.is_empty() {
-                false if !images.contains(&name) => images.push(name),
-                true if !named.is_empty() => return Err(self.missing(format!("image {name}"))),
+            match exists(&name)? {
+                true if !images.contains(&name) => images.push(name),
+                false if !named.is_empty() => return Err(self.missing(format!("image {name}"))),
                 _ => {}
             }
         }
@@ -77,11 +105,7 @@ impl Repository {
 
     /// Takes the right to change `name`. If another writer has it, calls `waiting`, and waits.
     pub fn lock(&self, name: &ImageName, waiting: impl FnOnce()) -> Result<ImageWriter> {
-        let mut waiting = Some(waiting);
-        ImageWriter::new(self, name, &mut || {
-            waiting.take().into_iter().for_each(|tell| tell());
-            true
-        })
+        ImageWriter::new(self, name, LOCK_WAIT, waiting)
     }
 
     pub fn channels(&self, name: &ImageName) -> Result<Vec<(Signed<Channel>, Channel)>> {

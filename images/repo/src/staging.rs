@@ -1,10 +1,10 @@
 //! Packs on their way into a repository. They are hashed as they are written, to a file that no
-//! reader can find.
+//! reader can find: one that has no name, unless it is to be renamed into place.
 
 use std::fs::{File, Permissions};
 use std::io::{BufWriter, Write};
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rekindle_format::layout::PACK_HEADER;
 use rekindle_format::{Hasher, Pack};
@@ -16,16 +16,18 @@ const WRITE_BUFFER: usize = 1 << 20;
 
 pub struct PackWriter {
     file: BufWriter<File>,
-    path: TempPath,
+    name: Option<TempPath>,
+    folder: PathBuf,
     hasher: Hasher,
     size: u64,
 }
 
 impl PackWriter {
-    pub(crate) fn new(scratch: &Path) -> Result<Self> {
-        let (file, path) = temporary(scratch)?.into_parts();
+    /// `file` is empty, and lies in `folder`.
+    pub(crate) fn new(file: File, name: Option<TempPath>, folder: &Path) -> Result<Self> {
         let file = BufWriter::with_capacity(WRITE_BUFFER, file);
-        let mut pack = Self { file, path, hasher: Hasher::default(), size: 0 };
+        let folder = folder.to_owned();
+        let mut pack = Self { file, name, folder, hasher: Hasher::default(), size: 0 };
         pack.append(PACK_HEADER)?;
         Ok(pack)
     }
@@ -36,23 +38,25 @@ impl PackWriter {
     }
 
     pub fn append(&mut self, frame: &[u8]) -> Result<()> {
-        self.file.write_all(frame).map_err(RepositoryError::io("write", &self.path))?;
+        self.file.write_all(frame).map_err(RepositoryError::io("write in", &self.folder))?;
         self.hasher.update(frame);
         self.size += frame.len() as u64;
         Ok(())
     }
 
-    pub fn finish(mut self) -> Result<StagedPack> {
-        self.file.flush().map_err(RepositoryError::io("write", &self.path))?;
+    pub fn finish(self) -> Result<StagedPack> {
+        let file = self.file.into_inner().map_err(|error| error.into_error());
+        let file = file.map_err(RepositoryError::io("write in", &self.folder))?;
         let pack = Pack { sha256: self.hasher.finish(), size: self.size };
-        Ok(StagedPack { pack, path: self.path })
+        Ok(StagedPack { pack, file, name: self.name })
     }
 }
 
 /// A whole pack that no reader can see yet. Dropping it leaves no trace.
 pub struct StagedPack {
     pack: Pack,
-    pub(crate) path: TempPath,
+    pub(crate) file: File,
+    pub(crate) name: Option<TempPath>,
 }
 
 impl StagedPack {

@@ -5,12 +5,14 @@
 //! a channel is replaced only if it is still the one that was read, whatever became of the lock.
 
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use rekindle_format::{Base, Channel, ChannelName, ImageName, Manifest, Signed, layout};
+use rekindle_format::{
+    Base, Channel, ChannelName, Digest, ImageName, Manifest, Pack, Signed, layout,
+};
 
 use crate::error::{RepositoryError, Result};
-use crate::store::Lock;
+use crate::store::{Lock, Waiter};
 use crate::{PackWriter, Repository, StagedPack};
 
 /// Two writers that each build on the other's image would otherwise wait for ever.
@@ -26,9 +28,10 @@ impl ImageWriter {
     pub(crate) fn new(
         repository: &Repository,
         name: &ImageName,
-        wait: &mut dyn FnMut() -> bool,
+        limit: Duration,
+        waiting: impl FnOnce(),
     ) -> Result<Self> {
-        let lock = repository.store.lock(name, wait)?;
+        let lock = repository.store.lock(name, &mut Waiter::new(name, limit, waiting))?;
         Ok(Self { repository: repository.clone(), name: name.clone(), lock })
     }
 
@@ -41,13 +44,13 @@ impl ImageWriter {
         self.repository.channel(&self.name, channel)
     }
 
-    /// A folder for large working files, which goes away with the writer.
+    /// A folder with room for large working files. Give them no name, so that no crash leaves one.
     pub fn scratch(&self) -> &Path {
         self.lock.scratch()
     }
 
     pub fn start_pack(&self) -> Result<PackWriter> {
-        PackWriter::new(self.scratch())
+        self.lock.start_pack()
     }
 
     /// Leaves an equal pack untouched.
@@ -55,13 +58,18 @@ impl ImageWriter {
         self.repository.store.put_pack(&layout::pack(&self.name, &staged.pack().sha256), staged)
     }
 
+    /// Makes sure that no other release than the one with this id is ever written as `version`.
+    /// False if a writer that lost its lock may still do so, which only a registry would let it.
+    pub fn reserve(&self, version: u64, release: Digest) -> Result<bool> {
+        self.lock.reserve(version, release)
+    }
+
     /// Fails if the version is another release's, or if the release's base is not there.
     pub fn add_release(&self, (signed, manifest): (&Signed<Manifest>, &Manifest)) -> Result<()> {
         let _base = manifest.base.as_ref().map(|base| self.hold_base(base)).transpose()?;
         let (name, version) = (self.name.clone(), manifest.version);
         let path = layout::release(&name, version);
-        self.lock.confirm()?;
-        match self.repository.store.swap(&path, None, signed.as_bytes(), &manifest.packs.0)? {
+        match self.swap(&path, None, signed.as_bytes(), &manifest.packs.0)? {
             true => Ok(()),
             false => Err(RepositoryError::VersionTaken { name, version }),
         }
@@ -75,9 +83,7 @@ impl ImageWriter {
     ) -> Result<()> {
         assert_eq!(old.id(), signed.id(), "a version stands for one manifest for ever");
         let (path, packs) = (layout::release(&self.name, manifest.version), &manifest.packs.0);
-        self.lock.confirm()?;
-        let store = &self.repository.store;
-        let swapped = store.swap(&path, Some(old.as_bytes()), signed.as_bytes(), packs)?;
+        let swapped = self.swap(&path, Some(old.as_bytes()), signed.as_bytes(), packs)?;
         swapped.then_some(()).ok_or_else(|| RepositoryError::Overtaken(self.name.clone()))
     }
 
@@ -121,11 +127,15 @@ impl ImageWriter {
         self.repository.store.delete(path)
     }
 
+    /// For an image that holds nothing.
+    pub(crate) fn remove_lock(self) {
+        self.lock.remove();
+    }
+
     /// Keeps a prune of the base's image away until the new release exists, and tells it where to
     /// look from then on.
     fn hold_base(&self, base: &Base) -> Result<Option<Self>> {
-        let start = Instant::now();
-        let lock = || Self::new(&self.repository, &base.name, &mut || start.elapsed() < BASE_WAIT);
+        let lock = || Self::new(&self.repository, &base.name, BASE_WAIT, || {});
         let other = (base.name != self.name).then(lock).transpose()?;
         let found = self.repository.release(&base.name, base.version)?;
         if found.is_none_or(|(signed, _)| signed.id() != base.release) {
@@ -145,8 +155,14 @@ impl ImageWriter {
     }
 
     fn replace(&self, path: &str, old: Option<&[u8]>, new: &[u8]) -> Result<()> {
-        self.lock.confirm()?;
-        let swapped = self.repository.store.swap(path, old, new, &[])?;
+        let swapped = self.swap(path, old, new, &[])?;
         swapped.then_some(()).ok_or_else(|| RepositoryError::Overtaken(self.name.clone()))
+    }
+
+    fn swap(&self, path: &str, old: Option<&[u8]>, new: &[u8], packs: &[Pack]) -> Result<bool> {
+        self.lock.confirm()?;
+        let swapped = self.repository.store.swap(path, old, new, packs)?;
+        // A writer that lost the lock meanwhile may have crossed another's change.
+        self.lock.confirm().map(|()| swapped)
     }
 }

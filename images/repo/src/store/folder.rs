@@ -1,34 +1,25 @@
 //! A repository in a folder.
 //!
-//! The lock is the kernel's, and dies with its holder. Every file is written under
-//! `NAME/.unfinished`, synced, and renamed into place, and its folder is synced before the call
-//! returns. So after a crash the changes that exist are a prefix of those that were made. The next
-//! writer drops what was unfinished.
+//! Every file is written under `NAME/.unfinished`, synced, and renamed into place, and its folder
+//! is synced before the call returns. So after a crash the changes that exist are a prefix of those
+//! that were made.
 
-use std::fs::{self, File, TryLockError};
+use std::fmt;
+use std::fs;
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
-use std::{fmt, thread};
 
-use rekindle_format::{Digest, ImageName, Pack, layout};
+use rekindle_format::{Digest, ImageName, Pack};
 use sha2::{Digest as _, Sha256};
 use tempfile::TempPath;
 
-use super::{Lock, MAX_FILE_SIZE, Store};
+use super::file_lock::{FileLock, UNFINISHED};
+use super::{Lock, MAX_FILE_SIZE, Store, Waiter};
 use crate::error::{RepositoryError as Error, Result};
 use crate::{StagedPack, open, staging};
 
-const UNFINISHED: &str = ".unfinished";
-const POLL: Duration = Duration::from_millis(20);
-
 pub(crate) struct Folder(pub PathBuf);
-
-struct FileLock {
-    unfinished: PathBuf,
-    _file: File,
-}
 
 impl Store for Folder {
     fn read(&self, path: &str) -> Result<Option<Vec<u8>>> {
@@ -60,30 +51,8 @@ impl Store for Folder {
         }
     }
 
-    fn lock(&self, name: &ImageName, wait: &mut dyn FnMut() -> bool) -> Result<Box<dyn Lock>> {
-        let folder = self.0.join(name.as_str());
-        create_folder(&folder).map_err(Error::io("create", &folder))?;
-        let path = self.0.join(layout::lock(name));
-        let file = File::options().create(true).append(true).open(&path);
-        let file = file.map_err(Error::io("create", &path))?;
-        loop {
-            match file.try_lock() {
-                Ok(()) => break,
-                Err(TryLockError::WouldBlock) if wait() => thread::sleep(POLL),
-                Err(TryLockError::WouldBlock) => return Err(Error::Overtaken(name.clone())),
-                Err(TryLockError::Error(cause)) => return Err(Error::io("lock", &path)(cause)),
-            }
-        }
-        // The last writer may have died between a change and its sync.
-        for folder in [layout::packs(name), layout::releases(name), layout::channels(name)] {
-            let folder = self.0.join(folder);
-            if_present(sync(&folder)).map_err(Error::io("sync", &folder))?;
-        }
-        let unfinished = folder.join(UNFINISHED);
-        if_present(fs::remove_dir_all(&unfinished))
-            .and_then(|_| fs::create_dir(&unfinished))
-            .map_err(Error::io("create", &unfinished))?;
-        Ok(Box::new(FileLock { unfinished, _file: file }))
+    fn lock(&self, name: &ImageName, waiter: &mut Waiter) -> Result<Box<dyn Lock>> {
+        Ok(Box::new(FileLock::take(self, name, waiter)?))
     }
 
     /// A file is created once, even where the file system does not honour the lock.
@@ -107,7 +76,8 @@ impl Store for Folder {
         if holds(&path, staged.pack()) {
             return Ok(());
         }
-        install(staged.path, &path, true).map_err(Error::io("write", &path))
+        let name = staged.name.ok_or_else(|| io::Error::other("it was staged for another store"));
+        name.and_then(|name| install(name, &path, true)).map_err(Error::io("write", &path))
     }
 
     fn delete(&self, path: &str) -> Result<()> {
@@ -127,24 +97,7 @@ impl fmt::Display for Folder {
     }
 }
 
-impl Lock for FileLock {
-    fn scratch(&self) -> &Path {
-        &self.unfinished
-    }
-
-    fn confirm(&self) -> Result<()> {
-        Ok(())
-    }
-}
-
-impl Drop for FileLock {
-    fn drop(&mut self) {
-        // If this fails, the next writer does it.
-        let _ = fs::remove_dir_all(&self.unfinished);
-    }
-}
-
-fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+pub(super) fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         result => result.map(Some),
@@ -171,7 +124,7 @@ fn install(temporary: TempPath, path: &Path, replace: bool) -> io::Result<()> {
     sync(parent(path))
 }
 
-fn create_folder(path: &Path) -> io::Result<()> {
+pub(super) fn create_folder(path: &Path) -> io::Result<()> {
     if path.is_dir() {
         return Ok(());
     }
@@ -180,7 +133,9 @@ fn create_folder(path: &Path) -> io::Result<()> {
     }
     match fs::create_dir(path) {
         Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
-        _ if !path.is_dir() => Err(ErrorKind::NotADirectory.into()),
+        _ if path.symlink_metadata().is_ok() && !path.is_dir() => {
+            Err(ErrorKind::NotADirectory.into())
+        }
         _ => sync(parent(path)),
     }
 }
@@ -189,6 +144,6 @@ fn parent(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-fn sync(path: &Path) -> io::Result<()> {
+pub(super) fn sync(path: &Path) -> io::Result<()> {
     open(path)?.sync_all()
 }

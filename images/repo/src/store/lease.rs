@@ -3,19 +3,22 @@
 //! A waiter takes over a lock that it has watched stand still for [`EXPIRY`], so a killed writer
 //! needs no clean-up, and no two clocks are ever compared. The holder makes a change only within
 //! [`FRESH`] of the start of a rewrite that succeeded. What is left of the expiry covers the change.
+//!
+//! A registry has no conditional write, so a write that comes late can hand the lock to two. There
+//! the holder reads the lock back around each change, and reserves a version before it writes it.
 
-use std::path::Path;
-use std::sync::mpsc::{self, RecvTimeoutError};
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
-use std::thread::{self, JoinHandle};
+use std::thread;
 use std::time::{Duration, Instant};
 
-use rekindle_format::{ImageName, layout};
-use tempfile::TempDir;
+use rekindle_format::{Digest, ImageName, layout};
 
+use super::heartbeat::Heartbeat;
+use super::waiter::{Waiter, holder_note};
 use super::{Lock, Remote, Store};
 use crate::error::{RepositoryError, Result};
-use crate::lock;
+use crate::{PackWriter, lock};
 
 const RENEW_EVERY: Duration = Duration::from_secs(10);
 const FRESH: Duration = Duration::from_secs(20);
@@ -27,9 +30,8 @@ const FREE: &[u8] = b"rekindle-lock 1\nfree\n";
 
 pub(super) struct Lease {
     claim: Arc<Mutex<Claim>>,
-    /// Dropping the sender stops the thread.
-    renewer: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
-    scratch: TempDir,
+    renewer: Option<Heartbeat>,
+    scratch: PathBuf,
 }
 
 struct Claim {
@@ -44,27 +46,24 @@ struct Claim {
 }
 
 impl Lease {
-    pub fn take(store: &Remote, name: &ImageName, wait: &mut dyn FnMut() -> bool) -> Result<Self> {
-        let parent = crate::scratch_folder();
-        let scratch = TempDir::with_prefix_in("rekindle-", &parent);
-        let scratch = scratch.map_err(RepositoryError::io("write in", &parent))?;
-        let claim = Arc::new(Mutex::new(Claim::win(store, name, wait)?));
-
-        let (stop, stopped) = mpsc::channel();
+    pub fn take(store: &Remote, name: &ImageName, waiter: &mut Waiter) -> Result<Self> {
+        let claim = Arc::new(Mutex::new(Claim::win(store, name, waiter)?));
         let shared = claim.clone();
-        let renewer = thread::Builder::new().name("lease".to_owned()).spawn(move || {
-            while stopped.recv_timeout(RENEW_EVERY) == Err(RecvTimeoutError::Timeout) {
-                // `confirm` tries again, and reports.
-                let _ = lock(&shared).renew();
-            }
-        });
-        Ok(Self { claim, renewer: renewer.ok().map(|thread| (stop, thread)), scratch })
+        // If a renewal fails, or the thread does, `confirm` tries again, and reports.
+        let renewer = Heartbeat::start(RENEW_EVERY, move || drop(lock(&shared).renew())).ok();
+        Ok(Self { claim, renewer, scratch: crate::scratch_folder() })
     }
 }
 
 impl Lock for Lease {
     fn scratch(&self) -> &Path {
-        self.scratch.path()
+        &self.scratch
+    }
+
+    fn start_pack(&self) -> Result<PackWriter> {
+        let file = tempfile::tempfile_in(&self.scratch);
+        let file = file.map_err(RepositoryError::io("write in", &self.scratch))?;
+        PackWriter::new(file, None, &self.scratch)
     }
 
     fn confirm(&self) -> Result<()> {
@@ -75,17 +74,45 @@ impl Lock for Lease {
                 claim.renew()?;
             }
         }
-        let is_fresh = claim.written.elapsed() < FRESH;
-        is_fresh.then_some(()).ok_or_else(|| RepositoryError::Overtaken(claim.name.clone()))
+        let is_safe = claim.is_unchallenged()? && claim.written.elapsed() < FRESH;
+        is_safe.then_some(()).ok_or_else(|| claim.overtaken())
+    }
+
+    /// Lamport's splitter, which needs no clock. Each writer has written the lock, finds the
+    /// version unmarked, marks it, and finds the lock still its own. Of two that do so, the one
+    /// that wrote the lock later would have found the other's mark.
+    fn reserve(&self, version: u64, release: Digest) -> Result<bool> {
+        // Held throughout: a renewal in between would hide another writer's claim.
+        let claim = lock(&self.claim);
+        let Claim { store, name, .. } = &*claim;
+        let taken = format!("{version}");
+        let won = format!("{version} {release}");
+        if store.swaps_atomically() || store.has_mark(name, &won)? {
+            return Ok(true);
+        }
+        if store.has_mark(name, &taken)? {
+            return Ok(false);
+        }
+        store.set_mark(name, &taken)?;
+        if !claim.is_unchallenged()? {
+            return Err(claim.overtaken());
+        }
+        store.set_mark(name, &won).map(|()| true)
+    }
+
+    fn remove(mut self: Box<Self>) {
+        self.renewer = None;
+        if self.confirm().is_ok() {
+            let claim = lock(&self.claim);
+            // A registry may forbid it. Then the lock is freed, as ever.
+            let _ = claim.store.delete(&layout::lock(&claim.name));
+        }
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if let Some((stop, thread)) = self.renewer.take() {
-            drop(stop);
-            let _ = thread.join();
-        }
+        self.renewer = None;
         // If this fails, the lock expires.
         let claim = lock(&self.claim);
         let (path, own) = (layout::lock(&claim.name), claim.text(claim.count));
@@ -94,15 +121,12 @@ impl Drop for Lease {
 }
 
 impl Claim {
-    fn win(store: &Remote, name: &ImageName, wait: &mut dyn FnMut() -> bool) -> Result<Self> {
+    fn win(store: &Remote, name: &ImageName, waiter: &mut Waiter) -> Result<Self> {
         let path = layout::lock(name);
-        let mut watched = (None, Instant::now());
         loop {
             let held = store.read(&path)?;
-            if held != watched.0 {
-                watched = (held.clone(), Instant::now());
-            }
-            if held.as_deref().is_none_or(|held| held == FREE) || watched.1.elapsed() >= EXPIRY {
+            let unchanged_for = waiter.observe(held.as_deref());
+            if held.as_deref().is_none_or(|held| held == FREE) || unchanged_for >= EXPIRY {
                 let (holder, written) = (fastrand::u128(..), Instant::now());
                 let (store, name) = (store.clone(), name.clone());
                 let claim = Self { store, name, holder, count: 0, written, tried: None };
@@ -112,32 +136,43 @@ impl Claim {
                     return Ok(claim);
                 }
             }
-            if !wait() {
-                return Err(RepositoryError::Overtaken(name.clone()));
-            }
+            waiter.keep_waiting()?;
             thread::sleep(POLL.mul_f32(0.5 + fastrand::f32()));
         }
     }
 
     fn stands(&self) -> Result<bool> {
+        if !self.store.swaps_atomically() {
+            thread::sleep(SETTLE);
+        }
+        self.is_unchallenged()
+    }
+
+    /// Whether no late write has replaced the claim. Only a registry lets one do so.
+    fn is_unchallenged(&self) -> Result<bool> {
         if self.store.swaps_atomically() {
             return Ok(true);
         }
-        thread::sleep(SETTLE);
-        Ok(self.store.read(&layout::lock(&self.name))? == Some(self.text(self.count)))
+        let held = self.store.read(&layout::lock(&self.name))?;
+        // The next count may have arrived, though no answer did.
+        Ok(held.is_some_and(|held| [0, 1].iter().any(|next| held == self.text(self.count + next))))
+    }
+
+    fn overtaken(&self) -> RepositoryError {
+        RepositoryError::Overtaken(self.name.clone())
     }
 
     fn renew(&mut self) -> Result<()> {
         let tried = *self.tried.get_or_insert_with(Instant::now);
         let (old, new) = (self.text(self.count), self.text(self.count + 1));
         if !self.store.swap(&layout::lock(&self.name), Some(&old), &new, &[])? {
-            return Err(RepositoryError::Overtaken(self.name.clone()));
+            return Err(self.overtaken());
         }
         (self.count, self.written, self.tried) = (self.count + 1, tried, None);
         Ok(())
     }
 
     fn text(&self, count: u64) -> Vec<u8> {
-        format!("rekindle-lock 1\nheld {:032x} {count}\n", self.holder).into_bytes()
+        holder_note(self.holder, count)
     }
 }

@@ -2,20 +2,24 @@
 //!
 //! A reader finds a file whole or not at all, and a change is durable when its call returns.
 
+mod file_lock;
 mod folder;
+mod heartbeat;
 mod lease;
 mod remote;
+mod waiter;
 
 use std::fmt::Display;
 use std::ops::Range;
 use std::path::Path;
 
-use rekindle_format::{ImageName, MAX_SIGNED_SIZE, Pack};
+use rekindle_format::{Digest, ImageName, MAX_SIGNED_SIZE, Pack};
 
 pub(crate) use self::folder::Folder;
 pub(crate) use self::remote::Remote;
-use crate::StagedPack;
+pub(crate) use self::waiter::Waiter;
 use crate::error::Result;
+use crate::{PackWriter, StagedPack};
 
 /// Of any file but a pack. One more than a valid one has, so that its parser names the fault.
 pub(crate) const MAX_FILE_SIZE: u64 = MAX_SIGNED_SIZE as u64 + 1;
@@ -40,8 +44,7 @@ pub(crate) trait Store: Display + Send + Sync {
     /// All the names in `folder`, which is empty for the root.
     fn list(&self, folder: &str) -> Result<Vec<String>>;
 
-    /// While another writer has the lock, asks `wait` now and then whether to go on waiting.
-    fn lock(&self, name: &ImageName, wait: &mut dyn FnMut() -> bool) -> Result<Box<dyn Lock>>;
+    fn lock(&self, name: &ImageName, waiter: &mut Waiter) -> Result<Box<dyn Lock>>;
 
     /// Writes `new` if the file holds `old`, or is absent and `old` is `None`. Returns whether it
     /// now holds `new`. `packs` are those that `new` names.
@@ -57,11 +60,23 @@ pub(crate) trait Store: Display + Send + Sync {
     fn collects_packs(&self) -> bool;
 }
 
-/// The right to change one image.
+/// The right to change one image. The defaults are for a lock that cannot be lost.
 pub(crate) trait Lock: Send + Sync {
-    /// A folder for large working files, which goes away with the lock.
+    /// A folder with room for large nameless files.
     fn scratch(&self) -> &Path;
 
+    fn start_pack(&self) -> Result<PackWriter>;
+
     /// Fails unless the lock will hold for long enough to make one change.
-    fn confirm(&self) -> Result<()>;
+    fn confirm(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// See [`crate::ImageWriter::reserve`].
+    fn reserve(&self, _version: u64, _release: Digest) -> Result<bool> {
+        Ok(true)
+    }
+
+    /// Gives up the lock of an image that holds nothing, and leaves no trace of it.
+    fn remove(self: Box<Self>) {}
 }

@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
 use bytes::Bytes;
-use rekindle_format::{ImageName, Pack};
+use rekindle_format::{Digest, ImageName, Pack, layout};
 use tokio::runtime::Runtime;
 
 use super::lease::Lease;
-use super::{Lock, MAX_FILE_SIZE, MAX_PAGE_SIZE, Store};
+use super::{Lock, MAX_FILE_SIZE, MAX_PAGE_SIZE, Store, Waiter};
 use crate::error::{RepositoryError, Result};
 use crate::net::{self, Payload, SILENCE, UPLOAD_SILENCE, time_limit};
 use crate::origin::Server;
@@ -61,6 +61,32 @@ impl Remote {
     /// The same store, for one call that is soon given up.
     pub fn hasty(&self) -> Self {
         Self { give_up: Some(Instant::now() + HASTE), ..self.clone() }
+    }
+
+    /// A mark is a blob that nothing names. Once set it cannot be replaced, and it goes when the
+    /// registry collects its garbage.
+    pub fn has_mark(&self, name: &ImageName, text: &str) -> Result<bool> {
+        Ok(self.size(&self.mark(name, text).0)?.is_some())
+    }
+
+    pub fn set_mark(&self, name: &ImageName, text: &str) -> Result<()> {
+        let (path, blob) = self.mark(name, text);
+        self.upload(&path, &blob, SWAP_TIME)
+    }
+
+    fn mark(&self, name: &ImageName, text: &str) -> (String, Payload) {
+        // Some registries show a blob in all of their repositories, and a host has many names.
+        let address = format!("{self}/{name}");
+        let repository = address.splitn(4, '/').last().unwrap_or_default();
+        let blob = format!("rekindle-mark 1\n{repository} {text}\n");
+        (layout::pack(name, &Digest::of(blob.as_bytes())), Bytes::from(blob).into())
+    }
+
+    fn upload(&self, path: &str, body: &Payload, limit: Duration) -> Result<()> {
+        self.run(("write", path), limit, async || match self.kind() {
+            Kind::Bucket(bucket) => bucket.put_pack(path, body.clone()).await,
+            Kind::Registry(registry) => registry.put_pack(path, body.clone()).await,
+        })
     }
 
     fn server(&self) -> &Server {
@@ -141,8 +167,8 @@ impl Store for Remote {
         Err(RepositoryError::Remote { action: "list", cause })
     }
 
-    fn lock(&self, name: &ImageName, wait: &mut dyn FnMut() -> bool) -> Result<Box<dyn Lock>> {
-        Ok(Box::new(Lease::take(self, name, wait)?))
+    fn lock(&self, name: &ImageName, waiter: &mut Waiter) -> Result<Box<dyn Lock>> {
+        Ok(Box::new(Lease::take(self, name, waiter)?))
     }
 
     fn swap(&self, path: &str, old: Option<&[u8]>, new: &[u8], packs: &[Pack]) -> Result<bool> {
@@ -160,13 +186,8 @@ impl Store for Remote {
         if self.size(path)? == Some(pack.size) {
             return Ok(());
         }
-        let file = crate::open(&staged.path).map_err(RepositoryError::io("read", &staged.path))?;
-        let body = Payload::Pack(pack, file.into());
-        let put = async || match self.kind() {
-            Kind::Bucket(bucket) => bucket.put_pack(path, body.clone()).await,
-            Kind::Registry(registry) => registry.put_pack(path, body.clone()).await,
-        };
-        self.run(("write", path), UPLOAD_SILENCE + time_limit(pack.size), put)
+        let body = Payload::Pack(pack, staged.file.into());
+        self.upload(path, &body, UPLOAD_SILENCE + time_limit(pack.size))
     }
 
     fn delete(&self, path: &str) -> Result<()> {
