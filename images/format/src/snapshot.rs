@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::{Digest, FormatError, ImageName};
 
@@ -17,12 +18,18 @@ pub const MAGIC: &str = "rekindle-snapshot ";
 pub const VERSION: u32 = 1;
 pub const MAX_SIZE: u64 = 16 << 20;
 
+/// Of a published snapshot, whose machine a tenant has chosen.
+pub const MAX_MEMORY: u64 = 256 << 30;
+/// Of any VM.
+pub const MAX_VCPUS: u8 = 32;
+pub const MAX_DEVICES: usize = 19;
+
 const WHAT: &str = "snapshot";
 /// Firecracker's files have one of these near their start, for x86-64 or for Arm.
 const FIRECRACKER_MAGICS: [u64; 2] = [0x0710_1984_8664_0000, 0x0710_1984_aaaa_0000];
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Snapshot<M = serde_json::Value> {
+pub struct Snapshot<M = Value> {
     pub memory_size: u64,
     /// Its memory file holds only what had changed, until it is merged into the one before.
     pub is_diff: bool,
@@ -67,6 +74,44 @@ impl Drive {
 pub fn is_firecrackers(bytes: &[u8]) -> bool {
     let mut words = bytes.windows(8).take(16);
     words.any(|word| FIRECRACKER_MAGICS.iter().any(|magic| word == magic.to_le_bytes()))
+}
+
+impl<M> Snapshot<M> {
+    /// Holds a snapshot that is published, or is to be, to the limits. `config` is the machine's, in
+    /// the form of `GET /vm/config`, and `memory_size` is that of the memory that comes with it.
+    pub fn check_limits(&self, config: &Value, memory_size: u64) -> Result<(), String> {
+        let machine = &config["machine-config"];
+        let configured = machine["mem_size_mib"].as_u64().map(|mib| mib.saturating_mul(1 << 20));
+        let memory = memory_size.max(self.memory_size).max(configured.unwrap_or(0));
+        let count = |list: &str| config[list].as_array().map_or(0, Vec::len);
+        let single = ["vsock", "balloon", "entropy"].iter().filter(|it| !config[**it].is_null());
+        let devices = self.drives.len().max(count("drives"))
+            + self.interfaces.len().max(count("network-interfaces"))
+            + single.count();
+        for (what, asked, limit) in [
+            ("MiB of memory", memory.div_ceil(1 << 20), MAX_MEMORY >> 20),
+            ("vCPUs", machine["vcpu_count"].as_u64().unwrap_or(0), MAX_VCPUS.into()),
+            ("devices", devices as u64, MAX_DEVICES as u64),
+        ] {
+            if asked > limit {
+                return Err(format!(
+                    "it has {asked} {what}, and the limit for a published snapshot is {limit}; \
+                     take one of a smaller VM"
+                ));
+            }
+        }
+        match [Some(self.memory_size), configured]
+            .into_iter()
+            .flatten()
+            .find(|it| *it != memory_size)
+        {
+            Some(needed) => Err(format!(
+                "its memory has {memory_size} bytes, and its state needs {needed}; \
+                 publish the two files of one snapshot"
+            )),
+            None => Ok(()),
+        }
+    }
 }
 
 impl<M: Serialize> Snapshot<M> {
@@ -126,6 +171,28 @@ mod tests {
             let mut changed = bytes.clone();
             changed[at] ^= 1;
             assert!(decode(&changed).is_err() && decode(&bytes[..at]).is_err(), "byte {at}");
+        }
+    }
+
+    #[test]
+    fn each_size_passes_at_its_limit_and_not_above() {
+        let check = |mib: u64, vcpus: u64, drives: usize| {
+            let config = serde_json::json!({
+                "machine-config": { "mem_size_mib": mib, "vcpu_count": vcpus },
+                "drives": vec![0; drives],
+                "vsock": {},
+            });
+            Snapshot { memory_size: MAX_MEMORY, ..sample("a") }.check_limits(&config, MAX_MEMORY)
+        };
+        assert_eq!(check(262_144, 32, 18), Ok(()));
+        for (refusal, words) in [
+            (check(262_145, 32, 18), "262145 MiB of memory"),
+            (check(u64::MAX, 32, 18), "MiB of memory"),
+            (check(262_144, 33, 18), "33 vCPUs"),
+            (check(262_144, 32, 19), "20 devices"),
+            (check(1, 32, 18), "its state needs 1048576"),
+        ] {
+            assert!(refusal.unwrap_err().contains(words), "{words}");
         }
     }
 

@@ -1,10 +1,9 @@
 //! `/machine-config`: processors and memory.
 
+use rekindle_format::snapshot::MAX_VCPUS;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, ensure};
-
-const MAX_VCPUS: u8 = 32;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub enum HugePages {

@@ -162,7 +162,10 @@ impl Source {
                 let release = Release::open(&spec, ReleaseKind::Snapshot, daemon_socket)
                     .map_err(Error::Refused)?;
                 let state = release.read(STATE_STREAM, MAX_SIZE).map_err(Error::Refused)?;
-                let snapshot = Snapshot::decode(&state).context(release.name())?;
+                let snapshot = Snapshot::<Saved>::decode(&state).context(release.name())?;
+                snapshot
+                    .check_limits(&snapshot.machine.config, release.opened().size)
+                    .context(release.name())?;
                 Ok((Self::Published(release.into(), spec), snapshot))
             }
         }

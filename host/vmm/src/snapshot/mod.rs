@@ -24,6 +24,8 @@ use crate::guest_link::LinkState;
 use crate::machine::MachineState;
 use crate::patching::KernelPatches;
 
+const _: () = assert!(rekindle_format::snapshot::MAX_DEVICES == crate::layout::MAX_VIRTIO_DEVICES);
+
 /// What the monitor keeps in a state file. A field that is added later must have a default.
 #[derive(Serialize, Deserialize)]
 pub struct Saved {

@@ -29,10 +29,12 @@ pub fn config(args: &Run, image: &ImageSpec, socket: &std::path::Path) -> Result
         )));
     }
     let memory = ImageSpec { overlay: None, ephemeral: false, quota: None, ..image.clone() };
-    let state =
-        Release::inspect(&memory, ReleaseKind::Snapshot, socket)?.read(STATE_STREAM, MAX_SIZE)?;
-    let Snapshot::<Value> { drives, interfaces, .. } =
-        Snapshot::decode(&state).map_err(Refusal::failed)?;
+    let release = Release::inspect(&memory, ReleaseKind::Snapshot, socket)?;
+    let state = release.read(STATE_STREAM, MAX_SIZE)?;
+    let snapshot = Snapshot::<Value>::decode(&state).map_err(Refusal::failed)?;
+    let within_limits = snapshot.check_limits(&snapshot.machine["config"], release.opened().size);
+    within_limits.map_err(Refusal::failed)?;
+    let Snapshot { drives, interfaces, .. } = snapshot;
 
     let plain = Vec::from_iter(drives.iter().filter(|drive| drive.release.is_none()));
     let (files, taps) =
