@@ -5,7 +5,8 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
+use std::ops::Range;
 
 use crate::spool::Spool;
 use crate::{BLOCK_SIZE, Content, Error, Xattrs};
@@ -76,8 +77,19 @@ impl Tree {
     }
 
     /// Reads exactly `size` bytes.
-    pub fn store(&mut self, size: u64, data: impl Read) -> Result<Content, Error> {
-        self.spool.store(size, data)
+    pub fn store(&mut self, size: u64, mut data: impl Read) -> Result<Content, Error> {
+        self.store_sparse(size, std::iter::once(0..size), |_, bytes| data.read_exact(bytes))
+    }
+
+    /// A file of `size` bytes that is zeros outside `extents`, which come in order. `read` fills
+    /// its buffer from an offset, and is asked only for the blocks that those touch.
+    pub fn store_sparse(
+        &mut self,
+        size: u64,
+        extents: impl IntoIterator<Item = Range<u64>>,
+        read: impl FnMut(u64, &mut [u8]) -> io::Result<()>,
+    ) -> Result<Content, Error> {
+        self.spool.store(size, extents, read)
     }
 
     /// Replaces whatever has that name in `folder`.
