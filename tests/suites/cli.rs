@@ -5,6 +5,7 @@ mod cli {
     mod hosts;
     mod output;
     mod peers;
+    mod publishers;
     mod tls;
     mod trust;
 

@@ -16,6 +16,7 @@ mod walk;
 use alloc::string::String;
 
 pub use find::{Found, find};
+pub use partitions::{Partition, read_gpt};
 pub use unpack::unpack_kernel;
 pub use volume::Volume;
 pub use walk::{Visitor, walk};

@@ -1,10 +1,11 @@
 //! What a release needs for attestation: the witness as its first process, and a list of its files.
 
+use std::io::Write;
 use std::path::Path;
 use std::rc::Rc;
 
 use rekindle_boot::Visitor;
-use rekindle_format::{Digest, FileList, Hasher};
+use rekindle_format::{Digest, FILES_STREAM, FileList, Hasher};
 
 use crate::source::Disk;
 use crate::{BuildError, cpio};
@@ -72,10 +73,11 @@ pub(crate) fn prepare(
     }
 }
 
-pub(crate) fn write_stream(list: &FileList, path: &Path) -> Result<Disk, BuildError> {
-    std::fs::write(path, list.encode())
-        .map_err(|why| refuse(format!("cannot write {path:?}: {why}")))?;
-    Disk::open(path)
+pub(crate) fn write_stream(list: &FileList, scratch: &Path) -> Result<Disk, BuildError> {
+    let file = tempfile::tempfile_in(scratch)
+        .and_then(|mut file| file.write_all(&list.encode()).map(|()| file))
+        .map_err(|why| refuse(format!("cannot write to {scratch:?}: {why}")))?;
+    Disk::of_file(file, Path::new(FILES_STREAM))
 }
 
 fn refuse(why: impl std::fmt::Display) -> BuildError {

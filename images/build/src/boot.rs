@@ -4,7 +4,7 @@
 //! result, and a kernel that no host could load is refused now.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -37,8 +37,13 @@ impl BootOptions {
         self.cmdline.is_some() || self.needs_stream()
     }
 
+    /// Those that are named.
+    pub(crate) fn files(&self) -> impl Iterator<Item = &Path> {
+        [&self.kernel, &self.initrd, &self.witness].into_iter().filter_map(Option::as_deref)
+    }
+
     fn needs_stream(&self) -> bool {
-        self.kernel.is_some() || self.initrd.is_some() || self.witness.is_some()
+        self.files().next().is_some()
     }
 }
 
@@ -56,7 +61,7 @@ pub(crate) struct Planned {
     pub warnings: Vec<String>,
 }
 
-/// May leave files in `scratch`.
+/// Its files in `scratch` have no name.
 pub(crate) fn plan(
     options: &BootOptions,
     disk: &Arc<Disk>,
@@ -98,7 +103,7 @@ pub(crate) fn plan(
         let witness = read_file(witness, Boot::MAX_INITRD_SIZE)?.bytes;
         let initrd = initrd.as_mut().map(|file| &mut file.bytes);
         let list = attestable::prepare(&witness, initrd, &mut cmdline, &disk)?;
-        let stream = attestable::write_stream(&list, &scratch.join(FILES_STREAM))?;
+        let stream = attestable::write_stream(&list, scratch)?;
         planned.streams.push((FILES_STREAM, stream));
     }
 
@@ -121,10 +126,9 @@ pub(crate) fn plan(
     boot.check().map_err(|why| BuildError::Boot(why.into()))?;
     if is_named {
         let files = [(KERNEL_PATH, Some(kernel)), (INITRD_PATH, initrd)];
-        let path = scratch.join(BOOT_STREAM);
-        write_stream(files, &path, scratch)
+        let stream = write_stream(files, scratch)
             .map_err(|why| BuildError::Boot(format!("cannot write to {scratch:?}: {why}")))?;
-        planned.streams.insert(0, (BOOT_STREAM, Disk::open(&path)?));
+        planned.streams.insert(0, (BOOT_STREAM, Disk::of_file(stream, Path::new(BOOT_STREAM))?));
     }
     Ok(Planned { boot: Some(boot), ..planned })
 }
@@ -188,9 +192,8 @@ fn root_device(cmdline: &str) -> Option<String> {
 
 fn write_stream(
     files: [(&str, Option<Stored>); 2],
-    output: &Path,
     scratch: &Path,
-) -> Result<(), rekindle_ext4::Error> {
+) -> Result<File, rekindle_ext4::Error> {
     let mut tree = Tree::new(tempfile::tempfile_in(scratch)?);
     for (path, file) in files {
         let Some(Stored { bytes, .. }) = file else { continue };
@@ -199,15 +202,14 @@ fn write_stream(
         tree.create(Tree::ROOT, &path.as_bytes()[1..], content, attributes)?;
     }
     let size = tree.ample_size();
-    tree.write(&File::create(output)?, size)
+    let output = tempfile::tempfile_in(scratch)?;
+    tree.write(&output, size).map(|()| output)
 }
 
 struct Reads(Arc<Disk>);
 
 impl rekindle_boot::Disk for Reads {
     fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<(), String> {
-        // What lies past the end reads as zeros, and the offset must not overflow.
-        let offset = offset.min(self.0.geometry().size());
-        self.0.read_bytes(offset, bytes).map_err(|why: io::Error| why.to_string())
+        rekindle_boot::Disk::read(&*self.0, offset, bytes)
     }
 }

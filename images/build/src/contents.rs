@@ -9,10 +9,12 @@ use rekindle_format::snapshot;
 use rekindle_format::{Base, Boot, DISK_STREAM, PATCH_STREAM, Process};
 use rekindle_repo::Repository;
 
-use crate::source::{Disk, Source};
-use crate::{BuildError, Progress, PublishOptions, Signer, boot};
+use crate::key_finder::KeyFinder;
+use crate::source::{Disk, FreeBlocks, Source};
+use crate::watch::Watch;
+use crate::{BuildError, Progress, PublishOptions, boot};
 
-const PATCH_MAGIC: &[u8] = b"rekindle-patch";
+pub const PATCH_MAGIC: &[u8] = b"rekindle-patch";
 
 #[derive(Default)]
 pub(crate) struct Contents {
@@ -31,26 +33,29 @@ pub(crate) enum Opened<'a> {
 }
 
 impl<'a> Opened<'a> {
-    /// Changes nothing in `repository`.
+    /// Changes nothing in `repository`. Adds all that it will read to `watch`.
     pub fn new(
         options: &'a PublishOptions,
-        key: &Signer,
         repository: &Repository,
+        watch: &mut Watch,
     ) -> Result<Self, BuildError> {
         let (path, head) = (&options.source, head(&options.source));
         let is_snapshot = options.memory.is_some()
             || head.starts_with(snapshot::MAGIC.as_bytes())
             || snapshot::is_firecrackers(&head);
         if !is_snapshot && !head.starts_with(PATCH_MAGIC) {
-            return Ok(Self::Disk(Source::open(options, key)?, options));
+            options.boot.files().for_each(|file| watch.add_file(file));
+            return Ok(Self::Disk(Source::open(options, watch)?, options));
         }
-        if options.boot.names_any() || options.zero_free || options.size.is_some() {
+        let must_zero = options.free_blocks == FreeBlocks::MustZero;
+        if options.boot.names_any() || must_zero || options.size.is_some() {
             let why =
                 "--kernel, --initrd, --cmdline, --attestable, --size and --zero-free are for disks";
             return Err(BuildError::bad_source(path, why));
         }
+        watch.add_file(path);
         Ok(Self::Ready(Box::new(match is_snapshot {
-            true => crate::snapshot::open(options, repository)?,
+            true => crate::snapshot::open(options, repository, watch)?,
             false => Contents {
                 streams: vec![(PATCH_STREAM.to_owned(), Disk::open(path)?.into())],
                 ..Contents::default()
@@ -58,17 +63,18 @@ impl<'a> Opened<'a> {
         })))
     }
 
-    /// May leave files in `scratch`.
+    /// Its files in `scratch` have no name.
     pub fn into_contents(
         self,
         scratch: &Path,
+        key: &KeyFinder,
         progress: &mut impl FnMut(Progress),
     ) -> Result<Contents, BuildError> {
         let (source, options) = match self {
             Self::Disk(source, options) => (source, options),
             Self::Ready(contents) => return Ok(*contents),
         };
-        let (disk, process) = source.into_disk(scratch, progress)?;
+        let (disk, process) = source.into_disk(scratch, key, progress)?;
         let disk = Arc::new(disk);
         let boot::Planned { boot, streams: others, warnings } =
             boot::plan(&options.boot, &disk, scratch)?;

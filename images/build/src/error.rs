@@ -8,12 +8,12 @@ use rekindle_repo::RepositoryError;
 
 #[derive(Debug, thiserror::Error)]
 pub enum BuildError {
-    #[error("{0:?} exists, and a key is never overwritten; choose another path")]
-    KeyExists(PathBuf),
     #[error(
-        "cannot write the key {path:?}: {cause}; choose a path in a folder that you can write to"
+        "{0:?} exists, and is never overwritten unasked; choose another path, or add --overwrite"
     )]
-    KeyWrite { path: PathBuf, cause: io::Error },
+    OutputExists(PathBuf),
+    #[error("cannot write {path:?}: {cause}; choose a path in a folder that you can write to")]
+    Output { path: PathBuf, cause: io::Error },
     #[error("cannot use the key {path:?}: {why}")]
     KeyRead { path: PathBuf, why: String },
     #[error("cannot publish {path:?}: {why}")]
@@ -44,6 +44,11 @@ pub enum BuildError {
 impl BuildError {
     pub(crate) fn bad_source(path: &Path, why: impl ToString) -> Self {
         Self::Source { path: path.to_owned(), why: why.to_string() }
+    }
+
+    pub(crate) fn changed(path: &Path) -> Self {
+        let why = "it changed while it was read; stop what writes to it, and publish again";
+        Self::bad_source(path, why)
     }
 
     /// A `FrameSink` can only return an `io::Error`, so ours wraps its own errors in one.

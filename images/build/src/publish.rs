@@ -10,14 +10,19 @@ use rekindle_format::{
     BOOT_STREAM, Boot, Channel, ChannelName, Digest, ImageName, MAX_VERSION, Manifest, Packs,
     Signed, Stream,
 };
-use rekindle_repo::{OriginOptions, Repository, RepositoryError, StagedPack};
+use rekindle_repo::{ImageWriter, OriginOptions, Repository, RepositoryError, StagedPack};
 use serde::Serialize;
 
 use crate::channel::point;
 use crate::contents::{Contents, Opened};
+use crate::key_finder::KeyFinder;
 use crate::packs::PackSink;
 use crate::profile::Profiles;
-use crate::{BootOptions, BuildError, Signer, has_expired, stream};
+use crate::watch::Watch;
+use crate::{BootOptions, BuildError, FreeBlocks, Signer, has_expired, stream};
+
+/// How many versions in a row may turn out to be reserved by other writers.
+const MAX_SKIPPED_VERSIONS: usize = 1000;
 
 #[derive(Clone, Debug)]
 pub struct PublishOptions {
@@ -37,8 +42,7 @@ pub struct PublishOptions {
     /// Seconds since 1970, UTC.
     pub expires: Option<u64>,
     pub channel: ChannelName,
-    /// Publish the unallocated blocks of an ext4 image as zeros.
-    pub zero_free: bool,
+    pub free_blocks: FreeBlocks,
     /// The bytes of the disk that files become. By default, enough with room to spare.
     pub size: Option<u64>,
     pub boot: BootOptions,
@@ -58,7 +62,7 @@ impl PublishOptions {
             min_version: None,
             expires: None,
             channel: ChannelName::default(),
-            zero_free: false,
+            free_blocks: FreeBlocks::default(),
             size: None,
             boot: BootOptions::default(),
             profiles: Vec::new(),
@@ -110,9 +114,23 @@ pub fn publish(
     key: &Signer,
     mut progress: impl FnMut(Progress),
 ) -> Result<PublishReport, BuildError> {
+    let mut watch = Watch::default();
+    publish_watched(options, key, &mut watch, &mut progress).map_err(|error| match error {
+        // A source that is being written looks damaged in all sorts of ways.
+        BuildError::Source { .. } | BuildError::Boot(_) => watch.check().err().unwrap_or(error),
+        other => other,
+    })
+}
+
+fn publish_watched(
+    options: &PublishOptions,
+    key: &Signer,
+    watch: &mut Watch,
+    progress: &mut impl FnMut(Progress),
+) -> Result<PublishReport, BuildError> {
     let name = &options.name;
     let repository = Repository::new(&options.repo, &options.access)?;
-    let source = Opened::new(options, key, &repository)?;
+    let source = Opened::new(options, &repository, watch)?;
     let profiles = Profiles::read(&options.profiles)?;
     let writer = repository.lock(name, || progress(Progress::Waiting))?;
 
@@ -126,19 +144,20 @@ pub fn publish(
     let mut manifest = plan(options, before.as_ref().map(|(_, manifest)| manifest))?;
     let channel = writer.channel(&options.channel)?;
 
+    let finder = KeyFinder::new(key.public());
     let Contents { streams: sources, base, process, boot, mut warnings } =
-        source.into_contents(writer.scratch(), &mut progress)?;
+        source.into_contents(writer.scratch(), &finder, progress)?;
     (manifest.base, manifest.process, manifest.boot) = (base, process, boot);
     let mut sink = PackSink::new(&writer, sources.iter().map(|(_, disk)| disk.data_bytes()).sum());
     let mut streams = BTreeMap::new();
     for (name, disk) in &sources {
-        streams
-            .insert(name.clone(), stream::pack(disk, profiles.of(name), &mut sink, &mut progress)?);
+        let stream = stream::pack(disk, profiles.of(name), &finder, &mut sink, progress)?;
+        streams.insert(name.clone(), stream);
     }
     let Stream { root_hash, size, .. } = streams[&sources[0].0];
     warnings.extend(profiles.check(&streams)?);
     let staged = sink.finish()?;
-    sources.iter().try_for_each(|(_, disk)| disk.check_unchanged())?;
+    watch.check()?;
 
     if before.as_ref().is_some_and(|(signed, _)| !key.has_signed(signed)) {
         warnings.push(format!("another key signed {name} before; hosts must trust the new one"));
@@ -151,7 +170,7 @@ pub fn publish(
         return Err(RepositoryError::VersionTaken { name: name.clone(), version }.into());
     }
     let is_new = repeated.is_none();
-    let (signed, manifest) = match repeated {
+    let (mut signed, mut manifest) = match repeated {
         Some(release) => release,
         None => {
             manifest.streams = streams;
@@ -166,6 +185,12 @@ pub fn publish(
         writer.add_pack(pack)?;
     }
     if is_new {
+        let planned = manifest.version;
+        reserve_version(&writer, options, &mut manifest)?;
+        if manifest.version != planned {
+            warnings.push(format!("{name}:{planned} is skipped: another writer has reserved it"));
+            signed = key.sign(&manifest)?;
+        }
         writer.add_release((&signed, &manifest))?;
     }
     let moved = match &channel {
@@ -223,6 +248,25 @@ fn plan(options: &PublishOptions, before: Option<&Manifest>) -> Result<Manifest,
         });
     };
     Err(BuildError::Release { name, version, why })
+}
+
+/// Raises the version past those that a writer who lost the lock may still write.
+fn reserve_version(
+    writer: &ImageWriter,
+    options: &PublishOptions,
+    manifest: &mut Manifest,
+) -> Result<(), BuildError> {
+    for _ in 0..MAX_SKIPPED_VERSIONS {
+        if writer.reserve(manifest.version, Signed::unsigned(manifest)?.id())? {
+            return Ok(());
+        }
+        if options.version.is_some() || manifest.version == MAX_VERSION {
+            break;
+        }
+        manifest.version += 1;
+    }
+    let why = "another writer has reserved that version; choose a higher one with --version".into();
+    Err(BuildError::Release { name: manifest.name.clone(), version: manifest.version, why })
 }
 
 fn repeats(

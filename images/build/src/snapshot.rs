@@ -1,7 +1,6 @@
 //! Checks that a snapshot's files belong together, and finds its drives' releases in the repository.
 
 use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -12,23 +11,30 @@ use rekindle_repo::Repository;
 
 use crate::contents::Contents;
 use crate::source::Disk;
+use crate::watch::Watch;
 use crate::{BuildError, PublishOptions};
 
 pub(crate) fn open(
     options: &PublishOptions,
     repository: &Repository,
+    watch: &mut Watch,
 ) -> Result<Contents, BuildError> {
     let path = &options.source;
     let refuse = |why: String| BuildError::bad_source(path, why);
     let state = Disk::open(path)?;
-    let mut bytes = Vec::new();
-    let read =
-        File::open(path).and_then(|file| file.take(snapshot::MAX_SIZE).read_to_end(&mut bytes));
-    read.map_err(|why| refuse(why.to_string()))?;
+    let size = state.geometry().size();
+    let mut bytes = vec![0; size.min(snapshot::MAX_SIZE) as usize];
+    state.read_bytes(0, &mut bytes).map_err(|why| refuse(why.to_string()))?;
+    if size > snapshot::MAX_SIZE && bytes.starts_with(snapshot::MAGIC.as_bytes()) {
+        let limit = snapshot::MAX_SIZE >> 20;
+        return Err(refuse(format!("the limit for a state file is {limit} MiB; take it anew")));
+    }
     let snapshot: Snapshot = Snapshot::decode(&bytes).map_err(|why| refuse(why.to_string()))?;
+    snapshot.check_limits(&snapshot.machine["config"], snapshot.memory_size).map_err(refuse)?;
     let Some(memory_path) = &options.memory else {
         return Err(refuse("it is a snapshot's state; name its memory file with --memory".into()));
     };
+    watch.add_file(memory_path);
     let memory = Disk::open(memory_path)?;
     let (has, needs) = (memory.geometry().size(), snapshot.memory_size);
     if has != needs {
@@ -59,7 +65,9 @@ pub(crate) fn open(
             contents.warnings.push(format!("it needs {base} too; pin that, or it may be pruned"));
         }
         if let Some(identity) = release.layer {
-            let layer = open_layer(&drive.layer_path(path), identity)?;
+            let layer_path = drive.layer_path(path);
+            watch.add_file(&layer_path);
+            let layer = open_layer(&layer_path, identity)?;
             contents.streams.push((drive.layer_stream(), layer.into()));
         }
     }

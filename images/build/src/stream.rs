@@ -15,6 +15,7 @@ use rekindle_format::{
     hash_blocks,
 };
 
+use crate::key_finder::KeyFinder;
 use crate::source::Disk;
 use crate::{BuildError, Progress, dictionary};
 
@@ -34,6 +35,7 @@ struct Worker {
 pub(crate) fn pack(
     disk: &Disk,
     profile: Option<&BootProfile>,
+    key: &KeyFinder,
     sink: &mut (impl FrameSink + Send),
     progress: &mut impl FnMut(Progress),
 ) -> Result<Stream, BuildError> {
@@ -49,9 +51,12 @@ pub(crate) fn pack(
             let mut compressor = Compressor::new(LEVEL, dictionary.as_ref())?;
             let packer = &packer;
             thread::Builder::new().name("pack".to_owned()).spawn_scoped(scope, move || {
-                let mut buffer = vec![[0; BLOCK_SIZE]; BATCH_BLOCKS];
+                let mut buffer = vec![[0; BLOCK_SIZE]; BATCH_BLOCKS + 1];
                 inbox.iter().all(|blocks| {
-                    outbox.send(prepare(disk, blocks, &mut buffer, &mut compressor, packer)).is_ok()
+                    let read = read(disk, blocks, &mut buffer, key);
+                    outbox
+                        .send(read.and_then(|read| prepare(read, &mut compressor, packer)))
+                        .is_ok()
                 })
             })?;
             Ok(Worker { jobs, results })
@@ -94,15 +99,31 @@ fn batches(run: Range<u64>) -> impl Iterator<Item = Range<u64>> {
     run.step_by(BATCH_BLOCKS).map(move |start| start..end.min(start + BATCH_BLOCKS as u64))
 }
 
-fn prepare(
+/// Refuses blocks that hold the signing key. `buffer` has room for one more, in which a key may end.
+fn read<'a>(
     disk: &Disk,
     blocks: Range<u64>,
-    buffer: &mut [Block],
+    buffer: &'a mut [Block],
+    key: &KeyFinder,
+) -> Result<&'a [Block], BuildError> {
+    let count = (blocks.end - blocks.start) as usize;
+    disk.read(blocks.start, &mut buffer[..=count])?;
+    let Some(at) = key.find(&buffer.as_flattened()[..count * BLOCK_SIZE + KeyFinder::SPAN]) else {
+        return Ok(&buffer[..count]);
+    };
+    let offset = blocks.start * BLOCK_BYTES + at as u64;
+    let why = format!(
+        "it holds the secret key that signs, at byte {offset} of what would be published; \
+         make it again without the key, or sign with another"
+    );
+    Err(BuildError::bad_source(disk.path(), why))
+}
+
+fn prepare(
+    buffer: &[Block],
     compressor: &mut Compressor,
     packer: &Mutex<Packer<impl FrameSink>>,
 ) -> Result<Batch, BuildError> {
-    let buffer = &mut buffer[..(blocks.end - blocks.start) as usize];
-    disk.read(blocks.start, buffer)?;
     let mut digests = vec![Digest::ZERO_BLOCK; buffer.len()];
     hash_blocks(buffer.iter().enumerate(), &mut digests);
     // What the packer holds now, it still holds when this batch reaches it.

@@ -127,7 +127,7 @@ fn a_source_that_changes_meanwhile_is_not_signed() {
         let refusal = publish(&options, &key(), |_| source.set_len(size).unwrap()).unwrap_err();
         assert!(refusal.to_string().contains("changed while it was read"), "{refusal}");
     }
-    assert_eq!(files(&options.repo).len(), 1, "only the lock is left");
+    assert_eq!(files(&options.repo), []);
 }
 
 #[test]

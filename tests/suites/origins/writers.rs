@@ -1,6 +1,7 @@
 //! Writers that meet each other, are killed, or lose their replies.
 
 use std::collections::HashSet;
+use std::fs;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -22,7 +23,10 @@ struct Gate {
 }
 
 impl Gate {
-    fn new(upstream: &str, change: fn(&Request) -> Option<Reply>) -> Self {
+    fn new(
+        upstream: &str,
+        change: impl Fn(&Request) -> Option<Reply> + Send + Sync + 'static,
+    ) -> Self {
         let (upstream, verdict) = (upstream.to_owned(), Arc::new(Mutex::new(None)));
         let (shared, caught) = (verdict.clone(), AtomicBool::new(false));
         let proxy = Mock::start(move |request| {
@@ -114,6 +118,71 @@ fn a_killed_publisher_s_lock_expires_and_its_packs_are_pruned() {
 }
 
 #[test]
+fn a_killed_publisher_leaves_no_temporary_file() {
+    let server = seaweed();
+    let site = Site::bucket(&server.url);
+    let temporary = site.world.path("temporary");
+    fs::create_dir(&temporary).unwrap();
+    fs::create_dir(site.world.path("root")).unwrap();
+    let publish = site.rekindle("publish root --name os --key key.pub").env("TMPDIR", &temporary);
+    let killed = publish.flag("--sign-command", "kill -KILL $PPID").run();
+    assert_eq!(killed.status.code(), None, "{killed}");
+    assert_eq!(fs::read_dir(&temporary).unwrap().count(), 0);
+}
+
+#[test]
+fn a_prune_removes_an_image_that_never_got_a_release() {
+    let bucket = seaweed();
+    let registry = registry_with_password(None);
+    for site in [Site::bucket(&bucket.url), Site::registry(&registry.host)] {
+        let publish = site.rekindle("publish --name os --key key.pub --sign-command false");
+        publish.arg(site.source(1)).run().exits(1);
+        assert_eq!(site.report("prune")["images"][0]["name"], "os");
+        assert_eq!(site.report("prune")["images"], json!([]));
+    }
+}
+
+#[test]
+fn a_late_write_to_a_registry_replaces_no_other_release() {
+    let server = registry_with_password(None);
+    // The second writer finds the lock free, as if it had looked early and its own write came late.
+    let hidden = Arc::new(AtomicBool::new(false));
+    let shared = hidden.clone();
+    let gate = Gate::new(&server.url, move |request| {
+        if request.is("PUT", "manifests/lock") {
+            shared.store(false, SeqCst);
+        }
+        (request.is("GET", "manifests/lock") && shared.load(SeqCst)).then(|| Reply::new(404, ""))
+    });
+    let site = Site::registry(gate.proxy.host());
+    let mut slow = gate.catch(&site);
+    hidden.store(true, SeqCst);
+    assert_eq!(site.publish(3).ok().json()["version"], 3);
+    gate.open(true);
+    let refusal = slow.wait().exits(1);
+    assert!(refusal.stderr.contains("another writer got in the way"), "{refusal}");
+    site.heals("os", &[&site.repo], 3);
+    site.heals("os:3", &[&site.repo], 3);
+}
+
+#[test]
+fn publishers_at_once_on_a_registry_each_keep_their_version_or_fail() {
+    let server = registry_with_password(None);
+    let site = Site::registry(&server.host);
+    let publishers = [1, 2, 3].map(|seed| site.publish(seed)).map(|publish| publish.spawn());
+    let outputs = publishers.map(|mut publisher| publisher.wait());
+    assert!(outputs.iter().any(|output| output.status.success()));
+    for (seed, output) in (1..).zip(outputs) {
+        match output.status.success() {
+            true => {
+                _ = site.heals(&format!("os:{}", output.json()["version"]), &[&site.repo], seed)
+            }
+            false => assert!(output.stderr.contains("another writer"), "{output}"),
+        }
+    }
+}
+
+#[test]
 fn a_publish_outlasts_writes_whose_replies_are_lost() {
     let (bucket, registry) = (seaweed(), registry_with_password(None));
     let proxies = [&bucket.url, &registry.url].map(|upstream| {
@@ -137,14 +206,16 @@ fn a_publish_outlasts_writes_whose_replies_are_lost() {
     }
 }
 
-/// A registry lets the later of two writers replace a release. The proxy makes that happen.
+/// A registry that forgets what it holds lets a writer replace a release. The proxy plays one.
 #[test]
 fn a_host_refuses_a_second_manifest_for_a_version() {
     let server = registry_with_password(None);
     let (upstream, blind) = (server.url.clone(), Arc::new(AtomicBool::new(false)));
     let shared = blind.clone();
     let proxy = Mock::start(move |request| {
-        let hides = request.is("GET", "releases-1") || request.is("GET", "/tags/list");
+        let hides = request.is("GET", "releases-1")
+            || request.is("GET", "/tags/list")
+            || request.is("HEAD", "/blobs/");
         if shared.load(SeqCst) && hides { Reply::new(404, "") } else { request.forward(&upstream) }
     });
     let site = Site::registry(proxy.host());

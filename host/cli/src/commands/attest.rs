@@ -9,6 +9,7 @@ use std::process::ExitCode;
 
 use clap::{ArgGroup, Args};
 use rekindle_attest::{Evidence, Policy, Quote, Settings, remote};
+use rekindle_build::OutputFile;
 use rekindle_format::{Digest, Hasher, ImageName, Permit};
 use rekindle_proto::{Refusal, text_file};
 use rekindle_trust::{HostTpm, PCR_COUNT};
@@ -21,6 +22,7 @@ use crate::args::Report;
 use crate::output::say;
 
 const HOST_TPM: &str = "/dev/tpmrm0";
+const PERMIT_MAGIC: &[u8] = b"rekindle-permit ";
 
 #[derive(Args)]
 #[command(next_help_heading = "Attestation")]
@@ -132,6 +134,9 @@ pub struct Allow {
     /// Write the permit here, for --permit
     #[arg(long, value_name = "FILE", group = "destination")]
     output: Option<PathBuf>,
+    /// Replace that file even if it is not a permit
+    #[arg(long, requires = "output")]
+    overwrite: bool,
     /// Send it to the attester of a running VM; may be repeated
     #[arg(long, value_name = "ADDR", value_parser = address, group = "destination")]
     to: Vec<SocketAddr>,
@@ -201,8 +206,9 @@ pub fn allow(args: Allow) -> Outcome {
     let permit = args.key.signer()?.sign(&Permit { name: args.name, files });
     let permit = permit.map_err(Refusal::failed)?;
     if let Some(path) = &args.output {
-        fs::write(path, permit.as_str())
-            .map_err(|why| Refusal::failed(format!("cannot write {path:?}: {why}")))?;
+        OutputFile::new(path, Some(PERMIT_MAGIC), args.overwrite)
+            .and_then(|output| output.write(permit.as_str().as_bytes()))
+            .map_err(Refusal::failed)?;
         say(&format!("wrote {}", path.display()));
     }
     for address in args.to {

@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
+use rekindle_build::{OutputFile, PATCH_MAGIC};
 use rekindle_format::ImageRef;
 use rekindle_patch_maker::{KernelPatch, Made, ServicePatch};
 use rekindle_proto::{Refusal, absolute_origin};
@@ -90,6 +91,9 @@ struct Build {
     /// The patch's file, which `rekindle publish` takes
     #[arg(long, short, value_name = "FILE")]
     output: PathBuf,
+    /// Replace that file even if it is not a patch
+    #[arg(long)]
+    overwrite: bool,
     #[command(flatten)]
     report: Report,
     /// For the compiler
@@ -110,12 +114,12 @@ pub fn patch(args: Patch) -> Outcome {
     match args.action {
         Action::Kernel { files, kernel, headers, original, fixed, build } => {
             let flags = build.flags.clone();
-            build.keep(KernelPatch { kernel, headers, original, fixed, files, flags }.make())?;
+            build.run(|| KernelPatch { kernel, headers, original, fixed, files, flags }.make())?;
         }
         Action::Service { source, program, symbols, build } => {
-            build.keep(
-                ServicePatch { program, symbols, source, flags: build.flags.clone() }.make(),
-            )?;
+            build.run(|| {
+                ServicePatch { program, symbols, source, flags: build.flags.clone() }.make()
+            })?;
         }
         Action::List(vm) => {
             let list = vm.call("GET", "", None)?;
@@ -151,12 +155,16 @@ fn line(patch: &Value) -> String {
 }
 
 impl Build {
-    fn keep(&self, made: Result<Made, rekindle_patch_maker::Error>) -> Result<(), Refusal> {
-        let (Made { patch, warnings }, path) =
-            (made.map_err(Refusal::failed)?, self.output.display());
+    fn run(
+        &self,
+        make: impl FnOnce() -> Result<Made, rekindle_patch_maker::Error>,
+    ) -> Result<(), Refusal> {
+        let output = OutputFile::new(&self.output, Some(PATCH_MAGIC), self.overwrite);
+        let output = output.map_err(Refusal::failed)?;
+        let Made { patch, warnings } = make().map_err(Refusal::failed)?;
+        let path = self.output.display();
         warnings.iter().for_each(|warning| note(&format!("warning: {warning}")));
-        let written = std::fs::write(&self.output, patch.to_bytes());
-        written.map_err(|why| Refusal::failed(format!("cannot write {path}: {why}")))?;
+        output.write(&patch.to_bytes()).map_err(Refusal::failed)?;
         let functions = Vec::from_iter(patch.sites.iter().map(|site| site.function.as_str()));
         let (code, data, id) = (patch.code.len(), patch.data.len(), hex::encode(&patch.build_id));
         self.report.print(

@@ -6,7 +6,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use clap::Args;
 use rekindle_build::{
-    BootOptions, Progress as Step, PromoteOptions, PublishOptions, SignOptions, Signer,
+    BootOptions, FreeBlocks, Progress as Step, PromoteOptions, PublishOptions, SignOptions, Signer,
     read_secret_key,
 };
 use rekindle_format::{Boot, ChannelName, DISK_STREAM, ImageName, ImageRef, PublicKey, Selector};
@@ -22,6 +22,9 @@ use crate::output::{Progress, note};
 pub struct Keygen {
     /// The secret key; the public one goes to PATH.pub
     pub path: PathBuf,
+    /// Replace those files if they exist. The old key is lost
+    #[arg(long)]
+    pub overwrite: bool,
     #[command(flatten)]
     pub report: Report,
 }
@@ -78,9 +81,12 @@ pub struct Publish {
     /// Hosts refuse the release after this long, such as 90d
     #[arg(long, value_name = "PERIOD")]
     pub expires_in: Option<Period>,
-    /// Publish the unallocated blocks of an ext4 image as zeros
+    /// Publish the free blocks of ext4 file systems as zeros, as is the default, and refuse a disk that has none
     #[arg(long)]
     pub zero_free: bool,
+    /// Publish a disk's exact bytes, with the deleted files in its free blocks
+    #[arg(long, conflicts_with = "zero_free")]
+    pub keep_free: bool,
     /// The size of the disk that a folder, tar or container image becomes [default: enough, with room to spare]
     #[arg(long)]
     pub size: Option<ByteSize>,
@@ -132,7 +138,7 @@ pub struct Sign {
 }
 
 pub fn keygen(args: Keygen) -> Outcome {
-    let made = rekindle_build::keygen(&args.path).map_err(Refusal::failed)?;
+    let made = rekindle_build::keygen(&args.path, args.overwrite).map_err(Refusal::failed)?;
     let (secret, public) = (made.secret_path.display(), made.public_path.display());
     args.report.print(&made, &format!("wrote {secret} (keep it secret) and {public}"));
     Ok(ExitCode::SUCCESS)
@@ -148,7 +154,11 @@ pub fn publish(args: Publish) -> Outcome {
         expires: args.expires_in.map(|period| (now + period.0).as_secs_f64().ceil() as u64),
         access: args.signing.place.access(),
         channel: args.signing.channel,
-        zero_free: args.zero_free,
+        free_blocks: match (args.keep_free, args.zero_free) {
+            (true, _) => FreeBlocks::Keep,
+            (_, true) => FreeBlocks::MustZero,
+            _ => FreeBlocks::Zero,
+        },
         profiles: args.profiles,
         size: args.size.map(|size| size.0),
         boot: BootOptions {

@@ -1,22 +1,24 @@
 //! A raw disk, in a file or on a block device, and the extents of it that may hold data.
 //! Everything outside them counts as zeros and is never read, so holes cost no time.
 
-use std::fs::{File, Metadata};
+use std::fs::File;
 use std::io::{self, ErrorKind, Seek};
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use rekindle_format::{BLOCK_BYTES, Block, Geometry};
-use rustix::fs::{OFlags, SeekFrom, seek};
-use rustix::io::Errno;
+use rekindle_format::{BLOCK_BYTES, Block, Geometry, is_zero};
+use rustix::fs::OFlags;
 
+use super::extents::{data_extents, merge, subtract};
 use crate::BuildError;
+
+const SECTOR: u64 = 512;
+const SEARCH_BYTES: u64 = 1 << 20;
 
 pub(crate) struct Disk {
     path: PathBuf,
     file: File,
-    at_open: Metadata,
     geometry: Geometry,
     /// In bytes; in order, apart and not empty.
     extents: Vec<Range<u64>>,
@@ -38,21 +40,29 @@ impl Disk {
         // An exclusive open fails on a mounted device, and keeps others from mounting it.
         let flags = if kind.is_block_device() { OFlags::EXCL } else { OFlags::empty() };
         let file = File::options().read(true).custom_flags(flags.bits().cast_signed()).open(path);
-        let mut file = file.map_err(refuse)?;
-        let at_open = file.metadata().map_err(refuse)?;
+        Self::of_file(file.map_err(refuse)?, path)
+    }
+
+    /// `path` is what errors call it.
+    pub fn of_file(mut file: File, path: &Path) -> Result<Self, BuildError> {
+        let refuse = |why| BuildError::bad_source(path, why);
         let size = file.seek(io::SeekFrom::End(0)).map_err(refuse)?;
         let geometry = Geometry::new(size).map_err(|why| BuildError::bad_source(path, why))?;
         let extents = data_extents(&file, size).map_err(refuse)?;
-        Ok(Self { path: path.to_owned(), file, at_open, geometry, extents })
+        Ok(Self { path: path.to_owned(), file, geometry, extents })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
     pub fn geometry(&self) -> &Geometry {
         &self.geometry
     }
 
-    /// Replaces each extent with the parts of it, in order, that `keep` returns.
-    pub fn restrict<I: Iterator<Item = Range<u64>>>(&mut self, keep: impl Fn(Range<u64>) -> I) {
-        self.extents = merge(self.extents.iter().cloned().flat_map(keep)).collect();
+    /// Has these bytes, which come in order, count as zeros.
+    pub fn leave_out(&mut self, bytes: impl Iterator<Item = Range<u64>>) {
+        self.extents = subtract(&self.extents, bytes);
     }
 
     /// The runs of blocks that may hold data, in order.
@@ -70,7 +80,7 @@ impl Disk {
     pub fn read(&self, first: u64, blocks: &mut [Block]) -> Result<(), BuildError> {
         let offset = first * BLOCK_BYTES;
         self.read_bytes(offset, blocks.as_flattened_mut()).map_err(|error| match error.kind() {
-            ErrorKind::UnexpectedEof => self.changed(),
+            ErrorKind::UnexpectedEof => BuildError::changed(&self.path),
             _ => BuildError::bad_source(&self.path, format!("reading at byte {offset}: {error}")),
         })
     }
@@ -79,56 +89,51 @@ impl Disk {
     pub fn read_bytes(&self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
         bytes.fill(0);
         let end = offset + bytes.len() as u64;
-        let first = self.extents.partition_point(|extent| extent.end <= offset);
-        for extent in self.extents[first..].iter().take_while(|extent| extent.start < end) {
-            let (from, to) = (extent.start.max(offset), extent.end.min(end));
-            let part = &mut bytes[(from - offset) as usize..(to - offset) as usize];
-            self.file.read_exact_at(part, from)?;
+        for part in self.extents_within(offset..end) {
+            let place = (part.start - offset) as usize..(part.end - offset) as usize;
+            self.file.read_exact_at(&mut bytes[place], part.start)?;
         }
         Ok(())
     }
 
-    /// A disk that was written to while it was read would be signed in a state that it never had.
-    pub fn check_unchanged(&self) -> Result<(), BuildError> {
-        let now = self.file.metadata().map_err(|why| BuildError::bad_source(&self.path, why))?;
-        let state = |metadata: &Metadata| (metadata.len(), metadata.modified().ok());
-        if state(&now) == state(&self.at_open) { Ok(()) } else { Err(self.changed()) }
-    }
-
-    fn changed(&self) -> BuildError {
-        let why = "it changed while it was read; stop what writes to it, and publish again";
-        BuildError::bad_source(&self.path, why)
-    }
-}
-
-fn data_extents(file: &File, size: u64) -> io::Result<Vec<Range<u64>>> {
-    let mut extents = Vec::new();
-    let mut position = 0;
-    while position < size {
-        let extent = match seek(file, SeekFrom::Data(position)) {
-            Ok(start) if start >= size => break,
-            Ok(start) => start..seek(file, SeekFrom::Hole(start))?.min(size),
-            Err(Errno::NXIO) => break,
-            // Block devices, and some file systems, cannot tell.
-            Err(Errno::INVAL | Errno::OPNOTSUPP) => position..size,
-            Err(error) => return Err(error.into()),
-        };
-        let sensible = extent.start >= position && !extent.is_empty();
-        let extent = if sensible { extent } else { position..size };
-        position = extent.end;
-        extents.push(extent);
-    }
-    Ok(extents)
-}
-
-/// Joins ranges that touch or overlap. They must come in order.
-fn merge(ranges: impl Iterator<Item = Range<u64>>) -> impl Iterator<Item = Range<u64>> {
-    let mut ranges = ranges.filter(|range| !range.is_empty()).peekable();
-    std::iter::from_fn(move || {
-        let mut run = ranges.next()?;
-        while let Some(next) = ranges.next_if(|next| next.start <= run.end) {
-            run.end = run.end.max(next.end);
+    pub fn is_zero_in(&self, ranges: impl Iterator<Item = Range<u64>>) -> io::Result<bool> {
+        for bytes in ranges {
+            if self.find_sector(bytes, |sector| !is_zero(sector))?.is_some() {
+                return Ok(false);
+            }
         }
-        Some(run)
-    })
+        Ok(true)
+    }
+
+    /// The offset of the first sector in `bytes` that is wanted. Those in holes are not asked about.
+    pub fn find_sector(
+        &self,
+        bytes: Range<u64>,
+        is_wanted: impl Fn(&[u8]) -> bool,
+    ) -> io::Result<Option<u64>> {
+        let mut buffer = Vec::new();
+        for part in self.extents_within(bytes) {
+            for offset in part.clone().step_by(SEARCH_BYTES as usize) {
+                buffer.resize(SEARCH_BYTES.min(part.end - offset) as usize, 0);
+                self.file.read_exact_at(&mut buffer, offset)?;
+                if let Some(index) = buffer.chunks(SECTOR as usize).position(&is_wanted) {
+                    return Ok(Some(offset + index as u64 * SECTOR));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    fn extents_within(&self, bytes: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        let first = self.extents.partition_point(|extent| extent.end <= bytes.start);
+        let touching = self.extents[first..].iter().take_while(move |it| it.start < bytes.end);
+        touching.map(move |extent| extent.start.max(bytes.start)..extent.end.min(bytes.end))
+    }
+}
+
+impl rekindle_boot::Disk for Disk {
+    fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<(), String> {
+        // What lies past the end reads as zeros, and the offset must not overflow.
+        self.read_bytes(offset.min(self.geometry.size()), bytes).map_err(|why| why.to_string())
+    }
 }

@@ -5,41 +5,41 @@ use std::collections::HashMap;
 use std::fs::{self, File, Metadata};
 use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use rekindle_ext4::{Attributes, Kind, NodeId, Time, Tree, Xattrs};
+use rekindle_ext4::{Attributes, Content, Kind, NodeId, Time, Tree, Xattrs};
 use rustix::fs::{FileType, OFlags, lgetxattr, llistxattr, major, minor};
 use rustix::io::Errno;
 
-use crate::{PublishOptions, Signer};
+use super::extents::data_extents;
+use crate::PublishOptions;
+use crate::key_finder::KeyFinder;
+use crate::watch::Watch;
 
 /// Linux's limit for a value, and for a list of names.
 const XATTR_BYTES: usize = 64 << 10;
 
 pub(super) struct Folder {
     path: PathBuf,
-    secret: Option<Vec<u8>>,
 }
 
 impl Folder {
-    pub fn open(options: &PublishOptions, key: &Signer) -> io::Result<Self> {
+    pub fn open(options: &PublishOptions, watch: &mut Watch) -> io::Result<Self> {
         let path = options.source.canonicalize()?;
         let repo = std::path::absolute(&options.repo)?;
         let nearest = repo.ancestors().find_map(|folder| folder.canonicalize().ok());
-        if nearest.is_some_and(|repo| repo.starts_with(&path)) {
+        let is_url = options.repo.to_string_lossy().contains("://");
+        if !is_url && nearest.is_some_and(|repo| repo.starts_with(&path)) {
             return Err(io::Error::other("the repository lies inside it; put it elsewhere"));
         }
-        let secret = match key {
-            Signer::Key(key) => Some(key.to_pem().into_bytes()),
-            Signer::Command { .. } => None,
-        };
-        Ok(Self { path, secret })
+        watch.add_folder(&path)?;
+        Ok(Self { path })
     }
 
-    pub fn add_to(&self, tree: &mut Tree) -> io::Result<()> {
+    pub fn add_to(&self, tree: &mut Tree, key: &KeyFinder) -> io::Result<()> {
         let about = |path: &Path, why| io::Error::other(format!("{path:?}: {why}"));
-        let mut walk = Walk { tree, secret: self.secret.as_deref(), linked: HashMap::new() };
+        let mut walk = Walk { tree, key, linked: HashMap::new() };
         let mut folders = vec![(self.path.clone(), Tree::ROOT)];
         while let Some((folder, parent)) = folders.pop() {
             for entry in fs::read_dir(&folder).map_err(|why| about(&folder, why))? {
@@ -56,7 +56,7 @@ impl Folder {
 
 struct Walk<'a> {
     tree: &'a mut Tree,
-    secret: Option<&'a [u8]>,
+    key: &'a KeyFinder,
     /// By device and inode.
     linked: HashMap<(u64, u64), NodeId>,
 }
@@ -87,20 +87,7 @@ impl Walk<'_> {
     fn kind(&mut self, path: &Path, metadata: &Metadata) -> io::Result<Kind> {
         let (major, minor) = (major(metadata.rdev()), minor(metadata.rdev()));
         Ok(match FileType::from_raw_mode(metadata.mode()) {
-            FileType::RegularFile => {
-                if let Some(secret) = self.secret
-                    && metadata.len() == secret.len() as u64
-                    && fs::read(path)? == secret
-                {
-                    return Err(io::Error::other(
-                        "it is the secret key; move it out of the folder",
-                    ));
-                }
-                // It may have been replaced since, by a link or by a FIFO.
-                let flags = (OFlags::NOFOLLOW | OFlags::NONBLOCK).bits().cast_signed();
-                let file = File::options().read(true).custom_flags(flags).open(path)?;
-                Kind::File(self.tree.store(metadata.len(), file).map_err(io::Error::other)?)
-            }
+            FileType::RegularFile => Kind::File(self.content(path, metadata.len())?),
             FileType::Directory => Kind::Folder,
             FileType::Symlink => Kind::Symlink(path.read_link()?.into_os_string().into_vec()),
             FileType::CharacterDevice => Kind::CharDevice { major, minor },
@@ -109,6 +96,21 @@ impl Walk<'_> {
             FileType::Socket => Kind::Socket,
             FileType::Unknown => return Err(io::Error::other("it is of an unknown type")),
         })
+    }
+
+    fn content(&mut self, path: &Path, size: u64) -> io::Result<Content> {
+        // It may have been replaced since, by a link or by a FIFO.
+        let flags = (OFlags::NOFOLLOW | OFlags::NONBLOCK).bits().cast_signed();
+        let file = File::options().read(true).custom_flags(flags).open(path)?;
+        // Packing would find the key too, but could not name its file.
+        let read = |offset, bytes: &mut [u8]| {
+            file.read_exact_at(bytes, offset)?;
+            self.key.find(bytes).map_or(Ok(()), |_| {
+                let why = "it is the secret key that signs, or holds it; move it out of the folder";
+                Err(io::Error::other(why))
+            })
+        };
+        self.tree.store_sparse(size, data_extents(&file, size)?, read).map_err(io::Error::other)
     }
 }
 

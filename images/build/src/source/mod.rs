@@ -4,9 +4,10 @@
 
 mod compressed;
 mod disk;
-mod ext4;
+mod extents;
 mod folder;
 mod foreign;
+mod free;
 mod registry;
 
 use std::fs::File;
@@ -20,7 +21,10 @@ use rekindle_format::{Geometry, Process};
 
 pub(crate) use self::disk::Disk;
 use self::folder::Folder;
-use crate::{BuildError, Progress, PublishOptions, Signer};
+pub use self::free::FreeBlocks;
+use crate::key_finder::KeyFinder;
+use crate::watch::Watch;
+use crate::{BuildError, Progress, PublishOptions};
 
 /// Enough to recognize any format by.
 const HEAD_BYTES: u64 = 512;
@@ -47,11 +51,13 @@ enum Files {
 
 impl<'a> Source<'a> {
     /// Refuses what it can at once, before a repository is touched.
-    pub fn open(options: &'a PublishOptions, key: &Signer) -> Result<Self, BuildError> {
+    pub fn open(options: &'a PublishOptions, watch: &mut Watch) -> Result<Self, BuildError> {
         let refuse = |why: io::Error| BuildError::bad_source(&options.source, why);
-        let kind = match recognize(options, key).map_err(refuse)? {
+        let kind = match recognize(options, watch).map_err(refuse)? {
             Some(kind) => kind,
-            None => Kind::Disk(Box::new(open_disk(&options.source, options.zero_free)?)),
+            None => {
+                Kind::Disk(Box::new(prepare(Disk::open(&options.source)?, options.free_blocks)?))
+            }
         };
         match (&kind, options.size) {
             (Kind::Disk(_) | Kind::CompressedDisk(_), Some(_)) => Err(refuse(io::Error::other(
@@ -65,26 +71,23 @@ impl<'a> Source<'a> {
         }
     }
 
-    /// Also returns what a container image says to run. May leave a file in `scratch`.
+    /// Also returns what a container image says to run. Its files in `scratch` have no name.
     pub fn into_disk(
         self,
         scratch: &Path,
+        key: &KeyFinder,
         progress: &mut impl FnMut(Progress),
     ) -> Result<(Disk, Option<Process>), BuildError> {
         let Self { options, kind } = self;
         let refuse = |why: io::Error| BuildError::bad_source(&options.source, why);
-        let made = scratch.join("disk");
-        let create = || File::create(&made).map_err(|why| cannot_write(scratch, why));
         let files = match kind {
             Kind::Disk(disk) => return Ok((*disk, None)),
             Kind::CompressedDisk(file) => {
                 progress(Progress::Unpacking);
-                create().and_then(|disk| compressed::unpack(file, &disk)).map_err(refuse)?;
-                let disk = open_disk(&made, options.zero_free).map_err(|error| match error {
-                    BuildError::Source { why, .. } => refuse(io::Error::other(why)),
-                    other => other,
-                })?;
-                return Ok((disk, None));
+                let raw = temporary(scratch).map_err(refuse)?;
+                compressed::unpack(file, &raw).map_err(refuse)?;
+                let disk = Disk::of_file(raw, &options.source)?;
+                return Ok((prepare(disk, options.free_blocks)?, None));
             }
             Kind::CompressedTar(file, tag) => {
                 progress(Progress::Unpacking);
@@ -94,12 +97,13 @@ impl<'a> Source<'a> {
             }
             Kind::Files(files) => files,
         };
-        // A new file system has only zeros in its free blocks, so `zero_free` holds anyway.
+        // A new file system has only zeros in its free blocks.
         progress(Progress::MakingFileSystem);
         let mut tree = Tree::new(temporary(scratch).map_err(refuse)?);
-        let process = files.add_to(&mut tree).map_err(refuse)?;
-        create().and_then(|disk| write_ext4(tree, &disk, options.size)).map_err(refuse)?;
-        Ok((Disk::open(&made)?, process))
+        let process = files.add_to(&mut tree, key).map_err(refuse)?;
+        let made = temporary(scratch).map_err(refuse)?;
+        write_ext4(tree, &made, options.size).map_err(refuse)?;
+        Ok((Disk::of_file(made, &options.source)?, process))
     }
 }
 
@@ -111,9 +115,9 @@ impl Files {
         }
     }
 
-    fn add_to(self, tree: &mut Tree) -> io::Result<Option<Process>> {
+    fn add_to(self, tree: &mut Tree, key: &KeyFinder) -> io::Result<Option<Process>> {
         match self {
-            Self::Folder(folder) => folder.add_to(tree).map(|()| None),
+            Self::Folder(folder) => folder.add_to(tree, key).map(|()| None),
             Self::Tar(mut tar) => {
                 tar.rewind()?;
                 add_root(tree, BufReader::new(tar)).map(|()| None)
@@ -124,7 +128,7 @@ impl Files {
 }
 
 /// `None` is anything that can only be a raw disk.
-fn recognize(options: &PublishOptions, key: &Signer) -> io::Result<Option<Kind>> {
+fn recognize(options: &PublishOptions, watch: &mut Watch) -> io::Result<Option<Kind>> {
     if let Some(image) = registry::open(options)? {
         return Ok(Some(Kind::Files(Files::Container(image))));
     }
@@ -132,13 +136,14 @@ fn recognize(options: &PublishOptions, key: &Signer) -> io::Result<Option<Kind>>
     if path.is_dir() {
         return Ok(Some(Kind::Files(match Image::in_folder(&path, tag)? {
             Some(image) => Files::Container(image),
-            None => Files::Folder(untagged(tag).and_then(|()| Folder::open(options, key))?),
+            None => Files::Folder(untagged(tag).and_then(|()| Folder::open(options, watch))?),
         })));
     }
     if !path.exists() && path.to_string_lossy().contains(':') {
         let why = "there is no such file; an image in a registry is docker://HOST/NAME:TAG";
         return Err(io::Error::other(why));
     }
+    watch.add_file(&path);
     if !path.is_file() {
         return Ok(None);
     }
@@ -192,28 +197,22 @@ fn write_ext4(tree: Tree, disk: &File, size: Option<u64>) -> io::Result<()> {
 }
 
 fn temporary(scratch: &Path) -> io::Result<File> {
-    tempfile::tempfile_in(scratch).map_err(|why| cannot_write(scratch, why))
-}
-
-fn cannot_write(scratch: &Path, why: io::Error) -> io::Error {
-    io::Error::other(format!("cannot write to {scratch:?}: {why}"))
+    tempfile::tempfile_in(scratch)
+        .map_err(|why| io::Error::other(format!("cannot write to {scratch:?}: {why}")))
 }
 
 /// The runs of blocks that publishing the raw disk at `path` reads. All others count as zeros.
-pub fn data_blocks(path: &Path, zero_free: bool) -> Result<Vec<Range<u64>>, BuildError> {
-    Ok(open_disk(path, zero_free)?.data_blocks().collect())
+pub fn data_blocks(path: &Path, free_blocks: FreeBlocks) -> Result<Vec<Range<u64>>, BuildError> {
+    Ok(prepare(Disk::open(path)?, free_blocks)?.data_blocks().collect())
 }
 
-fn open_disk(path: &Path, zero_free: bool) -> Result<Disk, BuildError> {
-    let mut disk = Disk::open(path)?;
+/// For a source that is a raw disk, or has been unpacked to one.
+fn prepare(mut disk: Disk, free_blocks: FreeBlocks) -> Result<Disk, BuildError> {
     // A block device may hold a qcow2 file too.
     let mut head = [0; HEAD_BYTES as usize];
     disk.read_bytes(0, &mut head)
-        .and_then(|()| foreign::refuse(&head, path, None))
-        .map_err(|why| BuildError::bad_source(path, why))?;
-    if zero_free {
-        let usage = ext4::Usage::read(&disk).map_err(|why| BuildError::bad_source(path, why))?;
-        disk.restrict(|extent| usage.used_within(extent));
-    }
+        .and_then(|()| foreign::refuse(&head, disk.path(), None))
+        .and_then(|()| free::apply(free_blocks, &mut disk))
+        .map_err(|why| BuildError::bad_source(disk.path(), why))?;
     Ok(disk)
 }

@@ -1,4 +1,4 @@
-//! The reader of ext4's allocation bitmaps, behind `publish --zero-free`.
+//! The reader of partition tables and ext4's allocation bitmaps, by which `publish` zeroes free blocks.
 //!
 //! An input is the size of a sparse disk, and its first bytes.
 
@@ -7,7 +7,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::process::Command;
 
-use rekindle_build::data_blocks;
+use rekindle_build::{FreeBlocks, data_blocks};
 use rekindle_format::{BLOCK_BYTES, MAX_STREAM_SIZE};
 use rustix::fs::{MemfdFlags, memfd_create};
 
@@ -25,9 +25,9 @@ fn run(data: &[u8]) -> bool {
     }
     disk.set_len(size).unwrap();
     let path = format!("/proc/self/fd/{}", disk.as_raw_fd());
-    let Ok(used) = data_blocks(path.as_ref(), true) else { return false };
+    let Ok(used) = data_blocks(path.as_ref(), FreeBlocks::MustZero) else { return false };
 
-    let all = data_blocks(path.as_ref(), false).unwrap();
+    let all = data_blocks(path.as_ref(), FreeBlocks::Keep).unwrap();
     assert_eq!(used[0].start, 0, "the superblock is in use");
     assert!(used.is_sorted_by(|before, after| before.end < after.start));
     for run in &used {
