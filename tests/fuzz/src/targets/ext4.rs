@@ -61,7 +61,7 @@ fn seeds() -> Vec<Vec<u8>> {
         ("-b 1024 -g 256 -O meta_bg,^64bit,sparse_super2", 7),
         ("-b 1024 -g 256 -O ^metadata_csum,^sparse_super", 7),
         ("-b 1024 -C 2048 -O bigalloc", 5),
-        ("-b 4096", 9),
+        ("-b 4096", 12),
     ];
     variants.map(seed).into()
 }
