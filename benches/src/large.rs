@@ -138,7 +138,8 @@ fn complete(world: &World, folder: &Path) {
 
 pub fn start_blk(world: &World, release: &str, origin: &str) -> Process {
     let blk = world.host("blk", release, origin).args(["--socket", "socket", "--disk", "disk"]);
-    let mut blk = blk.spawn();
+    // A new host cannot recognize a disk that is wholly damaged.
+    let mut blk = blk.arg("--overwrite").spawn();
     blk.wait_for_line("listening on ");
     blk
 }

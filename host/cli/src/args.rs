@@ -120,9 +120,12 @@ pub struct Image {
     /// The trust domain, as the configuration names it
     #[arg(long, value_name = "NAME")]
     pub domain: Option<String>,
-    /// The disk file or device, which is overwritten [default: one in the state folder]
+    /// The file or device that holds the image [default: one in the state folder]
     #[arg(long, value_name = "FILE")]
     pub disk: Option<PathBuf>,
+    /// Write over a disk or an export's file even if it holds something else
+    #[arg(long)]
+    pub overwrite: bool,
     /// How long to wait for an origin that is away [default: 10m for a guest's read, else 30s]
     #[arg(long, value_name = "PERIOD")]
     pub deadline: Option<Period>,

@@ -6,8 +6,10 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::time::Instant;
 
 use rekindle_disk::Storage;
+use rekindle_disk::space::{Area, Cache, Priority};
 use rekindle_format::{Boot, Hasher};
 use rekindle_proto::Refusal;
 use rustix::fs::SealFlags;
@@ -19,19 +21,20 @@ const CHUNK: u64 = 256 << 10;
 /// Read-only; `None` if there is no copy.
 pub(crate) fn find(release: &Release) -> Option<File> {
     let boot = release.manifest.boot.as_ref()?;
-    let file = release.state.boot_files(boot).open_existing()?;
+    let file = release.state.boot_files(boot.content_id()).open_existing()?;
     release.state.touch(boot.content_id());
     Some(file)
 }
 
-pub(crate) fn keep(release: &Release, offered: Option<File>) -> Result<(), Refusal> {
+pub(crate) fn keep(cache: &Cache, release: &Release, offered: Option<File>) -> Result<(), Refusal> {
     let (Some(boot), Some(offered)) = (&release.manifest.boot, offered) else {
         return Err(Refusal::failed("there are no boot files to keep"));
     };
     check(boot, &offered).map_err(Refusal::failed)?;
-    let hint = release.state.boot_files(boot);
+    let hint = release.state.boot_files(boot.content_id());
     release.state.touch(boot.content_id());
     let copy = || {
+        cache.charge(Instant::now(), Priority::Background, Area::Cache, boot.size())?;
         let kept = hint.open()?;
         for_each_chunk(&offered, 0..boot.size(), |chunk, offset| kept.write(chunk, offset))?;
         kept.resize(boot.size())

@@ -11,7 +11,7 @@ use tokio::runtime::Runtime;
 use crate::host::Host;
 use crate::listener::Listener;
 use crate::reload::{Reread, Settings};
-use crate::{Config, metrics};
+use crate::{Config, housekeeping, metrics};
 
 /// Serves until it is dropped.
 pub struct Daemon {
@@ -22,7 +22,7 @@ pub struct Daemon {
 }
 
 impl Daemon {
-    /// The host's service, on the socket that `config` names. It asks no origin until it has to.
+    /// The host's service, on the socket that `config` names. It waits for no origin.
     /// `reread` gives the configuration as it is at each reload.
     pub fn start(
         config: &Config,
@@ -34,6 +34,8 @@ impl Daemon {
             config.metrics_listen.map(|address| metrics::serve(host, address)).transpose()?;
         host.grants.restore(host);
         host.state.cache.enforce();
+        host.watchlist.restore(host);
+        host.runtime.spawn(housekeeping::run(host.clone()));
         Ok(daemon)
     }
 

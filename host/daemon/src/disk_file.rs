@@ -2,8 +2,7 @@
 //! must not be mounted, nor in use for anything but the same content.
 //!
 //! Each user holds a read lock on one byte, whose offset stands for the content, and is refused
-//! if there is a lock on any other. The lock belongs to the descriptor, so a monitor keeps its
-//! claim while the daemon is dead. QEMU's locks on a disk image count too.
+//! if there is a lock on any other. QEMU's locks on a disk image count too.
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind};
@@ -12,12 +11,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use nix::fcntl::{FcntlArg, fcntl};
 use rekindle_disk::Storage;
-use rekindle_format::{Digest, Stream};
-use rekindle_trust::Domain;
+use rekindle_format::Digest;
 
-use crate::state::{Hint, content_id, is_out_of_room};
+use crate::admission::Release;
+use crate::hint::Hint;
+use crate::locks::{is_locked, lock_byte};
+use crate::state::{content_id, is_out_of_room};
 use crate::state_file::StateFile;
 
 /// A user that has just ended may not have been noticed yet.
@@ -27,6 +27,8 @@ const CLAIM_RETRY: Duration = Duration::from_millis(25);
 pub(crate) struct DiskFile {
     pub(crate) path: PathBuf,
     pub(crate) file: Arc<StateFile>,
+    /// It lies in the state folder, under a name that fixes its content.
+    pub(crate) is_managed: bool,
 }
 
 impl DiskFile {
@@ -34,7 +36,7 @@ impl DiskFile {
     pub(crate) fn managed(hint: &Hint, writable: bool) -> io::Result<Self> {
         let file =
             if writable { hint.open()? } else { StateFile::read_only(hint.open_existing())? };
-        Ok(Self { path: hint.path.clone(), file })
+        Ok(Self { path: hint.path.clone(), file, is_managed: true })
     }
 
     /// One that the operator named. Unless it is `writable`, a missing one is not made.
@@ -50,20 +52,22 @@ impl DiskFile {
             }
         }
         let open = |write| {
-            File::options().read(true).write(write).create(write).truncate(false).open(path)
+            let mut options = File::options();
+            options.read(true).write(write).create(write).truncate(false).mode(0o600).open(path)
         };
         let file = match open(writable) {
-            Ok(file) if writable => StateFile::new(Ok(file), || None, None)?,
+            Ok(file) if writable => StateFile::new(Ok(file), || None)?,
             Ok(file) => StateFile::read_only(Some(file))?,
             Err(error) if !writable && error.kind() == ErrorKind::NotFound => {
                 StateFile::read_only(None)?
             }
             Err(error) if is_out_of_room(&error) => {
-                StateFile::new(Err(error), || open(false).ok(), None)?
+                StateFile::new(Err(error), || open(false).ok())?
             }
             Err(error) => return Err(error),
         };
-        Ok(Self { path: fs::canonicalize(path).unwrap_or_else(|_| path.to_owned()), file })
+        let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
+        Ok(Self { path, file, is_managed: false })
     }
 
     /// `None` for one that could not be made.
@@ -72,54 +76,59 @@ impl DiskFile {
         Some((found.dev(), found.ino()))
     }
 
-    /// Makes a claimed file long enough. What lies past the end stays until the disk is whole,
-    /// since an update may need it.
-    pub(crate) fn make_room(&self, size: u64) -> io::Result<()> {
+    /// A device cannot grow.
+    pub(crate) fn check_fits(&self, size: u64) -> io::Result<()> {
         let has = self.file.size()?;
-        if has >= size {
-            return Ok(());
-        }
-        if self.file.is_device() {
+        if self.file.is_device() && has < size {
             return Err(io::Error::other(format!("it has {has} bytes, and the image {size}")));
         }
-        // With no room, reads are served anyway, and each failed write is reported.
-        let _ = self.file.resize(size);
         Ok(())
+    }
+
+    /// Makes a claimed file long enough. What lies past the end stays until the disk is whole,
+    /// since an update may need it.
+    pub(crate) fn extend(&self, size: u64) {
+        if self.file.size().is_ok_and(|has| has < size) {
+            // With no room, reads are served anyway, and each failed write is reported.
+            let _ = self.file.resize(size);
+        }
+    }
+
+    /// A read-only descriptor that claims it for the content of `release`.
+    pub(crate) fn claim(&self, release: &Release) -> io::Result<File> {
+        let byte = claim_byte(release);
+        for _ in 0..CLAIM_ATTEMPTS {
+            let file = self.file.reopen()?;
+            // Locking before looking means that of two rivals at least one sees the other.
+            let locked = lock_byte(&file, byte);
+            let is_free = |start, len| is_locked(&file, start, len) == Ok(false);
+            match locked {
+                // A client cannot keep others from a managed file, whatever it locks.
+                Ok(()) if self.is_managed || is_free(0, byte) && is_free(byte + 1, 0) => {
+                    return Ok(file);
+                }
+                Ok(()) | Err(nix::Error::EAGAIN | nix::Error::EACCES) => {}
+                Err(errno) => {
+                    return Err(io::Error::other(format!("it cannot be locked: {errno}")));
+                }
+            }
+            drop(file);
+            std::thread::sleep(CLAIM_RETRY);
+        }
+        Err(io::Error::other("it is in use under another release, or by another program"))
+    }
+
+    /// Whether it is being healed into that content already.
+    pub(crate) fn is_claimed_for(&self, release: &Release) -> bool {
+        let byte = claim_byte(release);
+        // Another program's lock on the whole file covers the neighbour too.
+        [byte, byte + 1].map(|byte| is_locked(self.file.file(), byte, 1)) == [Ok(true), Ok(false)]
     }
 }
 
-/// A read-only descriptor that claims `disk` for the content of `stream`, in `domain`.
-pub(crate) fn claim(disk: &StateFile, domain: &Domain, stream: &Stream) -> io::Result<File> {
-    let claimant = Digest::of_parts(&[&content_id(stream).0, domain.name().as_bytes()]);
-    let byte = (claimant.words()[0] >> 2 | 1 << 61) as i64;
-    let range = |kind: i32, start, len| libc::flock {
-        l_type: kind as i16,
-        l_whence: libc::SEEK_SET as i16,
-        l_start: start,
-        l_len: len,
-        l_pid: 0,
-    };
-    for _ in 0..CLAIM_ATTEMPTS {
-        let file = disk.reopen()?;
-        // Locking before looking means that of two rivals at least one sees the other.
-        let locked = fcntl(&file, FcntlArg::F_OFD_SETLK(&range(libc::F_RDLCK, byte, 1)));
-        let is_free = |start, len| {
-            let mut probe = range(libc::F_WRLCK, start, len);
-            fcntl(&file, FcntlArg::F_OFD_GETLK(&mut probe)).is_ok()
-                && i32::from(probe.l_type) == libc::F_UNLCK
-        };
-        match locked {
-            // The name of a file in the state folder fixes its content, whatever a client locks.
-            Ok(_) if disk.cache().is_some() || is_free(0, byte) && is_free(byte + 1, 0) => {
-                return Ok(file);
-            }
-            Ok(_) | Err(nix::Error::EAGAIN | nix::Error::EACCES) => {}
-            Err(errno) => return Err(io::Error::other(format!("it cannot be locked: {errno}"))),
-        }
-        drop(file);
-        std::thread::sleep(CLAIM_RETRY);
-    }
-    Err(io::Error::other("it is in use under another release, or by another program"))
+fn claim_byte(release: &Release) -> i64 {
+    let parts = [&content_id(&release.disk).0, release.domain.name().as_bytes()];
+    (Digest::of_parts(&parts).words()[0] >> 2 | 1 << 61) as i64
 }
 
 fn is_mounted(path: &Path, found: &Metadata) -> bool {

@@ -88,7 +88,7 @@ fn try_floors(state: &State, config: &Config) -> Result<String, String> {
 }
 
 fn space(state: &State) -> Result<String, String> {
-    let cache = state.cache.status();
+    let cache = state.cache_status();
     if cache.room_bytes == 0 {
         return Err("none is left but what is kept free; free some, or lower keep_free".to_owned());
     }

@@ -6,7 +6,6 @@ use std::collections::BTreeMap;
 use std::os::unix::fs::FileTypeExt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use rekindle_proto::{Grant, Refusal};
 use rekindle_socket::Socket;
@@ -16,7 +15,6 @@ use crate::listener::Listener;
 use crate::lock;
 
 const MAX_GRANTS: usize = 4096;
-const SWEEP_EVERY: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(crate) struct Grants(Mutex<BTreeMap<PathBuf, (Arc<Grant>, Listener)>>);
@@ -46,7 +44,7 @@ impl Grants {
         Ok(())
     }
 
-    /// Takes up the grants of the daemon before, and from now on ends those whose socket is gone.
+    /// Takes up the grants of the daemon before.
     pub(crate) fn restore(&self, host: &Arc<Host>) {
         for record in host.state.grants() {
             let grant =
@@ -60,21 +58,14 @@ impl Grants {
                 None => record.remove(),
             }
         }
-        let (runtime, host) = (host.runtime.clone(), host.clone());
-        runtime.spawn(async move {
-            loop {
-                tokio::time::sleep(SWEEP_EVERY).await;
-                let host = host.clone();
-                let _ = tokio::task::spawn_blocking(move || host.grants.sweep(&host)).await;
-            }
-        });
     }
 
     pub(crate) fn status(&self) -> Vec<Grant> {
         lock(&self.0).values().map(|(grant, _)| (**grant).clone()).collect()
     }
 
-    fn sweep(&self, host: &Host) {
+    /// Ends those whose socket is gone.
+    pub(crate) fn sweep(&self, host: &Host) {
         for (path, _) in
             lock(&self.0).extract_if(.., |_, (_, listener)| !listener.socket.is_in_place())
         {

@@ -6,11 +6,13 @@ use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use rekindle_format::Digest;
+use rekindle_disk::SharedStorage;
+use rekindle_disk::space::{Account, Area};
+use rekindle_format::{Digest, MAX_STREAM_SIZE};
 use rekindle_repair::{Holder, HolderId, Holders, Library};
 
-use crate::disk_file::DiskFile;
 use crate::impatient::Impatient;
 use crate::state::DomainState;
 use crate::state_file::StateFile;
@@ -21,15 +23,31 @@ pub(crate) fn id_of(path: &Path) -> HolderId {
 }
 
 /// Enters `disk` among the holders, and returns its view of them.
-pub(crate) fn join(state: &DomainState, disk: &DiskFile) -> io::Result<Library> {
-    let id = id_of(&disk.path);
+pub(crate) fn join(
+    state: &DomainState,
+    path: &Path,
+    disk: SharedStorage,
+    account: &Arc<Account>,
+) -> io::Result<Library> {
+    let id = id_of(path);
+    let cache = state.holder(id, "cache").open()?;
+    // It shows that the holder's files are in use.
+    let _ = cache.file().try_lock_shared();
     // Without this entry others fetch its blocks again, no more.
-    let _ = state.holder(id, "path").replace(disk.path.as_os_str().as_bytes());
-    let own = Holder {
-        disk: Impatient::wrap(disk.file.clone()),
-        cache: state.holder(id, "cache").open()?,
-    };
-    Ok(Library::new(state.catalog().open()?, id, own, Box::new(Others(state.clone()))))
+    let _ = state.holder(id, "path").replace(path.as_os_str().as_bytes());
+    let own = Holder { disk: Impatient::wrap(disk), cache: account.meter(cache, Area::Cache) };
+    let catalog = account.meter(state.catalog().open()?, Area::Cache);
+    Ok(Library::new(catalog, id, own, Box::new(Others(state.clone()))))
+}
+
+pub(crate) fn path(state: &DomainState, id: HolderId) -> Option<PathBuf> {
+    state.holder(id, "path").read().map(|bytes| OsString::from_vec(bytes).into())
+}
+
+/// `None` if its disk file is gone. A device counts as large.
+pub(crate) fn disk_size(state: &DomainState, id: HolderId) -> Option<u64> {
+    let found = path(state, id)?.metadata().ok()?;
+    Some(if found.is_file() { found.len() } else { MAX_STREAM_SIZE })
 }
 
 /// The view of one who writes no disk and needs no block.
@@ -41,19 +59,13 @@ pub(crate) fn none(state: &DomainState) -> io::Result<Library> {
 
 struct Others(DomainState);
 
-impl Others {
-    fn path(&self, id: HolderId) -> Option<PathBuf> {
-        self.0.holder(id, "path").read().map(|bytes| OsString::from_vec(bytes).into())
-    }
-}
-
 impl Holders for Others {
     fn exists(&self, id: HolderId) -> bool {
-        self.path(id).is_some_and(|path| path.exists())
+        path(&self.0, id).is_some_and(|path| path.exists())
     }
 
     fn open(&self, id: HolderId) -> Option<Holder> {
-        let path = self.path(id)?;
+        let path = path(&self.0, id)?;
         // The path is a hint, and merely opening some devices does something.
         let kind = path.metadata().ok()?.file_type();
         let disk = (kind.is_file() || kind.is_block_device())

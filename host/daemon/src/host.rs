@@ -1,7 +1,7 @@
 //! Takes a new connection from its first message to its answer, or to the worker of its disk.
 
-use std::io;
-use std::path::{Path, PathBuf};
+use std::fs::File;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -11,13 +11,14 @@ use rekindle_proto::{
     Connection, Control, Grant, OpenRequest, Opened, OverlayLimits, Purpose, Refusal,
     StagingStatus, Totals, client,
 };
+use rekindle_repair::Budget;
 use tokio::runtime::Handle;
 
 use crate::admission::{Lookup, Release};
-use crate::disk_file::{self, DiskFile};
 use crate::grants::Grants;
 use crate::listener::Caller;
 use crate::reload::Settings;
+use crate::retention::Retention;
 use crate::staging::Staging;
 use crate::state::State;
 use crate::tenants::Tenants;
@@ -41,6 +42,9 @@ pub(crate) struct Host {
     pub(crate) tenants: Mutex<Arc<Tenants>>,
     pub(crate) watchlist: Watchlist,
     pub(crate) staging: Staging,
+    pub(crate) retention: Retention,
+    /// Its own, for what it does as a client of itself.
+    pub(crate) socket: PathBuf,
     pub(crate) expiry_warning: Duration,
     pub(crate) totals: Mutex<Totals>,
     /// It serves one command: asks the origins at every start, and leaves the talking to it.
@@ -61,12 +65,15 @@ impl Host {
         let state = Arc::new(State::open(config)?);
         state.floors.confirm().map_err(floors::refusal)?;
         let refresh = config.refresh.map_or(DEFAULT_REFRESH, |every| every.0);
+        let budget = Budget::new(config.heal_bandwidth.map(|rate| rate.0));
         Ok(Self {
-            workers: Workers::new(runtime.clone(), config.heal_bandwidth.map(|rate| rate.0)),
+            workers: Workers::new(runtime.clone(), budget, state.clone()),
             grants: Grants::default(),
             tenants: Mutex::new(Arc::new(tenants)),
             watchlist: Watchlist::new(refresh, config.stage_updates.unwrap_or(true)),
-            staging: Staging::new(socket),
+            staging: Staging::default(),
+            retention: Retention::default(),
+            socket,
             expiry_warning: config.expiry_warning(),
             overlay_limits: OverlayLimits {
                 quota: config.overlay_quota.map(|quota| quota.0),
@@ -106,8 +113,18 @@ impl Host {
             (Ok(Control::KeepBootFiles(request)), _) => {
                 let offered = connection.take_files().map(|[file]| file.into());
                 self.admit(&request, caller.grant.as_deref())
-                    .and_then(|(_, release)| boot_files::keep(&release, offered))
+                    .and_then(|(_, release)| boot_files::keep(&self.state.cache, &release, offered))
                     .map(|()| Control::Done)
+            }
+            (Ok(Control::KeepOverlay { release, path }), _) => {
+                let file = connection.take_files().map(|[file]| file.into());
+                self.keep_overlay(&release, &path, file, caller.grant.as_deref())
+                    .map(|()| Control::Done)
+            }
+            (Ok(Control::MakeRoom { bytes }), _) => {
+                let overlay = connection.take_files().map(|[file]| File::from(file));
+                let bytes = overlay.map_or(0, |overlay| self.state.make_room_for(overlay, bytes));
+                Ok(Control::Freed { bytes })
             }
             (Ok(Control::GetManifest(request)), _) => self
                 .admit(&request, caller.grant.as_deref())
@@ -121,6 +138,11 @@ impl Host {
             (_, true) => {
                 Err(Refusal::trust("this socket only opens the images that it was granted"))
             }
+            // Not for a granted socket, whose client might not keep to the quota.
+            (Ok(Control::GetScratchFile), _) => self.state.scratch_file().map(|file| {
+                connection.attach([file.into()]);
+                Control::Done
+            }),
             (Ok(Control::GetStatus), _) => Ok(Control::Status(self.status())),
             (Ok(Control::Reload), _) => self.reload().map(Control::Reloaded),
             (Ok(Control::Remove(removal)), _) => (self.tenants().find(removal.domain.as_deref()))
@@ -161,45 +183,6 @@ impl Host {
         outcome
     }
 
-    fn assign(
-        self: &Arc<Self>,
-        request: OpenRequest,
-        caller: Caller,
-    ) -> Result<Assignment, Refusal> {
-        let (lookup, release) = self.admit(&request, caller.grant.as_deref())?;
-        // From here on the image's files are not evicted.
-        let tree = release.state.use_content(&release.disk).map_err(Refusal::failed)?;
-        let writes = request.purpose != Purpose::Check;
-        let managed = release.state.disk(&release.disk);
-        let path = request.disk.as_deref().unwrap_or(&managed.path);
-        let unusable = |why: io::Error| unusable_disk(path, &why);
-        let disk = match &request.disk {
-            Some(path) => DiskFile::named(path, writes),
-            None => DiskFile::managed(&managed, writes),
-        };
-        let disk = disk.map_err(unusable)?;
-        // One claim for the client, which may outlive the daemon, and one for the daemon's writes.
-        let claim = || match writes {
-            true => disk_file::claim(&disk.file, &release.domain, &release.disk),
-            false => disk.file.reopen(),
-        };
-        let (disk_file, claim) = (claim().map_err(unusable)?, claim().map_err(unusable)?);
-        if writes {
-            disk.make_room(release.disk.size).map_err(unusable)?;
-        }
-        if request.purpose == Purpose::Start {
-            lookup.raise_floor(&release)?;
-        }
-        let client = Client {
-            opened: self.describe(&release, disk.path.clone()),
-            is_drive: request.is_drive,
-            holds: (claim, tree.try_clone().map_err(Refusal::failed)?),
-            files: [disk_file, tree],
-            caller,
-        };
-        Ok(Assignment { release, sources: lookup.sources, disk: writes.then_some(disk), client })
-    }
-
     fn stage(
         self: &Arc<Self>,
         request: &OpenRequest,
@@ -216,6 +199,10 @@ impl Host {
                 (Some(found), release)
             }
         };
+        if request.disk.is_some() {
+            // A file that is refused is refused now, and one that is taken is on record as the host's.
+            self.open_disk(&request, &release)?;
+        }
         self.staging.start(self, &request, &release, channel, Duration::ZERO)
     }
 
@@ -229,7 +216,7 @@ impl Host {
         all
     }
 
-    fn admit(
+    pub(crate) fn admit(
         self: &Arc<Self>,
         request: &OpenRequest,
         grant: Option<&Grant>,
@@ -237,7 +224,11 @@ impl Host {
         let request = self.confine(request, grant)?;
         let lookup = self.lookup(&request)?;
         let release = self.runtime.block_on(lookup.admit(&request))?;
-        if let (Selector::Channel(channel), false) = (&request.image.selector, request.fresh) {
+        if let Selector::Channel(channel) = &request.image.selector
+            && !self.is_private
+            && request.purpose.writes_disk()
+        {
+            release.state.note_origins(&lookup.name, channel, &lookup.own_origins(&request));
             self.watchlist.note(self, &request, channel);
         }
         Ok((lookup, release))
@@ -248,7 +239,9 @@ impl Host {
             Some(domain) if request.is_reconnection() => self.tenants().find_or_former(domain)?,
             domain => self.tenants().find(domain)?,
         };
-        let (sources, name) = (tenant.sources(&request.origins)?, request.image.name.clone());
+        let sources = tenant.sources(&request.origins)?;
+        let name = request.image.name.clone();
+        sources.iter().for_each(|source| source.origin.spool_in(self.state.spools.clone()));
         Ok(Lookup { state: self.state.clone(), tenant, domains, sources, name })
     }
 
@@ -306,8 +299,4 @@ fn reply(mut connection: Connection, answer: Control) {
 pub(crate) fn refuse(mut connection: Connection, refusal: Refusal) {
     // A client that has left needs no reason.
     let _ = connection.queue(&Control::Refused(refusal).into()).and_then(|()| connection.flush());
-}
-
-fn unusable_disk(path: &Path, why: &io::Error) -> Refusal {
-    Refusal::failed(format!("cannot use {path:?} as its disk file: {why}"))
 }

@@ -116,6 +116,10 @@ impl Storage for Impatient {
         })
     }
 
+    fn check_room(&self, offset: u64, len: u64) -> io::Result<()> {
+        self.file.check_room(offset, len)
+    }
+
     fn write(&self, data: &[u8], offset: u64) -> io::Result<()> {
         self.check_writable(offset, data.len() as u64)?;
         self.file.write(data, offset)

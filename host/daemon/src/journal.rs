@@ -14,8 +14,9 @@ use rekindle_format::{Digest, Stream};
 use rekindle_repair::Journal;
 use serde::{Deserialize, Serialize};
 
+use crate::hint::Hint;
 use crate::holders;
-use crate::state::{DomainState, Hint, content_id};
+use crate::state::{DomainState, content_id};
 use crate::state_file::StateFile;
 
 #[derive(Serialize, Deserialize)]
@@ -28,6 +29,8 @@ struct Record {
 
 pub(crate) struct FileJournal {
     record: Hint,
+    /// Exists if blocks were taken from the files after a healer began to look them over.
+    trimmed: Hint,
     content: Digest,
     disk_path: PathBuf,
     /// The disk, the tree and the index.
@@ -40,7 +43,8 @@ pub(crate) struct FileJournal {
 
 /// Whether the disk file that the daemon placed for `stream` is on record as whole.
 pub(crate) fn is_whole(state: &DomainState, stream: &Stream) -> bool {
-    let hints = [state.disk(stream), state.tree(stream), state.index(stream)];
+    let content = content_id(stream);
+    let hints = [state.disk(content), state.tree(content), state.index(stream)];
     let [Ok(disk), Ok(tree), Ok(index)] =
         hints.each_ref().map(|hint| StateFile::read_only(hint.open_existing()))
     else {
@@ -48,6 +52,11 @@ pub(crate) fn is_whole(state: &DomainState, stream: &Stream) -> bool {
     };
     let journal = FileJournal::at(state, stream, &hints[0].path, [disk, tree, index]);
     journal.load().is_some_and(|checkpoint| checkpoint.pass == Pass::Whole)
+}
+
+/// Blocks have been taken from the files of `content`, perhaps behind a healer's back.
+pub(crate) fn note_trimmed(state: &DomainState, content: Digest) {
+    let _ = state.holder(holders::id_of(&state.disk(content).path), "trimmed").create();
 }
 
 impl FileJournal {
@@ -67,6 +76,7 @@ impl FileJournal {
         let record = state.holder(holders::id_of(disk), "progress");
         Self {
             record,
+            trimmed: state.holder(holders::id_of(disk), "trimmed"),
             content: content_id(stream),
             disk_path: disk.to_owned(),
             files,
@@ -78,7 +88,11 @@ impl FileJournal {
     fn load(&self) -> Option<Checkpoint> {
         let record: Record = serde_json::from_slice(&self.record.read()?).ok()?;
         let checkpoint = Checkpoint { pass: *Pass::ALL.get(record.pass)?, span: record.span };
-        (self.stamp(checkpoint)? == record.stamp).then_some(checkpoint)
+        (self.stamp(checkpoint)? == record.stamp && !self.is_trimmed()).then_some(checkpoint)
+    }
+
+    fn is_trimmed(&self) -> bool {
+        self.trimmed.path.is_file()
     }
 
     /// Failing to costs the next healer another look, no more.
@@ -108,7 +122,7 @@ impl FileJournal {
 
 impl Journal for FileJournal {
     fn recall(&mut self) -> Checkpoint {
-        self.load().or(self.unsaved).unwrap_or_default()
+        self.load().or(self.unsaved.filter(|_| !self.is_trimmed())).unwrap_or_default()
     }
 
     fn note_damage(&mut self) {
@@ -120,8 +134,14 @@ impl Journal for FileJournal {
 
     fn record(&mut self, checkpoint: Checkpoint) -> io::Result<()> {
         self.unsaved = Some(checkpoint).filter(|checkpoint| checkpoint.pass != Pass::Whole);
+        if checkpoint == Checkpoint::default() {
+            self.trimmed.remove();
+        }
         if self.unsaved.is_some() {
             return Ok(());
+        }
+        if self.is_trimmed() {
+            return Err(io::Error::other("the cache is full: guests have needed its room"));
         }
         let identity = |found: std::fs::Metadata| (found.dev(), found.ino());
         if self.disk_path.metadata().ok().map(identity)

@@ -5,22 +5,28 @@
 //! async runtime. Daemons that share a state folder coordinate by file locks.
 
 mod admission;
+mod assignment;
 mod boot_files;
-mod budget;
 mod cache;
 mod config;
 mod daemon;
 mod disk_file;
 mod grants;
+mod hint;
 mod holders;
 mod host;
+mod housekeeping;
 mod images;
 mod impatient;
 mod journal;
+mod kept_overlays;
 mod listener;
+mod locks;
 mod metrics;
 mod origins;
+mod ownership;
 mod reload;
+mod retention;
 mod staging;
 mod state;
 mod state_file;

@@ -1,5 +1,5 @@
 //! One tenant's origins, and how they have been doing. Disks that name the same one share its
-//! connections.
+//! connections and its link.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex};
 use bytes::Bytes;
 use rekindle_format::MAX_SIGNED_SIZE;
 use rekindle_proto::{OriginStatus, Refusal};
-use rekindle_repair::{FetchFailure, MAX_ORIGINS};
-use rekindle_repo::{FetchError, Origin, OriginOptions};
+use rekindle_repair::{FetchFailure, MAX_ORIGINS, OriginLink};
+use rekindle_repo::{Arrival, FetchError, Origin, OriginOptions};
 
 use crate::lock;
 
@@ -20,6 +20,7 @@ pub(crate) struct Source {
     /// May hold credentials; `origin` is what messages show.
     pub(crate) address: String,
     pub(crate) origin: Origin,
+    pub(crate) link: OriginLink,
     health: Arc<Mutex<OriginStatus>>,
 }
 
@@ -29,22 +30,41 @@ impl Source {
     }
 
     pub(crate) async fn read_signed(&self, path: &str) -> Result<Bytes, FetchFailure> {
-        self.note(self.origin.read_file(path, MAX_SIGNED_SIZE).await)
+        let outcome = self.origin.read_file(path, MAX_SIGNED_SIZE).await;
+        self.note(outcome.inspect(|bytes| self.count(bytes)))
     }
 
+    /// Gives `sink` the bytes as they arrive.
     pub(crate) async fn read_range(
         &self,
         path: &str,
         range: Range<u64>,
-    ) -> Result<Bytes, FetchFailure> {
-        self.note(self.origin.read_range(path, range).await)
+        mut sink: impl FnMut(Arrival) + Send,
+    ) -> Result<(), FetchFailure> {
+        let mut counting = |arrival: Arrival| {
+            if let Arrival::Bytes(bytes) = arrival {
+                self.count(bytes);
+            }
+            sink(arrival);
+        };
+        self.note(self.origin.stream_range(path, range, &mut counting).await)
     }
 
-    fn note(&self, result: Result<Bytes, FetchError>) -> Result<Bytes, FetchFailure> {
-        let (origin, mut health) = (&self.origin, lock(&self.health));
+    /// For a request that the repairer has given up.
+    pub(crate) fn note_stalled(&self) {
+        let stalled = FetchError::Away { reason: "it is too slow".to_owned(), retry_after: None };
+        let _ = self.note::<()>(Err(stalled));
+    }
+
+    fn count(&self, bytes: &[u8]) {
+        lock(&self.health).received_bytes += bytes.len() as u64;
+    }
+
+    fn note<T>(&self, result: Result<T, FetchError>) -> Result<T, FetchFailure> {
+        let origin = &self.origin;
+        let mut health = lock(&self.health);
         health.requests += 1;
         health.failed_requests += u64::from(result.is_err());
-        health.received_bytes += result.as_ref().map_or(0, |bytes| bytes.len() as u64);
         health.away = None;
         result.map_err(|error| match error {
             FetchError::Away { reason, retry_after } => {
@@ -89,7 +109,8 @@ impl Origins {
                 known.values().find(|other| other.origin.to_string() == origin.to_string());
             let health = namesake.map(|other| other.health.clone()).unwrap_or_default();
             lock(&health).origin = origin.to_string();
-            let source = Source { address: address.clone(), origin, health };
+            let link = namesake.map(|other| other.link.clone()).unwrap_or_default();
+            let source = Source { address: address.clone(), origin, link, health };
             Ok(known.entry(address.clone()).or_insert(source).clone())
         };
         addresses.iter().map(&mut source).collect()

@@ -32,19 +32,15 @@ struct Job {
     ended: Option<Instant>,
 }
 
+#[derive(Default)]
 pub(crate) struct Staging {
-    socket: PathBuf,
     turns: Mutex<HashMap<String, Arc<Semaphore>>>,
     /// One that has ended stays until its channel moves on, or its place is needed.
     jobs: Mutex<BTreeMap<Key, Job>>,
 }
 
 impl Staging {
-    pub(crate) fn new(socket: PathBuf) -> Self {
-        Self { socket, turns: Mutex::default(), jobs: Mutex::default() }
-    }
-
-    /// Does nothing new if the same is under way, or has failed within `rest`.
+    /// Does nothing new if the same is under way, or has ended within `rest` and moved no channel.
     pub(crate) fn start(
         &self,
         host: &Arc<Host>,
@@ -58,7 +54,8 @@ impl Staging {
         let key = (opened.release_name(), channel_name.clone(), request.disk.clone());
         let mut jobs = lock(&self.jobs);
         let is_resting = |job: &Job, ended: Instant| {
-            job.status.state == StagingState::Failed && ended.elapsed() < rest
+            let leads_nowhere = job.status.state == StagingState::Failed || channel.is_none();
+            leads_nowhere && ended.elapsed() < rest
         };
         if let Some(job) = jobs.get_mut(&key)
             && job.ended.is_none_or(|ended| is_resting(job, ended))
@@ -71,11 +68,13 @@ impl Staging {
         jobs.insert(key.clone(), Job { status: status.clone(), channel, ended: None });
 
         let request = OpenRequest { patience: ImageSpec::DEFAULT_DEADLINE, ..request.clone() };
-        let target = Target { socket: self.socket.clone(), request }.pinned(&opened);
+        let overwrite = request.overwrite;
+        let mut target = Target { socket: host.socket.clone(), request }.pinned(&opened);
+        target.request.overwrite = overwrite;
         let fresh_turns = || Arc::new(Semaphore::new(AT_ONCE));
         let turns = lock(&self.turns).entry(opened.domain).or_insert_with(fresh_turns).clone();
         let host = host.clone();
-        tokio::spawn(async move {
+        host.runtime.clone().spawn(async move {
             let _turn = turns.acquire().await;
             let _ =
                 tokio::task::spawn_blocking(move || host.staging.run(&host, &key, &target)).await;

@@ -1,86 +1,138 @@
-//! The state folder; `docs/state.md` lists its files.
-//!
-//! Apart from the floors, everything in it is a hint that is verified on use. So whatever stands
-//! in a file's place is replaced, and a file that cannot be had is done without.
+//! The layout of the state folder; `docs/state.md` lists its files.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::collections::BTreeSet;
+use std::fs::{DirBuilder, File, TryLockError};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use rekindle_format::{Boot, ChannelName, Digest, ImageName, MAX_SIGNED_SIZE, Stream, layout};
-use rekindle_proto::Refusal;
-use rekindle_trust::{Domain, Floors};
+use rekindle_disk::space::{Cache, Quota};
+use rekindle_format::{ChannelName, Digest, ImageName, Manifest, Signed, Stream, layout};
+use rekindle_proto::{CacheStatus, Refusal};
+use rekindle_trust::{Domain, Floors, FloorsError, lock_within};
+use rustix::fs::OFlags;
 
-use crate::cache::{Cache, Entry};
-use crate::state_file::StateFile;
+use crate::cache::{Spools, StateStore};
+use crate::hint::Hint;
+use crate::kept_overlays::Sweeper;
 use crate::{Config, floors};
 
 const MARKER: &str = "rekindle-state 1\n";
 const LOCK_ATTEMPTS: usize = 100;
 const LOCK_RETRY: Duration = Duration::from_millis(10);
+/// A holder of a domain's lock that takes longer has been stopped.
+const DOMAIN_LOCK_WAIT: Duration = Duration::from_secs(1);
+const HOLDER_FILES: [&str; 5] = ["cache", "progress", "trimmed", "healed", "path"];
 
 pub(crate) struct State {
-    root: PathBuf,
+    root: Hint,
     pub(crate) floors: Floors,
     pub(crate) cache: Arc<Cache>,
+    pub(crate) spools: Arc<Spools>,
+    pub(crate) sweeper: Arc<Sweeper>,
 }
 
 impl State {
     pub(crate) fn open(config: &Config) -> Result<Self, Refusal> {
-        let root = &config.state_dir();
+        let path = &config.state_dir();
         let refuse =
-            |why: String| Refusal::failed(format!("cannot use the state folder {root:?}: {why}"));
-        let root = std::path::absolute(root).map_err(|why| refuse(why.to_string()))?;
-        let (limit, keep_free) =
-            (config.cache_limit.map(|size| size.0), config.keep_free.map(|size| size.0));
-        let cache = Arc::new(Cache::new(root.clone(), limit, keep_free));
+            |why: String| Refusal::failed(format!("cannot use the state folder {path:?}: {why}"));
+        let root = Hint::root(std::path::absolute(path).map_err(|why| refuse(why.to_string()))?);
+        let sweeper = Sweeper::new(root.clone());
+        let keep_free = config.keep_free.map(|it| it.0);
+        let store = StateStore { root: root.clone(), keep_free, sweeper: sweeper.clone() };
+        let cache = Arc::new(Cache::new(Box::new(store), config.cache_limit.map(|it| it.0)));
+        let spools = Arc::new(Spools { root: root.clone(), cache: cache.clone() });
         let anchor = config.tpm.as_ref().map(floors::anchor).transpose()?;
-        let floors = Floors::new(&root, &root.join("domains"), anchor);
-        let state = Self { floors, cache, root: root.clone() };
-        let marker = state.hint("format");
-        let found = String::from_utf8(marker.read().unwrap_or_default()).unwrap_or_default();
+        let floors = Floors::new(&root.path, &root.join("domains").path, anchor);
+        let found = String::from_utf8(root.join("format").read().unwrap_or_default());
+        let found = found.unwrap_or_default();
         let version = found.strip_prefix("rekindle-state ").map(|rest| rest.trim().parse::<u32>());
         if let Some(Ok(version @ 2..)) = version {
             return Err(refuse(format!(
                 "it has format version {version}, and needs a newer Rekindle"
             )));
         }
-        let prepared = DirBuilder::new().recursive(true).mode(0o700).create(&root);
-        let prepared = prepared.and_then(|()| {
-            if found == MARKER { Ok(()) } else { marker.replace(MARKER.as_bytes()) }
-        });
-        match prepared {
+        let state = Self { root, floors, cache, spools, sweeper };
+        match state.prepare() {
             Err(error) if !is_out_of_room(&error) => return Err(refuse(error.kind().to_string())),
-            Err(error) => tracing::warn!("nothing can be stored in {root:?}: {}", error.kind()),
+            Err(error) => tracing::warn!("nothing can be stored in {path:?}: {}", error.kind()),
             Ok(()) => {}
         }
         Ok(state)
     }
 
+    /// False if they cannot be written. A folder that there was no room for is made first.
+    pub(crate) fn confirm_floors(&self) -> Result<bool, FloorsError> {
+        if !self.root.join("format").path.exists() {
+            let _ = self.prepare();
+        }
+        self.floors.confirm()
+    }
+
     pub(crate) fn grant(&self, socket: &Path) -> Hint {
-        self.hint(&format!("grants/{:.32}", Digest::of(socket.as_os_str().as_encoded_bytes())))
+        self.root.join(format!("grants/{:.32}", Digest::of(socket.as_os_str().as_encoded_bytes())))
     }
 
     pub(crate) fn grants(&self) -> Vec<Hint> {
-        self.hint("grants").children()
-    }
-
-    fn hint(&self, relative: &str) -> Hint {
-        Hint {
-            root: Some(self.root.clone()),
-            path: self.root.join(relative),
-            cache: self.cache.clone(),
-        }
+        self.root.join("grants").children()
     }
 
     pub(crate) fn domain(&self, domain: &Domain) -> DomainState {
         // Once `domains` exists, missing floors count as lost. So it must not be made before them.
-        let mut domains = self.hint("domains");
-        domains.root.take_if(|_| !domains.path.exists() && self.floors.confirm() != Ok(true));
-        DomainState(domains.join(domain.name()))
+        let domains = self.root.join("domains");
+        let may_write = domains.path.exists() || self.confirm_floors() == Ok(true);
+        DomainState(domains.join(domain.name()).writable_if(may_write))
+    }
+
+    /// All that have files here, whether or not they are still configured.
+    pub(crate) fn domains(&self) -> Vec<DomainState> {
+        DomainState::all(&self.root)
+    }
+
+    /// A nameless file, for a throw-away overlay.
+    pub(crate) fn scratch_file(&self) -> Result<File, Refusal> {
+        tempfile::tempfile_in(&self.root.path).map_err(Refusal::failed)
+    }
+
+    /// Whether `file` takes its space from the same file system.
+    /// Returns the bytes that this freed. A client gets no more than writing to `overlay` would take.
+    pub(crate) fn make_room_for(&self, overlay: File, bytes: u64) -> u64 {
+        let is_writable =
+            rustix::fs::fcntl_getfl(&overlay).is_ok_and(|it| it.contains(OFlags::RDWR));
+        match overlay.metadata() {
+            Ok(found) if found.is_file() && is_writable && self.shares_volume(&overlay) => {
+                self.cache.make_room_beside(bytes.min(Quota::most_room(found.blocks() * 512)))
+            }
+            _ => 0,
+        }
+    }
+
+    pub(crate) fn shares_volume(&self, file: &File) -> bool {
+        let volume = |file: &File| {
+            Some((file.metadata().ok()?.dev(), rustix::fs::fstatvfs(file).ok()?.f_fsid))
+        };
+        let own = File::open(&self.root.path).ok().as_ref().and_then(volume);
+        // A stacked file system gives files and folders different devices.
+        own.zip(volume(file))
+            .is_some_and(|(own, other)| own.0 == other.0 || own.1 != 0 && own.1 == other.1)
+    }
+
+    pub(crate) fn cache_status(&self) -> CacheStatus {
+        let usage = self.cache.usage();
+        CacheStatus {
+            used_bytes: usage.used,
+            limit_bytes: Some(self.cache.limit(usage)),
+            room_bytes: usage.room,
+            evicted_bytes: self.cache.evicted_bytes(),
+        }
+    }
+
+    fn prepare(&self) -> io::Result<()> {
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.root.path)?;
+        self.root.join("format").replace(MARKER.as_bytes())
     }
 }
 
@@ -100,58 +152,105 @@ pub(crate) fn content_id(stream: &Stream) -> Digest {
 pub(crate) struct DomainState(Hint);
 
 impl DomainState {
+    pub(crate) fn all(root: &Hint) -> Vec<Self> {
+        root.join("domains").children().into_iter().map(Self).collect()
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        self.0.name().unwrap_or_default()
+    }
+
+    /// Keeps other threads and processes out while it is held, unless one of them has been stopped.
+    pub(crate) fn lock(&self) -> Option<File> {
+        File::open(&self.0.path).ok().filter(|folder| lock_within(folder, DOMAIN_LOCK_WAIT))
+    }
+
     /// A copy of the repository's file at `path`.
     pub(crate) fn signed(&self, path: &str) -> Hint {
-        self.hint(format!("images/{path}"))
+        self.0.join("images").join(path)
     }
 
-    pub(crate) fn disk(&self, stream: &Stream) -> Hint {
-        self.hint(format!("disks/{}.img", content_id(stream)))
+    /// The folder of each image's name.
+    pub(crate) fn names(&self) -> Vec<Hint> {
+        self.0.join("images").children()
     }
 
-    pub(crate) fn tree(&self, stream: &Stream) -> Hint {
-        self.hint(format!("trees/{}.tree", content_id(stream)))
+    /// The stored releases whose manifest is intact, whoever signed it.
+    pub(crate) fn releases(&self) -> Vec<(Hint, Manifest)> {
+        let files = self.names().into_iter().flat_map(|name| name.join("releases").children());
+        let read = |file: Hint| {
+            let (manifest, _) =
+                Signed::<Manifest>::parse(&file.read()?).ok()?.verify(|_| true).ok()?;
+            Some((file, manifest))
+        };
+        files.filter_map(read).collect()
+    }
+
+    pub(crate) fn versions(&self, name: &ImageName) -> BTreeSet<u64> {
+        self.signed(&layout::releases(name)).parse_children()
+    }
+
+    pub(crate) fn channels(&self, name: &ImageName) -> BTreeSet<ChannelName> {
+        self.signed(&layout::channels(name)).parse_children()
+    }
+
+    /// Those that a channel was last looked up at, in place of the domain's own.
+    pub(crate) fn noted_origins(&self, name: &ImageName, channel: &ChannelName) -> Vec<String> {
+        let noted = self.origins(name, channel).read();
+        noted.and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default()
+    }
+
+    /// Failing to only means that the next daemon asks the domain's own.
+    pub(crate) fn note_origins(&self, name: &ImageName, channel: &ChannelName, origins: &[String]) {
+        match serde_json::to_vec(origins) {
+            Ok(bytes) if !origins.is_empty() => drop(self.origins(name, channel).replace(&bytes)),
+            _ => self.origins(name, channel).remove(),
+        }
+    }
+
+    fn origins(&self, name: &ImageName, channel: &ChannelName) -> Hint {
+        self.signed(&format!("{name}/origins/{channel}"))
+    }
+
+    pub(crate) fn disk(&self, content: Digest) -> Hint {
+        self.0.join(format!("disks/{content}.img"))
+    }
+
+    pub(crate) fn tree(&self, content: Digest) -> Hint {
+        self.0.join(format!("trees/{content}.tree"))
     }
 
     pub(crate) fn index(&self, stream: &Stream) -> Hint {
         let digest = stream.index.map_or(stream.root_hash, |index| index.sha256);
-        self.hint(format!("trees/{}.{digest:.16}.index", content_id(stream)))
+        self.0.join(format!("trees/{}.{digest:.16}.index", content_id(stream)))
     }
 
-    /// Keeps other threads and processes out while it is held, where the folder can be locked.
-    pub(crate) fn lock(&self) -> Option<File> {
-        File::open(&self.0.path).ok().filter(|folder| folder.lock().is_ok())
+    /// Each release that carries the content may have its own.
+    pub(crate) fn indexes(&self, content: Digest) -> Vec<Hint> {
+        let content = content.to_string();
+        let is_index = |name: &str| name.starts_with(&content) && name.ends_with(".index");
+        self.0.join("trees").children_where(is_index)
     }
 
-    /// The stored releases of every image.
-    pub(crate) fn releases(&self) -> Vec<Hint> {
-        let images = self.0.join("images").children();
-        images.iter().flat_map(|image| image.join("releases").children()).collect()
+    /// The unpacked kernel and initrd.
+    pub(crate) fn boot_files(&self, content: Digest) -> Hint {
+        self.0.join(format!("trees/{content}.boot"))
     }
 
-    /// The channels of `name` that are stored.
-    pub(crate) fn channels(&self, name: &ImageName) -> Vec<ChannelName> {
-        let files = self.signed(&layout::channels(name)).children();
-        let name = |file: &Hint| file.path.file_name()?.to_str()?.parse().ok();
-        let mut channels: Vec<_> = files.iter().filter_map(name).collect();
-        channels.sort();
-        channels
+    pub(crate) fn used(&self, content: Digest) -> Hint {
+        self.0.join(format!("trees/{content}.used"))
     }
 
-    /// All the files that hold this content.
-    pub(crate) fn content(&self, stream: &Stream) -> Entry {
-        let files = [
-            self.disk(stream),
-            self.tree(stream),
-            self.index(stream),
-            self.used(content_id(stream)),
-        ];
-        Entry::of(files.map(|hint| hint.path))
+    /// All that have any file.
+    pub(crate) fn content_ids(&self) -> BTreeSet<Digest> {
+        let files =
+            ["disks", "trees"].into_iter().flat_map(|folder| self.0.join(folder).children());
+        files.filter_map(|file| file.path.file_prefix()?.to_str()?.parse().ok()).collect()
     }
 
     /// The tree, read-only. While it or a copy of its descriptor is open, the content is in use.
-    pub(crate) fn use_content(&self, stream: &Stream) -> io::Result<File> {
-        let hint = self.tree(stream);
+    pub(crate) fn use_content(&self, content: Digest) -> io::Result<File> {
+        let hint = self.tree(content);
         let mut tree = hint.open()?.reopen()?;
         // An eviction holds the lock briefly. A client that holds it for ever must not stop others.
         for _ in 0..LOCK_ATTEMPTS {
@@ -162,7 +261,7 @@ impl DomainState {
             }
             tree = hint.open()?.reopen()?;
         }
-        self.touch(content_id(stream));
+        self.touch(content);
         Ok(tree)
     }
 
@@ -171,114 +270,26 @@ impl DomainState {
         let _ = self.used(content).create().and_then(|file| file.set_modified(SystemTime::now()));
     }
 
-    fn used(&self, content: Digest) -> Hint {
-        self.hint(format!("trees/{content}.used"))
-    }
-
-    /// The unpacked kernel and initrd. They lie among the trees, which are evicted whole.
-    pub(crate) fn boot_files(&self, boot: &Boot) -> Hint {
-        self.hint(format!("trees/{}.boot", boot.content_id()))
-    }
-
-    pub(crate) fn boot_content(&self, boot: &Boot) -> Entry {
-        Entry::of([self.boot_files(boot).path, self.used(boot.content_id()).path])
-    }
-
     pub(crate) fn catalog(&self) -> Hint {
-        self.hint("catalog".to_owned())
+        self.0.join("catalog")
     }
 
-    /// `kind` is `path`, `cache` or `progress`.
+    /// `kind` is one of [`HOLDER_FILES`].
     pub(crate) fn holder(&self, id: u32, kind: &str) -> Hint {
-        self.hint(format!("holders/{id:08x}.{kind}"))
+        self.0.join(format!("holders/{id:08x}.{kind}"))
     }
 
-    fn hint(&self, relative: String) -> Hint {
-        self.0.join(&relative)
-    }
-}
-
-/// A file of the state folder.
-#[derive(Clone)]
-pub(crate) struct Hint {
-    /// The state folder; `None` while nothing may be made.
-    root: Option<PathBuf>,
-    pub(crate) path: PathBuf,
-    cache: Arc<Cache>,
-}
-
-impl Hint {
-    fn join(&self, relative: impl AsRef<Path>) -> Self {
-        Self { path: self.path.join(relative), ..self.clone() }
+    pub(crate) fn holder_files(&self, id: u32) -> Vec<PathBuf> {
+        HOLDER_FILES.map(|kind| self.holder(id, kind).path).into()
     }
 
-    fn children(&self) -> Vec<Self> {
-        let children = fs::read_dir(&self.path).into_iter().flatten().flatten();
-        children.map(|child| self.join(child.file_name())).collect()
+    pub(crate) fn holder_ids(&self) -> BTreeSet<u32> {
+        let id = |file: &Hint| u32::from_str_radix(file.path.file_prefix()?.to_str()?, 16).ok();
+        self.0.join("holders").children().iter().filter_map(id).collect()
     }
 
-    pub(crate) fn remove(&self) {
-        let _ = fs::remove_file(&self.path);
+    /// It has a folder for each content, with the record of each kept overlay on it.
+    pub(crate) fn overlays(&self) -> Hint {
+        self.0.join("overlays")
     }
-    /// The content of a small file.
-    pub(crate) fn read(&self) -> Option<Vec<u8>> {
-        let mut bytes = Vec::new();
-        self.open_existing()?.take(MAX_SIGNED_SIZE as u64 + 1).read_to_end(&mut bytes).ok()?;
-        Some(bytes)
-    }
-
-    /// Sets the content of a small file, atomically and durably.
-    pub(crate) fn replace(&self, bytes: &[u8]) -> io::Result<()> {
-        if self.read().as_deref() == Some(bytes) {
-            return Ok(());
-        }
-        let folder = self.clear_the_way()?;
-        let mut staged = tempfile::NamedTempFile::new_in(folder)?;
-        staged.as_file_mut().write_all(bytes)?;
-        staged.as_file().sync_data()?;
-        staged.persist(&self.path)?;
-        File::open(folder)?.sync_all()
-    }
-
-    pub(crate) fn open_existing(&self) -> Option<File> {
-        let file = options().open(&self.path).ok()?;
-        file.metadata().is_ok_and(|found| found.is_file()).then_some(file)
-    }
-
-    /// Opens it to read and write, and makes it if need be.
-    pub(crate) fn create(&self) -> io::Result<File> {
-        self.clear_the_way()?;
-        options().write(true).create(true).mode(0o600).open(&self.path)
-    }
-
-    pub(crate) fn open(&self) -> io::Result<Arc<StateFile>> {
-        StateFile::new(self.create(), || self.open_existing(), Some(self.cache.clone()))
-    }
-
-    /// Makes the folders above the file, and removes whatever is not of the right kind.
-    fn clear_the_way(&self) -> io::Result<&Path> {
-        let Some(root) = &self.root else {
-            return Err(io::Error::new(ErrorKind::StorageFull, "the state folder takes no files"));
-        };
-        let folder = self.path.parent().unwrap_or(root);
-        for above in folder.ancestors().take_while(|above| above != root) {
-            if !above.is_dir() && above.symlink_metadata().is_ok() {
-                fs::remove_file(above)?;
-            }
-        }
-        DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-        match self.path.symlink_metadata() {
-            Ok(found) if found.is_dir() => fs::remove_dir_all(&self.path)?,
-            Ok(found) if !found.is_file() => fs::remove_file(&self.path)?,
-            _ => {}
-        }
-        Ok(folder)
-    }
-}
-
-/// Neither follows a link out of the state folder nor waits for the other end of a FIFO.
-fn options() -> fs::OpenOptions {
-    let mut options = File::options();
-    options.read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK);
-    options
 }

@@ -1,4 +1,4 @@
-//! A file that the daemon writes: charged to the cache, and usable even if it could not be made.
+//! A file that the daemon writes, which is usable even if it could not be made.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -6,39 +6,33 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use rekindle_disk::{HostFile, Storage};
-use rekindle_format::BLOCK_BYTES;
 use rustix::fs::MemfdFlags;
-
-use crate::cache::Cache;
 
 /// A file that may be read-only, or absent and therefore empty. Then each write says why.
 pub(crate) struct StateFile {
     host: HostFile,
     unwritable: Option<String>,
-    cache: Option<Arc<Cache>>,
 }
 
 impl StateFile {
     pub(crate) fn new(
         writable: io::Result<File>,
         read_only: impl FnOnce() -> Option<File>,
-        cache: Option<Arc<Cache>>,
     ) -> io::Result<Arc<Self>> {
         let unwritable = writable.as_ref().err().map(io::Error::to_string);
         let file = match writable.ok().or_else(read_only) {
             Some(file) => file,
             None => rustix::fs::memfd_create("absent", MemfdFlags::CLOEXEC)?.into(),
         };
-        Ok(Arc::new(Self { host: HostFile::new(file), unwritable, cache }))
+        Ok(Arc::new(Self { host: HostFile::new(file), unwritable }))
     }
 
     pub(crate) fn read_only(file: Option<File>) -> io::Result<Arc<Self>> {
-        Self::new(Err(ErrorKind::PermissionDenied.into()), || file, None)
+        Self::new(Err(ErrorKind::PermissionDenied.into()), || file)
     }
 
-    /// Whether it lies in the state folder.
-    pub(crate) fn cache(&self) -> Option<&Arc<Cache>> {
-        self.cache.as_ref()
+    pub(crate) fn is_writable(&self) -> bool {
+        self.unwritable.is_none()
     }
 
     pub(crate) fn file(&self) -> &File {
@@ -69,13 +63,7 @@ impl Storage for StateFile {
     }
 
     fn write(&self, data: &[u8], offset: u64) -> io::Result<()> {
-        let (file, len) = (self.writable()?, data.len() as u64);
-        let blocks = (offset + len).div_ceil(BLOCK_BYTES) - offset / BLOCK_BYTES;
-        match self.cache.as_ref().map(|cache| cache.charge(blocks * BLOCK_BYTES)) {
-            // Overwriting takes no more space.
-            Some(Err(full)) if !file.is_allocated(offset, len) => Err(full),
-            _ => file.write(data, offset),
-        }
+        self.writable()?.write(data, offset)
     }
 
     fn zero(&self, offset: u64, len: u64) -> io::Result<()> {

@@ -22,6 +22,7 @@ impl Host {
             disk.revoked = signed.and_then(|signed| self.objection(&disk.release, signed, &floors));
         }
         let warn_until = now().saturating_add(self.expiry_warning.as_secs());
+        self.state.sweeper.sweep();
         let mut images = Vec::new();
         for domain in tenants.domains() {
             for mut image in images::list(&self.state, domain) {
@@ -37,7 +38,7 @@ impl Host {
             disks,
             staging: self.staging.status(),
             grants: self.grants.status(),
-            cache: self.state.cache.status(),
+            cache: self.state.cache_status(),
             origins: tenants.origin_status(),
             keys: keys(&tenants, warn_until),
             floors: FloorsStatus {
@@ -78,7 +79,7 @@ impl Host {
         let lookup = self.lookup_anew(&image.release)?;
         (image.id, image.expires) = (Some(signed.id()), document.expires);
         image.revoked = self.objection(&image.release, &signed, floors);
-        image.channels = state.channels(name);
+        image.channels = Vec::from_iter(state.channels(name));
         image.channels.retain(|channel| lookup.followed(channel, floors) == image.id);
         Some(())
     }

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use rekindle_format::{ChannelName, ImageName};
-use rekindle_proto::{OpenRequest, Period, Purpose, Refusal};
+use rekindle_format::{ChannelName, ImageName, ImageRef, Selector};
+use rekindle_proto::{OpenRequest, Purpose, Refusal};
 use tokio::sync::Notify;
 
 use crate::host::Host;
@@ -17,6 +17,8 @@ use crate::lock;
 const MAX_CHANNELS: usize = 4096;
 /// However many VMs start, the origins are asked no more often than this.
 const SHORTEST_GAP: Duration = Duration::from_secs(1);
+/// Between the first lookups after a start.
+const RESTORE_GAP: Duration = Duration::from_millis(10);
 const FORGET_AFTER: Duration = Duration::from_secs(86_400);
 
 /// The domain and the origins as a request names them, and the channel.
@@ -40,34 +42,73 @@ impl Watchlist {
         Self { every, stages, watched: Mutex::default() }
     }
 
-    /// A VM has started from `channel`. Looks it up now, and from time to time.
+    /// `channel` has been used. Looks it up from time to time, and now unless that has just been done.
     pub(crate) fn note(&self, host: &Arc<Host>, request: &OpenRequest, channel: &ChannelName) {
-        let OpenRequest { domain, origins, image, .. } = request.clone();
-        let key = (domain, origins, image.name, channel.clone());
-        let mut watched = lock(&self.watched);
-        if let Some(watch) = watched.get(&key) {
+        let key = (
+            request.domain.clone(),
+            request.origins.clone(),
+            request.image.name.clone(),
+            channel.clone(),
+        );
+        let watch = self.add(host, key, self.every);
+        if let Some(watch) = watch.filter(|_| !request.fresh) {
             watch.is_wanted_whole.fetch_or(!request.is_lazy, Ordering::Relaxed);
             watch.used.notify_one();
-        } else if watched.keys().filter(|other| other.0 == key.0).count() < MAX_CHANNELS {
-            let watch = watched.entry(key.clone()).or_default().clone();
-            watch.is_wanted_whole.store(!request.is_lazy, Ordering::Relaxed);
-            let request = OpenRequest {
-                purpose: Purpose::Stage,
-                patience: Period::seconds(0),
-                disk: None,
-                root_hash: None,
-                stream: None,
-                is_drive: false,
-                ..request.clone()
-            };
-            let host = host.clone();
-            tokio::spawn(async move { host.watchlist.watch(&host, key, &request, &watch).await });
         }
     }
 
-    async fn watch(&self, host: &Arc<Host>, key: Key, request: &OpenRequest, watch: &Watch) {
-        let (mut last_used, mut last_problem) = (Instant::now(), None);
-        let (image, channel) = (&key.2, &key.3);
+    /// Follows the channels that the host knew before this daemon started.
+    pub(crate) fn restore(&self, host: &Arc<Host>) {
+        let mut delay = Duration::ZERO;
+        for tenant in host.tenants().all() {
+            // As a request would name it, so that no channel is watched twice.
+            let is_default =
+                host.tenants().find(None).is_ok_and(|(it, _)| Arc::ptr_eq(&it, tenant));
+            let named = tenant.name.clone().filter(|_| !is_default);
+            for state in tenant.policy.domains.iter().map(|domain| host.state.domain(domain)) {
+                for name in state.names().iter().filter_map(|it| it.name()?.parse().ok()) {
+                    for channel in state.channels(&name) {
+                        let origins = state.noted_origins(&name, &channel);
+                        self.add(
+                            host,
+                            (named.clone(), origins, ImageName::clone(&name), channel),
+                            delay,
+                        );
+                        delay = (delay + RESTORE_GAP).min(self.every / 2);
+                    }
+                }
+            }
+        }
+    }
+
+    /// `None` if the domain has too many.
+    fn add(&self, host: &Arc<Host>, key: Key, delay: Duration) -> Option<Arc<Watch>> {
+        let mut watched = lock(&self.watched);
+        if let Some(watch) = watched.get(&key) {
+            return Some(watch.clone());
+        }
+        (watched.keys().filter(|other| other.0 == key.0).count() < MAX_CHANNELS).then_some(())?;
+        let watch = watched.entry(key.clone()).or_default().clone();
+        let own = watch.clone();
+        let host = host.clone();
+        host.runtime
+            .clone()
+            .spawn(async move { host.watchlist.watch(&host, key, delay, &own).await });
+        Some(watch)
+    }
+
+    async fn watch(&self, host: &Arc<Host>, key: Key, delay: Duration, watch: &Watch) {
+        let (domain, origins, image, channel) = &key;
+        let followed =
+            ImageRef { name: image.clone(), selector: Selector::Channel(channel.clone()) };
+        let request = &OpenRequest {
+            domain: domain.clone(),
+            origins: origins.clone(),
+            ..OpenRequest::new(followed, Purpose::Stage)
+        };
+        let _ = tokio::time::timeout(delay, watch.used.notified()).await;
+        let mut last_used = Instant::now();
+        let mut last_problem = None;
         while last_used.elapsed() < FORGET_AFTER {
             let problem = self.look(host, request, channel, watch).await.err();
             let last_kind = last_problem.map(|last: Refusal| last.kind);

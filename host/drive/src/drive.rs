@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use rekindle_disk::{
-    Completed, Disk, DiskError, Op, Overlay, Reader, Request, SharedStorage, Throttle,
+    Completed, Disk, DiskError, Op, Overlay, OverlayIo, OverlayResult, Reader, Request,
+    SharedStorage, Throttle,
 };
 use rekindle_format::{Digest, ReleaseKind};
 use rekindle_proto::{
@@ -18,6 +19,7 @@ use crate::background::Background;
 use crate::link::{Event, Link};
 use crate::local_reads::LocalReads;
 use crate::overlay_file::OverlayFile;
+use crate::pool::Pool;
 use crate::recorder::Recorder;
 use crate::{BootImage, COMMAND_PATIENCE, Target, overlay_file};
 
@@ -35,6 +37,16 @@ impl DriveHandle {
         self.0.1.clone()
     }
 
+    /// Has the host retain the drive's release for as long as a snapshot's `layer` exists.
+    pub fn keep_layer(&self, layer: &Path) -> Result<(), Refusal> {
+        let mut target = self.boot_image().target;
+        // A paused guest must not wait for a daemon that is away.
+        target.request.patience = Period::seconds(0);
+        let file =
+            overlay_file::open(layer, true).map_err(|why| overlay_file::refusal(layer, why))?;
+        file.map_or(Ok(()), |file| file.keep(&target, layer))
+    }
+
     pub(crate) fn lock(&self) -> MutexGuard<'_, DriveStatus> {
         self.0.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -44,6 +56,7 @@ pub struct VerifiedDrive<R> {
     pub(crate) reader: Reader<R>,
     pub(crate) link: Link,
     local_reads: LocalReads,
+    overlay_io: Pool<OverlayIo, OverlayResult>,
     read_only: bool,
     handle: DriveHandle,
     healer: Option<Background>,
@@ -74,12 +87,15 @@ pub fn open<R: Request>(
         }
         _ if read_only => None,
         (_, Some(path)) => Some(
-            overlay_file::create(path, opened, size, |_| Ok(()))
+            overlay_file::create(path, opened, size, |_, _| Ok(()))
                 .map_err(|why| overlay_file::refusal(path, why))?,
         ),
-        (_, None) => Some(overlay_file::throw_away(opened, size)?),
+        (_, None) => Some(overlay_file::throw_away(&link, size)?),
     };
-    let overlay = overlay.map(|overlay| overlay.limited(opened.overlay_limits, spec.quota));
+    if let Some((kept, path)) = overlay.as_ref().zip(spec.overlay.as_ref()) {
+        kept.keep(&link.target, path)?;
+    }
+    let overlay = overlay.map(|overlay| overlay.limited(&link, spec.quota));
     VerifiedDrive::start(link, overlay, read_only, spec)
 }
 
@@ -142,6 +158,7 @@ impl<R: Request> VerifiedDrive<R> {
         Self {
             reader,
             local_reads: LocalReads::new(geometry, link.waker.bell()),
+            overlay_io: Pool::new("overlay", OverlayIo::run, link.waker.bell()),
             handle: DriveHandle(Arc::new((Mutex::new(status), BootImage::of(&link)))),
             link,
             read_only,
@@ -190,10 +207,19 @@ impl<R: Request> VerifiedDrive<R> {
 
     /// Carries out what the reader wants, and publishes how it is doing.
     fn carry_out(&mut self, now: Instant, done: &mut Completed<R>) {
-        while let Some(read) = self.reader.local_reads.pop() {
-            let ticket = read.ticket;
-            if self.local_reads.start(read, self.reader.files().disk.clone()).is_err() {
-                self.reader.local_result(now, ticket, None, done);
+        loop {
+            if let Some(read) = self.reader.local_reads.pop() {
+                let ticket = read.ticket;
+                if !self.local_reads.start(read, self.reader.files().disk.clone()) {
+                    self.reader.local_result(now, ticket, None, done);
+                }
+            } else if let Some(task) = self.reader.overlay_io.pop() {
+                // No other place has the overlay's data, so it is worth the wait.
+                if let Err(task) = self.overlay_io.start(task) {
+                    self.reader.overlay_result(now, task.run(), done);
+                }
+            } else {
+                break;
             }
         }
         self.link.send(&mut self.reader.outbox);
@@ -271,6 +297,9 @@ impl<R: Request + Send> Disk<R> for VerifiedDrive<R> {
         while let Some((ticket, blocks)) = self.local_reads.finished() {
             self.reader.local_result(now, ticket, Some(&blocks), done);
             self.local_reads.recycle(blocks);
+        }
+        while let Some(result) = self.overlay_io.finished() {
+            self.reader.overlay_result(now, result, done);
         }
         self.reader.tick(now, done);
         self.carry_out(now, done);

@@ -1,19 +1,16 @@
 //! Runs healers over a link, for a command or for the background thread.
 
-use std::fs::File;
 use std::ops::ControlFlow;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rekindle_disk::{Goal, Healer, HealerSettings, Pass, Progress, Step};
 use rekindle_format::{ImageRef, Selector};
 use rekindle_proto::{HealState, HealStatus, Opened, Purpose, Refusal, Traffic};
-use rustix::fs::FlockOperation;
-use rustix::io::Errno;
 
 use crate::link::{Event, Link};
+use crate::standby::stand_by;
 use crate::{Target, spare_cores};
 
-const LOCK_RETRY: Duration = Duration::from_millis(250);
 /// A disk that is damaged again each time it has been healed is given up.
 const MAX_ROUNDS: usize = 4;
 
@@ -128,7 +125,7 @@ pub(crate) fn make_whole(
 ) -> Result<u64, String> {
     let mut repaired = 0;
     for _ in 0..MAX_ROUNDS {
-        become_the_healer(link, settings.patience, watcher)?;
+        stand_by(link, settings.patience.is_some(), watcher)?;
         let Some(progress) = run(link, goal, settings, repaired, watcher)? else { continue };
         repaired += progress.repaired_blocks;
         if progress.repaired_blocks == 0 {
@@ -142,51 +139,6 @@ pub(crate) fn make_whole(
         goal = Goal::Heal;
     }
     Err(format!("{:?} is damaged again as fast as it is healed", link.opened.disk))
-}
-
-/// Takes the disk file's lock, which ends with the link or the process.
-fn become_the_healer(
-    link: &mut Link,
-    patience: Option<Duration>,
-    watcher: &mut impl Watcher,
-) -> Result<(), String> {
-    let modified =
-        |link: &Link| link.disk_file().metadata().and_then(|found| found.modified()).ok();
-    let mut last_change = (modified(link), Instant::now());
-    while has_another_healer(link.disk_file()) {
-        let total_blocks = link.geometry.blocks();
-        let status =
-            HealStatus { state: HealState::Standby, total_blocks, ..HealStatus::default() };
-        if watcher.report(status).is_break() {
-            return Err("stopped".to_owned());
-        }
-        if modified(link) != last_change.0 {
-            last_change = (modified(link), Instant::now());
-        }
-        if patience.is_some_and(|patience| last_change.1.elapsed() > patience) {
-            return Err(format!(
-                "another process heals {:?}, and is not getting on",
-                link.opened.disk
-            ));
-        }
-        link.waker.wait(Some(Instant::now() + LOCK_RETRY));
-        link.poll();
-    }
-    Ok(())
-}
-
-/// Takes the lock if it is free. A file system that cannot tell gets several healers, which only
-/// costs time.
-fn has_another_healer(disk: &File) -> bool {
-    let is_refused = |operation| rustix::fs::flock(disk, operation) == Err(Errno::WOULDBLOCK);
-    if !is_refused(FlockOperation::NonBlockingLockExclusive) {
-        return false;
-    }
-    // Only a healer's lock is exclusive. Network file systems make `flock` a lock on all bytes,
-    // which the shared locks of the disk's own users refuse for ever.
-    let is_healer = is_refused(FlockOperation::NonBlockingLockShared);
-    let _ = rustix::fs::flock(disk, FlockOperation::NonBlockingUnlock);
-    is_healer
 }
 
 /// One run. `None` if the disk file was replaced under it.

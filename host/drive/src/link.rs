@@ -9,7 +9,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rekindle_disk::{Answer, Ask, HostFile, ImageFiles, MAX_OPEN_ASKS, Outgoing, Ticket};
+use rekindle_disk::{
+    Answer, Ask, HostFile, ImageFiles, Leaf, MAX_OPEN_ASKS, Outgoing, Ticket, Tree,
+};
 use rekindle_format::{Geometry, ImageRef, ReleaseKind, Selector};
 use rekindle_proto::{
     Connection, Control, HealMode, ImageSpec, Message, OpenRequest, Opened, Period, Purpose,
@@ -42,6 +44,7 @@ impl Target {
             domain: spec.domain.clone(),
             origins: spec.origins.iter().map(|at| absolute_origin(Path::new(""), at)).collect(),
             disk: spec.disk.as_ref().map(|path| std::path::absolute(path).unwrap_or(path.clone())),
+            overwrite: spec.overwrite,
             root_hash: None,
             fresh,
             patience: Period(patience),
@@ -70,7 +73,9 @@ impl Target {
         request.image =
             ImageRef { name: opened.name.clone(), selector: Selector::Version(opened.version) };
         (request.domain, request.root_hash) = (Some(opened.domain.clone()), Some(opened.root_hash));
-        if request.purpose != Purpose::Check {
+        // The consent was for the file that was there then.
+        request.overwrite = false;
+        if request.purpose.writes_disk() {
             request.purpose = Purpose::Continue;
         }
         pinned
@@ -201,7 +206,8 @@ impl Link {
 
     /// Blocks for the answer to `ask`. Nothing else may be open.
     pub(crate) fn call(&mut self, ticket: Ticket, ask: Ask) -> Result<Answer, String> {
-        let (deadline, mut reason) = (Instant::now() + self.target.patience(), None);
+        let mut deadline = Instant::now() + self.target.patience();
+        let mut reason = None;
         self.send(&mut vec![Outgoing::Ask(ticket, ask)]);
         while Instant::now() < deadline {
             self.waker.wait(Some(deadline));
@@ -209,6 +215,9 @@ impl Link {
                 match event {
                     Event::Answer(_, Answer::Failed(why)) => return Err(why),
                     Event::Answer(_, Answer::Waiting(why)) => reason = Some(why),
+                    Event::Answer(_, Answer::Fetched(_)) => {
+                        deadline = Instant::now() + self.target.patience();
+                    }
                     Event::Answer(_, answer) if answer.is_final() => return Ok(answer),
                     _ => {}
                 }
@@ -216,6 +225,24 @@ impl Link {
         }
         let reason = reason.as_deref().unwrap_or("no answer came");
         Err(format!("gave up after {:?}: {reason}", self.target.patience()))
+    }
+
+    /// What `tree` says of `span`, from the daemon if need be. Nothing else may be open.
+    pub(crate) fn leaf(
+        &mut self,
+        tree: &mut Tree,
+        span: u64,
+        urgent: bool,
+    ) -> Result<Leaf, Refusal> {
+        if let Some(leaf) = tree.load(span, &*self.files[1]) {
+            return Ok(leaf);
+        }
+        let leaf = match self.call(span, Ask::Hashes { span, urgent }) {
+            Ok(Answer::Data(path)) => tree.accept(span, &path),
+            Ok(_) => None,
+            Err(why) => return Err(Refusal::failed(why).about(self.release())),
+        };
+        leaf.ok_or_else(|| Refusal::failed("the daemon sent a wrong hash block"))
     }
 
     /// Blocks briefly. Nothing else may be open.

@@ -5,14 +5,15 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use rekindle_disk::{Binding, HostFile, Overlay, OverlayError};
 use rekindle_format::Selector;
-use rekindle_proto::{ByteSize, Opened, OverlayLimits, Refusal};
+use rekindle_proto::{ByteSize, Control, Opened, Refusal, client};
 use rustix::fs::{FlockOperation, OFlags};
 
-use crate::Target;
-use crate::quota::Quota;
+use crate::link::Link;
+use crate::{Target, volume};
 
 pub(crate) struct OverlayFile {
     pub(crate) overlay: Overlay,
@@ -21,11 +22,18 @@ pub(crate) struct OverlayFile {
 
 impl OverlayFile {
     /// Holds writes to the host's limits, and to the drive's own `quota`.
-    pub(crate) fn limited(mut self, host: OverlayLimits, quota: Option<ByteSize>) -> Overlay {
-        let limit = quota.map(|quota| quota.0).into_iter().chain(host.quota).min();
-        let quota = Quota { file: self.file, limit, keep_free: host.keep_free };
-        self.overlay.guard_writes(quota.into_guard());
+    pub(crate) fn limited(mut self, link: &Link, quota: Option<ByteSize>) -> Overlay {
+        self.overlay.set_quota(volume::quota(self.file, link, quota));
         self.overlay
+    }
+
+    /// Has the host retain the pinned `release` for as long as this file is at `path`.
+    pub(crate) fn keep(&self, release: &Target, path: &Path) -> Result<(), Refusal> {
+        let absolute = std::path::absolute(path).map_err(|why| refusal(path, why))?;
+        let request = Control::KeepOverlay { release: release.request.clone(), path: absolute };
+        let file = Some(self.file.file());
+        let answer = client::call_with(&release.socket, &request, file, release.patience());
+        answer.map(drop).map_err(|why| refusal(path, why))
     }
 }
 
@@ -50,7 +58,7 @@ pub(crate) fn create(
     path: &Path,
     opened: &Opened,
     size: u64,
-    fill: impl FnOnce(&mut Overlay) -> io::Result<()>,
+    fill: impl FnOnce(&mut Overlay, &Arc<HostFile>) -> io::Result<()>,
 ) -> Result<OverlayFile, OverlayError> {
     let path = std::path::absolute(path)?;
     let folder = path.parent().ok_or(io::Error::from(ErrorKind::IsADirectory))?;
@@ -60,19 +68,26 @@ pub(crate) fn create(
     let (file, staged) = staged.into_parts();
     lock(&file, false)?;
     let mut overlay = lay_out(file, opened, size, true)?;
-    fill(&mut overlay.overlay)?;
+    fill(&mut overlay.overlay, &overlay.file)?;
     staged.persist_noclobber(&path).map_err(|failure| failure.error)?;
     File::open(folder)?.sync_all()?;
     Ok(overlay)
 }
 
-pub(crate) fn throw_away(opened: &Opened, size: u64) -> Result<OverlayFile, Refusal> {
-    let made = nameless().map_err(Into::into).and_then(|file| lay_out(file, opened, size, false));
+pub(crate) fn throw_away(link: &Link, size: u64) -> Result<OverlayFile, Refusal> {
+    let file = nameless(&link.target.socket).map_err(Into::into);
+    let made = file.and_then(|file| lay_out(file, &link.opened, size, false));
     made.map_err(|why| Refusal::failed(format!("cannot make a throw-away overlay: {why}")))
 }
 
-/// Its space is freed however the process ends.
-pub(crate) fn nameless() -> io::Result<File> {
+/// Its space is freed however the process ends. It lies in the state folder, unless that takes no
+/// files or the socket is a granted one.
+pub(crate) fn nameless(socket: &Path) -> io::Result<File> {
+    if let Ok((_, mut connection)) = client::call(socket, &Control::GetScratchFile, Duration::ZERO)
+        && let Some([file]) = connection.take_files()
+    {
+        return Ok(file.into());
+    }
     // `/tmp` is often in memory, and a jail has only its own root.
     let folders =
         std::env::var_os("TMPDIR").into_iter().chain(["/var/tmp", "/tmp", "."].map(Into::into));

@@ -14,7 +14,7 @@ use crate::{DriveHandle, Target, VerifiedDrive};
 /// It stays the same one, whatever happens to its channel.
 pub struct Release {
     spec: ImageSpec,
-    link: Link,
+    pub(crate) link: Link,
 }
 
 impl Release {

@@ -6,12 +6,11 @@ use std::sync::Arc;
 use rekindle_disk::{HostFile, Overlay, OverlayError, Request, Storage};
 use rekindle_format::snapshot::DriveRelease;
 use rekindle_format::{ReleaseKind, Selector};
-use rekindle_proto::{ImageSpec, Opened, Refusal};
+use rekindle_proto::{ImageSpec, Refusal};
 
 use crate::drive::start_target;
 use crate::link::Link;
-use crate::quota::Quota;
-use crate::{DriveHandle, Release, VerifiedDrive, overlay_file};
+use crate::{DriveHandle, Release, VerifiedDrive, overlay_file, volume};
 
 /// A frozen overlay.
 pub struct Layer(Overlay);
@@ -29,12 +28,12 @@ impl Layer {
         let failed = |why: OverlayError| {
             Refusal::failed(format!("cannot use its {stream}: {why}")).about(snapshot.name())
         };
-        let file = overlay_file::nameless().map_err(|why| failed(why.into()))?;
-        let (file, limits) = (Arc::new(HostFile::new(file)), snapshot.opened().overlay_limits);
-        let quota = Quota { file: file.clone(), limit: limits.quota, keep_free: limits.keep_free };
-        let mut guard = quota.into_guard();
+        let file = overlay_file::nameless(&snapshot.link.target.socket);
+        let file = Arc::new(HostFile::new(file.map_err(|why| failed(why.into()))?));
+        let mut quota = volume::quota(file.clone(), &snapshot.link, None);
         let size = snapshot.copy(stream, |offset, data| {
-            let written = guard(offset, data.len() as u64).and_then(|()| file.write(data, offset));
+            let approved = quota.approve(&*file, offset, data.len() as u64);
+            let written = approved.and_then(|()| file.write(data, offset));
             written.map_err(|why| failed(why.into()))
         })?;
         file.resize(size).map_err(|why| failed(why.into()))?;
@@ -68,16 +67,16 @@ pub fn resume<R: Request>(
     let link = Link::open(&target).map_err(|refusal| refusal.about(own))?;
     link.opened.expect(ReleaseKind::Disk)?;
     let overlay = match layer {
-        Some(layer) if !read_only => Some(thaw(layer, spec, &link.opened)?),
+        Some(layer) if !read_only => Some(thaw(layer, spec, &link)?),
         as_it_is => as_it_is,
     };
     VerifiedDrive::start(link, overlay, read_only, spec)
 }
 
-fn thaw(mut layer: Overlay, spec: &ImageSpec, opened: &Opened) -> Result<Overlay, Refusal> {
+fn thaw(mut layer: Overlay, spec: &ImageSpec, link: &Link) -> Result<Overlay, Refusal> {
     let Some(path) = &spec.overlay else {
-        let fresh = overlay_file::throw_away(opened, layer.size())?;
-        let mut overlay = fresh.limited(opened.overlay_limits, spec.quota);
+        let fresh = overlay_file::throw_away(link, layer.size())?;
+        let mut overlay = fresh.limited(link, spec.quota);
         overlay.lay_over(layer);
         return Ok(overlay);
     };
@@ -86,8 +85,12 @@ fn thaw(mut layer: Overlay, spec: &ImageSpec, opened: &Opened) -> Result<Overlay
             "it exists, and may hold later writes than the snapshot; remove it or name another";
         return Err(overlay_file::refusal(path, why));
     }
-    let made = overlay_file::create(path, opened, layer.size(), |new| layer.copy_to(new));
-    Ok(made
-        .map_err(|why| overlay_file::refusal(path, why))?
-        .limited(opened.overlay_limits, spec.quota))
+    let made = overlay_file::create(path, &link.opened, layer.size(), |new, file| {
+        new.set_quota(volume::quota(file.clone(), link, spec.quota));
+        layer.copy_to(new)
+    });
+    let made = made.map_err(|why| overlay_file::refusal(path, why))?;
+    // A load that fails must leave nothing that would refuse the next.
+    made.keep(&link.target, path).inspect_err(|_| drop(std::fs::remove_file(path)))?;
+    Ok(made.overlay)
 }

@@ -22,6 +22,23 @@ pub enum Control {
     /// Comes with a sealed memory file. The answer is `Done`.
     KeepBootFiles(OpenRequest),
     Done,
+    /// Comes with a kept overlay's descriptor, and has the host retain the release for as long as
+    /// that file exists. The answer is `Done`.
+    KeepOverlay {
+        release: OpenRequest,
+        /// As the client sees it.
+        path: PathBuf,
+    },
+    /// The answer is `Done`, with a nameless file for a throw-away overlay.
+    GetScratchFile,
+    /// Comes with an overlay's descriptor. Has the cache give way until there is so much room, if
+    /// it is on the same file system. The answer is `Freed`.
+    MakeRoom {
+        bytes: u64,
+    },
+    Freed {
+        bytes: u64,
+    },
     GetManifest(OpenRequest),
     /// The release's file, with its signatures.
     Manifest {
@@ -58,6 +75,9 @@ pub struct Removal {
     /// By default, every version.
     pub version: Option<u64>,
     pub domain: Option<String>,
+    /// Even if a kept overlay needs it.
+    #[serde(default)]
+    pub force: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,6 +97,19 @@ pub enum Purpose {
     Stage,
     /// To go on with what was admitted earlier, or to get data out of an overlay: neither applies.
     Continue,
+    /// To compare a file with the tree: neither applies, and no disk is written.
+    Identify,
+}
+
+impl Purpose {
+    pub fn writes_disk(self) -> bool {
+        !matches!(self, Self::Check | Self::Identify)
+    }
+
+    /// Whether the floor, the expiry and the deny-list apply.
+    pub fn is_new(self) -> bool {
+        !matches!(self, Self::Continue | Self::Identify)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -86,6 +119,9 @@ pub struct OpenRequest {
     pub domain: Option<String>,
     pub origins: Vec<String>,
     pub disk: Option<PathBuf>,
+    /// Take that file whatever it holds.
+    #[serde(default)]
+    pub overwrite: bool,
     /// Refuse, before anything is changed, a release with other content.
     pub root_hash: Option<Digest>,
     /// Ask the origins where the channel points, even if that is known.
@@ -104,6 +140,24 @@ pub struct OpenRequest {
 }
 
 impl OpenRequest {
+    /// With the daemon's own origins and disk file, and no wait for an origin that is away.
+    pub fn new(image: ImageRef, purpose: Purpose) -> Self {
+        Self {
+            image,
+            purpose,
+            domain: None,
+            origins: Vec::new(),
+            disk: None,
+            overwrite: false,
+            root_hash: None,
+            fresh: false,
+            patience: Period::seconds(0),
+            is_drive: false,
+            stream: None,
+            is_lazy: true,
+        }
+    }
+
     /// Whether it comes from a drive that is running, and has lost its daemon.
     pub fn is_reconnection(&self) -> bool {
         self.purpose == Purpose::Continue && self.is_drive && self.root_hash.is_some()

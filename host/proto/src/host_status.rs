@@ -52,6 +52,9 @@ pub struct ImageStatus {
     pub expiring: bool,
     /// Why it would not start.
     pub revoked: Option<String>,
+    /// Some of the kept overlays for which the host retains it.
+    #[serde(default)]
+    pub overlays: Vec<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -39,6 +39,9 @@ pub struct ImageSpec {
     /// By default the daemon places the disk file in its state folder.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub disk: Option<PathBuf>,
+    /// Takes `disk` even if it holds something other than a release of this image.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub overwrite: bool,
     /// Keeps the guest's writes. It is made if it does not exist.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub overlay: Option<PathBuf>,
@@ -79,6 +82,7 @@ impl ImageSpec {
             domain: None,
             origins: Vec::new(),
             disk: None,
+            overwrite: false,
             overlay: None,
             ephemeral: false,
             size: None,

@@ -7,10 +7,12 @@
 mod catalog;
 mod fetcher;
 mod library;
+mod link;
 mod mender;
 mod needed;
 mod nodes;
 
 pub use fetcher::{Fetch, FetchFailure, FetchId, MAX_ORIGINS};
 pub use library::{Holder, HolderId, Holders, Library};
-pub use mender::{Asker, ClientId, Journal, Mender, MenderParts, RepairStats, Room};
+pub use link::{Budget, OriginLink};
+pub use mender::{Asker, ClientId, Journal, Mender, MenderParts, RepairStats};

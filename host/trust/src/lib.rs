@@ -6,6 +6,7 @@ mod deny;
 mod domain;
 mod floors;
 mod impatient;
+mod lock;
 mod pcrs;
 mod policy;
 #[cfg(feature = "tpm")]
@@ -15,5 +16,6 @@ pub use anchor::{Anchor, AnchorError, TpmSettings, open_tpm};
 pub use deny::Denial;
 pub use domain::{Domain, NamePattern, TrustedKey};
 pub use floors::{Floors, FloorsError, Reset, Subject, Table};
+pub use lock::lock_within;
 pub use pcrs::{HostTpm, PCR_COUNT, SignedPcrs};
 pub use policy::{Policy, PolicyError, Verified, date};

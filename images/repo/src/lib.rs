@@ -30,7 +30,7 @@ pub use mirror::{MirrorReport, mirror};
 #[doc(hidden)]
 pub use net::Script;
 pub use origin::registry::pull::ImagePull;
-pub use origin::{FetchError, Origin, OriginError, OriginOptions};
+pub use origin::{Arrival, FetchError, Origin, OriginError, OriginOptions, SpoolStore};
 pub use prune::{Keep, Kept, PruneOptions, PruneReport, prune};
 pub use repository::Repository;
 pub use staging::{PackWriter, StagedPack};

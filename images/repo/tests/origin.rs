@@ -108,9 +108,11 @@ async fn requests_are_terse_and_share_a_connection() {
     let origin = origin(&format!("http://{address}/under/"));
     assert_eq!(origin.read_file("a", 5).await.unwrap(), "hello");
     assert_eq!(origin.clone().read_range("b", 2..6).await.unwrap(), "2345");
+    let version = env!("CARGO_PKG_VERSION");
+    let headers = format!("accept: */*\nuser-agent: rekindle/{version}\nhost: {address}");
     let expected = [
-        (0, format!("GET /under/a HTTP/1.1\naccept: */*\nhost: {address}")),
-        (0, format!("GET /under/b HTTP/1.1\nrange: bytes=2-5\naccept: */*\nhost: {address}")),
+        (0, format!("GET /under/a HTTP/1.1\n{headers}")),
+        (0, format!("GET /under/b HTTP/1.1\nrange: bytes=2-5\n{headers}")),
     ];
     assert_eq!(*log.lock().unwrap(), expected);
 }

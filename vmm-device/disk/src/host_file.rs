@@ -45,11 +45,6 @@ impl HostFile {
         Ok(self.file.metadata()?.blocks() * SECTOR)
     }
 
-    /// Whether this range can be written without taking more space.
-    pub fn is_allocated(&self, offset: u64, len: u64) -> bool {
-        rustix::fs::seek(&self.file, SeekFrom::Hole(offset)).is_ok_and(|hole| hole >= offset + len)
-    }
-
     /// The free bytes of its file system, less those that are to stay free.
     pub fn room_above(&self, keep_free: Option<u64>) -> io::Result<u64> {
         let system = rustix::fs::fstatvfs(&self.file)?;

@@ -14,6 +14,7 @@ mod read_ahead;
 mod reader;
 mod request;
 mod ring;
+pub mod space;
 mod storage;
 pub mod threads;
 mod throttle;
@@ -27,7 +28,9 @@ pub use message::{
     Answer, Ask, Checkpoint, MAX_BLOCKS_PER_ASK, MAX_OPEN_ASKS, Outgoing, Pass, Scope, Ticket,
 };
 pub use overlay::{Binding, MAX_DRIVE_SIZE, Overlay, OverlayError};
-pub use reader::{LocalRead, ReadStats, Reader, Source, SourceStats, Sources};
+pub use reader::{
+    LocalRead, OverlayIo, OverlayResult, ReadStats, Reader, Source, SourceStats, Sources,
+};
 pub use request::{Buffered, Completed, Disk, DiskError, Op, Request};
 pub use ring::allow_io_uring;
 pub use storage::{ImageFiles, SharedStorage, Storage, read_blocks};

@@ -54,7 +54,8 @@ pub enum Answer {
     Waiting(String),
     /// Not final: the data will come, but the host could not store it.
     Unstored(String),
-    /// Not final: so many of the blocks that will come were fetched from an origin.
+    /// Not final: so many of the blocks that will come were fetched from an origin. To a healer it
+    /// also says that the link is moving, though the answer is late.
     Fetched(u8),
 }
 

@@ -22,6 +22,11 @@ pub trait Storage: Send + Sync {
         0
     }
 
+    /// Fails if a write of this range would be refused for lack of space.
+    fn check_room(&self, _offset: u64, _len: u64) -> io::Result<()> {
+        Ok(())
+    }
+
     fn write(&self, data: &[u8], offset: u64) -> io::Result<()>;
 
     /// Makes a range that lies before the end read as zeros, as a hole where it can.
@@ -32,6 +37,13 @@ pub trait Storage: Send + Sync {
 
     /// The first offset from `offset` on that may not be zero; `u64::MAX` if there is none.
     fn next_data(&self, offset: u64) -> u64;
+
+    /// Whether this range can be written without taking more space. It asks block by block,
+    /// because a search for the next hole would walk over all the data before that.
+    fn is_allocated(&self, offset: u64, len: u64) -> bool {
+        let blocks = offset / BLOCK_BYTES..(offset + len).div_ceil(BLOCK_BYTES);
+        blocks.map(|block| block * BLOCK_BYTES).all(|at| self.next_data(at) < at + BLOCK_BYTES)
+    }
 
     fn size(&self) -> io::Result<u64>;
 

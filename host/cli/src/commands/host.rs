@@ -29,6 +29,9 @@ pub struct Remove {
     /// Every version, or one
     #[arg(value_name = "NAME[:VERSION]", value_parser = releases)]
     pub releases: (ImageName, Option<u64>),
+    /// Even if a kept overlay needs it
+    #[arg(long)]
+    pub force: bool,
     /// The trust domain, as the configuration names it
     #[arg(long, value_name = "NAME")]
     pub domain: Option<String>,
@@ -95,7 +98,12 @@ pub fn reload(args: Status) -> Outcome {
 
 pub fn remove(args: Remove) -> Outcome {
     let (name, version) = args.releases;
-    let removal = Control::Remove(Removal { name: name.clone(), version, domain: args.domain });
+    let removal = Control::Remove(Removal {
+        name: name.clone(),
+        version,
+        domain: args.domain,
+        force: args.force,
+    });
     let Control::Removed(removed) = args.host.service()?.ask(removal)? else {
         return Err(client::nonsense());
     };
@@ -150,6 +158,9 @@ fn describe(&StatusReport { daemon, status }: &StatusReport) -> String {
     revoked(&mut text, disks);
     let rows = images.iter().map(|image| {
         let mut state = (if image.whole { "whole" } else { "partial" }).to_owned();
+        if let Some(overlay) = image.overlays.first() {
+            state += &format!("; kept for {}", overlay.display());
+        }
         if let Some(why) = &image.revoked {
             state += &format!("; {why}");
         } else if let Some(expires) = image.expires.filter(|_| image.expiring) {

@@ -85,6 +85,7 @@ impl Image {
             origins: self.host.absolute_origins(),
             domain: self.domain.clone(),
             disk: self.disk.clone(),
+            overwrite: self.overwrite,
             deadline: self.deadline,
             ..ImageSpec::new(self.image.clone())
         }

@@ -10,6 +10,8 @@ use crate::origins::Source;
 
 /// An origin that is silent for this long no longer holds up the next one.
 const HEAD_START: Duration = Duration::from_millis(500);
+/// An attempt gets at least this, so that an origin's silence is reported as such.
+const SHORTEST_ATTEMPT: Duration = Duration::from_secs(11);
 const FIRST_BACK_OFF: Duration = Duration::from_millis(100);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(2);
 
@@ -63,9 +65,14 @@ async fn persevere(
 ) -> (Source, Result<bytes::Bytes, String>) {
     let mut back_off = FIRST_BACK_OFF;
     loop {
-        let failure = match source.read_signed(&path).await {
-            Ok(bytes) => return (source, Ok(bytes)),
-            Err(failure) => failure,
+        let limit = deadline.saturating_duration_since(Instant::now()).max(SHORTEST_ATTEMPT);
+        let failure = match tokio::time::timeout(limit, source.read_signed(&path)).await {
+            Ok(Ok(bytes)) => return (source, Ok(bytes)),
+            Ok(Err(failure)) => failure,
+            Err(_) => {
+                let why = format!("origin {} is too slow: {path} has not arrived", source.origin);
+                return (source, Err(why));
+            }
         };
         let (reason, retry_after) = match failure {
             // A folder that is not there is far more often misspelt than away.

@@ -7,13 +7,14 @@ mod channels;
 mod fetch;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use rekindle_disk::space::{Area, Priority};
 use rekindle_format::{
-    ChannelName, Digest, Document, FormatError, ImageName, Manifest, Selector, Signed, Stream,
-    layout,
+    BLOCK_BYTES, ChannelName, Digest, Document, FormatError, ImageName, Manifest, Selector, Signed,
+    Stream, layout,
 };
-use rekindle_proto::{OpenRequest, Purpose, Refusal};
+use rekindle_proto::{OpenRequest, Refusal};
 use rekindle_trust::{Domain, PolicyError, Subject, Table, Verified};
 use tokio::task::block_in_place;
 
@@ -49,7 +50,7 @@ impl Lookup {
     /// Finds the release, and refuses it if it is denied, expired or below the floor. Raises no
     /// version floor.
     pub(crate) async fn admit(&self, request: &OpenRequest) -> Result<Release, Refusal> {
-        let is_new = request.purpose != Purpose::Continue;
+        let is_new = request.purpose.is_new();
         if is_new {
             self.confirm_floors()?;
         }
@@ -73,6 +74,20 @@ impl Lookup {
     /// its version, so a release that is refused raises nothing.
     pub(crate) fn raise_floor(&self, release: &Release) -> Result<(), Refusal> {
         check_floor(&release.manifest, self.raise(self.image(), release.manifest.min_version)?)
+    }
+
+    /// It may have been evicted since it was found, and a drive that reconnects needs it.
+    pub(crate) fn store_again(&self, release: &Release) {
+        let file = release.state.signed(&layout::release(&self.name, release.manifest.version));
+        if !file.path.exists() {
+            let _ = file.replace(release.signed.as_bytes());
+        }
+    }
+
+    /// The origins that `request` names itself, without their credentials.
+    pub(crate) fn own_origins(&self, request: &OpenRequest) -> Vec<String> {
+        let own = self.sources.iter().filter(|_| !request.origins.is_empty());
+        own.map(|source| source.origin.to_string()).collect()
     }
 
     /// Why a release that the host has admitted would be refused now.
@@ -160,7 +175,7 @@ impl Lookup {
     }
 
     fn confirm_floors(&self) -> Result<(), Refusal> {
-        block_in_place(|| self.state.floors.confirm()).map(drop).map_err(floors::refusal)
+        block_in_place(|| self.state.confirm_floors()).map(drop).map_err(floors::refusal)
     }
 
     fn floor(&self, subject: Subject) -> Result<u64, Refusal> {
@@ -243,6 +258,14 @@ impl Lookup {
 
     fn store<T: Document>(&self, found: &Verified<T>, path: &str) {
         let hint = self.state_of(&found.domain).signed(path);
+        if !hint.path.exists() {
+            // It has idle content make way, and is stored even if there is none.
+            let size = (found.signed.as_bytes().len() as u64).next_multiple_of(BLOCK_BYTES);
+            let cache = &self.state.cache;
+            let _ = block_in_place(|| {
+                cache.charge(Instant::now(), Priority::Background, Area::Cache, size)
+            });
+        }
         if let Err(error) = hint.replace(found.signed.as_bytes()) {
             tracing::warn!("{path} could not be stored: {}", error.kind());
         }

@@ -1,149 +1,147 @@
-//! Keeps the state folder within its limit, and some of its file system free.
-//!
-//! Every write to it is charged to an allowance. When that runs out the folder is measured, which
-//! also picks up what other processes did, and room is made: first from images that nobody uses,
-//! least recently used first; then, for the limit alone, from those in use. That is safe since
-//! every read is verified. The healer stops meanwhile, or it would push out what guests are using.
+//! The state folder as the [policy for space](rekindle_disk::space) sees it: what it takes, and the
+//! items that it consists of. Only this part knows their files.
 
-mod inventory;
+mod content;
+mod records;
+mod spools;
 
-use std::io::{self, ErrorKind};
-use std::path::PathBuf;
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
-use rekindle_disk::HostFile;
-use rekindle_proto::{ByteSize, CacheStatus};
+use rekindle_disk::space::{Item, Store};
+use rekindle_disk::{HostFile, Storage};
 
-pub(crate) use self::inventory::Entry;
-use self::inventory::Inventory;
-use crate::lock;
+pub(crate) use self::content::Content;
+pub(crate) use self::records::Displaced;
+use self::records::{Catalog, Leftovers, StoredRelease, UnusedName};
+pub(crate) use self::spools::Spools;
+use crate::hint::Hint;
+use crate::kept_overlays::Sweeper;
+use crate::state::{DomainState, content_id};
+use crate::{holders, kept_overlays};
 
-const LARGEST_ALLOWANCE: u64 = 64 << 20;
-/// How long a verdict of "full" stands before the folder is measured again.
-const VERDICT_LASTS: Duration = Duration::from_millis(500);
+/// As deep as the daemon's own files lie.
+const MAX_DEPTH: usize = 6;
+/// Blocks are taken from a file in use in pieces of this size.
+const PIECE: u64 = 128 << 10;
+/// A temporary file that is older was left by a process that died.
+const TEMPORARY_LASTS: Duration = Duration::from_secs(3600);
 
-#[derive(Default)]
-struct Pressure {
-    /// Why there is no room, and since when.
-    full: Option<(Instant, String)>,
-    /// When it was last seen that the images in use need more than the limit.
-    squeezed: Option<Instant>,
-    /// Where the next blocks are taken from a file in use.
-    hand: u64,
+pub(crate) struct StateStore {
+    pub(crate) root: Hint,
+    pub(crate) keep_free: Option<u64>,
+    pub(crate) sweeper: Arc<Sweeper>,
 }
 
-pub(crate) struct Cache {
-    root: PathBuf,
-    limit: Option<u64>,
-    keep_free: Option<u64>,
-    allowance: AtomicU64,
-    evicted: AtomicU64,
-    pressure: Mutex<Pressure>,
-}
-
-impl Cache {
-    pub(crate) fn new(root: PathBuf, limit: Option<u64>, keep_free: Option<u64>) -> Self {
-        let (allowance, evicted, pressure) = Default::default();
-        Self { root, limit, keep_free, allowance, evicted, pressure }
-    }
-
-    /// Call before a write that may take `bytes` more.
-    pub(crate) fn charge(&self, bytes: u64) -> io::Result<()> {
-        let spend = |left: u64| left.checked_sub(bytes);
-        let try_spend =
-            || self.allowance.fetch_update(Ordering::Relaxed, Ordering::Relaxed, spend).is_ok();
-        if try_spend() {
-            return Ok(());
-        }
-        let mut pressure = lock(&self.pressure);
-        if try_spend() {
-            return Ok(());
-        }
-        let why = match &pressure.full {
-            Some((since, why)) if since.elapsed() < VERDICT_LASTS => why.clone(),
-            _ => match self.make_room(bytes, &mut pressure) {
-                Ok(room) => {
-                    self.allowance.store(
-                        room.min(LARGEST_ALLOWANCE).saturating_sub(bytes),
-                        Ordering::Relaxed,
-                    );
-                    pressure.full = None;
-                    return Ok(());
-                }
-                Err(why) => pressure.full.insert((Instant::now(), why)).1.clone(),
-            },
-        };
-        Err(io::Error::new(ErrorKind::StorageFull, why))
-    }
-
-    /// Fails while the images in use need more than the limit.
-    pub(crate) fn room_to_heal(&self) -> Result<(), String> {
-        let mut pressure = lock(&self.pressure);
-        let (Some(limit), Some(seen)) = (self.limit, pressure.squeezed) else { return Ok(()) };
-        if seen.elapsed() >= VERDICT_LASTS {
-            let is_tight = Inventory::take(&self.root).bytes_in_use() > limit / 4 * 3;
-            pressure.squeezed = is_tight.then(Instant::now);
-        }
-        pressure.squeezed.map_or(Ok(()), |_| Err(too_small(limit)))
-    }
-
-    /// Brings the folder within a limit that may have been lowered.
-    pub(crate) fn enforce(&self) {
-        let _ = self.make_room(0, &mut lock(&self.pressure));
-    }
-
-    pub(crate) fn status(&self) -> CacheStatus {
-        CacheStatus {
-            used_bytes: Inventory::take(&self.root).total,
-            limit_bytes: self.limit,
-            room_bytes: self.free_room(),
-            evicted_bytes: self.evicted.load(Ordering::Relaxed),
-        }
-    }
-
-    /// Returns the bytes that may be written now, which are at least `needed`.
-    fn make_room(&self, needed: u64, pressure: &mut Pressure) -> Result<u64, String> {
-        if self.limit.is_none() && self.free_room() >= needed {
-            return Ok(self.free_room());
-        }
-        let mut inventory = Inventory::take(&self.root);
-        // The margin covers the file system's own records, and writes that are under way.
-        let ceiling = self.limit.map_or(u64::MAX, |limit| limit - limit / 32);
-        let room =
-            |inventory: &Inventory| ceiling.saturating_sub(inventory.total).min(self.free_room());
-        if room(&inventory) >= needed.max(1) {
-            return Ok(room(&inventory));
-        }
-        // More than is needed now, so that the folder is not measured at every write.
-        let goal = needed + self.limit.map_or(0, |limit| (limit / 16).min(LARGEST_ALLOWANCE));
-        while room(&inventory) < goal.max(1)
-            && let Some(freed) = inventory.evict_idle()
-        {
-            tracing::info!(bytes = freed, "evicted the least recently used image");
-            self.evicted.fetch_add(freed, Ordering::Relaxed);
-        }
-        if inventory.total + needed > ceiling {
-            let excess = inventory.total + goal - ceiling;
-            self.evicted
-                .fetch_add(inventory.thin_out(excess, &mut pressure.hand), Ordering::Relaxed);
-            pressure.squeezed = Some(Instant::now());
-        }
-        match (room(&inventory), self.limit) {
-            (room, _) if room >= needed => Ok(room),
-            (_, Some(limit)) if self.free_room() >= needed => Err(too_small(limit)),
-            _ => Err("No space left on device, but for what is kept free".to_owned()),
-        }
+impl Store for StateStore {
+    fn used(&self) -> u64 {
+        let mut total = 0;
+        walk(&self.root.path, 0, &mut |_, found| total += found.blocks() * 512);
+        total
     }
 
     /// A file system that cannot be asked is left to refuse writes itself.
-    fn free_room(&self) -> u64 {
-        let folder = std::fs::File::open(&self.root).map(HostFile::new);
-        folder.and_then(|folder| folder.room_above(self.keep_free)).unwrap_or(u64::MAX)
+    fn room(&self) -> u64 {
+        let folder = self.root.path.ancestors().find_map(|path| File::open(path).ok());
+        let room = folder.map(|folder| HostFile::new(folder).room_above(self.keep_free));
+        room.and_then(Result::ok).unwrap_or(u64::MAX)
+    }
+
+    fn items(&self, limit: u64) -> Vec<Box<dyn Item>> {
+        self.sweeper.sweep();
+        let mut items = spools::items(&self.root);
+        for domain in DomainState::all(&self.root) {
+            add_domain(&domain, limit, &mut items);
+        }
+        let mut abandoned = Vec::new();
+        walk(&self.root.path, 0, &mut |path, found| {
+            let is_temporary =
+                path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b".tmp"));
+            let age = found.modified().ok().and_then(|time| time.elapsed().ok());
+            if is_temporary && age.is_some_and(|age| age > TEMPORARY_LASTS) {
+                abandoned.push(path.to_owned());
+            }
+        });
+        items.push(Box::new(Leftovers(abandoned)));
+        items
     }
 }
 
-fn too_small(limit: u64) -> String {
-    format!("the cache is full: the images in use need more than its limit of {}", ByteSize(limit))
+fn add_domain(domain: &DomainState, limit: u64, items: &mut Vec<Box<dyn Item>>) {
+    let releases = domain.releases();
+    let mut retained = BTreeSet::new();
+    for (_, manifest) in &releases {
+        let main = manifest.main_stream().map(content_id);
+        if main.is_some_and(|main| kept_overlays::on(domain, main).next().is_some()) {
+            retained.extend(Content::ids_of(manifest));
+        }
+    }
+    for id in domain.content_ids() {
+        items.push(Box::new(Content::new(domain, id).retained_if(retained.contains(&id))));
+    }
+    for (file, manifest) in releases {
+        if !manifest.main_stream().is_some_and(|main| retained.contains(&content_id(main))) {
+            let contents = Content::ids_of(&manifest).map(|id| Content::new(domain, id)).collect();
+            items.push(Box::new(StoredRelease { file, contents }));
+        }
+    }
+    items.extend(
+        domain.names().into_iter().filter_map(UnusedName::find).map(|it| Box::new(it) as _),
+    );
+    let mut held = 0;
+    for id in domain.holder_ids() {
+        let size = holders::disk_size(domain, id);
+        held += size.unwrap_or(0);
+        items.push(Box::new(Displaced::new(domain, id, size.is_none())));
+    }
+    items.extend(Catalog::if_stale(domain.catalog(), held, limit).map(|it| Box::new(it) as _));
+}
+
+fn walk(path: &Path, depth: usize, visit: &mut impl FnMut(&Path, &fs::Metadata)) {
+    // The state folder itself may be a link.
+    let found = if depth == 0 { path.metadata() } else { path.symlink_metadata() };
+    let Ok(found) = found else { return };
+    visit(path, &found);
+    if found.is_dir() && depth < MAX_DEPTH {
+        let children = fs::read_dir(path).into_iter().flatten().flatten();
+        children.for_each(|child| walk(&child.path(), depth + 1, visit));
+    }
+}
+
+fn allocated(path: &Path) -> u64 {
+    path.symlink_metadata().map_or(0, |found| found.blocks() * 512)
+}
+
+fn modified(path: &Path) -> Option<SystemTime> {
+    path.symlink_metadata().and_then(|found| found.modified()).ok()
+}
+
+/// Of a file or an empty folder. Returns the bytes that this freed.
+fn delete(path: &Path) -> u64 {
+    let bytes = allocated(path);
+    fs::remove_file(path).or_else(|_| fs::remove_dir(path)).map_or(0, |()| bytes)
+}
+
+/// Punches about `bytes` out of a file in use, going on from `hand` as a clock does. Guests read it
+/// without the daemon, so there is no telling which blocks they use. Returns the bytes freed.
+fn thin_out(file: &Hint, bytes: u64, hand: &mut u64) -> u64 {
+    let Some(file) = file.open_writable().map(HostFile::new) else { return 0 };
+    let has = || file.allocated().unwrap_or(0);
+    let had = has();
+    let mut has_wrapped = false;
+    while had.saturating_sub(has()) < bytes {
+        let next = file.next_data(*hand);
+        if next == u64::MAX && !std::mem::replace(&mut has_wrapped, true) {
+            *hand = 0;
+        } else if next != u64::MAX && file.zero(next / PIECE * PIECE, PIECE).is_ok() {
+            *hand = (next / PIECE + 1) * PIECE;
+        } else {
+            break;
+        }
+    }
+    had.saturating_sub(has())
 }

@@ -1,5 +1,7 @@
 //! One thread for each disk that has clients. It ends with the last of them.
 
+mod fetches;
+mod parts;
 mod run;
 
 use std::collections::HashMap;
@@ -8,23 +10,23 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::task::Wake;
+use std::time::Duration;
 
-use bytes::Bytes;
 use rekindle_format::{Digest, Manifest, Signed};
 use rekindle_proto::{Connection, DiskStatus, Opened, Refusal, Traffic};
-use rekindle_repair::{FetchFailure, FetchId};
+use rekindle_repair::{Budget, FetchFailure, FetchId};
 use rustix::event::EventfdFlags;
 use tokio::runtime::Handle;
 
 use self::run::Worker;
 use crate::admission::Release;
-use crate::budget::Budget;
 use crate::disk_file::DiskFile;
 use crate::host::refuse;
 use crate::listener::Caller;
 use crate::lock;
 use crate::origins::Source;
+use crate::state::State;
 
 /// How long a stopping daemon waits for workers to record their progress.
 const STOPPING_TIME: Duration = Duration::from_secs(10);
@@ -59,7 +61,10 @@ struct Key {
 
 enum Mail {
     Client(Box<(Client, Connection)>),
-    Fetched(FetchId, Result<Bytes, FetchFailure>),
+    /// A fetch's next bytes, and its outcome if it has ended.
+    Fetched(FetchId, Vec<u8>, Option<Result<(), FetchFailure>>),
+    /// So many bytes have come that lie before its range.
+    Skipped(FetchId, u64),
     Stop,
 }
 
@@ -75,6 +80,10 @@ struct Mailbox {
 impl Mailbox {
     fn post(&self, mail: Mail) {
         lock(&self.mail).push(mail);
+        self.ring();
+    }
+
+    fn ring(&self) {
         // It can fail only if it has been rung more often than it can count.
         let _ = rustix::io::write(&self.bell, &1_u64.to_ne_bytes());
     }
@@ -82,6 +91,12 @@ impl Mailbox {
     fn take(&self) -> Vec<Mail> {
         let _ = rustix::io::read(&self.bell, &mut [0; 8]);
         std::mem::take(&mut lock(&self.mail))
+    }
+}
+
+impl Wake for Mailbox {
+    fn wake(self: Arc<Self>) {
+        self.ring();
     }
 }
 
@@ -106,13 +121,14 @@ pub(crate) struct Workers {
     registry: Mutex<Registry>,
     thread_ended: Condvar,
     runtime: Handle,
-    budget: Mutex<Budget>,
+    budget: Budget,
+    state: Arc<State>,
 }
 
 impl Workers {
-    pub(crate) fn new(runtime: Handle, heal_bandwidth: Option<u64>) -> Arc<Self> {
-        let budget = Mutex::new(Budget::new(Instant::now(), heal_bandwidth));
-        Arc::new(Self { registry: Mutex::default(), thread_ended: Condvar::new(), runtime, budget })
+    pub(crate) fn new(runtime: Handle, budget: Budget, state: Arc<State>) -> Arc<Self> {
+        let registry = Mutex::default();
+        Arc::new(Self { registry, thread_ended: Condvar::new(), runtime, budget, state })
     }
 
     /// The disks in use, and the traffic of all disks so far.

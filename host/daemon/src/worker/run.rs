@@ -8,26 +8,25 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rekindle_disk::{Ask, Checkpoint, Outgoing, Pass};
-use rekindle_format::{BLOCK_BYTES, FANOUT, ImageName, Stream, layout};
+use rekindle_format::{BLOCK_BYTES, FANOUT, Stream};
 use rekindle_proto::{Connection, Control, HealingPass, Message, Traffic};
-use rekindle_repair::{Asker, ClientId, Journal, Mender, MenderParts, RepairStats};
+use rekindle_repair::{Asker, ClientId, Mender, RepairStats};
+use rekindle_trust::Domain;
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
-use tokio::task::JoinSet;
-
-use super::{Client, Mail, Mailbox, Workers};
+use super::fetches::Fetches;
+use super::{Client, Mail, Mailbox, Workers, parts};
 use crate::admission::Release;
 use crate::disk_file::DiskFile;
-use crate::journal::FileJournal;
 use crate::listener::Caller;
+use crate::lock;
 use crate::origins::Source;
-use crate::state::DomainState;
-use crate::{holders, lock};
+use crate::state::{DomainState, content_id};
 
 /// The mailbox's token; those of clients count up from it.
 const MAILBOX: u64 = 0;
-const REST_AFTER: Duration = Duration::from_secs(1);
+const REST_EVERY: Duration = Duration::from_secs(1);
 
 struct Peer {
     connection: Connection,
@@ -39,34 +38,19 @@ struct Peer {
 
 pub(super) struct Worker {
     mender: Mender,
-    name: ImageName,
-    sources: Vec<Source>,
+    fetches: Fetches,
+    domain: Domain,
     state: DomainState,
+    /// Files that there was no room for. Once there is, the clients start over with a new worker.
+    missing: Vec<parts::ContentFile>,
     stream: Stream,
     only_checks: bool,
     mailbox: Arc<Mailbox>,
     workers: Arc<Workers>,
-    /// The budget allows the healer no fetch before this.
-    background_at: Instant,
-    /// Dropping it ends the fetches that nobody waits for any more.
-    fetches: JoinSet<()>,
     epoll: OwnedFd,
     peers: HashMap<ClientId, Peer>,
     last_client: ClientId,
     _span: tracing::span::EnteredSpan,
-}
-
-/// For a worker that writes no disk.
-struct NoJournal;
-
-impl Journal for NoJournal {
-    fn recall(&mut self) -> Checkpoint {
-        Checkpoint::default()
-    }
-
-    fn record(&mut self, _: Checkpoint) -> io::Result<()> {
-        Ok(())
-    }
 }
 
 impl Worker {
@@ -77,87 +61,74 @@ impl Worker {
         mailbox: Arc<Mailbox>,
         workers: Arc<Workers>,
     ) -> io::Result<Self> {
-        let Release { manifest, disk: stream, state, .. } = release;
-        let (tree, index) = (state.tree(&stream).open()?, state.index(&stream).open()?);
-        let (copies, journal): (_, Box<dyn Journal>) = match &disk {
-            Some(disk) => {
-                let files = [disk.file.clone(), tree.clone(), index.clone()];
-                let journal = FileJournal::open(&state, &stream, &disk.path, files);
-                (holders::join(&state, disk)?, Box::new(journal))
-            }
-            None => (holders::none(&state)?, Box::new(NoJournal)),
-        };
-        let cache = disk.as_ref().and_then(|disk| disk.file.cache().cloned());
-        let parts = MenderParts {
-            stream: stream.clone(),
-            room: Box::new(move || cache.as_ref().map_or(Ok(()), |cache| cache.room_to_heal())),
-            packs: manifest.packs,
-            origins: sources.iter().map(|source| source.origin.to_string()).collect(),
-            tree,
-            index,
-            copies,
-            journal,
-            seed: fastrand::u64(..),
-        };
+        let waker = mailbox.clone().into();
+        let (parts, missing) = parts::open(&release, &sources, disk.as_ref(), &workers, waker)?;
+        let Release { manifest, disk: stream, domain, state, .. } = release;
         let epoll = epoll::create(CreateFlags::CLOEXEC)?;
         epoll::add(&epoll, &mailbox.bell, EventData::new_u64(MAILBOX), EventFlags::IN)?;
         let release = format!("{}:{}", manifest.name, manifest.version);
         Ok(Self {
             mender: Mender::new(parts).map_err(io::Error::other)?,
             _span: tracing::warn_span!("disk", release).entered(),
-            name: manifest.name,
-            sources,
+            fetches: Fetches::new(manifest.name, sources, mailbox.clone(), workers.runtime.clone()),
+            domain,
             state,
+            missing,
             stream,
             only_checks: disk.is_none(),
             mailbox,
             workers,
-            background_at: Instant::now(),
-            fetches: JoinSet::new(),
             epoll,
             peers: HashMap::new(),
             last_client: MAILBOX,
         })
     }
 
-    /// Returns on [`Mail::Stop`], or when it has no client left.
+    /// Returns on [`Mail::Stop`], when it has no client left, or when another would do better.
     pub(super) fn run(&mut self) -> io::Result<()> {
         let mut events = Vec::with_capacity(256);
-        let mut is_rested = true;
+        let mut rest_at = None::<Instant>;
         while !(self.peers.is_empty() && self.workers.retire(&self.mailbox)) {
             let now = Instant::now();
-            self.mender.tick(now);
-            self.start_fetches(now);
-            let budget_at = Some(self.background_at).filter(|at| *at > now);
-            let wake_in = self
-                .mender
-                .wake_at(now)
-                .into_iter()
-                .chain(budget_at)
-                .min()
-                .map(|at| at.saturating_duration_since(now));
-            let timeout = wake_in.or((!is_rested).then_some(REST_AFTER));
-            let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
+            let wake_at = self.mender.wake_at(now).into_iter().chain(rest_at).min();
+            let timeout = wake_at.and_then(|at| at.saturating_duration_since(now).try_into().ok());
             events.clear();
             match epoll::wait(&self.epoll, spare_capacity(&mut events), timeout.as_ref()) {
                 Ok(_) | Err(rustix::io::Errno::INTR) => {}
                 Err(errno) => return Err(errno.into()),
             }
-            is_rested = events.is_empty() && wake_in != Some(Duration::ZERO);
-            if is_rested {
-                self.mender.rest();
+            for token in events.iter().map(|event| event.data.u64()).filter(|it| *it != MAILBOX) {
+                let received = self.receive(token);
+                self.settle(token, received);
             }
-            for token in events.iter().map(|event| event.data.u64()) {
-                if token != MAILBOX {
-                    let received = self.receive(token);
-                    self.settle(token, received);
-                } else if !self.read_mail() {
+            // Taken first: all that had arrived by then is read before a fetch is judged as stalled.
+            let now = Instant::now();
+            if !self.read_mail() {
+                return Ok(());
+            }
+            self.mender.tick(now);
+            self.send_answers();
+            self.start_fetches();
+            if rest_at.take_if(|at| *at <= now).is_some() {
+                self.mender.rest();
+                if self.has_room_again() {
                     return Ok(());
                 }
+            }
+            if !events.is_empty() {
+                rest_at.get_or_insert(now + REST_EVERY);
             }
             lock(&self.mailbox.status).traffic = traffic(self.mender.stats());
         }
         Ok(())
+    }
+
+    fn has_room_again(&self) -> bool {
+        // Its own view of the state folder may be one that allows no file at all.
+        let state = || self.workers.state.domain(&self.domain);
+        let content = content_id(&self.stream);
+        !self.missing.is_empty()
+            && self.missing.iter().all(|file| file(&state(), content).create().is_ok())
     }
 
     /// False if the worker is to stop.
@@ -169,14 +140,17 @@ impl Worker {
                     let welcomed = self.welcome(self.last_client, arrival.0, arrival.1);
                     self.settle(self.last_client, welcomed);
                 }
-                Mail::Fetched(id, result) => {
-                    self.mender.fetched(
-                        Instant::now(),
-                        id,
-                        result.as_deref().map_err(Clone::clone),
-                    );
+                Mail::Fetched(id, bytes, outcome) => {
+                    if !bytes.is_empty() {
+                        self.mender.received(Instant::now(), id, &bytes);
+                    }
+                    if let Some(outcome) = outcome {
+                        self.fetches.note_ended(id);
+                        self.mender.ended(Instant::now(), id, outcome);
+                    }
                     self.send_answers();
                 }
+                Mail::Skipped(id, count) => self.mender.skipped(Instant::now(), id, count),
                 Mail::Stop => return false,
             }
         }
@@ -262,7 +236,7 @@ impl Worker {
             self.mender.disconnect(client);
             self.publish_drives();
             if self.peers.is_empty() {
-                self.state.touch(crate::state::content_id(&self.stream));
+                self.state.touch(content_id(&self.stream));
             }
         }
     }
@@ -285,19 +259,10 @@ impl Worker {
         });
     }
 
-    fn start_fetches(&mut self, now: Instant) {
-        while self.fetches.try_join_next().is_some() {}
-        while let Some(fetch) = self.mender.next_fetch(now, now >= self.background_at) {
-            if fetch.background {
-                self.background_at =
-                    lock(&self.workers.budget).spend(now, fetch.range.end - fetch.range.start);
-            }
-            let (source, mailbox) = (self.sources[fetch.origin].clone(), self.mailbox.clone());
-            let path = layout::pack(&self.name, &fetch.pack);
-            let task = async move {
-                mailbox.post(Mail::Fetched(fetch.id, source.read_range(&path, fetch.range).await));
-            };
-            self.fetches.spawn_on(task, &self.workers.runtime);
+    fn start_fetches(&mut self) {
+        self.mender.cancelled.drain(..).for_each(|id| self.fetches.cancel(id));
+        while let Some(fetch) = self.mender.next_fetch(Instant::now()) {
+            self.fetches.start(fetch);
         }
     }
 }

@@ -1,26 +1,31 @@
 //! Decides which ranges to fetch, when, and from which origin.
 //!
 //! A frame is fetched once for all who wait for it, neighbours share a request, and what a guest
-//! waits for has requests of its own, so that background work never stands in its way.
+//! waits for has requests of its own. [`crate::link`] says when there is room for one.
 
 mod origins;
+mod outcome;
+mod pending;
+mod wants;
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::{Bound, Range};
 use std::time::{Duration, Instant};
 
-use rekindle_format::{Digest, Location, NodeId, Packs};
+use rekindle_format::{BLOCK_BYTES, Digest, Location, NodeId, Packs};
 
 pub use self::origins::MAX_ORIGINS;
-use self::origins::{Origins, Strikes};
+pub(crate) use self::origins::Origins;
+use self::origins::Strikes;
+use self::outcome::Refusal;
+pub(crate) use self::pending::PendingFetch;
+use self::wants::{Place, Wants};
+use crate::link::{Budget, Class, POLL};
 
 /// Bytes between two frames that cost less than the headers of another request.
 const MAX_GAP: u64 = 256;
-/// How long a frame that no origin could supply fails at once, without a request.
-const REFUSAL_MEMORY: Duration = Duration::from_secs(5);
-const MAX_REFUSALS_REMEMBERED: usize = 4096;
 
-/// What may be in flight for guests that wait.
+/// What one disk may have in flight, however fast the link is.
 const GUEST_LIMITS: Limits = Limits { requests: 32, bytes: 4 << 20, request_bytes: 128 << 10 };
 const PROFILE_LIMITS: Limits = Limits { requests: 32, bytes: 2 << 20, request_bytes: 512 << 10 };
 
@@ -50,6 +55,16 @@ pub(crate) enum Urgency {
     Background,
 }
 
+impl Urgency {
+    fn class(self) -> Class {
+        match self {
+            Self::Guest => Class::Guest,
+            Self::Ahead | Self::Profile => Class::Prefetch,
+            Self::Background => Class::Background,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Frame {
     pub(crate) location: Location,
@@ -67,7 +82,7 @@ pub(crate) enum Content {
 
 pub type FetchId = u64;
 
-/// A request for the caller to make. It must end in time, with a result for [`crate::Mender`].
+/// A request for the caller to make, and to report on to [`crate::Mender`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fetch {
     pub id: FetchId,
@@ -75,65 +90,47 @@ pub struct Fetch {
     pub origin: usize,
     pub pack: Digest,
     pub range: Range<u64>,
-    /// It is for the healer, and no guest is waiting or about to.
-    pub background: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum FetchFailure {
     /// Worth waiting for.
     Away { reason: String, retry_after: Option<Duration> },
-    /// Waiting will not help.
+    /// It has answered, and said no.
     Lacks { reason: String },
-}
-
-struct Want<W> {
-    waiters: Vec<W>,
-    /// The last waiter to leave while it was in flight.
-    departed: Option<W>,
-    urgency: Urgency,
-    /// Its key in the queue; `None` while it is in flight.
-    queued: Option<u64>,
-    strikes: Strikes,
-}
-
-/// A fetch that is under way.
-pub(crate) struct Flight {
-    pub(crate) origin: usize,
-    pub(crate) frames: Vec<Frame>,
-    /// In the packs laid end to end.
-    pub(crate) range: Range<u64>,
-    urgency: Urgency,
-    started: Instant,
 }
 
 pub(crate) struct Fetcher<W> {
     packs: Packs,
     pub(crate) origins: Origins,
-    wants: BTreeMap<Frame, Want<W>>,
-    /// By urgency, oldest first.
-    queues: [BTreeMap<u64, Frame>; 4],
-    flights: BTreeMap<FetchId, Flight>,
-    refused: HashMap<Frame, (Instant, String)>,
-    counter: u64,
+    budget: Budget,
+    /// The budget allows the healer no fetch before this.
+    background_at: Option<Instant>,
+    wants: Wants<W>,
+    pub(crate) pending: BTreeMap<FetchId, PendingFetch>,
+    refused: HashMap<Frame, Refusal>,
+    last_id: FetchId,
     fetched_bytes: u64,
-    quickest_fetch: Option<Duration>,
+    /// The lines that it stands in, by origin.
+    lines: Vec<(usize, Class)>,
+    /// What the origins that it waits for had sent when it last said that they advance.
+    delivered: [u64; MAX_ORIGINS],
 }
 
 impl<W: PartialEq> Fetcher<W> {
-    pub(crate) fn new(packs: Packs, origins: Vec<String>, seed: u64) -> Self {
-        let (wants, queues, flights, refused) = Default::default();
-        let origins = Origins::new(origins, seed);
+    pub(crate) fn new(packs: Packs, origins: Origins, budget: Budget) -> Self {
         Self {
             packs,
             origins,
-            wants,
-            queues,
-            flights,
-            refused,
-            counter: 0,
+            budget,
+            background_at: None,
+            wants: Wants::new(),
+            pending: BTreeMap::new(),
+            refused: HashMap::new(),
+            last_id: 0,
             fetched_bytes: 0,
-            quickest_fetch: None,
+            lines: Vec::new(),
+            delivered: [0; _],
         }
     }
 
@@ -145,145 +142,162 @@ impl<W: PartialEq> Fetcher<W> {
         urgency: Urgency,
         waiter: W,
     ) -> Result<(), String> {
-        if let Some(want) = self.wants.get_mut(&frame) {
-            want.waiters.push(waiter);
-            if urgency < want.urgency {
-                let queued = want.queued.map(|key| self.queues[want.urgency as usize].remove(&key));
-                want.urgency = urgency;
-                if queued.is_some() {
-                    self.enqueue(frame);
-                }
-            }
-            return Ok(());
-        }
-        if self.origins.is_empty() {
+        if self.origins.len() == 0 {
             return Err("the host does not have it, and no origin is configured".to_owned());
         }
         if self.packs.find(frame.location).is_none() {
             return Err("the release's index points outside its packs".to_owned());
         }
-        if let Some((_, reason)) = self.refused.get(&frame).filter(|(until, _)| now < *until) {
-            return Err(reason.clone());
+        if let Some(reason) = self.refused.get(&frame).and_then(|it| it.reason(now, urgency)) {
+            return Err(reason.to_owned());
         }
-        let strikes = Strikes::default();
-        self.wants.insert(
-            frame,
-            Want { waiters: vec![waiter], departed: None, urgency, queued: None, strikes },
-        );
-        self.enqueue(frame);
+        self.wants.add(frame, urgency, waiter);
         Ok(())
     }
 
     pub(crate) fn forget(&mut self, frame: &Frame, is_leaving: impl Fn(&W) -> bool) {
-        let Some(want) = self.wants.get_mut(frame) else { return };
-        want.departed = want
-            .waiters
-            .extract_if(.., |waiter| is_leaving(waiter))
-            .last()
-            .or(want.departed.take());
-        if want.waiters.is_empty() && want.queued.is_some() {
-            self.remove(frame);
+        let Some(want) = self.wants.all.get_mut(frame) else { return };
+        let leaving = want.waiters.extract_if(.., |waiter| is_leaving(waiter)).last();
+        want.departed = leaving.or(want.departed.take());
+        if want.waiters.is_empty() && want.place != Place::InFlight {
+            self.wants.remove(frame);
         }
     }
 
     pub(crate) fn is_idle(&self) -> bool {
-        self.wants.is_empty() && self.flights.is_empty()
+        self.wants.all.is_empty() && self.pending.is_empty()
     }
 
     pub(crate) fn waiters(&self, frame: &Frame) -> &[W] {
-        self.wants.get(frame).map_or(&[], |want| &want.waiters)
+        self.wants.all.get(frame).map_or(&[], |want| &want.waiters)
+    }
+
+    pub(crate) fn urgency(&self, frame: &Frame) -> Option<Urgency> {
+        self.wants.all.get(frame).map(|want| want.urgency)
     }
 
     /// Who wanted `frame` last, if nobody waits for it any more.
     pub(crate) fn departed(&self, frame: &Frame) -> Option<&W> {
-        self.wants.get(frame).filter(|want| want.waiters.is_empty())?.departed.as_ref()
+        self.wants.all.get(frame).filter(|want| want.waiters.is_empty())?.departed.as_ref()
     }
 
     /// Ends the want for `frame`, and returns its waiters.
     pub(crate) fn remove(&mut self, frame: &Frame) -> Vec<W> {
-        let Some(want) = self.wants.remove(frame) else { return Vec::new() };
-        if let Some(key) = want.queued {
-            self.queues[want.urgency as usize].remove(&key);
-        }
-        want.waiters
+        self.wants.remove(frame)
     }
 
-    /// Ends a fetch. Each of its frames must then be removed, retried or struck.
-    pub(crate) fn land(&mut self, id: FetchId) -> Option<Flight> {
-        self.flights.remove(&id)
-    }
-
-    /// `flight` brought bytes.
-    pub(crate) fn measure(&mut self, now: Instant, flight: &Flight) {
-        self.fetched_bytes += flight.range.end - flight.range.start;
-        let took = now - flight.started;
-        self.quickest_fetch = Some(self.quickest_fetch.map_or(took, |quickest| quickest.min(took)));
-    }
-
-    pub(crate) fn retry(&mut self, frame: Frame) {
-        if self.wants.get(&frame).is_some_and(|want| want.waiters.is_empty()) {
-            self.wants.remove(&frame);
-        }
-        self.enqueue(frame);
-    }
-
-    /// `origin` did not supply `frame`. Returns the waiters if no origin is left to try.
-    pub(crate) fn strike(
-        &mut self,
-        now: Instant,
-        frame: Frame,
-        origin: usize,
-        is_final: bool,
-        reason: &str,
-    ) -> Vec<W> {
-        let Some(want) = self.wants.get_mut(&frame) else { return Vec::new() };
-        want.strikes.add(origin, is_final);
-        if !self.origins.all_struck_out(&want.strikes) {
-            self.retry(frame);
-            return Vec::new();
-        }
-        if self.refused.len() >= MAX_REFUSALS_REMEMBERED {
-            self.refused.clear();
-        }
-        self.refused.insert(frame, (now + REFUSAL_MEMORY, reason.to_owned()));
-        self.remove(&frame)
-    }
-
-    /// When a pause of an origin ends, if anything waits for that.
     pub(crate) fn wake_at(&self, now: Instant) -> Option<Instant> {
-        let anything_queued = self.queues.iter().any(|queue| !queue.is_empty());
-        self.origins.next_ready(now).filter(|_| anything_queued)
+        if self.is_idle() {
+            return None;
+        }
+        let budget_at = self.background_at.filter(|at| *at > now);
+        let timers = [self.origins.next_ready(now), self.wants.first_rest_ends(), budget_at];
+        timers.into_iter().flatten().chain([now + POLL]).min()
+    }
+
+    /// Whether what is wanted has come nearer since the last call: the budget is being paid off, or
+    /// an origin that it waits for has sent a block's worth, to any disk.
+    pub(crate) fn has_advanced(&mut self, now: Instant) -> bool {
+        let mut has_advanced = self.background_at.is_some_and(|at| at > now)
+            && (0..self.origins.len()).any(|origin| !self.origins.is_failing(origin));
+        let asked = self.pending.values().map(|fetch| fetch.origin);
+        for origin in asked.chain(self.lines.iter().map(|(origin, _)| *origin)) {
+            let delivered = self.origins.link(origin).delivered();
+            if !self.origins.is_away(origin) && delivered >= self.delivered[origin] + BLOCK_BYTES {
+                self.delivered[origin] = delivered;
+                has_advanced = true;
+            }
+        }
+        has_advanced
     }
 
     /// The next fetch to start, if the limits and the origins allow one.
-    pub(crate) fn next_fetch(&mut self, now: Instant, least: Urgency) -> Option<Fetch> {
+    pub(crate) fn next_fetch(&mut self, now: Instant) -> Option<Fetch> {
+        self.wants.end_rests(now);
+        let mut lines = Vec::new();
+        for urgency in [Urgency::Guest, Urgency::Ahead, Urgency::Profile, Urgency::Background] {
+            let Some((first, origin)) = self.first_in_queue(now, urgency) else { continue };
+            match self.start(now, first, origin, urgency) {
+                None => lines.push((origin, urgency.class())),
+                fetch => return fetch,
+            }
+        }
+        for origin in 0..self.origins.len() {
+            for class in Class::ALL.into_iter().filter(|class| !lines.contains(&(origin, *class))) {
+                self.origins.link(origin).leave_line(class);
+            }
+        }
+        self.lines = lines;
+        None
+    }
+
+    fn first_in_queue(&self, now: Instant, urgency: Urgency) -> Option<(Frame, usize)> {
+        let mut queued = self.wants.queued(urgency).peekable();
+        let is_unpaid =
+            urgency == Urgency::Background && self.background_at.is_some_and(|at| now < at);
+        if queued.peek().is_none() || is_unpaid || !self.has_room(urgency) {
+            return None;
+        }
         let mut load = [0; MAX_ORIGINS];
-        self.flights.values().for_each(|flight| load[flight.origin] += 1);
-        let (urgency, first, origin) =
-            [Urgency::Guest, Urgency::Ahead, Urgency::Profile, Urgency::Background]
-                .into_iter()
-                .find_map(|urgency| {
-                    let choose = |strikes| self.origins.choose(now, urgency, strikes, &load);
-                    if urgency > least
-                        || !self.has_room(urgency)
-                        || choose(&const { Strikes::NONE }).is_none()
-                    {
-                        return None;
-                    }
-                    self.queues[urgency as usize].values().find_map(|frame| {
-                        Some((urgency, *frame, choose(&self.wants.get(frame)?.strikes)?))
-                    })
-                })?;
+        self.pending.values().for_each(|fetch| load[fetch.origin] += 1);
+        let choose = |strikes| self.origins.choose(now, urgency, strikes, &load);
+        choose(&const { Strikes::NONE })?;
+        queued.find_map(|(frame, want)| Some((*frame, choose(&want.strikes)?)))
+    }
+
+    fn start(
+        &mut self,
+        now: Instant,
+        first: Frame,
+        origin: usize,
+        urgency: Urgency,
+    ) -> Option<Fetch> {
         let (pack, pack_range) = self.packs.find(first.location)?;
-        let is_probe = self.origins.is_away(origin);
-        let size = if is_probe { PROBE_SIZE } else { self.limits(urgency).request_bytes };
-        let limit = first.location.offset + size;
-        let flight = self.board(now, first, origin, urgency, limit.min(pack_range.end));
-        let range = flight.range.start - pack_range.start..flight.range.end - pack_range.start;
-        self.counter += 1;
-        self.flights.insert(self.counter, flight);
-        let background = urgency == Urgency::Background;
-        Some(Fetch { id: self.counter, origin, pack, range, background })
+        let mut most = self.limits(urgency).request_bytes;
+        if self.origins.is_away(origin) {
+            most = most.min(PROBE_SIZE);
+        }
+        if urgency == Urgency::Background {
+            most = most.min(self.budget.request_size());
+        }
+        let mut frames = Vec::new();
+        let mut buffer = Vec::new();
+        let mut range = 0..0;
+        let wants = &mut self.wants;
+        let transfer = self.origins.link(origin).start(now, urgency.class(), |allowed| {
+            let prefix = wants.all.get_mut(&first).and_then(|want| want.prefix.take());
+            buffer = prefix.filter(|(from, _)| *from == origin).unwrap_or_default().1;
+            let start = first.location.offset + buffer.len() as u64;
+            frames =
+                neighbours(wants, first, origin, pack_range.end.min(start + most.min(allowed)));
+            range = start..frames.iter().map(|frame| frame.location.end()).fold(start, u64::max);
+            range.end - range.start
+        })?;
+        frames.iter().for_each(|frame| self.wants.move_to(*frame, Place::InFlight));
+        let size = range.end - range.start;
+        if urgency == Urgency::Background {
+            self.background_at = Some(self.budget.spend(now, size));
+        }
+        self.origins.asked(origin);
+        let fetch = PendingFetch {
+            origin,
+            urgency,
+            is_of_use: false,
+            transfer,
+            is_probe: self.origins.is_failing(origin),
+            frames: frames.into(),
+            buffer,
+            position: first.location.offset,
+            size,
+            received: 0,
+            advanced_at: now,
+            skipped: 0,
+            neared_at: now,
+        };
+        self.last_id += 1;
+        self.pending.insert(self.last_id, fetch);
+        let range = range.start - pack_range.start..range.end - pack_range.start;
+        Some(Fetch { id: self.last_id, origin, pack, range })
     }
 
     fn limits(&self, urgency: Urgency) -> Limits {
@@ -292,7 +306,9 @@ impl<W: PartialEq> Fetcher<W> {
             Urgency::Profile => return PROFILE_LIMITS,
             Urgency::Ahead | Urgency::Background => {}
         }
-        let for_link = (self.quickest_fetch.unwrap_or_default().as_secs_f64() * LINK_RATE) as u64;
+        let round_trips =
+            (0..self.origins.len()).map(|origin| self.origins.link(origin).round_trip());
+        let for_link = (round_trips.max().unwrap_or_default().as_secs_f64() * LINK_RATE) as u64;
         let bytes = for_link
             .max(self.fetched_bytes / PART_OF_FETCHED)
             .clamp(SMALLEST_WINDOW, LARGEST_WINDOW);
@@ -301,46 +317,26 @@ impl<W: PartialEq> Fetcher<W> {
 
     fn has_room(&self, urgency: Urgency) -> bool {
         let share = |urgency| if urgency == Urgency::Ahead { Urgency::Background } else { urgency };
-        let flights =
-            self.flights.values().filter(|flight| share(flight.urgency) == share(urgency));
-        let (requests, bytes) = flights.fold((0, 0), |(requests, bytes), flight| {
-            (requests + 1, bytes + (flight.range.end - flight.range.start))
-        });
+        let own = self.pending.values().filter(|fetch| share(fetch.urgency) == share(urgency));
+        let (requests, bytes) =
+            own.fold((0, 0), |(requests, bytes), fetch| (requests + 1, bytes + fetch.size));
         let limits = self.limits(urgency);
         requests < limits.requests && bytes < limits.bytes
     }
+}
 
-    /// Takes `first` off the queue, and with it the wanted frames that follow it closely.
-    fn board(
-        &mut self,
-        now: Instant,
-        first: Frame,
-        origin: usize,
-        urgency: Urgency,
-        limit: u64,
-    ) -> Flight {
-        let range = first.location.offset..first.location.end();
-        let mut flight = Flight { origin, frames: Vec::new(), range, urgency, started: now };
-        for (frame, want) in self.wants.range_mut((Bound::Included(first), Bound::Unbounded)) {
-            let Location { offset, .. } = frame.location;
-            let fits = offset <= flight.range.end + MAX_GAP && frame.location.end() <= limit;
-            if *frame != first && !fits {
-                break;
-            }
-            if let Some(key) = want.queued.take_if(|_| !want.strikes.is_out(origin)) {
-                self.queues[want.urgency as usize].remove(&key);
-                flight.range.end = flight.range.end.max(frame.location.end());
-                flight.frames.push(*frame);
-            }
+/// `first`, and the queued frames that follow it closely and end by `limit`.
+fn neighbours<W>(wants: &Wants<W>, first: Frame, origin: usize, limit: u64) -> Vec<Frame> {
+    let mut frames = vec![first];
+    let mut end = first.location.end();
+    for (frame, want) in wants.all.range((Bound::Excluded(first), Bound::Unbounded)) {
+        if frame.location.offset > end + MAX_GAP || frame.location.end() > limit {
+            break;
         }
-        flight
-    }
-
-    fn enqueue(&mut self, frame: Frame) {
-        if let Some(want) = self.wants.get_mut(&frame) {
-            self.counter += 1;
-            want.queued = Some(self.counter);
-            self.queues[want.urgency as usize].insert(self.counter, frame);
+        if matches!(want.place, Place::Queued(_)) && !want.strikes.is_out(origin) {
+            end = end.max(frame.location.end());
+            frames.push(*frame);
         }
     }
+    frames
 }

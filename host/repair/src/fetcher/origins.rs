@@ -1,19 +1,21 @@
-//! The health of a release's origins, and which of them to ask next.
+//! How a release's origins have treated it, and which of them to ask next.
+//!
+//! This is kept for each disk, so that a release which an origin lacks holds up no other.
 
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::Urgency;
+use crate::link::{Membership, OriginLink};
 
 pub const MAX_ORIGINS: usize = 16;
 
 const FIRST_BACK_OFF: Duration = Duration::from_millis(100);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(4);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60);
-/// Requests at once to an origin that is away, while no other answers. More than one, as a single
+/// Requests at once to an origin that is failing, while no other answers. More than one, as a single
 /// range may be what hangs.
 const PROBES: usize = 4;
-/// An origin that keeps answering wrongly gets no more requests than this.
-const REFUSALS_PER_SECOND: u32 = 32;
 /// Wrong bytes get a second try, since a link may have spoiled them.
 const TRIES: u8 = 2;
 
@@ -33,20 +35,31 @@ impl Strikes {
     }
 }
 
-#[derive(Default)]
 struct Health {
     name: String,
+    link: Membership,
     /// Why it is away, if it is.
     away: Option<String>,
+    /// Its last request failed, whether it was away or answered with nothing of use.
+    is_failing: bool,
     back_offs: u32,
     paused_until: Option<Instant>,
-    /// The end of the current second, and the refusals in it.
-    refusals: Option<(Instant, u32)>,
+    /// How many requests it has been sent since it last failed.
+    probes: usize,
 }
 
 impl Health {
     fn is_paused(&self, now: Instant) -> bool {
-        self.paused_until.is_some_and(|until| now < until)
+        self.paused_until.is_some_and(|until| now < until) || self.link.awaits_retry(now)
+    }
+
+    /// Requests that fail together count once.
+    fn fail(&mut self, now: Instant) {
+        if !self.is_failing || self.probes > 0 {
+            self.link.book_retry(now);
+        }
+        self.is_failing = true;
+        self.probes = 0;
     }
 }
 
@@ -56,9 +69,17 @@ pub(crate) struct Origins {
 }
 
 impl Origins {
-    pub(super) fn new(names: Vec<String>, seed: u64) -> Self {
-        let origins = names.into_iter().take(MAX_ORIGINS);
-        let origins = origins.map(|name| Health { name, ..Health::default() }).collect();
+    pub(crate) fn new(origins: Vec<(String, OriginLink)>, waker: &Waker, seed: u64) -> Self {
+        let health = |(name, link): (String, OriginLink)| Health {
+            name,
+            link: link.join(waker.clone()),
+            away: None,
+            is_failing: false,
+            back_offs: 0,
+            paused_until: None,
+            probes: 0,
+        };
+        let origins = origins.into_iter().take(MAX_ORIGINS).map(health).collect();
         Self { origins, jitter: fastrand::Rng::with_seed(seed) }
     }
 
@@ -71,62 +92,81 @@ impl Origins {
         self.origins.iter().find_map(|health| health.away.as_deref())
     }
 
-    pub(crate) fn answered(&mut self, origin: usize) {
-        let health = &mut self.origins[origin];
-        if health.away.take().is_some() {
-            (health.back_offs, health.paused_until) = (0, None);
-        }
+    pub(super) fn link(&self, origin: usize) -> &Membership {
+        &self.origins[origin].link
     }
 
-    pub(crate) fn refused(&mut self, now: Instant, origin: usize) {
-        let health = &mut self.origins[origin];
-        let (until, count) = match health.refusals {
-            Some((until, count)) if now < until => (until, count + 1),
-            _ => (now + Duration::from_secs(1), 1),
-        };
-        health.refusals = Some((until, count));
-        if count >= REFUSALS_PER_SECOND {
-            health.paused_until = Some(until);
-        }
+    pub(super) fn asked(&mut self, origin: usize) {
+        self.origins[origin].probes += 1;
     }
 
-    pub(crate) fn went_away(
+    pub(super) fn served(&mut self, origin: usize) {
+        self.origins[origin].is_failing = false;
+        self.answered(origin);
+    }
+
+    pub(super) fn refused(&mut self, now: Instant, origin: usize) {
+        self.answered(origin);
+        let health = &mut self.origins[origin];
+        if health.is_failing {
+            health.paused_until = health.paused_until.max(Some(now + FIRST_BACK_OFF));
+        }
+        health.fail(now);
+    }
+
+    /// A request that `has_advanced` is resumed after the shortest pause.
+    pub(super) fn went_away(
         &mut self,
         now: Instant,
         origin: usize,
         reason: String,
         retry_after: Option<Duration>,
+        has_advanced: bool,
     ) {
         let health = &mut self.origins[origin];
         health.away = Some(reason);
+        if has_advanced {
+            health.back_offs = 0;
+        }
         let mut pause = retry_after.unwrap_or_default().min(LONGEST_RETRY_AFTER);
-        // Requests that fail together count once.
         if !health.is_paused(now) {
             let back_off = (FIRST_BACK_OFF * (1 << health.back_offs.min(16))).min(LONGEST_BACK_OFF);
             pause = pause.max(back_off.mul_f32(0.5 + self.jitter.f32() / 2.0));
             health.back_offs = health.back_offs.saturating_add(1);
         }
         health.paused_until = health.paused_until.max(Some(now + pause));
+        health.fail(now);
     }
 
     pub(super) fn is_away(&self, origin: usize) -> bool {
         self.origins[origin].away.is_some()
     }
 
-    pub(super) fn is_empty(&self) -> bool {
-        self.origins.is_empty()
+    pub(super) fn is_failing(&self, origin: usize) -> bool {
+        self.origins[origin].is_failing
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.origins.len()
     }
 
     pub(super) fn all_struck_out(&self, strikes: &Strikes) -> bool {
-        (0..self.origins.len()).all(|origin| strikes.is_out(origin))
+        (0..self.len()).all(|origin| strikes.is_out(origin))
     }
 
     pub(super) fn next_ready(&self, now: Instant) -> Option<Instant> {
         self.origins.iter().filter_map(|health| health.paused_until).filter(|at| *at > now).min()
     }
 
-    /// The first origin that may be asked now. A guest's read avoids one that was last seen away,
-    /// and leaves it to the background to find out whether it is back.
+    /// The best rate among the others that are not failing, and have not struck out.
+    pub(super) fn best_rate_beside(&self, origin: usize, strikes: &Strikes) -> Option<u64> {
+        let others = (0..self.len())
+            .filter(|&other| other != origin && !self.is_failing(other) && !strikes.is_out(other));
+        others.map(|other| self.link(other).rate()).max()
+    }
+
+    /// The first origin that may be asked now. A guest's read avoids one that is failing, and
+    /// leaves it to the background to find out whether it is back.
     pub(super) fn choose(
         &self,
         now: Instant,
@@ -134,13 +174,21 @@ impl Origins {
         strikes: &Strikes,
         load: &[usize; MAX_ORIGINS],
     ) -> Option<usize> {
-        let has_alternative = self.origins.iter().any(|health| health.away.is_none());
+        let has_alternative = self.origins.iter().any(|health| !health.is_failing);
         let probes = if has_alternative { 1 } else { PROBES };
         let usable = self.origins.iter().enumerate().filter(|&(origin, health)| {
-            let has_room = health.away.is_none() || load[origin] < probes;
+            let has_room = !health.is_failing || load[origin] < probes;
             has_room && !health.is_paused(now) && !strikes.is_out(origin)
         });
-        let avoided = |health: &Health| urgency != Urgency::Background && health.away.is_some();
+        let avoided = |health: &Health| urgency != Urgency::Background && health.is_failing;
         usable.min_by_key(|(_, health)| avoided(health)).map(|(origin, _)| origin)
+    }
+
+    fn answered(&mut self, origin: usize) {
+        let health = &mut self.origins[origin];
+        if health.away.take().is_some() {
+            health.back_offs = 0;
+            health.paused_until = None;
+        }
     }
 }

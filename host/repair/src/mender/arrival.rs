@@ -1,66 +1,109 @@
-//! What happens when a fetch ends: each frame that verifies is used, whatever else is wrong with
+//! What happens as a fetch comes in: each frame that verifies is used, whatever else is wrong with
 //! the reply, and the others are tried again or given up.
 
 use std::fmt::Display;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use rekindle_disk::Answer;
 use rekindle_format::{BLOCK_BYTES, Block, FANOUT, FormatError, Slots};
 
 use super::unpacker::{GROUP, Packed};
 use super::{Mender, Role, Waiter};
-use crate::fetcher::{Content, Flight, Frame};
+use crate::fetcher::{Content, Frame, PendingFetch};
 use crate::{FetchFailure, FetchId};
 
 impl Mender {
-    /// `result` holds the bytes from the start of the range on, which may be too few or wrong.
-    pub fn fetched(&mut self, now: Instant, id: FetchId, result: Result<&[u8], FetchFailure>) {
-        let Some(flight) = self.fetcher.land(id) else { return };
+    /// The next bytes of a fetch's range, which may be wrong.
+    pub fn received(&mut self, now: Instant, id: FetchId, bytes: &[u8]) {
+        let Some(mut fetch) = self.fetcher.pending.remove(&id) else { return };
+        self.stats.fetched_bytes += bytes.len() as u64;
+        let origin = fetch.origin;
+        let urgency = fetch.urgency;
+        fetch.receive(now, bytes, |frames| {
+            let urgencies = frames.iter().filter_map(|(frame, _)| self.fetcher.urgency(frame));
+            self.work_for(now, urgencies.fold(urgency, Ord::min));
+            self.unload(now, origin, frames)
+        });
+        self.fetcher.pending.insert(id, fetch);
+    }
+
+    /// The origin has sent `count` bytes of the pack that lie before the range.
+    pub fn skipped(&mut self, now: Instant, id: FetchId, count: u64) {
+        if let Some(fetch) = self.fetcher.pending.get_mut(&id) {
+            fetch.skip(now, count);
+        }
+    }
+
+    /// No more bytes will come, though there may have been too few.
+    pub fn ended(&mut self, now: Instant, id: FetchId, result: Result<(), FetchFailure>) {
+        let Some(fetch) = self.fetcher.pending.remove(&id) else { return };
         self.stats.requests += 1;
+        let origin = fetch.origin;
         match result {
-            Ok(bytes) => self.unload(now, &flight, bytes),
+            Ok(()) => {
+                let missing = self.fetcher.end_answered(now, fetch);
+                self.reject_as_wrong(now, origin, &missing, "its pack is cut short");
+            }
             Err(FetchFailure::Lacks { reason }) => {
-                self.fetcher.origins.answered(flight.origin);
-                self.reject(now, flight.origin, &flight.frames, true, &reason);
+                let mut missing = self.fetcher.end_answered(now, fetch);
+                missing.extend(
+                    missing.first().map(|it| self.fetcher.rest_of_pack(it)).unwrap_or_default(),
+                );
+                self.reject(now, origin, &missing, true, &reason);
             }
             Err(FetchFailure::Away { reason, retry_after }) => {
-                self.complain(now, &reason);
-                self.fetcher.origins.went_away(now, flight.origin, reason, retry_after);
-                flight.frames.into_iter().for_each(|frame| self.fetcher.retry(frame));
-                // Parking again tells each job why it waits.
-                std::mem::take(&mut self.parked).into_values().for_each(|job| self.park(job));
+                self.break_off(now, fetch, reason, retry_after);
             }
         }
     }
 
-    fn unload(&mut self, now: Instant, flight: &Flight, bytes: &[u8]) {
-        self.fetcher.origins.answered(flight.origin);
-        self.fetcher.measure(now, flight);
-        self.stats.fetched_bytes += bytes.len() as u64;
-        let (mut rejected, mut problem) = (Vec::new(), None);
+    pub(super) fn cancel_stalled_fetches(&mut self, now: Instant) {
+        while let Some((id, reason)) = self.fetcher.find_stalled(now) {
+            self.cancelled.push(id);
+            self.ended(now, id, Err(FetchFailure::Away { reason, retry_after: None }));
+        }
+    }
+
+    fn break_off(
+        &mut self,
+        now: Instant,
+        fetch: PendingFetch,
+        reason: String,
+        retry_after: Option<Duration>,
+    ) {
+        self.complain(now, &reason);
+        self.fetcher.end_away(now, fetch, reason, retry_after);
+        // Parking again tells each job why it waits.
+        std::mem::take(&mut self.parked).into_values().for_each(|job| self.park(job));
+    }
+
+    /// True if any of the frames was right.
+    fn unload(&mut self, now: Instant, origin: usize, frames: &[(Frame, &[u8])]) -> bool {
+        let mut rejected = Vec::new();
+        let mut problem = None;
         let mut reject = |frame: &Frame, why: &dyn Display| {
             rejected.push(*frame);
             problem.get_or_insert_with(|| why.to_string());
         };
         let mut blocks = Vec::new();
-        for frame in &flight.frames {
-            let start = (frame.location.offset - flight.range.start) as usize;
-            match (bytes.get(start..start + frame.location.length as usize), frame.content) {
-                (None, _) => reject(frame, &"its pack is cut short"),
-                (Some(bytes), Content::Block(digest)) => {
-                    blocks.push(Packed { frame, digest, bytes })
-                }
-                (Some(bytes), _) => {
-                    self.take(now, frame, bytes).unwrap_or_else(|why| reject(frame, &why))
-                }
+        for (frame, bytes) in frames {
+            match frame.content {
+                Content::Block(digest) => blocks.push(Packed { frame, digest, bytes }),
+                _ => self.take(now, frame, bytes).unwrap_or_else(|why| reject(frame, &why)),
             }
         }
         if !blocks.is_empty() {
             self.store_blocks(&blocks, reject);
         }
-        if let Some(problem) = problem {
-            let origin = self.fetcher.origins.name(flight.origin);
-            let reason = format!("origin {origin} answered wrongly: {problem}");
-            self.reject(now, flight.origin, &rejected, false, &reason);
+        self.reject_as_wrong(now, origin, &rejected, &problem.unwrap_or_default());
+        rejected.len() < frames.len()
+    }
+
+    fn reject_as_wrong(&mut self, now: Instant, origin: usize, frames: &[Frame], problem: &str) {
+        if !frames.is_empty() {
+            let reason =
+                format!("origin {} answered wrongly: {problem}", self.fetcher.origins.name(origin));
+            self.reject(now, origin, frames, false, &reason);
         }
     }
 
@@ -163,7 +206,6 @@ impl Mender {
         reason: &str,
     ) {
         self.complain(now, reason);
-        self.fetcher.origins.refused(now, origin);
         for &frame in frames {
             for Waiter { asker, role } in self.fetcher.strike(now, frame, origin, is_final, reason)
             {
@@ -177,6 +219,18 @@ impl Mender {
                     }
                     _ => self.fail(job, reason.to_owned()),
                 }
+            }
+            if self.fetcher.is_resting(&frame) {
+                self.explain_wait(&frame, reason);
+            }
+        }
+    }
+
+    fn explain_wait(&mut self, frame: &Frame, reason: &str) {
+        for Waiter { asker, .. } in self.fetcher.waiters(frame).to_vec() {
+            let job = self.parked.get_mut(&asker);
+            if job.is_some_and(|job| !std::mem::replace(&mut job.knows_of_outage, true)) {
+                self.answer(asker, Answer::Waiting(reason.to_owned()));
             }
         }
     }

@@ -9,7 +9,7 @@ use rekindle_disk::{Ask, BlockBuffer, Scope, read_blocks};
 use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, Block, Digest, FANOUT, Node, Slots, hash_blocks};
 
 use super::{Job, Mender, Role};
-use crate::fetcher::{Content, Frame, Urgency};
+use crate::fetcher::{Content, Frame};
 
 impl Job {
     fn leaf(&self) -> Arc<Node> {
@@ -52,11 +52,9 @@ impl Job {
 impl Mender {
     /// Deals with each block that the job has not looked for yet. True if none is left to wait for.
     pub(super) fn find_blocks(&mut self, now: Instant, job: &mut Job) -> Result<bool, String> {
-        if job.urgency() == Urgency::Background {
-            (self.room)()?;
-        }
         let leaf = job.leaf();
         let (readable, digests) = self.look_at_own(job.span, job.unseen);
+        let mut has_room = false;
         for slot in job.unseen.iter() {
             let (digest, block) = (leaf.hashes.get(slot), job.block(slot));
             let found = readable.contains(slot).then_some(digests[slot]);
@@ -80,6 +78,12 @@ impl Mender {
                 continue;
             }
             self.journal.note_damage();
+            // Only a guest's own read has use for a block that cannot be stored.
+            if child.is_some() && !matches!(job.ask, Ask::Blocks { .. }) && !has_room {
+                let disk = &self.copies.own.disk;
+                disk.check_room(block * BLOCK_BYTES, BLOCK_BYTES).map_err(|why| why.to_string())?;
+                has_room = true;
+            }
             let copy = self.copies.copy(&digest, &places, block);
             if copy.is_none()
                 && child.is_some()

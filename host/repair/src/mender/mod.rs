@@ -12,8 +12,10 @@ mod unpacker;
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
+use std::task::Waker;
 use std::time::Instant;
 
+use rekindle_disk::space::{Account, Priority};
 use rekindle_disk::{
     Answer, Ask, BlockBuffer, Checkpoint, MAX_BLOCKS_PER_ASK, MAX_OPEN_ASKS, Pass, Scope,
     SharedStorage, Throttle, Ticket,
@@ -22,10 +24,11 @@ use rekindle_format::{BLOCK_SIZE, FANOUT, FormatError, Node, NodeId, Packs, Slot
 
 use self::prefetch::Prefetch;
 use self::unpacker::Unpacker;
-use crate::fetcher::{Fetcher, Frame, Urgency};
+use crate::fetcher::{Fetcher, Frame, Origins, Urgency};
+use crate::link::POLL;
 use crate::needed::Needed;
 use crate::nodes::Nodes;
-use crate::{Fetch, Library};
+use crate::{Budget, Fetch, FetchId, Library, OriginLink};
 
 pub type ClientId = u64;
 
@@ -44,19 +47,20 @@ pub trait Journal: Send {
     fn record(&mut self, checkpoint: Checkpoint) -> io::Result<()>;
 }
 
-/// Says why there is no room for what the healer would fetch, if there is none.
-pub type Room = Box<dyn FnMut() -> Result<(), String> + Send>;
-
 pub struct MenderParts {
     pub stream: Stream,
     pub packs: Packs,
-    /// In order, as messages should name them.
-    pub origins: Vec<String>,
+    /// In order, each as messages should name it.
+    pub origins: Vec<(String, OriginLink)>,
+    pub budget: Budget,
+    /// Is called when [`Mender::next_fetch`] may have one, because of what another disk did.
+    pub waker: Waker,
     pub tree: SharedStorage,
     pub index: SharedStorage,
     pub copies: Library,
     pub journal: Box<dyn Journal>,
-    pub room: Room,
+    /// The one by which its files are metered, if they are.
+    pub account: Option<Arc<Account>>,
     pub seed: u64,
 }
 
@@ -120,7 +124,7 @@ pub struct Mender {
     copies: Library,
     fetcher: Fetcher<Waiter>,
     journal: Box<dyn Journal>,
-    room: Room,
+    account: Option<Arc<Account>>,
     needed: Needed,
     parked: BTreeMap<Asker, Job>,
     prefetch: Prefetch,
@@ -129,26 +133,33 @@ pub struct Mender {
     unpacker: Option<Unpacker>,
     stats: RepairStats,
     complaints: Throttle,
+    /// When the fetches under way were last looked over.
+    reviewed_at: Option<Instant>,
     /// For the clients; the caller empties it after each call.
     pub answers: Vec<(Asker, Answer)>,
+    /// Fetches for the caller to abort; it empties this after each call.
+    pub cancelled: Vec<FetchId>,
 }
 
 impl Mender {
     pub fn new(parts: MenderParts) -> Result<Self, FormatError> {
+        let origins = Origins::new(parts.origins, &parts.waker, parts.seed);
         Ok(Self {
             prefetch: Prefetch::new(parts.stream.profile),
             nodes: Nodes::new(parts.stream, parts.tree, parts.index)?,
             copies: parts.copies,
-            fetcher: Fetcher::new(parts.packs, parts.origins, parts.seed),
+            fetcher: Fetcher::new(parts.packs, origins, parts.budget),
             journal: parts.journal,
-            room: parts.room,
+            account: parts.account,
             needed: Needed::Unknown,
             parked: BTreeMap::new(),
             scratch: None,
             unpacker: None,
             stats: RepairStats::default(),
             complaints: Throttle::default(),
+            reviewed_at: None,
             answers: Vec::new(),
+            cancelled: Vec::new(),
         })
     }
 
@@ -161,6 +172,9 @@ impl Mender {
         self.cancel(asker);
         let (span, slots) = match ask {
             Ask::Recall => {
+                // A healer that stands by then knows why the one at work is not getting on.
+                let outage = self.fetcher.origins.outage().filter(|_| !self.parked.is_empty());
+                self.answers.extend(outage.map(|why| (asker, Answer::Waiting(why.to_owned()))));
                 let checkpoint = self.journal.recall();
                 return self.answer(asker, Answer::Checkpoint(checkpoint));
             }
@@ -225,11 +239,20 @@ impl Mender {
         askers.into_iter().for_each(|asker| self.cancel(asker));
     }
 
-    /// Call until it gives `None`, after every other call and at [`Mender::wake_at`]. The caller
-    /// keeps the healer within a budget by withholding `with_background`.
-    pub fn next_fetch(&mut self, now: Instant, with_background: bool) -> Option<Fetch> {
-        let least = if with_background { Urgency::Background } else { Urgency::Profile };
-        self.fetcher.next_fetch(now, least)
+    /// Call until it gives `None`, after every other call.
+    pub fn next_fetch(&mut self, now: Instant) -> Option<Fetch> {
+        self.fetcher.next_fetch(now)
+    }
+
+    /// Does a bounded amount of the mender's own work. Call at [`Mender::wake_at`], once all that
+    /// has arrived has been reported.
+    pub fn tick(&mut self, now: Instant) {
+        self.prefetch_some(now);
+        if self.reviewed_at.is_none_or(|at| now >= at + POLL / 2) {
+            self.reviewed_at = Some(now);
+            self.cancel_stalled_fetches(now);
+            self.reassure_healers(now);
+        }
     }
 
     pub fn wake_at(&self, now: Instant) -> Option<Instant> {
@@ -245,6 +268,26 @@ impl Mender {
             (self.scratch, self.unpacker) = (None, None);
             self.nodes.forget_dictionary();
         }
+    }
+
+    /// A healer that only waits for a slow link, or for its turn, must not give up.
+    fn reassure_healers(&mut self, now: Instant) {
+        if !self.fetcher.has_advanced(now) {
+            return;
+        }
+        let mut last = None;
+        for job in self.parked.values().filter(|job| job.urgency() == Urgency::Background) {
+            if last.replace(job.asker.client) != Some(job.asker.client) {
+                self.answers.push((job.asker, Answer::Fetched(job.fetched)));
+            }
+        }
+    }
+
+    /// Says who the next writes are for, which decides what they may displace.
+    fn work_for(&self, now: Instant, urgency: Urgency) {
+        let is_background = urgency == Urgency::Background;
+        let priority = if is_background { Priority::Background } else { Priority::Guest };
+        self.account.iter().for_each(|account| account.work_for(now, priority));
     }
 
     fn answer(&mut self, asker: Asker, answer: Answer) {
@@ -287,6 +330,7 @@ impl Mender {
 
     /// Takes `job` as far as it can go now, and then parks or answers it.
     fn proceed(&mut self, now: Instant, mut job: Job) {
+        self.work_for(now, job.urgency());
         let advanced = self.walk(now, &mut job).and_then(|arrived| match job.ask {
             _ if !arrived => Ok(false),
             Ask::Blocks { .. } | Ask::Mend { .. } => self.find_blocks(now, &mut job),

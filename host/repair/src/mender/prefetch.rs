@@ -103,8 +103,7 @@ impl Mender {
         }
     }
 
-    /// Does a bounded amount of the mender's own work. Call at [`Mender::wake_at`].
-    pub fn tick(&mut self, now: Instant) {
+    pub(super) fn prefetch_some(&mut self, now: Instant) {
         for _ in 0..ASKS_PER_TURN {
             let Some((asker, ask)) = self.prefetch.next_ask(now) else { return };
             self.ask(now, asker, ask);

@@ -125,6 +125,10 @@ impl File {
         content.size = content.size.max(offset + garbage.len() as u64);
     }
 
+    pub fn allocated(&self) -> u64 {
+        self.content.lock().unwrap().pages.len() as u64 * BLOCK_BYTES
+    }
+
     /// The pages that are not holes.
     pub fn pages(&self) -> BTreeMap<u64, Arc<Block>> {
         self.content.lock().unwrap().pages.clone()

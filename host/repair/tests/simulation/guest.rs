@@ -50,6 +50,8 @@ struct InFlight {
     op: Op,
     /// By sector. For a read, what it may see; for a write, what it will have replaced.
     values: Vec<Vec<WriteId>>,
+    /// For a flush: by sector, what was replaced before it began, and must not come back after it.
+    obsolete: Vec<(u64, WriteId)>,
 }
 
 #[derive(Default)]
@@ -104,7 +106,12 @@ impl Guest {
                 }
             }
         }
-        self.in_flight.insert(id, InFlight { op, values });
+        let mut obsolete = Vec::new();
+        for (&at, sector) in self.sectors.iter().filter(|_| op == Op::Flush) {
+            let replaced = sector.durable.iter().filter(|id| !sector.visible.contains(id));
+            obsolete.extend(replaced.map(|&id| (at, id)));
+        }
+        self.in_flight.insert(id, InFlight { op, values, obsolete });
         let data = match op {
             Op::Write { .. } => {
                 sectors(op).map(|at| pattern(id, at)).collect::<Vec<_>>().into_flattened()
@@ -116,7 +123,8 @@ impl Guest {
     }
 
     pub fn finish(&mut self, request: &GuestRequest, succeeded: bool, release: &Release) {
-        let InFlight { op, values } = self.in_flight.remove(&request.id).expect("it finishes once");
+        let InFlight { op, values, obsolete } =
+            self.in_flight.remove(&request.id).expect("it finishes once");
         let values = sectors(op).zip(values);
         match op {
             // Even a read that fails must not have put a wrong byte into the guest's memory.
@@ -131,10 +139,9 @@ impl Guest {
                 })
             }
             _ if !succeeded => {}
-            Op::Flush => self
-                .sectors
-                .values_mut()
-                .for_each(|sector| sector.durable.clone_from(&sector.visible)),
+            Op::Flush => obsolete.into_iter().for_each(|(at, gone)| {
+                self.sectors.get_mut(&at).unwrap().durable.retain(|id| *id != gone);
+            }),
             _ => values.for_each(|(at, replaced)| {
                 self.sectors.get_mut(&at).unwrap().visible.retain(|id| !replaced.contains(id));
             }),

@@ -2,9 +2,10 @@
 
 use std::io;
 use std::sync::{Arc, Mutex};
+use std::task::Waker;
 
 use rekindle_disk::{Checkpoint, ImageFiles, Storage};
-use rekindle_repair::{Holder, HolderId, Holders, Journal, Library, Mender, MenderParts};
+use rekindle_repair::{Budget, Holder, HolderId, Holders, Journal, Library, Mender, MenderParts};
 
 use crate::file::{File, Machine};
 use crate::release::Release;
@@ -55,12 +56,14 @@ impl Files {
         Mender::new(MenderParts {
             stream: release.stream.clone(),
             packs: release.packs.clone(),
-            origins: (0..ORIGINS).map(|origin| origin.to_string()).collect(),
+            origins: (0..ORIGINS).map(|origin| (origin.to_string(), Default::default())).collect(),
+            budget: Budget::new(seed.is_multiple_of(4).then_some(256 << 10)),
+            waker: Waker::noop().clone(),
             tree: self.tree.clone(),
             index: self.index.clone(),
             copies: Library::new(self.catalog.clone(), self.id, self.holder(), older),
             journal: Box::new(Memory(self.checkpoint.clone())),
-            room: Box::new(|| Ok(())),
+            account: None,
             seed,
         })
         .unwrap()
@@ -71,7 +74,7 @@ impl Files {
     }
 }
 
-struct Older(Option<(HolderId, Holder)>);
+pub struct Older(pub Option<(HolderId, Holder)>);
 
 impl Holders for Older {
     fn exists(&self, id: HolderId) -> bool {
@@ -83,7 +86,8 @@ impl Holders for Older {
     }
 }
 
-struct Memory(Arc<Mutex<Checkpoint>>);
+#[derive(Default)]
+pub struct Memory(Arc<Mutex<Checkpoint>>);
 
 impl Journal for Memory {
     fn recall(&mut self) -> Checkpoint {

@@ -31,11 +31,12 @@ static POOL: LazyLock<Pool> = LazyLock::new(|| {
     Pool { dictionary, contents }
 });
 
-struct Sink(Vec<Vec<u8>>);
+/// The packs, and the size at which another begins.
+struct Sink(Vec<Vec<u8>>, usize);
 
 impl FrameSink for Sink {
     fn append(&mut self, frame: &[u8]) -> io::Result<Location> {
-        if self.0.last().is_none_or(|pack| pack.len() > PACK_SIZE) {
+        if self.0.last().is_none_or(|pack| pack.len() > self.1) {
             self.0.push(PACK_HEADER.to_vec());
         }
         let offset = self.0.iter().map(|pack| pack.len() as u64).sum();
@@ -67,7 +68,7 @@ impl Release {
             (0..rng.u32(..90)).map(|_| (busy_block(rng, count), rng.usize(..POOL.contents.len())));
         let places: BTreeMap<_, _> = places.collect();
 
-        let (mut sink, mut blocks) = (Sink(Vec::new()), BTreeMap::new());
+        let (mut sink, mut blocks) = (Sink(Vec::new(), PACK_SIZE), BTreeMap::new());
         let mut packer = Packer::new(geometry.clone(), &mut sink);
         let mut contents = Vec::new();
         for (at, content) in places {
@@ -87,6 +88,27 @@ impl Release {
             blocks.insert(at, block);
         }
         let stream = packer.finish(Some(&POOL.dictionary)).unwrap();
+        Self::of(geometry, stream, sink, blocks)
+    }
+
+    /// Distinct blocks that do not compress.
+    pub fn noise(seed: u64, count: u64) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let geometry = Geometry::new(count * BLOCK_BYTES).unwrap();
+        let mut sink = Sink(Vec::new(), usize::MAX);
+        let mut blocks = BTreeMap::new();
+        let mut packer = Packer::new(geometry.clone(), &mut sink);
+        for at in 0..count {
+            let mut block = [0; BLOCK_SIZE];
+            rng.fill(&mut block);
+            packer.add(at, Digest::of_block(&block), || Ok(block.to_vec())).unwrap();
+            blocks.insert(at, block);
+        }
+        let stream = packer.finish(None).unwrap();
+        Self::of(geometry, stream, sink, blocks)
+    }
+
+    fn of(geometry: Geometry, stream: Stream, sink: Sink, blocks: BTreeMap<u64, Block>) -> Self {
         let pack = |bytes: &Vec<u8>| Pack { sha256: Digest::of(bytes), size: bytes.len() as u64 };
         let packs = Packs(sink.0.iter().map(pack).collect());
         let files = packs.0.iter().map(|pack| pack.sha256).zip(sink.0).collect();

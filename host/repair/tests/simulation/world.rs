@@ -1,7 +1,7 @@
 //! One seed's life: an older release is healed, a storm hits the next one while a guest works on
 //! it, and then the weather clears and every promise is checked.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -14,11 +14,12 @@ use crate::file::{Faults, File, Machine};
 use crate::guest::{Guest, GuestRequest};
 use crate::host::Files;
 use crate::release::{Release, busy_block};
+use crate::wire::Wire;
 
 /// How often each thing happened.
 pub type Tally = BTreeMap<&'static str, u64>;
 
-pub const MUST_HAPPEN: [&str; 12] = [
+pub const MUST_HAPPEN: [&str; 15] = [
     "damage",
     "daemon killed",
     "all killed",
@@ -29,6 +30,9 @@ pub const MUST_HAPPEN: [&str; 12] = [
     "request failed",
     "request overtook another",
     "slow local read",
+    "slow overlay",
+    "reply in parts",
+    "reply broken off",
     "update in place",
     "frugality checked",
 ];
@@ -50,40 +54,6 @@ struct Weather {
     offline: bool,
 }
 
-/// A client's connection: what is on its way in each direction, and what has no answer yet.
-#[derive(Default)]
-struct Wire {
-    up: VecDeque<Outgoing>,
-    down: VecDeque<(Ticket, Answer)>,
-    open: BTreeMap<Ticket, Ask>,
-}
-
-impl Wire {
-    fn send(&mut self, outbox: &mut Vec<Outgoing>) {
-        for outgoing in outbox.drain(..) {
-            match outgoing {
-                Outgoing::Ask(ticket, ask) => assert!(self.open.insert(ticket, ask).is_none()),
-                Outgoing::Cancel(ticket) => drop(self.open.remove(&ticket)),
-            }
-            self.up.push_back(outgoing);
-        }
-    }
-
-    fn receive(&mut self) -> Option<(Ticket, Answer)> {
-        let (ticket, answer) =
-            self.down.pop_front().filter(|(ticket, _)| self.open.contains_key(ticket))?;
-        if answer.is_final() {
-            self.open.remove(&ticket);
-        }
-        Some((ticket, answer))
-    }
-
-    fn reconnect(&mut self) {
-        self.down.clear();
-        self.up = self.open.iter().map(|(&ticket, &ask)| Outgoing::Ask(ticket, ask)).collect();
-    }
-}
-
 pub struct World {
     rng: Rng,
     now: Instant,
@@ -100,6 +70,8 @@ pub struct World {
     /// Each with the time before which it does not end.
     fetches: Vec<(Instant, Fetch)>,
     local_reads: Vec<LocalRead>,
+    overlay_io: Vec<OverlayIo>,
+    overlay_results: Vec<OverlayResult>,
     guest: Guest,
     newest_finished: u64,
     tally: Tally,
@@ -121,6 +93,8 @@ impl World {
             wires: Default::default(),
             fetches: Vec::new(),
             local_reads: Vec::new(),
+            overlay_io: Vec::new(),
+            overlay_results: Vec::new(),
             guest: Guest::default(),
             newest_finished: 0,
             tally: Tally::new(),
@@ -154,6 +128,7 @@ impl World {
             self.step();
         }
         // Requests that are under way may still fail of what has happened.
+        self.with_reader(|reader, now, done| reader.commit(now, done));
         self.run_until(|world| world.guest.in_flight() == 0);
         self.machine.lock().unwrap().fuse = None;
 
@@ -305,7 +280,7 @@ impl World {
     /// Lets one part of the system, chosen at random, do one thing.
     fn step(&mut self) {
         let client = self.rng.usize(..2);
-        match self.rng.u8(..12) {
+        match self.rng.u8(..13) {
             0..3 => match self.wires[client].up.pop_front() {
                 Some(Outgoing::Ask(ticket, ask)) => {
                     self.mender.ask(self.now, Asker { client: client as u64, ticket }, ask);
@@ -318,6 +293,9 @@ impl World {
             3..6 => self.deliver(client),
             6 | 7 => self.end_a_fetch(),
             8 | 9 => self.step_healer(),
+            11 if self.overlay_io.len() + self.overlay_results.len() > 0 => {
+                self.advance_overlay_io()
+            }
             10 if !self.local_reads.is_empty() => self.end_a_local_read(),
             _ => {
                 self.now += Duration::from_millis(self.rng.u64(..200));
@@ -333,7 +311,10 @@ impl World {
         for (Asker { client, ticket }, answer) in self.mender.answers.drain(..) {
             self.wires[client as usize].down.push_back((ticket, answer));
         }
-        while let Some(fetch) = self.mender.next_fetch(self.now, self.rng.u8(..4) > 0) {
+        for id in self.mender.cancelled.drain(..) {
+            self.fetches.retain(|(_, fetch)| fetch.id != id);
+        }
+        while let Some(fetch) = self.mender.next_fetch(self.now) {
             let stalls = self.weather.outages && self.rng.u8(..8) == 0;
             self.fetches.push((self.now + Duration::from_secs(if stalls { 10 } else { 0 }), fetch));
             *self.tally.entry("stall").or_default() += u64::from(stalls);
@@ -374,7 +355,7 @@ impl World {
     fn end_a_fetch(&mut self) {
         let due = (0..self.fetches.len()).filter(|&at| self.fetches[at].0 <= self.now);
         let Some(at) = self.rng.choice(due.collect::<Vec<_>>()) else { return };
-        let (_, fetch) = self.fetches.swap_remove(at);
+        let (_, mut fetch) = self.fetches.swap_remove(at);
         let mut bytes = self.release.files[&fetch.pack]
             [fetch.range.start as usize..fetch.range.end as usize]
             .to_vec();
@@ -389,15 +370,43 @@ impl World {
                 bytes.truncate(self.rng.usize(..bytes.len()));
             }
             4 if self.weather.lies => {
+                bytes.clear();
                 failure = Some(FetchFailure::Lacks { reason: "404".to_owned() })
             }
             chance if self.weather.offline || self.weather.outages && chance > 8 => {
                 let retry_after = self.rng.bool().then(|| Duration::from_secs(1));
                 failure = Some(FetchFailure::Away { reason: "503".to_owned(), retry_after });
+                bytes.truncate(if self.weather.offline {
+                    0
+                } else {
+                    self.rng.usize(..bytes.len())
+                });
+                *self.tally.entry("reply broken off").or_default() += u64::from(!bytes.is_empty());
+            }
+            5..8 if bytes.len() > 1 => {
+                self.count("reply in parts");
+                bytes.truncate(self.rng.usize(1..bytes.len()));
+                fetch.range.start += bytes.len() as u64;
+                self.mender.received(self.now, fetch.id, &bytes);
+                return self.fetches.push((self.now, fetch));
             }
             _ => {}
         }
-        self.mender.fetched(self.now, fetch.id, failure.map_or(Ok(&bytes), Err));
+        self.mender.received(self.now, fetch.id, &bytes);
+        self.mender.ended(self.now, fetch.id, failure.map_or(Ok(()), Err));
+    }
+
+    /// The drive goes on between the making of a read or a flush, and the news of it.
+    fn advance_overlay_io(&mut self) {
+        self.count("slow overlay");
+        let at = self.rng.usize(..self.overlay_io.len() + self.overlay_results.len());
+        match at.checked_sub(self.overlay_io.len()) {
+            None => self.overlay_results.push(self.overlay_io.swap_remove(at).run()),
+            Some(at) => {
+                let result = self.overlay_results.swap_remove(at);
+                self.with_reader(|reader, now, done| reader.overlay_result(now, result, done));
+            }
+        }
     }
 
     fn end_a_local_read(&mut self) {
@@ -419,6 +428,7 @@ impl World {
         act(reader, self.now, &mut done);
         self.wires[READER].send(&mut reader.outbox);
         self.local_reads.append(&mut reader.local_reads);
+        self.overlay_io.append(&mut reader.overlay_io);
         if self.machine.lock().unwrap().is_dead() {
             return;
         }
@@ -446,6 +456,8 @@ impl World {
         (self.reader, self.healer, self.wires) = (None, None, Default::default());
         self.machine.lock().unwrap().fuse = None;
         self.local_reads.clear();
+        self.overlay_io.clear();
+        self.overlay_results.clear();
         self.guest.crash();
         if loses_power {
             self.files.all().into_iter().chain([&self.overlay]).for_each(|file| file.lose_power());

@@ -32,6 +32,8 @@ pub enum FloorsError {
     NeedsForce(&'static str),
     #[error("cannot store the version floors in {0:?}: {1}")]
     Unstored(PathBuf, String),
+    #[error("another process keeps the version floors in {0:?} locked; let it go on, or end it")]
+    Locked(PathBuf),
     #[error(transparent)]
     Anchor(#[from] AnchorError),
 }
@@ -39,6 +41,9 @@ pub enum FloorsError {
 impl FloorsError {
     /// Whether the floors are in doubt, and not merely out of reach.
     pub fn is_about_trust(&self) -> bool {
-        !matches!(self, Self::Unstored(..) | Self::Anchor(AnchorError::Unavailable(_)))
+        !matches!(
+            self,
+            Self::Unstored(..) | Self::Locked(_) | Self::Anchor(AnchorError::Unavailable(_))
+        )
     }
 }

@@ -33,6 +33,10 @@ impl Table {
 }
 
 impl Copy {
+    pub(super) fn absent(path: PathBuf) -> Self {
+        Self { path, table: None }
+    }
+
     pub(super) fn read(path: PathBuf) -> Result<Self, FloorsError> {
         let mut bytes = Vec::new();
         if is_file(&path) {

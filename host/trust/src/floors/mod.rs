@@ -4,14 +4,17 @@
 //! Without a TPM the truth is the highest of the copies that are intact. With one, only a copy
 //! whose digest it holds counts. A change goes, under the folder's lock, to the worse copy, then to
 //! the TPM, then to the other copy. So wherever a crash falls, one copy is intact and vouched for.
+//!
+//! A holder of the lock may have been stopped. So others soon read without it, and defer their raises.
 
+mod deferred;
 mod error;
 mod file;
 mod table;
 #[cfg(test)]
 mod tests;
 
-use std::fs::{File, TryLockError};
+use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -19,16 +22,18 @@ use std::time::{Duration, Instant};
 
 use rekindle_format::{Digest, ImageName};
 
+use self::deferred::Deferred;
 pub use self::error::FloorsError;
 use self::file::Copy;
 pub use self::table::{Reset, Subject, Table};
 use crate::impatient::Impatient;
-use crate::{Anchor, Domain};
+use crate::{Anchor, Domain, lock_within};
 
 const COPIES: [&str; 2] = ["floors.a", "floors.b"];
-/// Another process may hold the lock for as long as its TPM is silent.
-const LOCK_PATIENCE: Duration = Duration::from_secs(60);
-const LOCK_RETRY: Duration = Duration::from_millis(2);
+/// How long to wait for the lock before doing without it.
+const SHORT_LOCK_WAIT: Duration = Duration::from_millis(500);
+/// For what cannot do without. Another process may hold it for as long as its TPM is silent.
+const LONG_LOCK_WAIT: Duration = Duration::from_secs(60);
 
 type Result<T> = std::result::Result<T, FloorsError>;
 
@@ -46,12 +51,15 @@ struct Known {
     table: Option<Table>,
     /// When the last confirmation began, and how it ended.
     confirmed: Option<(Instant, Result<bool>)>,
+    /// The last wait for the lock was in vain, so the next is not worth it.
+    is_locked_out: bool,
 }
 
-/// What the folder and the TPM hold. No other process changes either while this lives.
+/// What the folder and the TPM hold. With the lock, no other process changes either.
 struct Found {
-    /// A folder that cannot be opened cannot be written either.
-    lock: io::Result<File>,
+    /// A folder that cannot be opened cannot be written either. `None` if another holds it.
+    lock: Option<io::Result<File>>,
+    deferred: Deferred,
     copies: [Copy; 2],
     vouched: Option<Digest>,
 }
@@ -76,35 +84,38 @@ impl Floors {
     /// Only this notices that they were put back to what this process last saw.
     pub fn confirm(&self) -> Result<bool> {
         let asked = Instant::now();
-        let mut known = self.known();
-        // Those who waited together share one answer of the TPM, which is slow.
-        if let Some((_, outcome)) = known.confirmed.as_ref().filter(|(began, _)| *began > asked) {
-            return outcome.clone();
-        }
-        let began = Instant::now();
-        let outcome = self.update(&mut known, |_| ()).map(|((), stored)| stored.is_ok());
-        known.confirmed = Some((began, outcome.clone()));
-        outcome
+        self.patiently(|known| {
+            // Those who waited together share one answer of the TPM, which is slow.
+            let shared = known.confirmed.take_if(|(began, _)| *began > asked);
+            let began = Instant::now();
+            let confirmed = match shared {
+                Some((_, Err(FloorsError::Locked(_)))) | None => {
+                    (began, self.update(known, |_| ()).map(|((), stored)| stored.is_ok()))
+                }
+                Some(shared) => shared,
+            };
+            known.confirmed.insert(confirmed).1.clone()
+        })
     }
 
     pub fn get(&self, subject: Subject) -> Result<u64> {
-        let mut known = self.known();
-        match self.unchanged(&known) {
+        self.patiently(|known| match self.unchanged(known) {
             Some(table) => Ok(table.get(subject)),
-            None => self.update(&mut known, |table| table.get(subject)).map(|(floor, _)| floor),
-        }
+            None => self.update(known, |table| table.get(subject)).map(|(floor, _)| floor),
+        })
     }
 
     /// Raises a floor to `value` if it is lower. Returns what it was before.
     pub fn raise(&self, subject: Subject, value: u64) -> Result<u64> {
-        let mut known = self.known();
-        if let Some(mut table) = self.unchanged(&known) {
-            let before = table.raise(subject, value);
-            if known.table == Some(table) {
-                return Ok(before);
+        let (before, stored) = self.patiently(|known| {
+            if let Some(mut table) = self.unchanged(known) {
+                let before = table.raise(subject, value);
+                if known.table == Some(table) {
+                    return Ok((before, Ok(())));
+                }
             }
-        }
-        let (before, stored) = self.update(&mut known, |table| table.raise(subject, value))?;
+            self.update(known, |table| table.raise(subject, value))
+        })?;
         if let Err(error) = stored
             && value > before
         {
@@ -121,25 +132,36 @@ impl Floors {
         domains: &[Domain],
         name: &ImageName,
         version: u64,
-        record: impl FnOnce(u64) -> Reset,
+        record: impl Fn(u64) -> Reset,
     ) -> Result<u64> {
-        let (before, stored) = self.update(&mut self.known(), |table| {
+        let change = |table: &mut Table| {
             let before = table.get(Subject::Image(domains, name));
             table.forget(domains, name);
             table.raise(Subject::Image(domains, name), version);
             table.begin_epoch(record(before));
             before
-        })?;
+        };
+        let (before, stored) = self.patiently(|known| self.update(known, change))?;
         stored.map(|()| before).map_err(|why| self.unstored(why))
     }
 
     /// Accepts the floors that the folder holds, or none, and has the TPM vouch for them if there
     /// is one. Where that may lower a floor it needs `force`. False if there was nothing to do.
     pub fn adopt(&self, force: bool, owner_password: &[u8], record: Reset) -> Result<bool> {
-        let mut known = self.known();
-        let found = self.look()?;
+        self.patiently(|known| self.try_adopt(known, force, owner_password, record.clone()))
+    }
+
+    fn try_adopt(
+        &self,
+        known: &mut Known,
+        force: bool,
+        owner_password: &[u8],
+        record: Reset,
+    ) -> Result<bool> {
+        let mut found = self.look(known)?;
+        found.lock.as_ref().ok_or_else(|| self.locked())?;
         let mut table = Table::merge(found.tables()).unwrap_or_default();
-        let doubt = match self.judge(&known, &found) {
+        let doubt = match self.judge(known, &found) {
             Ok(_) => return Ok(false),
             Err(FloorsError::Unvouched(_)) => Some("the TPM vouches for other floors"),
             Err(FloorsError::NoTpm(_)) => Some("no TPM is configured to vouch for these floors"),
@@ -154,6 +176,9 @@ impl Floors {
             let password = owner_password.to_vec();
             anchor.call(None, move |anchor| anchor.prepare(&password))?;
         }
+        // Others have not waited for the TPM.
+        found.deferred = Deferred::read(&self.folder);
+        found.deferred.apply(&mut table);
         table.tpm = self.has_tpm();
         table.begin_epoch(record);
         self.store(found, &table)?.map_err(|why| self.unstored(why))?;
@@ -177,6 +202,18 @@ impl Floors {
         self.known.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Repeats `attempt` while it needs the lock, and lets this process's other threads go on.
+    fn patiently<T>(&self, attempt: impl Fn(&mut Known) -> Result<T>) -> Result<T> {
+        let deadline = Instant::now() + LONG_LOCK_WAIT;
+        loop {
+            let outcome = attempt(&mut self.known());
+            if !matches!(outcome, Err(FloorsError::Locked(_))) || Instant::now() >= deadline {
+                return outcome;
+            }
+            std::thread::sleep(SHORT_LOCK_WAIT / 5);
+        }
+    }
+
     fn copies(&self) -> Result<[Copy; 2]> {
         let [first, second] = COPIES.map(|name| Copy::read(self.folder.join(name)));
         Ok([first?, second?])
@@ -185,6 +222,7 @@ impl Floors {
     /// The floors, if both files hold what this process knows. It takes no lock: a copy that is
     /// being written only looks changed.
     fn unchanged(&self, known: &Known) -> Option<Table> {
+        Some(()).filter(|()| Deferred::read(&self.folder).is_empty())?;
         let [first, second] = self.copies().ok()?;
         first
             .table
@@ -197,46 +235,55 @@ impl Floors {
         known: &mut Known,
         change: impl FnOnce(&mut Table) -> T,
     ) -> Result<(T, io::Result<()>)> {
-        let found = self.look()?;
-        let mut table = self.judge(known, &found)?;
+        let found = self.look(known)?;
+        // Without the lock, a change that is under way may look like damage.
+        let doubt = |why| if found.lock.is_some() { why } else { self.locked() };
+        let mut table = self.judge(known, &found).map_err(doubt)?;
+        found.deferred.apply(&mut table);
         let unseen = known.table.as_ref().map_or(0, |old| table.epoch.saturating_sub(old.epoch));
         for reset in &table.resets[table.resets.len().saturating_sub(unseen as usize)..] {
             tracing::warn!("the floors were reset: {reset}");
         }
-        known.table = Some(table.clone());
+        let before = known.table.insert(table.clone());
         let result = change(&mut table);
-        let stored = self.store(found, &table)?;
+        let stored = match found.lock {
+            Some(_) => self.store(found, &table)?,
+            None => self.defer(&found, before, &table)?,
+        };
         known.table = Some(table);
         Ok((result, stored))
     }
 
-    fn look(&self) -> Result<Found> {
-        let lock = File::open(&self.folder);
-        let Some(anchor) = &self.anchor else {
-            let lock = lock.inspect(|folder| drop(folder.lock()));
-            return Ok(Found { lock, copies: self.copies()?, vouched: None });
-        };
-        // A write that this process gave up on still holds the lock.
-        anchor.ensure_idle()?;
-        let deadline = Instant::now() + LOCK_PATIENCE;
-        while let Ok(folder) = &lock
-            && let Err(error) = folder.try_lock()
-        {
-            match error {
-                TryLockError::WouldBlock if Instant::now() < deadline => {
-                    std::thread::sleep(LOCK_RETRY)
-                }
-                TryLockError::WouldBlock => {
-                    return Err(self.unstored("another process keeps them locked"));
-                }
-                TryLockError::Error(why) => return Err(self.unstored(why)),
+    fn defer(&self, found: &Found, before: &Table, after: &Table) -> Result<io::Result<()>> {
+        let raises = after.since(before);
+        if after.epoch != before.epoch || self.has_tpm() && !raises.versions.is_empty() {
+            return Err(self.locked());
+        }
+        if raises != Table::default() {
+            // The copies take it even on a full disk, so then it has to wait for the lock.
+            Deferred::add(&self.folder, &raises).map_err(|_| self.locked())?;
+            // The holder may have been adopting them into a TPM, which must then vouch for it.
+            if self.copies()?.iter().flat_map(|copy| &copy.table).any(|it| it.tpm != after.tpm) {
+                return Err(self.locked());
             }
         }
-        Ok(Found {
-            lock,
-            copies: self.copies()?,
-            vouched: anchor.call(None, |anchor| anchor.read())?,
-        })
+        let is_made = found.tables().next().is_some();
+        Ok(if is_made { Ok(()) } else { Err(io::Error::other(self.locked())) })
+    }
+
+    fn look(&self, known: &mut Known) -> Result<Found> {
+        // A write that this process gave up on still holds the lock.
+        self.anchor.as_ref().map_or(Ok(()), Impatient::ensure_idle)?;
+        let wait = if known.is_locked_out { Duration::ZERO } else { SHORT_LOCK_WAIT };
+        let lock =
+            File::open(&self.folder).map(|folder| Some(folder).filter(|it| lock_within(it, wait)));
+        let lock = lock.transpose();
+        known.is_locked_out = lock.is_none();
+        // Before the copies, since a holder removes them only once the copies have them.
+        let deferred = Deferred::read(&self.folder);
+        let copies = self.copies()?;
+        let vouched = self.anchor.as_ref().map(|anchor| anchor.call(None, |anchor| anchor.read()));
+        Ok(Found { lock, deferred, copies, vouched: vouched.transpose()?.flatten() })
     }
 
     fn is_lost(&self, found: &Found) -> bool {
@@ -260,13 +307,13 @@ impl Floors {
     }
 
     fn store(&self, found: Found, table: &Table) -> Result<io::Result<()>> {
-        let Found { lock, mut copies, vouched } = found;
+        let Found { lock, deferred, mut copies, vouched } = found;
         copies.sort_by_cached_key(|copy| {
             copy.table.as_ref().map(|held| (Some(held.digest()) == vouched, held.age()))
         });
         let digest = table.digest();
         let anchor = self.anchor.as_ref().filter(|_| vouched != Some(digest));
-        let lock = match lock {
+        let lock = match lock.ok_or_else(|| self.locked())? {
             Err(why) if anchor.is_none() => return Ok(Err(why)),
             lock => lock.map_err(|why| self.unstored(why))?,
         };
@@ -281,7 +328,11 @@ impl Floors {
             anchor.call(Some(hold), move |anchor| anchor.write(digest))?;
         }
         // One copy that cannot be written must not hold the other back.
-        Ok(first.and(copies[1].write(table, &lock)))
+        Ok(first.and(copies[1].write(table, &lock)).inspect(|()| deferred.remove()))
+    }
+
+    fn locked(&self) -> FloorsError {
+        FloorsError::Locked(self.folder.clone())
     }
 
     fn unstored(&self, why: impl ToString) -> FloorsError {

@@ -105,17 +105,29 @@ impl Table {
     /// Of the tables of the latest epoch, the highest of each floor.
     pub(super) fn merge<'a>(tables: impl Iterator<Item = &'a Self> + Clone) -> Option<Self> {
         let mut merged = tables.clone().max_by_key(|table| table.epoch)?.clone();
-        for table in tables.filter(|table| table.epoch == merged.epoch) {
-            for (own, other) in
-                [(&mut merged.versions, &table.versions), (&mut merged.sequences, &table.sequences)]
-            {
-                for (key, &floor) in other {
-                    let highest = own.entry(key.clone()).or_default();
-                    *highest = floor.max(*highest);
-                }
+        let epoch = merged.epoch;
+        tables.filter(|table| table.epoch == epoch).for_each(|table| merged.raise_to(table));
+        Some(merged)
+    }
+
+    pub(super) fn raise_to(&mut self, other: &Self) {
+        for (own, other) in
+            [(&mut self.versions, &other.versions), (&mut self.sequences, &other.sequences)]
+        {
+            for (key, &floor) in other {
+                let highest = own.entry(key.clone()).or_default();
+                *highest = floor.max(*highest);
             }
         }
-        Some(merged)
+    }
+
+    /// Only the floors that differ from those of `earlier`.
+    pub(super) fn since(&self, earlier: &Self) -> Self {
+        let mut versions = self.versions.clone();
+        let mut sequences = self.sequences.clone();
+        versions.retain(|key, floor| earlier.versions.get(key) != Some(floor));
+        sequences.retain(|key, floor| earlier.sequences.get(key) != Some(floor));
+        Self { versions, sequences, ..Self::default() }
     }
 
     /// Greater for a table that came later.

@@ -185,7 +185,11 @@ impl LoadBody {
             let new = self.drive_overrides.iter().rfind(|it| it.drive_id == *id);
             (body.path_on_host, body.image) = match (new, published, release) {
                 (Some(new), ..) => (new.path_on_host.clone(), new.image.clone()),
-                (None, None, _) => continue,
+                (None, None, _) => {
+                    // That leave was for the file that was there at the first start.
+                    body.image.iter_mut().for_each(|image| image.overwrite = false);
+                    continue;
+                }
                 (None, Some(settings), Some(DriveRelease { name, version, .. })) => {
                     let name =
                         ImageRef { name: name.clone(), selector: Selector::Version(*version) };

@@ -55,11 +55,24 @@ impl Running {
         state.file.write_all(&bytes).map_err(|why| state.failed(why))?;
         files.extend([memory, state]);
         Staged::commit(files)?;
+        self.keep_layers(&snapshot.drives, &body.snapshot_path);
         self.machine.forget_changes();
         self.has_base.set(true);
         let kind = if body.snapshot_type == SnapshotType::Full { "full" } else { "diff" };
         self.monitor.metrics.note_latency(&format!("{kind}_create_snapshot"), began.elapsed());
         Ok(())
+    }
+
+    fn keep_layers(&self, drives: &[snapshot::Drive], state: &Path) {
+        for drive in
+            drives.iter().filter(|it| it.release.as_ref().is_some_and(|it| it.layer.is_some()))
+        {
+            let handle = self.monitor.state().drives.get(&drive.id).cloned();
+            if let Some(Err(why)) = handle.map(|handle| handle.keep_layer(&drive.layer_path(state)))
+            {
+                tracing::warn!("the host will not retain the release of drive {}: {why}", drive.id);
+            }
+        }
     }
 
     fn save_drive(

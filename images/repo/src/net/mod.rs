@@ -33,6 +33,8 @@ pub(crate) const SILENCE: Duration = Duration::from_secs(10);
 pub(crate) const UPLOAD_SILENCE: Duration = Duration::from_secs(120);
 /// In bytes a second.
 const SLOWEST_RATE: u64 = 32 << 10;
+/// Some CDNs and firewalls refuse a request without one.
+const USER_AGENT: &str = concat!("rekindle/", env!("CARGO_PKG_VERSION"));
 const IDLE_CONNECTIONS: usize = 16;
 const IDLE_TIME: Duration = Duration::from_secs(15);
 const MAX_REDIRECTS: usize = 5;
@@ -104,6 +106,7 @@ impl Client {
         let client = |is_direct, idle_connections| {
             let builder = reqwest::Client::builder()
                 .tls_backend_preconfigured(tls.clone())
+                .user_agent(USER_AGENT)
                 .connect_timeout(SILENCE)
                 .pool_idle_timeout(IDLE_TIME)
                 .pool_max_idle_per_host(idle_connections)

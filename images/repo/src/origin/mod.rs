@@ -1,7 +1,7 @@
 //! A place that serves a repository's files.
 //!
-//! A call makes one attempt, ends by a deadline that is fixed when it starts, and never holds more
-//! bytes than were asked for. Retries and fail-over are the caller's. No message shows a credential.
+//! A call makes one attempt, and never holds more bytes than were asked for. One that returns bytes
+//! ends by a deadline that is fixed when it starts. Retries and fail-over are the caller's. No message shows a credential.
 
 pub(crate) mod bucket;
 mod folder;
@@ -21,6 +21,7 @@ use bytes::Bytes;
 use self::folder::Folder;
 use self::ranges::Ranges;
 pub(crate) use self::server::Server;
+pub use self::spool::SpoolStore;
 use crate::{Credentials, net};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -92,13 +93,23 @@ enum Part {
     Range(Range<u64>),
 }
 
-impl Part {
-    fn most_bytes(&self) -> u64 {
-        match self {
-            Self::Whole { limit } => *limit,
-            Self::Range(range) => range.end - range.start,
+/// Takes a reply's bytes as they arrive.
+type Sink<'a> = &'a mut (dyn FnMut(Arrival) + Send);
+
+fn appending_to(body: &mut Vec<u8>) -> impl FnMut(Arrival) + Send {
+    |arrival| {
+        if let Arrival::Bytes(bytes) = arrival {
+            body.extend_from_slice(bytes);
         }
     }
+}
+
+/// What comes of a request for a range.
+#[derive(Clone, Copy)]
+pub enum Arrival<'a> {
+    Bytes(&'a [u8]),
+    /// So many that lie before the range, from a server that sends more than it is asked for.
+    Skipped(u64),
 }
 
 enum Backend {
@@ -127,18 +138,50 @@ impl Origin {
         Ok(Self(Arc::new(backend)))
     }
 
+    /// Packs that the origin sends whole go there, in place of the folder for temporary files.
+    pub fn spool_in(&self, store: Arc<dyn SpoolStore>) {
+        if let Backend::Server(_, ranges) = &*self.0 {
+            ranges.spool_in(store);
+        }
+    }
+
     /// The whole file at `path`, which is refused if it has more than `limit` bytes.
     pub async fn read_file(&self, path: &str, limit: usize) -> Result<Bytes, FetchError> {
-        self.read(path, Part::Whole { limit: limit as u64 }).await
+        let limit = limit as u64;
+        // Boxed, because a request's state is large and callers hold many of these.
+        let attempt = Box::pin(async {
+            match &*self.0 {
+                Backend::Folder(folder) => folder.read(path, Part::Whole { limit }).await,
+                Backend::Server(server, _) => {
+                    let found = server.read_file(path, limit).await?;
+                    found.ok_or_else(|| FetchError::lacks("not found (HTTP 404)"))
+                }
+            }
+        });
+        let outcome = net::within(net::time_limit(limit), attempt).await;
+        outcome.map(Bytes::from).map_err(|error| error.about(path))
     }
 
     /// For files that never change. Returns fewer bytes if the file ends inside `range`, and fails
     /// if it ends before.
     pub async fn read_range(&self, path: &str, range: Range<u64>) -> Result<Bytes, FetchError> {
-        if range.is_empty() {
-            return Ok(Bytes::new());
-        }
-        self.read(path, Part::Range(range)).await
+        let limit = net::time_limit(range.end.saturating_sub(range.start));
+        let mut bytes = Vec::new();
+        let mut keep = appending_to(&mut bytes);
+        let outcome = net::within(limit, self.stream(path, range, &mut keep)).await;
+        drop(keep);
+        outcome.map(|()| bytes.into()).map_err(|error| error.about(path))
+    }
+
+    /// Like [`Origin::read_range`], but gives `sink` the bytes as they arrive, and has no deadline
+    /// for as long as they do.
+    pub async fn stream_range(
+        &self,
+        path: &str,
+        range: Range<u64>,
+        sink: Sink<'_>,
+    ) -> Result<(), FetchError> {
+        self.stream(path, range, sink).await.map_err(|error| error.about(path))
     }
 
     pub(crate) fn server(&self) -> Option<&Server> {
@@ -148,22 +191,21 @@ impl Origin {
         }
     }
 
-    async fn read(&self, path: &str, part: Part) -> Result<Bytes, FetchError> {
-        let limit = net::time_limit(part.most_bytes());
-        // Boxed, because a request's state is large and callers hold many of these.
-        let attempt = Box::pin(async {
-            match (&*self.0, part) {
-                (Backend::Folder(folder), part) => folder.read(path, part).await,
-                (Backend::Server(server, _), Part::Whole { limit }) => {
-                    let found = server.read_file(path, limit).await?;
-                    found.ok_or_else(|| FetchError::lacks("not found (HTTP 404)"))
-                }
-                (Backend::Server(server, ranges), Part::Range(range)) => {
-                    ranges.read(server, path, range).await
-                }
+    async fn stream(
+        &self,
+        path: &str,
+        range: Range<u64>,
+        sink: Sink<'_>,
+    ) -> Result<(), FetchError> {
+        match &*self.0 {
+            _ if range.is_empty() => Ok(()),
+            Backend::Folder(folder) => {
+                folder.read(path, Part::Range(range)).await.map(|it| sink(Arrival::Bytes(&it)))
             }
-        });
-        net::within(limit, attempt).await.map(Bytes::from).map_err(|error| error.about(path))
+            Backend::Server(server, ranges) => {
+                Box::pin(ranges.read(server, path, range, sink)).await
+            }
+        }
     }
 }
 

@@ -6,8 +6,8 @@
 
 use std::collections::HashSet;
 use std::ops::Range;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use reqwest::header::{CONTENT_RANGE, CONTENT_TYPE};
@@ -15,11 +15,9 @@ use reqwest::{Response, StatusCode};
 
 use super::server::compression;
 use super::spool::Spools;
-use super::{FetchError, Server};
+use super::{Arrival, FetchError, Server, Sink, SpoolStore, appending_to};
 use crate::{lock, net};
 
-/// Beyond this, memory is taken only as bytes arrive.
-const MAX_RESERVE: u64 = 4 << 20;
 /// A whole file this small is cheaper to fetch again than to keep. Error pages are among them.
 const MIN_SPOOLED: u64 = 64 << 10;
 /// How long the first request to an origin holds back the others, to learn whether it honours ranges.
@@ -46,12 +44,17 @@ enum Content {
 }
 
 impl Ranges {
+    pub fn spool_in(&self, store: Arc<dyn SpoolStore>) {
+        self.spools.store.get_or_init(|| store);
+    }
+
     pub async fn read(
         &self,
         server: &Server,
         path: &str,
         range: Range<u64>,
-    ) -> Result<Vec<u8>, FetchError> {
+        sink: Sink<'_>,
+    ) -> Result<(), FetchError> {
         // Until ranges are known to work, requests for one pack take turns, so that one of them
         // can start a download for all.
         let mut turn = None;
@@ -63,10 +66,14 @@ impl Ranges {
         }
         if let Some(spool) = self.spools.find(path) {
             drop(turn);
-            return spool.read(range).await;
+            return spool.read(range, sink).await;
         }
 
-        let mut bytes = Vec::with_capacity((range.end - range.start).min(MAX_RESERVE) as usize);
+        let mut is_empty = true;
+        let sink: Sink = &mut |arrival| {
+            is_empty &= !matches!(arrival, Arrival::Bytes([_, ..]));
+            sink(arrival);
+        };
         let mut wanted = range;
         // More than one round only for a server that caps the length of a range.
         while !wanted.is_empty() {
@@ -78,21 +85,21 @@ impl Ranges {
             let is_large = |size| size > MIN_SPOOLED && size > wanted.start;
             if is_whole && reply.content_length().is_none_or(is_large) {
                 self.note(server, IGNORES_RANGES);
-                match self.spools.adopt(path, reply) {
+                match self.spools.adopt(path, reply).await {
                     Ok(spool) => {
                         drop(turn);
-                        bytes.extend(spool.read(wanted).await?);
+                        spool.read(wanted, sink).await?;
                         break;
                     }
                     Err(no_room) => reply = *no_room,
                 }
-                self.note(server, "there is no room in TMPDIR to keep the packs that it sends");
+                self.note(server, "there is no room to keep the packs that it sends");
             }
             turn = None;
             match content {
                 Content::Range(sent, size) => {
                     let keep = wanted.start - sent.start..wanted.end.min(sent.end) - sent.start;
-                    if !append(&mut reply, keep, &mut bytes).await? {
+                    if !pass_on(&mut reply, keep, sink).await? {
                         return Err(FetchError::away("the reply was cut short"));
                     }
                     if sent.end <= wanted.end {
@@ -102,12 +109,12 @@ impl Ranges {
                     wanted = sent.end..wanted.end.min(size.unwrap_or(sent.end));
                     continue;
                 }
-                Content::WholeFile => drop(append(&mut reply, wanted, &mut bytes).await?),
-                Content::Multipart => bytes.extend(first_part(reply, &wanted).await?),
+                Content::WholeFile => drop(pass_on(&mut reply, wanted, sink).await?),
+                Content::Multipart => sink(Arrival::Bytes(&first_part(reply, &wanted).await?)),
             }
             break;
         }
-        if bytes.is_empty() { Err(FetchError::lacks("it is cut short")) } else { Ok(bytes) }
+        if is_empty { Err(FetchError::lacks("it is cut short")) } else { Ok(()) }
     }
 
     fn interpret(
@@ -178,17 +185,18 @@ fn content_range(reply: &Response) -> Option<(Range<u64>, Option<u64>)> {
     Some((first.parse().ok()?..last.parse::<u64>().ok()?.checked_add(1)?, size.parse().ok()))
 }
 
-/// Appends the part `keep` of the body. Returns whether the body held all of it.
-async fn append(
+/// Passes on the part `keep` of the body. Returns whether the body held all of it.
+async fn pass_on(
     reply: &mut Response,
     keep: Range<u64>,
-    bytes: &mut Vec<u8>,
+    sink: Sink<'_>,
 ) -> Result<bool, FetchError> {
     let mut position = 0;
     while position < keep.end {
         let Some(chunk) = net::chunk(reply).await? else { return Ok(false) };
         let within = |at: u64| at.saturating_sub(position).min(chunk.len() as u64) as usize;
-        bytes.extend_from_slice(&chunk[within(keep.start)..within(keep.end)]);
+        sink(Arrival::Skipped(within(keep.start) as u64));
+        sink(Arrival::Bytes(&chunk[within(keep.start)..within(keep.end)]));
         position += chunk.len() as u64;
     }
     Ok(true)
@@ -196,7 +204,8 @@ async fn append(
 
 async fn first_part(mut reply: Response, wanted: &Range<u64>) -> Result<Vec<u8>, FetchError> {
     let (length, mut body) = (wanted.end - wanted.start, Vec::new());
-    append(&mut reply, 0..length.saturating_add(MAX_PART_HEAD), &mut body).await?;
+    let keep = 0..length.saturating_add(MAX_PART_HEAD);
+    pass_on(&mut reply, keep, &mut appending_to(&mut body)).await?;
     let head = body.windows(4).position(|window| window == b"\r\n\r\n");
     body.drain(..head.ok_or_else(|| FetchError::lacks("the multipart reply has no part"))? + 4);
     body.truncate(length as usize);

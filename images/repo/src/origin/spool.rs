@@ -1,26 +1,27 @@
 //! Keeps the packs that an origin sends whole, so that each is downloaded once.
 //!
-//! A pack goes to a file without a name, which a crash cannot leave behind. The download is a task
+//! A pack goes to a file that its [`SpoolStore`] may take back at any time. The download is a task
 //! of its own: it outlives the read that started it, and reads are served as their bytes arrive.
 //! All spools of a process share one budget. A download that fails is forgotten at once, and one that
 //! does not match the pack's name soon after, so that an origin that was mended is asked again.
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use rekindle_format::Digest;
 use reqwest::Response;
+use reqwest::header::CONTENT_TYPE;
 use sha2::{Digest as _, Sha256};
 use tokio::sync::{OwnedMutexGuard, watch};
 use tokio::task::spawn_blocking;
 
-use super::FetchError;
+use super::{Arrival, FetchError, Sink};
 use crate::{lock, net};
 
 /// For the whole process. The largest pack fits.
@@ -30,15 +31,43 @@ const MAX_SPOOLS: usize = 128;
 /// The most that is kept of a reply that does not state its length.
 const UNSTATED_SIZE: u64 = 256 << 20;
 const IDLE_TIME: Duration = Duration::from_secs(600);
+/// For so long after a spool was lost there are no new ones, which would fare no better.
+const PAUSE_AFTER_LOSS: Duration = Duration::from_secs(60);
 const SUSPECT_TIME: Duration = Duration::from_secs(10);
 
 static RESERVED: AtomicU64 = AtomicU64::new(0);
 
 type Kept = Mutex<HashMap<String, Arc<Spool>>>;
 
+/// Where spools are kept.
+pub trait SpoolStore: Send + Sync {
+    /// An empty file, unless `size` is too much. The store takes it back by emptying it. May block.
+    fn create(&self, size: Option<u64>) -> Option<File>;
+
+    /// Before `bytes` are added to one of its files. May block.
+    fn charge(&self, _bytes: u64) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Nameless files, which a crash cannot leave behind, in up to half of the free space.
+struct TemporaryFolder;
+
+impl SpoolStore for TemporaryFolder {
+    fn create(&self, size: Option<u64>) -> Option<File> {
+        let file = tempfile::tempfile_in(crate::scratch_folder()).ok()?;
+        let system = rustix::fs::fstatvfs(&file).ok()?;
+        let free = system.f_bavail.saturating_mul(system.f_frsize);
+        (size.unwrap_or(UNSTATED_SIZE) <= free / 2).then_some(file)
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Spools {
+    pub store: OnceLock<Arc<dyn SpoolStore>>,
     kept: Arc<Kept>,
+    /// When a file last failed, or was taken back.
+    lost_at: Arc<Mutex<Option<Instant>>>,
     turns: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
 }
 
@@ -47,6 +76,10 @@ pub(super) struct Spool {
     /// Its share of [`BUDGET`].
     reserved: AtomicU64,
     progress: watch::Receiver<Progress>,
+    /// Its file has failed, or has been taken back.
+    is_lost: AtomicBool,
+    lost_at: Arc<Mutex<Option<Instant>>>,
+    store: Arc<dyn SpoolStore>,
     last_used: Mutex<Instant>,
 }
 
@@ -74,16 +107,28 @@ impl Spools {
     }
 
     /// Starts to keep `reply`, which is the whole of `path`. Gives it back if there is no room.
-    pub fn adopt(&self, path: &str, reply: Response) -> Result<Arc<Spool>, Box<Response>> {
+    pub async fn adopt(&self, path: &str, reply: Response) -> Result<Arc<Spool>, Box<Response>> {
+        let stated = reply.content_length();
+        let size = stated.unwrap_or(UNSTATED_SIZE);
+        if size > BUDGET || lock(&self.lost_at).is_some_and(|at| at.elapsed() < PAUSE_AFTER_LOSS) {
+            return Err(reply.into());
+        }
+        let store = self.store.get_or_init(|| Arc::new(TemporaryFolder)).clone();
+        let create = move || {
+            let file = store.create(stated)?;
+            // So that its length shows if the store has emptied it.
+            rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::APPEND).ok()?;
+            Some((Arc::new(file), store))
+        };
+        let Ok(Some((file, store))) = spawn_blocking(create).await else {
+            return Err(reply.into());
+        };
         let mut kept = lock(&self.kept);
         kept.retain(|_, spool| spool.is_usable());
         if let Some(spool) = kept.get(path) {
             return Ok(spool.clone());
         }
-        let size = reply.content_length().unwrap_or(UNSTATED_SIZE);
-        let file = tempfile::tempfile_in(crate::scratch_folder()).ok().filter(|_| size <= BUDGET);
-        let Some(file) = file.map(Arc::new) else { return Err(reply.into()) };
-        while kept.len() >= MAX_SPOOLS || !reserve(&file, size) {
+        while kept.len() >= MAX_SPOOLS || !reserve(size) {
             let oldest = kept.iter().min_by_key(|(_, spool)| *lock(&spool.last_used));
             let Some(oldest) = oldest.map(|(path, _)| path.clone()) else {
                 return Err(reply.into());
@@ -91,8 +136,15 @@ impl Spools {
             kept.remove(&oldest);
         }
         let (report, progress) = watch::channel(Progress::default());
-        let (reserved, last_used) = (size.into(), Instant::now().into());
-        let spool = Arc::new(Spool { file, reserved, progress, last_used });
+        let spool = Arc::new(Spool {
+            file,
+            reserved: size.into(),
+            progress,
+            is_lost: false.into(),
+            lost_at: self.lost_at.clone(),
+            store,
+            last_used: Instant::now().into(),
+        });
         kept.insert(path.to_owned(), spool.clone());
         let (kept, own) = (Arc::downgrade(&self.kept), Arc::downgrade(&spool));
         tokio::spawn(tend(kept, own, path.to_owned(), reply, report));
@@ -100,18 +152,21 @@ impl Spools {
     }
 }
 
-/// Takes no more than half of the file system's free space.
-fn reserve(file: &File, size: u64) -> bool {
-    let free = rustix::fs::fstatvfs(file).map_or(0, |fs| fs.f_bavail.saturating_mul(fs.f_frsize));
+fn reserve(size: u64) -> bool {
     let grown = |reserved: u64| Some(reserved + size).filter(|total| *total <= BUDGET);
-    size <= free / 2 && RESERVED.try_update(Relaxed, Relaxed, grown).is_ok()
+    RESERVED.try_update(Relaxed, Relaxed, grown).is_ok()
 }
 
 impl Spool {
-    pub async fn read(&self, range: Range<u64>) -> Result<Vec<u8>, FetchError> {
+    pub async fn read(&self, range: Range<u64>, sink: Sink<'_>) -> Result<(), FetchError> {
         *lock(&self.last_used) = Instant::now();
         let mut progress = self.progress.clone();
-        let enough = progress.wait_for(|now| now.length >= range.end || now.end.is_some()).await;
+        let mut seen = progress.borrow().length;
+        let is_enough = |now: &Progress| {
+            sink(Arrival::Skipped(now.length - std::mem::replace(&mut seen, now.length)));
+            now.length >= range.end || now.end.is_some()
+        };
+        let enough = progress.wait_for(is_enough).await;
         let Progress { length, end } = enough.map_err(FetchError::away)?.clone();
         match end {
             Some(Err(why)) if length < range.end => return Err(why),
@@ -119,12 +174,12 @@ impl Spool {
             _ => {}
         }
         let mut bytes = vec![0; (range.end.min(length) - range.start) as usize];
-        self.with_file(move |file| file.read_exact_at(&mut bytes, range.start).map(|()| bytes))
-            .await
+        let read = move |file: &File| file.read_exact_at(&mut bytes, range.start).map(|()| bytes);
+        self.with_file(read).await.map(|bytes| sink(Arrival::Bytes(&bytes)))
     }
 
     fn is_usable(&self) -> bool {
-        !matches!(self.progress.borrow().end, Some(Err(_)))
+        !self.is_lost.load(Relaxed) && !matches!(self.progress.borrow().end, Some(Err(_)))
     }
 
     async fn with_file<T: Send + 'static>(
@@ -133,13 +188,19 @@ impl Spool {
     ) -> Result<T, FetchError> {
         let file = self.file.clone();
         let result = spawn_blocking(move || work(&file)).await.map_err(FetchError::away)?;
-        result.map_err(|why| FetchError::away(format!("cannot keep it in TMPDIR: {why}")))
+        if result.is_err() {
+            self.is_lost.store(true, Relaxed);
+            *lock(&self.lost_at) = Some(Instant::now());
+        }
+        result.map_err(|why| FetchError::away(format!("cannot keep the whole pack: {why}")))
     }
 }
 
 impl Drop for Spool {
     fn drop(&mut self) {
         RESERVED.fetch_sub(*self.reserved.get_mut(), Relaxed);
+        // The store may have given it a name.
+        let _ = self.file.set_len(0);
     }
 }
 
@@ -151,6 +212,9 @@ async fn tend(
     reply: Response,
     report: watch::Sender<Progress>,
 ) {
+    // A portal's page stands in for every file, and must be forgotten as soon as the portal is gone.
+    let is_page =
+        net::header(&reply, CONTENT_TYPE).is_some_and(|kind| kind.starts_with("text/html"));
     let outcome = download(&spool, reply, &report).await;
     report.send_modify(|progress| progress.end = Some(outcome.clone().map(drop)));
     match outcome {
@@ -160,8 +224,8 @@ async fn tend(
                 tokio::time::sleep(left).await;
             }
         }
-        Ok(_) => tokio::time::sleep(SUSPECT_TIME).await,
-        Err(_) => {}
+        Ok(_) if !is_page => tokio::time::sleep(SUSPECT_TIME).await,
+        _ => {}
     }
     if let Some(kept) = kept.upgrade() {
         lock(&kept).retain(|_, other| Arc::as_ptr(other) != spool.as_ptr());
@@ -173,7 +237,8 @@ async fn download(
     mut reply: Response,
     report: &watch::Sender<Progress>,
 ) -> Result<Digest, FetchError> {
-    let (start, mut length, mut hasher) = (Instant::now(), 0, Sha256::new());
+    let mut length = 0;
+    let mut hasher = Sha256::new();
     loop {
         let chunk = net::chunk(&mut reply).await?;
         let spool = spool.upgrade().ok_or_else(|| FetchError::away("nobody needs it"))?;
@@ -183,16 +248,22 @@ async fn download(
             RESERVED.fetch_sub(reserved - length, Relaxed);
             return Ok(Digest(hasher.finalize().into()));
         };
-        let offset = length;
         length += chunk.len() as u64;
         if length > reserved {
             return Err(FetchError::too_large(reserved));
         }
-        if start.elapsed() > net::time_limit(length) {
-            return Err(FetchError::away("the whole pack comes too slowly"));
+        if lock(&spool.last_used).elapsed() > IDLE_TIME {
+            return Err(FetchError::away("nobody needs it"));
         }
         hasher.update(&chunk);
-        spool.with_file(move |file| file.write_all_at(&chunk, offset)).await?;
+        let store = spool.store.clone();
+        let append = move |mut file: &File| {
+            store.charge(chunk.len() as u64)?;
+            file.write_all(&chunk)?;
+            let is_intact = file.metadata()?.len() == length;
+            is_intact.then_some(()).ok_or_else(|| io::Error::other("its room was needed"))
+        };
+        spool.with_file(append).await?;
         report.send_modify(|progress| progress.length = length);
     }
 }

@@ -34,6 +34,9 @@ impl Drive {
     fn run(&mut self, op: Op, data: Vec<u8>) -> Result<Vec<u8>, DiskError> {
         let mut done = Vec::new();
         self.0.submit(Instant::now(), Buffered(op, data), &mut done);
+        while let Some(task) = self.0.overlay_io.pop() {
+            self.0.overlay_result(Instant::now(), task.run(), &mut done);
+        }
         let (request, outcome) = done.pop().expect("nothing here has to wait");
         outcome.map(|()| request.1)
     }

@@ -78,6 +78,7 @@ fn bytes_seeds() -> Vec<Vec<u8>> {
         Control::Open(OpenRequest {
             is_drive: true,
             is_lazy: false,
+            overwrite: true,
             stream: None,
             image: "web:3".parse().unwrap(),
             purpose: Purpose::Start,
@@ -179,10 +180,12 @@ impl Daemon {
         let pack = rekindle_format::Pack { sha256: Digest::of(b""), size: IMAGE.pack.len() as u64 };
         let holder = Holder { disk: disk.clone(), cache };
         let parts = MenderParts {
-            room: Box::new(|| Ok(())),
+            account: None,
+            budget: Default::default(),
+            waker: std::task::Waker::noop().clone(),
             stream: IMAGE.stream.clone(),
             packs: Packs(vec![pack]),
-            origins: vec!["origin".into()],
+            origins: vec![("origin".into(), Default::default())],
             tree,
             index,
             copies: Library::new(catalog, 1, holder, Box::new(Alone)),
@@ -193,9 +196,10 @@ impl Daemon {
     }
 
     fn fetch_all(&mut self) {
-        while let Some(fetch) = self.mender.next_fetch(self.now, true) {
+        while let Some(fetch) = self.mender.next_fetch(self.now) {
             let bytes = &IMAGE.pack[fetch.range.start as usize..fetch.range.end as usize];
-            self.mender.fetched(self.now, fetch.id, Ok(bytes));
+            self.mender.received(self.now, fetch.id, bytes);
+            self.mender.ended(self.now, fetch.id, Ok(()));
         }
     }
 

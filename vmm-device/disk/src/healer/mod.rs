@@ -44,7 +44,7 @@ pub enum Goal {
 pub struct HealerSettings {
     /// Bytes repaired per second.
     pub rate: Option<u64>,
-    /// How long to go on without an answer; for ever if `None`.
+    /// How long to go on with no sign of progress; for ever if `None`.
     pub patience: Option<Duration>,
 }
 
@@ -176,9 +176,10 @@ impl Healer {
     }
 
     pub fn answer(&mut self, now: Instant, ticket: Ticket, answer: Answer) {
-        if let Answer::Waiting(reason) = answer {
-            self.waiting_for = Some(reason);
-            return;
+        match answer {
+            Answer::Waiting(reason) => return self.waiting_for = Some(reason),
+            Answer::Fetched(_) => return self.last_answer = now,
+            _ => {}
         }
         let Some(ask) = answer.is_final().then(|| self.open.remove(&ticket)).flatten() else {
             return;

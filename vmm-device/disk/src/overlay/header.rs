@@ -57,7 +57,10 @@ impl Header {
 
     pub(super) fn read(file: &dyn Storage) -> Result<Self, OverlayError> {
         let mut sector = [0; SECTOR];
-        file.read(&mut sector, 0)?;
+        let length = file.read(&mut sector, 0)?;
+        if length < SECTOR && MAGIC.starts_with(&sector[..length.min(MAGIC.len())]) {
+            return Err(OverlayError::CutShort(length as u64));
+        }
         if !sector.starts_with(MAGIC) {
             return Err(OverlayError::NotAnOverlay);
         }

@@ -2,10 +2,11 @@
 //! clones can lay their own over it.
 
 use std::io;
+use std::ops::Range;
 
-use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, Digest, FANOUT, is_zero};
+use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, Digest, FANOUT, Slots, is_zero};
 
-use super::{Overlay, OverlayError};
+use super::{Extent, Overlay, OverlayError};
 use crate::SharedStorage;
 
 const SPAN_BYTES: u64 = FANOUT * BLOCK_BYTES;
@@ -50,24 +51,26 @@ impl Overlay {
         self.beneath = Some(Box::new(layer));
     }
 
-    pub(super) fn read_stacked(
-        &mut self,
-        mut buffer: &mut [u8],
-        mut offset: u64,
-    ) -> io::Result<()> {
-        let own = self.own(offset / SPAN_BYTES)?;
+    /// Adds the extents of `bytes`, which lie in blocks of one span that the overlay holds.
+    pub(crate) fn locate(&mut self, bytes: Range<u64>, found: &mut Vec<Extent>) -> io::Result<()> {
+        let own =
+            if self.beneath.is_some() { self.own(bytes.start / SPAN_BYTES)? } else { !Slots::NONE };
         let is_own = |at: u64| own.contains((at / BLOCK_BYTES % FANOUT) as usize);
-        let end = offset + buffer.len() as u64;
-        while offset < end {
+        let mut offset = bytes.start;
+        while offset < bytes.end {
             let next_block = (offset + 1).next_multiple_of(BLOCK_BYTES);
-            let mut edges = (next_block..end).step_by(BLOCK_SIZE);
-            let until = edges.find(|&at| is_own(at) != is_own(offset)).unwrap_or(end);
-            let (part, rest) = buffer.split_at_mut((until - offset) as usize);
+            let mut edges = (next_block..bytes.end).step_by(BLOCK_SIZE);
+            let until = edges.find(|&at| is_own(at) != is_own(offset)).unwrap_or(bytes.end);
             match &mut self.beneath {
-                Some(layer) if !is_own(offset) => layer.read(part, offset)?,
-                _ => self.read_own(part, offset)?,
+                Some(layer) if !is_own(offset) => layer.locate(offset..until, found)?,
+                _ => found.push(Extent {
+                    file: self.file.clone(),
+                    file_offset: super::map::data_offset(offset),
+                    drive_offset: offset,
+                    len: (until - offset) as usize,
+                }),
             }
-            (buffer, offset) = (rest, until);
+            offset = until;
         }
         Ok(())
     }
@@ -78,7 +81,7 @@ impl Overlay {
             return Ok(());
         }
         let mut data = [0; BLOCK_SIZE];
-        self.read_stacked(&mut data, block * BLOCK_BYTES)?;
+        self.read(&mut data, block * BLOCK_BYTES)?;
         self.write(&data, block * BLOCK_BYTES)
     }
 }

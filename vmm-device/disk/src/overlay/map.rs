@@ -15,6 +15,7 @@ pub(super) const SECTOR: usize = 512;
 const CHECKSUM: usize = 16;
 const PAYLOAD: usize = SECTOR - CHECKSUM;
 pub(super) type Payload = [u8; PAYLOAD];
+pub(super) type Sector = [u8; SECTOR];
 
 const BITS_PER_SECTOR: u64 = PAYLOAD as u64 * 8;
 /// A group is a block that holds a map sector, then the data blocks which that sector describes.
@@ -24,7 +25,8 @@ const DIRECTORY_AT: u64 = BLOCK_BYTES;
 const DIRECTORY_SECTORS: usize =
     (MAX_DRIVE_SIZE / BLOCK_BYTES).div_ceil(BLOCKS_PER_GROUP * BITS_PER_SECTOR) as usize;
 const GROUPS_AT: u64 = 64 << 10;
-/// The most sectors kept in memory, of the clean and of the changed ones each.
+/// The most clean sectors kept in memory. With as many changed ones a flush is due, and with twice
+/// as many writes wait for it.
 const CACHED_SECTORS: usize = 1024;
 
 fn group_offset(group: u64) -> u64 {
@@ -64,13 +66,22 @@ fn directory_bit(group: u64) -> (usize, usize, u8) {
     ((group / BITS_PER_SECTOR) as usize, (bit / 8) as usize, 1 << (bit % 8))
 }
 
+/// What a flush has to write, with offsets in the file.
+pub(super) struct Changes {
+    /// Map sectors that the directory does not list yet.
+    pub(super) unlisted: Vec<(u64, Sector)>,
+    /// The other map sectors, and the directory.
+    pub(super) pointers: Vec<(u64, Sector)>,
+    groups: BTreeMap<u64, Payload>,
+}
+
 pub(super) struct Map {
     id: [u8; 16],
     /// As it is on the disk, durably.
     directory: Vec<Payload>,
     clean: BTreeMap<u64, Payload>,
     changed: BTreeMap<u64, Payload>,
-    /// Groups whose sector may be in the directory on the disk, though a flush failed.
+    /// Groups that a flush may have put in the directory on the disk, though it has not succeeded.
     maybe_listed: BTreeSet<u64>,
 }
 
@@ -115,40 +126,52 @@ impl Map {
         Ok(())
     }
 
-    pub(super) fn is_dirty(&self) -> bool {
-        !self.changed.is_empty()
+    /// The offset of the sector that `span` needs, if it has none yet.
+    pub(super) fn missing_sector(&self, span: u64) -> Option<u64> {
+        let group = span / SPANS_PER_GROUP;
+        (!self.is_listed(group) && !self.changed.contains_key(&group)).then(|| group_offset(group))
     }
 
-    pub(super) fn is_full(&self) -> bool {
+    pub(super) fn wants_flush(&self) -> bool {
         self.changed.len() >= CACHED_SECTORS
     }
 
-    pub(super) fn write_new_sectors(&self, file: &dyn Storage) -> io::Result<()> {
-        self.write_sectors(file, |group| self.is_new(group))
+    pub(super) fn is_full(&self) -> bool {
+        self.changed.len() >= 2 * CACHED_SECTORS
     }
 
-    pub(super) fn write_pointers(&mut self, file: &dyn Storage) -> io::Result<()> {
-        self.write_sectors(file, |group| !self.is_new(group))?;
+    pub(super) fn changes(&mut self) -> Changes {
+        let sealed = |offset, payload: &Payload| (offset, seal(payload, &self.id, offset));
+        let mut unlisted = Vec::new();
+        let mut pointers = Vec::new();
         let mut directory = BTreeMap::new();
-        for &group in self.changed.keys() {
+        for (&group, payload) in &self.changed {
             let (sector, byte, bit) = directory_bit(group);
-            if self.directory[sector][byte] & bit == 0 {
+            if !self.is_listed(group) {
                 directory.entry(sector).or_insert(self.directory[sector])[byte] |= bit;
-                self.maybe_listed.insert(group);
             }
+            let sectors = if self.is_new(group) { &mut unlisted } else { &mut pointers };
+            sectors.push(sealed(group_offset(group), payload));
         }
-        directory.iter().try_for_each(|(&sector, payload)| {
-            let offset = directory_offset(sector);
-            file.write(&seal(payload, &self.id, offset), offset)
-        })
+        pointers.extend(directory.iter().map(|(&at, bits)| sealed(directory_offset(at), bits)));
+        Changes { unlisted, pointers, groups: self.changed.clone() }
     }
 
-    pub(super) fn mark_clean(&mut self) {
+    /// A flush has written the unlisted sectors of `changes`, and then failed.
+    pub(super) fn mark_maybe_listed(&mut self, changes: &Changes) {
+        self.maybe_listed.extend(changes.groups.keys());
+    }
+
+    /// `changes` are durable. A group that has changed again since stays dirty.
+    pub(super) fn mark_stored(&mut self, changes: &Changes) {
         self.maybe_listed.clear();
-        while let Some((group, payload)) = self.changed.pop_first() {
+        for (&group, payload) in &changes.groups {
             let (sector, byte, bit) = directory_bit(group);
             self.directory[sector][byte] |= bit;
-            self.keep_clean(group, payload);
+            if self.changed.get(&group) == Some(payload) {
+                self.changed.remove(&group);
+                self.keep_clean(group, *payload);
+            }
         }
     }
 
@@ -161,20 +184,13 @@ impl Map {
         !self.is_listed(group) && !self.maybe_listed.contains(&group)
     }
 
-    fn write_sectors(&self, file: &dyn Storage, chosen: impl Fn(u64) -> bool) -> io::Result<()> {
-        self.changed.iter().filter(|(group, _)| chosen(**group)).try_for_each(
-            |(&group, payload)| {
-                let offset = group_offset(group);
-                file.write(&seal(payload, &self.id, offset), offset)
-            },
-        )
-    }
-
     fn sector(&mut self, file: &dyn Storage, group: u64) -> io::Result<&Payload> {
         let cached = self.changed.contains_key(&group) || self.clean.contains_key(&group);
         if !cached && self.is_listed(group) {
             let (mut sector, offset) = ([0; SECTOR], group_offset(group));
-            file.read(&mut sector, offset)?;
+            if file.read(&mut sector, offset)? < SECTOR {
+                return Err(super::flush::cut_short());
+            }
             let payload = unseal(&sector, &self.id, offset).ok_or_else(|| {
                 io::Error::other(format!("the overlay's map is damaged at byte {offset}"))
             })?;

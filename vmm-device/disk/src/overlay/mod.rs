@@ -4,19 +4,26 @@
 //! reaches the disk only after the data that it points to, so a crash shows either the write or
 //! what was there before. A damaged map gives errors, never the block from underneath.
 
+mod extent;
+mod flush;
 mod header;
 mod layer;
 mod map;
 
 use std::io;
+use std::sync::{Arc, OnceLock};
 
 use rekindle_format::{BLOCK_BYTES, FANOUT, Slots};
 
+pub(crate) use extent::Extent;
+pub use flush::Flush;
+use flush::{Effect, FlushError};
 pub use header::Binding;
 use header::Header;
-use map::{BLOCKS_PER_GROUP, Map};
+use map::Map;
 
-use crate::SharedStorage;
+use crate::space::Quota;
+use crate::{SharedStorage, Storage};
 
 pub const MAX_DRIVE_SIZE: u64 = 4 << 40;
 
@@ -28,6 +35,8 @@ pub enum OverlayError {
     Version(u32),
     #[error("it needs a newer Rekindle: it uses features {0:#x}")]
     Features(u32),
+    #[error("it is cut short, at {0} bytes; restore it from a copy")]
+    CutShort(u64),
     #[error("it is damaged: {0}")]
     Damaged(&'static str),
     #[error("a drive of {0} bytes is smaller than its image or larger than 4 TiB")]
@@ -38,16 +47,15 @@ pub enum OverlayError {
     Io(#[from] io::Error),
 }
 
-type Guard = Box<dyn FnMut(u64, u64) -> io::Result<()> + Send>;
-
 pub struct Overlay {
     file: SharedStorage,
     header: Header,
     map: Map,
     durable: bool,
-    /// After a failed sync the kernel may have dropped writes, and would not say so twice.
     sync_failed: bool,
-    guard: Option<Guard>,
+    /// One that has begun, and whose outcome the map does not show yet.
+    flush: Option<Arc<Flush>>,
+    quota: Option<Quota>,
     /// A snapshot's frozen overlay, which shows where this one has nothing.
     beneath: Option<Box<Overlay>>,
 }
@@ -66,33 +74,43 @@ impl Overlay {
         file.resize(map::file_size(header.size))?;
         let map = Map::create(&*file, id)?;
         header.write(&*file)?;
-        let mut overlay =
-            Self { file, header, map, durable, sync_failed: false, guard: None, beneath: None };
+        let mut overlay = Self::new(file, header, map, durable);
         overlay.sync()?;
         Ok(overlay)
     }
 
     pub fn open(file: SharedStorage) -> Result<Self, OverlayError> {
         let header = Header::read(&*file)?;
-        if file.size()? < map::file_size(header.size) {
-            return Err(OverlayError::Damaged("it is cut short"));
+        let length = file.size()?;
+        if length < map::file_size(header.size) {
+            return Err(OverlayError::CutShort(length));
         }
         let map = Map::open(&*file, header.id)?;
-        Ok(Self {
+        Ok(Self::new(file, header, map, true))
+    }
+
+    fn new(file: SharedStorage, header: Header, map: Map, durable: bool) -> Self {
+        Self {
             file,
             header,
             map,
-            durable: true,
+            durable,
             sync_failed: false,
-            guard: None,
+            flush: None,
+            quota: None,
             beneath: None,
-        })
+        }
     }
 
-    /// Has `guard` approve each write of data, by its offset in the file and its length. The map is
-    /// exempt, so that what was written can always be flushed.
-    pub fn guard_writes(&mut self, guard: impl FnMut(u64, u64) -> io::Result<()> + Send + 'static) {
-        self.guard = Some(Box::new(guard));
+    /// The release under the overlay in `file`, from its header alone.
+    pub fn binding_of(file: &dyn Storage) -> Result<Binding, OverlayError> {
+        Header::read(file).map(|header| header.binding)
+    }
+
+    /// Has `quota` approve all that takes space. A flush takes none, so what was written can
+    /// always be made durable.
+    pub fn set_quota(&mut self, quota: Quota) {
+        self.quota = Some(quota);
     }
 
     pub fn binding(&self) -> &Binding {
@@ -133,72 +151,107 @@ impl Overlay {
 
     /// Reads from blocks of one span that the overlay holds.
     pub(crate) fn read(&mut self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        match self.beneath {
-            Some(_) => self.read_stacked(buffer, offset),
-            None => self.read_own(buffer, offset),
-        }
-    }
-
-    fn read_own(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        if self.file.read(buffer, map::data_offset(offset))? < buffer.len() {
-            return Err(io::Error::other("the overlay has been cut short"));
-        }
-        Ok(())
+        let mut extents = Vec::new();
+        self.locate(offset..offset + buffer.len() as u64, &mut extents)?;
+        let start = |extent: &Extent| (extent.drive_offset - offset) as usize;
+        extents.iter().try_for_each(|extent| extent.read(&mut buffer[start(extent)..]))
     }
 
     /// Writes within one span. A block that the overlay does not hold must be written whole.
     pub(crate) fn write(&mut self, data: &[u8], offset: u64) -> io::Result<()> {
-        if let Some(guard) = &mut self.guard {
-            guard(map::data_offset(offset), data.len() as u64)?;
-        }
-        self.change(offset, data.len() as u64, |file, at| file.write(data, at))
+        let len = data.len() as u64;
+        self.change(offset, len, |overlay, at| overlay.write_file(data, at))
     }
 
     /// Like [`Overlay::write`], of zeros that take no space.
     pub(crate) fn zero(&mut self, offset: u64, len: u64) -> io::Result<()> {
-        self.change(offset, len, |file, at| file.zero(at, len))
+        let (span, slots) = slots_of(offset, len);
+        // Past the image a block reads as zeros until it is written, so `mkfs` and `fstrim` are free.
+        let is_past_image = offset >= self.binding().image_size.next_multiple_of(BLOCK_BYTES);
+        if is_past_image && (self.held(span)? & slots).is_empty() {
+            return Ok(());
+        }
+        self.change(offset, len, |overlay, at| overlay.file.zero(at, len))
     }
 
+    /// Blocks until all that has been written is durable.
     pub fn flush(&mut self) -> io::Result<()> {
         if self.durable { self.store_map() } else { Ok(()) }
+    }
+
+    /// A flush of all that has been written, for any thread to run. It waits for the one before.
+    pub(crate) fn begin_flush(&mut self) -> io::Result<Arc<Flush>> {
+        self.end_flush();
+        self.check()?;
+        let flush = Flush {
+            file: self.file.clone(),
+            file_size: map::file_size(self.size()),
+            changes: self.map.changes(),
+            is_durable: self.durable,
+            outcome: OnceLock::new(),
+        };
+        Ok(self.flush.insert(Arc::new(flush)).clone())
+    }
+
+    /// Takes in the outcome of the flush that has begun, and waits for it if need be.
+    pub(crate) fn end_flush(&mut self) {
+        let Some(flush) = self.flush.take() else { return };
+        let _ = flush.run();
+        match flush.outcome.wait().as_ref().map_err(|error| error.effect) {
+            Ok(()) => self.map.mark_stored(&flush.changes),
+            Err(Effect::Nothing) => {}
+            Err(Effect::SomePointers) => self.map.mark_maybe_listed(&flush.changes),
+            Err(Effect::LostWrites) => self.sync_failed = true,
+        }
+    }
+
+    /// Whether a guest's flush has anything to do.
+    pub(crate) fn is_durable(&self) -> bool {
+        self.durable
+    }
+
+    /// So much of the map has changed that writes will soon have to wait for a flush.
+    pub(crate) fn wants_flush(&self) -> bool {
+        self.map.wants_flush()
     }
 
     fn change(
         &mut self,
         offset: u64,
         len: u64,
-        apply: impl FnOnce(&SharedStorage, u64) -> io::Result<()>,
+        apply: impl FnOnce(&mut Self, u64) -> io::Result<()>,
     ) -> io::Result<()> {
         if self.map.is_full() {
             self.store_map()?;
         }
-        let (first, end) = (offset / BLOCK_BYTES, (offset + len).div_ceil(BLOCK_BYTES));
-        debug_assert_eq!(first / BLOCKS_PER_GROUP, (end - 1) / BLOCKS_PER_GROUP);
-        let span = first / FANOUT;
+        let (span, slots) = slots_of(offset, len);
+        flush::check_length(&*self.file, map::file_size(self.size()))?;
         // A damaged map stops the write before it changes anything.
         self.own(span)?;
+        if let Some(at) = self.map.missing_sector(span) {
+            // Its block is taken now, within the quota. Nothing points to it before a flush.
+            self.write_file(&[0; map::SECTOR], at)?;
+        }
         if self.beneath.is_some() {
             for edge in [offset, offset + len].into_iter().filter(|at| at % BLOCK_BYTES != 0) {
                 self.copy_up(edge / BLOCK_BYTES)?;
             }
         }
-        apply(&self.file, map::data_offset(offset))?;
-        let slot = |block: u64| (block - span * FANOUT) as usize;
-        self.map.set(&*self.file, span, Slots::range(slot(first)..slot(end)))
+        apply(self, map::data_offset(offset))?;
+        self.map.set(&*self.file, span, slots)
+    }
+
+    fn write_file(&mut self, data: &[u8], at: u64) -> io::Result<()> {
+        if let Some(quota) = &mut self.quota {
+            quota.approve(&*self.file, at, data.len() as u64)?;
+        }
+        self.file.write(data, at)
     }
 
     fn store_map(&mut self) -> io::Result<()> {
-        self.check()?;
-        // 1. The data, and the map sectors that nothing points to yet.
-        self.map.write_new_sectors(&*self.file)?;
-        self.sync()?;
-        // 2. What makes them count: sectors that were there before, and the directory.
-        if self.map.is_dirty() {
-            self.map.write_pointers(&*self.file)?;
-            self.sync()?;
-            self.map.mark_clean();
-        }
-        Ok(())
+        let outcome = self.begin_flush()?.run();
+        self.end_flush();
+        outcome
     }
 
     fn sync(&mut self) -> io::Result<()> {
@@ -208,12 +261,23 @@ impl Overlay {
         self.file.sync().inspect_err(|_| self.sync_failed = true)
     }
 
-    fn check(&self) -> io::Result<()> {
-        if self.sync_failed {
+    /// Fails once what the file shows may be older than what was written.
+    pub(crate) fn check(&self) -> io::Result<()> {
+        let outcome = self.flush.as_ref().and_then(|flush| flush.outcome.get());
+        if self.sync_failed
+            || matches!(outcome, Some(Err(FlushError { effect: Effect::LostWrites, .. })))
+        {
             return Err(io::Error::other("the overlay lost writes in an earlier flush"));
         }
         Ok(())
     }
+}
+
+/// The span that these bytes of the drive lie in, and the blocks of it that they touch.
+fn slots_of(offset: u64, len: u64) -> (u64, Slots) {
+    let span = offset / BLOCK_BYTES / FANOUT;
+    let slot = |block: u64| (block - span * FANOUT) as usize;
+    (span, Slots::range(slot(offset / BLOCK_BYTES)..slot((offset + len).div_ceil(BLOCK_BYTES))))
 }
 
 fn drive_size(size: u64, binding: &Binding) -> Result<u64, OverlayError> {

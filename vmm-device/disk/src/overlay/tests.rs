@@ -2,6 +2,7 @@ use std::sync::Arc;
 
 use rekindle_format::{BLOCK_SIZE, Digest};
 
+use super::map::BLOCKS_PER_GROUP;
 use super::*;
 use crate::HostFile;
 
@@ -63,17 +64,51 @@ fn no_damage_to_its_metadata_uncovers_the_image() {
     }
     assert_eq!(far_block(&file).unwrap(), Some(1));
     file.resize(file.size().unwrap() - 1).unwrap();
-    assert!(matches!(far_block(&file), Err(OverlayError::Damaged(_))));
+    assert!(matches!(far_block(&file), Err(OverlayError::CutShort(_))));
 }
 
 #[test]
 fn a_map_larger_than_its_cache_loses_nothing() {
     let (file, mut overlay) = create(MAX_DRIVE_SIZE);
     let offsets = || (0..2500).map(|n| MAX_DRIVE_SIZE - BLOCK_BYTES - (n << 30));
-    offsets().for_each(|offset| overlay.zero(offset, BLOCK_BYTES).unwrap());
+    offsets().for_each(|offset| overlay.write(&[1; BLOCK_SIZE], offset).unwrap());
     overlay.flush().unwrap();
     let mut overlay = Overlay::open(file).unwrap();
     for offset in offsets() {
         assert_eq!(overlay.held(offset / BLOCK_BYTES / FANOUT).unwrap(), Slots::one(127));
     }
+}
+
+#[test]
+fn a_file_that_is_cut_while_in_use_never_reads_as_zeros() {
+    let file = written();
+    let mut overlay = Overlay::open(file.clone()).unwrap();
+    let cut_at = map::data_offset(FAR);
+    file.resize(cut_at).unwrap();
+    let outcomes = [
+        overlay.write(&[2; BLOCK_SIZE], SIZE - BLOCK_BYTES),
+        overlay.read(&mut [0; 512], FAR),
+        overlay.flush(),
+    ];
+    for outcome in outcomes {
+        assert_eq!(outcome.unwrap_err().to_string(), "the overlay has been cut short");
+    }
+    for length in [cut_at, 100, 3, 0] {
+        file.resize(length).unwrap();
+        assert!(matches!(far_block(&file), Err(OverlayError::CutShort(at)) if at == length));
+    }
+}
+
+#[test]
+fn a_write_during_a_flush_is_left_for_the_next() {
+    let (file, mut overlay) = create(SIZE);
+    let stored = || Overlay::open(file.clone()).unwrap().held(0).unwrap();
+    overlay.write(&[1; BLOCK_SIZE], 0).unwrap();
+    let flush = overlay.begin_flush().unwrap();
+    overlay.write(&[2; BLOCK_SIZE], BLOCK_BYTES).unwrap();
+    flush.run().unwrap();
+    overlay.end_flush();
+    assert_eq!(stored(), Slots::one(0));
+    overlay.flush().unwrap();
+    assert_eq!(stored(), Slots::range(0..2));
 }

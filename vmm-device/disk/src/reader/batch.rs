@@ -51,6 +51,7 @@ impl<R: Request> Reader<R> {
             }
         }
         self.round = round;
+        self.start_flush(done);
     }
 
     /// Moves as many jobs into `round` as fit, and returns how many blocks they read.

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, Block, Digest, FANOUT, HashBlock, Slots};
 
 use super::{Source, Sources};
+use crate::overlay::Extent;
 use crate::{Ask, DiskError, Leaf, Op, Overlay, Request};
 
 const SPAN_BYTES: u64 = FANOUT * BLOCK_BYTES;
@@ -45,6 +46,8 @@ pub(super) struct Job<R> {
     pub(super) span: u64,
     pub(super) needed: Slots,
     hashes: Option<Arc<HashBlock>>,
+    /// What the window needs of the overlay, and could not be read at once.
+    pub(super) cold: Vec<Extent>,
     pub(super) wait: Wait,
 }
 
@@ -59,6 +62,7 @@ impl<R: Request> Job<R> {
             span: 0,
             needed: Slots::NONE,
             hashes: None,
+            cold: Vec::new(),
             wait: Wait::default(),
         }
     }
@@ -139,6 +143,11 @@ impl<R: Request> Job<R> {
         Ok(before - self.needed.len())
     }
 
+    /// Gives a read what the overlay has at `extent`.
+    pub(super) fn put(&mut self, extent: &Extent, data: &[u8]) -> Result<(), DiskError> {
+        self.request.put(extent.drive_offset - self.range.start, data).map_err(DiskError::Buffer)
+    }
+
     /// Returns how many blocks came from the overlay.
     fn read_window(
         &mut self,
@@ -152,11 +161,16 @@ impl<R: Request> Job<R> {
         let Some(overlay) = overlay else { return Ok(0) };
         let held = overlay.held(self.span).map_err(DiskError::Storage)? & self.needed;
         self.needed = self.needed & !held;
+        let mut extents = Vec::new();
         for run in held.runs() {
-            let bytes = self.overlap(run);
-            let buffer = &mut scratch.as_flattened_mut()[..(bytes.end - bytes.start) as usize];
-            overlay.read(buffer, bytes.start).map_err(DiskError::Storage)?;
-            self.request.put(bytes.start - self.range.start, buffer).map_err(DiskError::Buffer)?;
+            overlay.locate(self.overlap(run), &mut extents).map_err(DiskError::Storage)?;
+        }
+        let buffer = scratch.as_flattened_mut();
+        for extent in extents {
+            match extent.read_ready(buffer).map_err(DiskError::Storage)? {
+                true => self.put(&extent, &buffer[..extent.len])?,
+                false => self.cold.push(extent),
+            }
         }
         Ok(held.len())
     }

@@ -5,6 +5,7 @@
 
 mod batch;
 mod job;
+mod overlay_io;
 mod stats;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -14,6 +15,8 @@ use std::time::{Duration, Instant};
 use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, Digest, FANOUT, Geometry, Slots};
 
 use self::job::{Job, Wait};
+use self::overlay_io::Flushes;
+pub use self::overlay_io::{OverlayIo, OverlayResult};
 pub use self::stats::{ReadStats, Source, SourceStats, Sources};
 use crate::read_ahead::ReadAhead;
 use crate::{
@@ -38,6 +41,7 @@ pub struct Reader<R> {
     overlay: Option<Overlay>,
     patience: Duration,
     parked: BTreeMap<Ticket, Job<R>>,
+    flushes: Flushes<R>,
     guesses: BTreeSet<Ticket>,
     last_ticket: Ticket,
     read_ahead: ReadAhead,
@@ -52,8 +56,9 @@ pub struct Reader<R> {
     stats: ReadStats,
     /// For the daemon; the caller empties it after each call.
     pub outbox: Vec<Outgoing>,
-    /// For a thread that may block; the caller empties it after each call.
+    /// For threads that may block; the caller empties both after each call.
     pub local_reads: Vec<LocalRead>,
+    pub overlay_io: Vec<OverlayIo>,
 }
 
 impl<R: Request> Reader<R> {
@@ -71,6 +76,7 @@ impl<R: Request> Reader<R> {
             overlay,
             patience,
             parked: BTreeMap::new(),
+            flushes: Flushes::new(),
             guesses: BTreeSet::new(),
             last_ticket: 0,
             read_ahead: ReadAhead::default(),
@@ -82,6 +88,7 @@ impl<R: Request> Reader<R> {
             stats: ReadStats::default(),
             outbox: Vec::new(),
             local_reads: Vec::new(),
+            overlay_io: Vec::new(),
         }
     }
 
@@ -130,10 +137,7 @@ impl<R: Request> Reader<R> {
         self.stats.requests += 1;
         let op = request.op();
         let range = match op {
-            Op::Flush => {
-                let result = self.overlay.as_mut().map_or(Ok(()), Overlay::flush);
-                return self.finish(request, result.map_err(DiskError::Storage), done);
-            }
+            Op::Flush => return self.flush(request, done),
             Op::Read { offset, len } | Op::Write { offset, len } | Op::Zero { offset, len } => {
                 offset..offset.saturating_add(len)
             }
@@ -261,6 +265,7 @@ impl<R: Request> Reader<R> {
 
     pub fn abandon(&mut self) {
         self.batch.clear();
+        self.flushes.abandon();
         let tickets = std::mem::take(&mut self.parked).into_keys();
         self.outbox.extend(tickets.map(Outgoing::Cancel));
     }
@@ -275,6 +280,12 @@ impl<R: Request> Reader<R> {
         done: &mut Completed<R>,
     ) {
         loop {
+            if result.is_ok() && !job.cold.is_empty() {
+                ticket = self.next_ticket();
+                self.overlay_io.push(OverlayIo::read(ticket, std::mem::take(&mut job.cold)));
+                self.parked.insert(ticket, job);
+                return;
+            }
             if result.is_ok() && !job.needed.is_empty() {
                 if job.wait.is_waiting() {
                     self.parked.insert(ticket, job);

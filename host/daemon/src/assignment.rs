@@ -1,0 +1,120 @@
+//! Opens and claims the files of an admitted release for one client.
+
+use std::fmt::Display;
+use std::fs::File;
+use std::sync::Arc;
+
+use rekindle_disk::Storage;
+use rekindle_drive::Target;
+use rekindle_proto::{OpenRequest, Purpose, Refusal};
+
+use crate::admission::Release;
+use crate::disk_file::DiskFile;
+use crate::host::Host;
+use crate::listener::Caller;
+use crate::state::content_id;
+use crate::worker::{Assignment, Client};
+use crate::{locks, ownership};
+
+impl Host {
+    pub(crate) fn assign(
+        self: &Arc<Self>,
+        request: OpenRequest,
+        caller: Caller,
+    ) -> Result<Assignment, Refusal> {
+        let (lookup, release) = self.admit(&request, caller.grant.as_deref())?;
+        // From here on the image's files are not evicted.
+        let tree = release.state.use_content(content_id(&release.disk)).map_err(Refusal::failed)?;
+        if request.is_drive {
+            locks::mark_guest(&tree);
+        }
+        lookup.store_again(&release);
+        let (disk, [disk_file, claim]) = self.open_disk(&request, &release)?;
+        if request.purpose == Purpose::Start {
+            lookup.raise_floor(&release)?;
+        }
+        let client = Client {
+            opened: self.describe(&release, disk.path.clone()),
+            is_drive: request.is_drive,
+            holds: (claim, tree.try_clone().map_err(Refusal::failed)?),
+            files: [disk_file, tree],
+            caller,
+        };
+        let disk = request.purpose.writes_disk().then_some(disk);
+        Ok(Assignment { release, sources: lookup.sources, disk, client })
+    }
+
+    /// With one claim for the client, which may outlive the daemon, and one for the daemon's writes.
+    pub(crate) fn open_disk(
+        self: &Arc<Self>,
+        request: &OpenRequest,
+        release: &Release,
+    ) -> Result<(DiskFile, [File; 2]), Refusal> {
+        let writes = request.purpose.writes_disk();
+        let managed = release.state.disk(content_id(&release.disk));
+        let path = request.disk.as_deref().unwrap_or(&managed.path);
+        let subject = format!("cannot use {path:?} as its disk file");
+        let failed = |why: &dyn Display| Refusal::failed(why).about(&subject);
+        let disk = match &request.disk {
+            Some(path) => DiskFile::named(path, writes),
+            None => DiskFile::managed(&managed, writes),
+        };
+        let disk = disk.map_err(|why| failed(&why))?;
+        if writes {
+            disk.check_fits(release.disk.size).map_err(|why| failed(&why))?;
+        }
+        let is_foreign = writes && !disk.is_managed && disk.file.is_writable();
+        let must_wipe = match is_foreign {
+            true => {
+                self.check_named_disk(request, release, &disk).map_err(|why| why.about(&subject))?
+            }
+            false => false,
+        };
+        let claim = || if writes { disk.claim(release) } else { disk.file.reopen() };
+        let claims = [claim().map_err(|why| failed(&why))?, claim().map_err(|why| failed(&why))?];
+        if must_wipe {
+            disk.file
+                .size()
+                .and_then(|size| disk.file.zero(0, size))
+                .map_err(|why| failed(&why))?;
+        }
+        if is_foreign {
+            // Without it, the file has to be recognized by its blocks next time.
+            let _ = ownership::record(&self.state, &disk, release);
+        } else if writes && !disk.is_managed {
+            ownership::note_unjudged(&disk, release);
+        }
+        if writes {
+            disk.extend(release.disk.size);
+        }
+        Ok((disk, claims))
+    }
+
+    /// Refuses a file that is not the host's to write. True if it holds another tenant's blocks.
+    fn check_named_disk(
+        self: &Arc<Self>,
+        request: &OpenRequest,
+        release: &Release,
+        disk: &DiskFile,
+    ) -> Result<bool, Refusal> {
+        if disk.is_claimed_for(release) {
+            return Ok(false);
+        }
+        let record = ownership::find(&self.state, disk);
+        if !request.overwrite && !record.as_ref().is_some_and(|(_, healed)| healed.is_certain()) {
+            let daemon = Target { socket: self.socket.clone(), request: request.clone() };
+            let recognized = ownership::recognize(&self.state, disk, release, &daemon);
+            // Another client may have begun to heal it meanwhile.
+            recognized.or_else(|why| disk.is_claimed_for(release).then_some(()).ok_or(why))?;
+        }
+        let Some((domain, healed)) = record else { return Ok(false) };
+        let may_pass = healed.may_pass_to(&domain, release);
+        let is_replaced = healed.content != content_id(&release.disk) || !may_pass;
+        let tenants = self.tenants();
+        let former = tenants.domains().find(|it| it.name() == domain.name());
+        if let Some(former) = former.filter(|_| is_replaced && !request.overwrite) {
+            self.preserve_retained(former, healed.content, request)?;
+        }
+        Ok(!may_pass)
+    }
+}

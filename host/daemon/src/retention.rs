@@ -1,0 +1,183 @@
+//! Completes the releases that kept overlays need, in the state folder, so that those outlast the
+//! origin's copy.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use rekindle_disk::{HostFile, Overlay};
+use rekindle_format::{Digest, ImageRef, Selector};
+use rekindle_proto::{Grant, OpenRequest, Purpose, Refusal, StagingState, StagingStatus};
+use rekindle_trust::Domain;
+
+use crate::host::Host;
+use crate::kept_overlays::{self, KeptOverlay, Place};
+use crate::state::content_id;
+use crate::{journal, lock};
+
+/// After an attempt has begun, or has failed.
+const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(30);
+const POLL: Duration = Duration::from_millis(50);
+
+/// The contents that are not known to be whole, by their domain's name.
+#[derive(Default)]
+pub(crate) struct Retention(Mutex<BTreeMap<(String, Digest), Incomplete>>);
+
+#[derive(Clone)]
+struct Incomplete {
+    domain: Domain,
+    /// As the drive named them.
+    origins: Option<Vec<String>>,
+    /// A drive's own healer is at work on it, at the pace that suits its guest.
+    has_healer: bool,
+    look_at: Instant,
+}
+
+impl Host {
+    pub(crate) fn keep_overlay(
+        self: &Arc<Self>,
+        request: &OpenRequest,
+        path: &Path,
+        file: Option<File>,
+        grant: Option<&Grant>,
+    ) -> Result<(), Refusal> {
+        let file = file.ok_or_else(|| Refusal::failed("the overlay's descriptor is missing"))?;
+        let (lookup, release) = self.admit(request, grant)?;
+        let content = content_id(&release.disk);
+        let root_hash = release.disk.root_hash;
+        let place = Place::find(&file, path, grant.map(|grant| &*grant.socket));
+        let is_file = file.metadata().is_ok_and(|found| found.is_file());
+        let binding = is_file.then(|| Overlay::binding_of(&HostFile::new(file)).ok()).flatten();
+        if binding.is_none_or(|binding| binding.root_hash != root_hash) {
+            return Err(Refusal::failed("it is no overlay on that release"));
+        }
+        let recorded = place.and_then(|place| {
+            let overlay = KeptOverlay {
+                place,
+                root_hash,
+                name: lookup.name.clone(),
+                version: release.manifest.version,
+                origins: lookup.own_origins(request),
+            };
+            kept_overlays::record(&release.state, content, &overlay)
+        });
+        // A guest runs even where the state folder takes nothing.
+        if let Err(why) = recorded {
+            tracing::warn!("the release of the overlay {path:?} will not be retained: {why}");
+        }
+        let incomplete = Incomplete {
+            domain: release.domain,
+            origins: Some(request.origins.clone()),
+            has_healer: !request.is_lazy,
+            look_at: Instant::now(),
+        };
+        lock(&self.retention.0).insert((incomplete.domain.name().to_owned(), content), incomplete);
+        Ok(())
+    }
+
+    /// Takes up the records of earlier daemons, and of commands.
+    pub(crate) fn find_retained(&self) {
+        self.state.sweeper.sweep();
+        for domain in self.tenants().domains() {
+            for content in kept_overlays::contents(&self.state.domain(domain)) {
+                let incomplete = Incomplete {
+                    domain: domain.clone(),
+                    origins: None,
+                    has_healer: true,
+                    look_at: Instant::now(),
+                };
+                lock(&self.retention.0)
+                    .entry((domain.name().to_owned(), content))
+                    .or_insert(incomplete);
+            }
+        }
+    }
+
+    /// Has those that are due staged, and forgets those that are whole or no longer needed.
+    pub(crate) fn complete_retained(self: &Arc<Self>) {
+        let now = Instant::now();
+        let due = Vec::from_iter(lock(&self.retention.0).extract_if(.., |_, it| it.look_at <= now));
+        let disks = self.workers.status().0;
+        let mut is_swept = false;
+        for (key, mut incomplete) in due {
+            let state = self.state.domain(&incomplete.domain);
+            let Some(overlay) = kept_overlays::on(&state, key.1).next() else { continue };
+            let has_drive = disks.iter().filter(|disk| !disk.drives.is_empty()).any(|disk| {
+                let release = &disk.release;
+                (&release.domain, &release.name, release.version)
+                    == (&key.0, &overlay.name, overlay.version)
+            });
+            if !(has_drive && incomplete.has_healer) {
+                // Many are deleted as soon as their VM has ended.
+                if !std::mem::replace(&mut is_swept, true) {
+                    self.state.sweeper.sweep();
+                }
+                if kept_overlays::on(&state, key.1).next().is_none() {
+                    continue;
+                }
+                let origins = incomplete.origins.as_ref().unwrap_or(&overlay.origins);
+                if let Ok(None) =
+                    self.complete(&incomplete.domain, &overlay, origins, LOOK_AGAIN_AFTER)
+                {
+                    continue;
+                }
+                incomplete.look_at = now + LOOK_AGAIN_AFTER;
+            }
+            lock(&self.retention.0).entry(key).or_insert(incomplete);
+        }
+    }
+
+    /// Before a named disk that holds `content` is updated in place. It may be the only copy.
+    pub(crate) fn preserve_retained(
+        self: &Arc<Self>,
+        domain: &Domain,
+        content: Digest,
+        request: &OpenRequest,
+    ) -> Result<(), Refusal> {
+        self.state.sweeper.sweep();
+        let state = self.state.domain(domain);
+        let Some(overlay) = kept_overlays::on(&state, content).next() else { return Ok(()) };
+        let deadline = Instant::now() + request.patience.0;
+        let mut rest = Duration::ZERO;
+        let why = loop {
+            match self.complete(domain, &overlay, &request.origins, rest) {
+                Ok(None | Some(StagingStatus { state: StagingState::Staged, .. })) => return Ok(()),
+                Ok(Some(StagingStatus { error: Some(why), .. })) => break why,
+                Err(refusal) => break refusal.message,
+                Ok(_) if Instant::now() >= deadline => break "that is still under way".to_owned(),
+                Ok(_) => std::thread::sleep(POLL),
+            }
+            rest = LOOK_AGAIN_AFTER;
+        };
+        let KeptOverlay { place: Place { path, .. }, name, version, .. } = overlay;
+        Err(Refusal::failed(format!(
+            "it holds {name}:{version}, which the overlay {path:?} needs and the state folder has no \
+             copy of yet ({why}); repeat the command, or add --overwrite"
+        )))
+    }
+
+    /// `None` if it is whole.
+    fn complete(
+        self: &Arc<Self>,
+        domain: &Domain,
+        overlay: &KeptOverlay,
+        origins: &[String],
+        rest: Duration,
+    ) -> Result<Option<StagingStatus>, Refusal> {
+        let image =
+            ImageRef { name: overlay.name.clone(), selector: Selector::Version(overlay.version) };
+        let request = OpenRequest {
+            domain: Some(domain.name().to_owned()),
+            origins: origins.to_vec(),
+            root_hash: Some(overlay.root_hash),
+            ..OpenRequest::new(image, Purpose::Continue)
+        };
+        let (_, release) = self.admit(&request, None)?;
+        if journal::is_whole(&release.state, &release.disk) {
+            return Ok(None);
+        }
+        self.staging.start(self, &request, &release, None, rest).map(Some)
+    }
+}

@@ -1,0 +1,99 @@
+//! Opens the files that a worker's [`Mender`](rekindle_repair::Mender) works on.
+
+use std::io;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Instant;
+
+use rekindle_disk::space::{Account, Area, Item};
+use rekindle_disk::{Checkpoint, SharedStorage};
+use rekindle_format::{Digest, Stream};
+use rekindle_repair::{Journal, MenderParts};
+
+use super::Workers;
+use crate::admission::Release;
+use crate::cache::{Content, Displaced};
+use crate::disk_file::DiskFile;
+use crate::hint::Hint;
+use crate::holders;
+use crate::journal::FileJournal;
+use crate::origins::Source;
+use crate::state::{DomainState, content_id};
+
+pub(super) type ContentFile = fn(&DomainState, Digest) -> Hint;
+
+/// For a worker that writes no disk.
+struct NoJournal;
+
+impl Journal for NoJournal {
+    fn recall(&mut self) -> Checkpoint {
+        Checkpoint::default()
+    }
+
+    fn record(&mut self, _: Checkpoint) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Also returns the files of the state folder that could not be made.
+pub(super) fn open(
+    release: &Release,
+    sources: &[Source],
+    disk: Option<&DiskFile>,
+    workers: &Workers,
+    waker: Waker,
+) -> io::Result<(MenderParts, Vec<ContentFile>)> {
+    let Release { manifest, disk: stream, state, .. } = release;
+    let content = content_id(stream);
+    let tree = state.tree(content).open()?;
+    let index = state.index(stream).open()?;
+    let mut missing = Vec::<ContentFile>::new();
+    if !tree.is_writable() {
+        missing.push(DomainState::tree);
+    }
+    if disk.is_some_and(|disk| disk.is_managed && !disk.file.is_writable()) {
+        missing.push(DomainState::disk);
+    }
+
+    let displaced = disk.map(|disk| Displaced::new(state, holders::id_of(&disk.path), false));
+    let mut own = Vec::from_iter(displaced.map(|it| Box::new(it) as Box<dyn Item>));
+    own.push(Box::new(Content::new(state, content)));
+    let account = Account::new(Instant::now(), workers.state.cache.clone(), own);
+    let (copies, journal): (_, Box<dyn Journal>) = match disk {
+        Some(disk) => {
+            let files = [disk.file.clone(), tree.clone(), index.clone()];
+            let journal = FileJournal::open(state, stream, &disk.path, files);
+            let metered = meter(disk, &account, workers);
+            (holders::join(state, &disk.path, metered, &account)?, Box::new(journal))
+        }
+        None => (holders::none(state)?, Box::new(NoJournal)),
+    };
+    let parts = MenderParts {
+        // Without a disk, a boot profile's blocks would have nowhere to go.
+        stream: Stream { profile: stream.profile.filter(|_| disk.is_some()), ..stream.clone() },
+        packs: manifest.packs.clone(),
+        origins: sources.iter().map(|it| (it.origin.to_string(), it.link.clone())).collect(),
+        budget: workers.budget.clone(),
+        waker,
+        tree: account.meter(tree, Area::Cache),
+        index: account.meter(index, Area::Cache),
+        copies,
+        journal,
+        account: Some(account),
+        seed: fastrand::u64(..),
+    };
+    Ok((parts, missing))
+}
+
+fn meter(disk: &DiskFile, account: &Arc<Account>, workers: &Workers) -> SharedStorage {
+    let file = disk.file.clone();
+    if !file.is_writable() || file.is_device() {
+        file
+    } else if disk.is_managed {
+        account.meter(file, Area::Cache)
+    } else if workers.state.shares_volume(file.file()) {
+        account.meter(file, Area::Beside)
+    } else {
+        file
+    }
+}
