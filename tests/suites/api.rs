@@ -249,6 +249,23 @@ fn an_untrusted_release_is_refused_at_the_start() {
 }
 
 #[test]
+fn a_drive_writes_over_a_strange_file_only_if_it_says_so() {
+    let world = world();
+    world.publish(world.path("junk"), "os");
+    let _daemon = world.daemon(&world.repo);
+    fs::write(world.path("notes"), "buy milk").unwrap();
+    let (_monitor, api) = start(&world);
+    api.put("/boot-source", &json!({"kernel_image_path": "junk"})).done();
+    let image = json!({"name": "os", "ephemeral": true, "disk": "notes"});
+
+    api.put("/drives/a", &drive(json!({"image": image}))).done();
+    api.start_instance().response().refuses("`overwrite`");
+    assert_eq!(fs::read(world.path("notes")).unwrap(), b"buy milk");
+    api.put("/drives/a", &drive(json!({"image": with(image, json!({"overwrite": true}))}))).done();
+    api.start_instance().response().refuses(GOT_TO_THE_KERNEL);
+}
+
+#[test]
 fn a_bad_configuration_file_gets_one_line() {
     let world = world();
     let run = |path: &str| world.monitor_command().args(["--no-api", "--config-file", path]);

@@ -21,9 +21,15 @@ mod no_room;
 mod origin;
 #[path = "heal/overlay.rs"]
 mod overlay;
+#[path = "heal/ownership.rs"]
+mod ownership;
 #[path = "heal/profile.rs"]
 mod profile;
+#[path = "heal/retention.rs"]
+mod retention;
 #[path = "heal/sizes.rs"]
 mod sizes;
 #[path = "heal/state_folder.rs"]
 mod state_folder;
+#[path = "heal/stopped.rs"]
+mod stopped;

@@ -4,6 +4,7 @@ mod origins {
     mod credentials;
     mod faults;
     mod life_cycle;
+    mod links;
     mod mock;
     mod ranges;
     mod servers;

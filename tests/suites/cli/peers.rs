@@ -55,7 +55,11 @@ fn veritysetup_accepts_our_trees_of_every_height() {
     for size in [4 * KIB, 512 * KIB, 516 * KIB, 130 * MIB + 4 * KIB] {
         image::mixed(&source, size, size);
         let published = world.publish(&source, "os").disk().root_hash.to_string();
-        let export = world.host("export", "os", &world.repo).flag("--verity", "tree").ok();
+        let export = world
+            .host("export", "os", &world.repo)
+            .flag("--verity", "tree")
+            .arg("--overwrite")
+            .ok();
         let root_hash = export.stdout.trim_end();
         assert_eq!(root_hash, published);
         let format = world.command("veritysetup").args(["format", "--salt=-", "source", "theirs"]);

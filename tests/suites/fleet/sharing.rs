@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use rekindle_e2e::blk::{Io, IoError};
 use rekindle_e2e::fleet::space_taken;
-use rekindle_e2e::{Fault, KIB, MIB, wait_until};
+use rekindle_e2e::{Fault, KIB, MIB, Release, wait_until};
 
 use crate::{LIMIT, NO_HEALER, host, publish, whole};
 
@@ -165,4 +165,62 @@ fn finding_the_program_to_run_follows_the_channel_or_a_kept_overlay() {
     host.world.publish_command(&source, "web").flag("--min-version", "2").ok();
     host.rekindle("heal").arg("web").ok();
     run(&["--overlay", "kept"]).refuses(4, &["belongs to web:1", "floor of 2"]);
+}
+
+#[test]
+fn a_cache_that_many_updates_have_passed_through_still_has_room() {
+    let (host, _) = host(MIB, "cache_limit = '8M'");
+    for seed in 2..14 {
+        fs::remove_file(publish(&host, "large", 64 * MIB, seed)).unwrap();
+        host.world.rekindle("prune").args(["--repo", "repo", "--keep-retired", "0s"]).ok();
+        host.rekindle("heal").args(["large", "--disk", "disk"]).ok();
+    }
+    host.rekindle("remove").arg("large").ok();
+    fs::remove_file(host.world.path("disk")).unwrap();
+    publish(&host, "small", 4 * MIB, 1);
+    host.rekindle("heal").arg("small").ok();
+    assert!(space_taken(&host.world.state) <= 8 * MIB);
+}
+
+#[test]
+fn an_update_that_is_being_staged_gives_way_to_a_guest() {
+    let (host, source) = host(4 * MIB, "cache_limit = '8M'");
+    let (mut guest, _blk) = host.attach("blk", "web", NO_HEALER);
+    publish(&host, "next", 32 * MIB, 2);
+    host.rekindle("stage").args(["next", "--wait"]).run().refuses(1, &["the cache is full"]);
+    let bytes = fs::read(source).unwrap();
+    assert!(guest.read(0, bytes.len()).unwrap() == bytes);
+    host.proxy.set(Fault::Away);
+    assert!(guest.read(0, bytes.len()).unwrap() == bytes);
+}
+
+#[test]
+fn an_update_that_has_given_way_does_not_pass_for_whole() {
+    let (host, _) = host(10 * MIB, "cache_limit = '16M'");
+    publish(&host, "next", 8 * MIB, 2);
+    host.proxy.set(Fault::StallAt(Release::open(&host.world.repo, "next", 1).frame(2047).unwrap()));
+    host.rekindle("stage").arg("next").ok();
+    let repaired = || host.status()["staging"][0]["repaired_blocks"].as_u64().unwrap();
+    wait_until("all but its end is there", LIMIT, || repaired() >= 1920);
+    let mut guest = host.attach("blk", "web", NO_HEALER);
+    guest.0.read(0, 10 * MIB as usize).unwrap();
+    drop(guest);
+
+    host.proxy.set(Fault::None);
+    wait_until("the job ends", LIMIT, || host.status()["staging"][0]["state"] != "fetching");
+    host.rekindle("check").arg("next").run().exits(3);
+    assert_eq!(host.status()["staging"][0]["state"], "failed");
+    host.rekindle("stage").args(["next", "--wait"]).ok();
+    host.rekindle("check").arg("next").ok();
+}
+
+#[test]
+fn after_a_restart_a_daemon_follows_its_channels_unasked() {
+    let (mut host, _) = host(MIB, "refresh = '200ms'");
+    host.rekindle("heal").arg("web").ok();
+    host.kill_daemon();
+    publish(&host, "web", MIB, 2);
+    wait_until("the channel is followed", LIMIT, || {
+        host.status()["images"][1]["channels"][0] == "latest"
+    });
 }

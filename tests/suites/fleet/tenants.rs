@@ -7,8 +7,9 @@ use std::path::Path;
 use rekindle_e2e::blk::{Client, IoError};
 use rekindle_e2e::fleet::Host;
 use rekindle_e2e::{Cmd, MIB, Release, binary, copy_program, wait_until};
+use rekindle_proto::{Control, OpenRequest, Purpose, client};
 
-use crate::{LIMIT, NO_HEALER, host, publish};
+use crate::{LIMIT, NO_HEALER, host, publish, whole};
 
 /// A second tenant signs a tree of the digests of `source`, and has none of its blocks.
 fn publish_without_blocks(host: &Host, source: &Path, name: &str) {
@@ -46,6 +47,17 @@ fn a_release_cannot_draw_a_block_from_another_domain() {
         .ok()
         .json();
     assert_eq!((&healed["copied_blocks"], &healed["fetched_blocks"]), (&256.into(), &0.into()));
+}
+
+#[test]
+fn a_disk_file_that_passes_to_another_tenant_brings_no_block_along() {
+    let (mut host, secret) = host(MIB, "");
+    publish_without_blocks(&host, &secret, "thief");
+    host.configure("[domains.rival]\ntrust = ['rival.key.pub']\norigins = ['rival']\n");
+    host.rekindle("heal").args(["web", "--disk", "disk"]).ok();
+    let theft = host.rekindle("heal").args(["thief", "--domain", "rival", "--disk", "disk"]);
+    theft.run().refuses(1, &["cannot be had"]);
+    assert!(fs::read(host.world.path("disk")).unwrap().iter().all(|byte| *byte == 0));
 }
 
 #[test]
@@ -136,4 +148,23 @@ fn a_granted_socket_serves_its_images_to_its_user_and_nothing_else() {
 
     fs::remove_file(jail.join("granted")).unwrap();
     wait_until("the grant ends", LIMIT, || host.status()["grants"][0].is_null());
+}
+
+#[test]
+fn a_granted_client_neither_empties_the_cache_nor_pins_what_it_has_no_overlay_on() {
+    let (host, source) = host(MIB, "");
+    publish(&host, "private", MIB, 2);
+    host.rekindle("heal").arg("private").ok();
+    host.rekindle("grant").args(["web", "--socket", "granted"]).ok();
+    let file = fs::File::options().read(true).write(true).open(&source).unwrap();
+    let call = |request| {
+        let socket = host.world.path("granted");
+        client::call_with(&socket, &request, Some(&file), LIMIT).map(|(answer, _)| answer)
+    };
+    assert!(matches!(call(Control::MakeRoom { bytes: u64::MAX }), Ok(Control::Freed { bytes: 0 })));
+    assert_eq!(whole(&host), ["private:1"]);
+
+    let release = OpenRequest::new("web:1".parse().unwrap(), Purpose::Continue);
+    let refusal = call(Control::KeepOverlay { release, path: source.clone() }).unwrap_err();
+    assert!(refusal.message.contains("no overlay"), "{refusal}");
 }

@@ -1,4 +1,4 @@
-//! A disk file whose sectors fail or hang while it is in use, on a FUSE file system.
+//! A disk file or an overlay whose sectors fail or hang while it is in use, on a FUSE file system.
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
@@ -8,9 +8,10 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use fuser::{
     BackgroundSession, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation,
-    INodeNo, LockOwner, OpenFlags, ReplyAttr, ReplyData, ReplyEntry, ReplyOpen, ReplyWrite,
-    Request, WriteFlags,
+    INodeNo, LockOwner, OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry, ReplyOpen,
+    ReplyWrite, Request, WriteFlags,
 };
+use rekindle_e2e::blk::Io;
 use rekindle_e2e::{Fault, wait_until};
 
 use crate::fixture::*;
@@ -29,6 +30,8 @@ struct Medium {
     dead: bool,
     /// Reads of this block get no answer, but are kept here.
     hanging: Option<(u64, Vec<ReplyData>)>,
+    /// The same for syncs.
+    syncs: Option<Vec<ReplyEmpty>>,
 }
 
 /// A folder in which every name is the one file.
@@ -39,10 +42,15 @@ impl Disk {
     /// Becomes the disk file of `host`, and starts out sound.
     fn mount(host: &mut Host) -> (Self, BackgroundSession) {
         host.heal();
-        let disk = Self(Arc::new(Mutex::new(Medium { bytes: host.bytes(), ..Medium::default() })));
+        std::fs::remove_file(host.disk.replace(host.world.path("fuse/disk")).unwrap()).unwrap();
+        Self::holding(host, host.bytes())
+    }
+
+    /// In the folder `fuse`.
+    fn holding(host: &Host, bytes: Vec<u8>) -> (Self, BackgroundSession) {
+        let disk = Self(Arc::new(Mutex::new(Medium { bytes, ..Medium::default() })));
         let folder = host.world.path("fuse");
         std::fs::create_dir(&folder).unwrap();
-        std::fs::remove_file(host.disk.replace(folder.join("disk")).unwrap()).unwrap();
         (disk.clone(), fuser::spawn_mount(disk, folder, &fuser::Config::default()).unwrap())
     }
 
@@ -131,6 +139,13 @@ impl Filesystem for Disk {
         medium.unreadable.retain(|block| !blocks(offset, data.len()).contains(block));
         reply.written(data.len() as u32);
     }
+
+    fn fsync(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        match &mut self.medium().syncs {
+            Some(held) => held.push(reply),
+            None => reply.ok(),
+        }
+    }
 }
 
 #[test]
@@ -191,6 +206,7 @@ impl Hang {
 impl Drop for Hang {
     fn drop(&mut self) {
         self.0.medium().hanging = None;
+        self.0.medium().syncs = None;
     }
 }
 
@@ -232,5 +248,34 @@ fn a_copy_that_hangs_is_fetched_instead() {
         heal.wait().exits(0);
         let traffic = host.proxy.traffic();
         assert!(traffic.down < SIZE / 4, "{traffic:?}");
+    });
+}
+
+#[test]
+fn a_read_or_a_flush_of_an_overlay_holds_up_no_other_request() {
+    privately(|| {
+        let host = Host::noise();
+        let written = noise(64 * BLOCK, 2);
+        let mut guest = host.guest(&["--overlay", "overlay"]);
+        guest.write(0, &written).unwrap();
+        guest.stop();
+        let overlay = std::fs::read(host.world.path("overlay")).unwrap();
+        let ninth = overlay.chunks(BLOCK as usize).position(|it| it == block_of(&written, 9));
+        let (disk, _mount) = Disk::holding(&host, overlay);
+        let mut guest = host.guest(&["--overlay", "fuse/overlay"]);
+        guest.write(0, &[7; 4096]).unwrap();
+
+        let hang = Hang::at(&disk, ninth.unwrap() as u64);
+        disk.medium().syncs = Some(Vec::new());
+        let read = guest.ask_for(9);
+        wait_until("the read to hang", LIMIT, || hang.has_caught_a_read());
+        let flush = guest.submit(Io::Flush);
+        wait_until("the flush to hang", LIMIT, || disk.medium().syncs.iter().flatten().count() > 0);
+
+        assert!(guest.block(10) == Ok(block_of(&written, 10)));
+        assert!(guest.block(300) == Ok(block_of(&host.bytes(), 300)));
+        assert!(!guest.is_finished(&read) && !guest.is_finished(&flush));
+        disk.medium().syncs.take().into_iter().flatten().for_each(ReplyEmpty::ok);
+        guest.wait(flush).unwrap();
     });
 }

@@ -55,10 +55,17 @@ fn deleted() {
 
 #[test]
 fn replaced_by_another_file() {
-    survives(|disk| {
-        image::noise(&disk.with_extension("new"), 2 * SIZE, 2);
-        fs::rename(disk.with_extension("new"), disk).unwrap();
-    });
+    for flags in [NO_HEALER, &["--read-only"]] {
+        let host = Host::mixed();
+        let other = noise(2 * SIZE, 2);
+        let mut guest = host.guest(flags);
+        guest.assert_reads(&host.bytes());
+        fs::write(host.world.path("new"), &other).unwrap();
+        fs::rename(host.world.path("new"), host.disk()).unwrap();
+        guest.assert_reads(&host.bytes());
+        guest.stop();
+        assert!(fs::read(host.disk()).unwrap() == other, "it is not the host's to write");
+    }
 }
 
 #[test]

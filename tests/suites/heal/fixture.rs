@@ -80,9 +80,19 @@ impl Host {
         self.disk.as_deref().unwrap()
     }
 
+    /// For the daemons that start from now on.
+    pub fn configure(&self, settings: &str) {
+        fs::write(self.world.path("daemon.toml"), settings).unwrap();
+    }
+
     pub fn start_daemon(&mut self) -> Process {
         self.has_daemon = true;
-        self.world.daemon(&self.proxy.url).0
+        let config = self.world.path("daemon.toml");
+        fs::File::options().create(true).append(true).open(&config).unwrap();
+        let mut daemon =
+            self.world.daemon_command(&self.proxy.url).flag("--config", config).spawn();
+        daemon.wait_for_line("listening on ");
+        daemon
     }
 
     pub fn command(&self, subcommand: &str) -> Cmd {
@@ -95,6 +105,12 @@ impl Host {
             false => self.world.host(subcommand, self.image, &self.proxy.url),
         };
         self.disk.iter().fold(command, |command, disk| command.flag("--disk", disk))
+    }
+
+    /// A command on the whole host.
+    pub fn operate(&self, subcommand: &str) -> Cmd {
+        let command = self.world.rekindle(subcommand).flag("--state-dir", &self.world.state);
+        if self.has_daemon { command } else { command.flag("--trust", &self.world.public_key) }
     }
 
     /// Heals the disk, checks it, and returns how many bytes the origin sent for that.

@@ -28,7 +28,7 @@ pub struct Tmpfs(pub PathBuf);
 impl Tmpfs {
     pub fn mount(path: PathBuf, size: u64) -> Self {
         assert!(env::var_os(INSIDE).is_some());
-        fs::create_dir(&path).unwrap();
+        fs::create_dir_all(&path).unwrap();
         Cmd::new("mount")
             .args(["-t", "tmpfs", "-o", &format!("size={size}"), "tmpfs"])
             .arg(&path)

@@ -4,7 +4,8 @@
 use std::fs;
 
 use rekindle_e2e::blk::IoError;
-use rekindle_e2e::{MIB, image};
+use rekindle_e2e::fleet::space_taken;
+use rekindle_e2e::{Fault, MIB, image};
 
 use crate::fixture::*;
 use crate::mounts::{Tmpfs, privately};
@@ -86,6 +87,74 @@ fn it_is_read_only_and_empty() {
         let tmpfs = confine(&mut host, 64 * MIB);
         tmpfs.remount("ro");
         serves_and_reports(&host, "Read-only file system");
+    });
+}
+
+#[test]
+fn a_daemon_that_started_without_room_stores_once_there_is_some() {
+    privately(|| {
+        let mut host = Host::noise();
+        let tmpfs = confine(&mut host, 64 * MIB);
+        host.disk = None;
+        host.update(&noise(SIZE, 2), &["--min-version", "2"]);
+        // Unlike a disk, it would make folders however full it is.
+        tmpfs.remount("nr_inodes=1");
+        let settings = "state_dir = 'tmpfs/state'\nsocket = 'daemon.sock'\ntrust = ['key.pub']";
+        host.configure(&format!("{settings}\norigins = ['repo']"));
+        let mut daemon = host.world.rekindle("daemon").flag("--config", "daemon.toml").spawn();
+        daemon.wait_for_line("listening on ");
+        let heal = || host.world.rekindle("heal").args(["web", "--config", "daemon.toml"]);
+        heal().run().exits(1);
+
+        tmpfs.remount("nr_inodes=1000");
+        heal().ok();
+        drop(daemon);
+        host.proxy.set(Fault::Away);
+        host.world.host("check", "web:2", &host.proxy.url).ok();
+        host.world.host("heal", "web:1", &host.server.url).run().refuses(4, &["floor of 2"]);
+    });
+}
+
+#[test]
+fn idle_images_give_way_to_kept_and_throw_away_overlays() {
+    privately(|| {
+        let mut host = Host::noise();
+        let _tmpfs = confine(&mut host, 64 * MIB);
+        host.disk = None;
+        let _daemon = host.start_daemon();
+        for seed in 2..18 {
+            host.update(&noise(SIZE, seed), &[]);
+            host.heal();
+        }
+        let cached = space_taken(&host.world.state);
+        assert!((32 * MIB..=48 * MIB).contains(&cached), "{cached} bytes");
+
+        let data = noise(20 * MIB, 1);
+        let kept = host.guest(&["--size", "20MiB", "--overlay", "tmpfs/overlay"]);
+        let thrown_away = host.guest(&["--size", "20MiB"]);
+        let mut guests = [kept, thrown_away];
+        guests.iter_mut().for_each(|guest| guest.write(0, &data).unwrap());
+        guests.iter_mut().for_each(|guest| guest.assert_reads(&data));
+        assert!(space_taken(&host.world.state) < 24 * MIB, "both are on that file system");
+    });
+}
+
+#[test]
+fn a_guest_that_writes_without_end_leaves_room_for_the_next() {
+    privately(|| {
+        let mut host = Host::noise();
+        let _tmpfs = confine(&mut host, 64 * MIB);
+        host.disk = None;
+        let _daemon = host.start_daemon();
+        let mut noisy = host.guest(&["--size", "1GiB"]);
+        assert_eq!(noisy.write(0, &noise(80 * MIB, 2)), Err(IoError));
+
+        host.update(&noise(SIZE, 3), &[]);
+        host.image = "web:2";
+        let mut quiet = host.guest(&[]);
+        quiet.assert_reads(&host.bytes());
+        quiet.write(0, &noise(SIZE, 4)).unwrap();
+        quiet.assert_reads(&noise(SIZE, 4));
     });
 }
 

@@ -88,7 +88,7 @@ fn a_read_fails_at_its_deadline_and_works_once_the_origin_is_back() {
     }
 }
 
-/// The client gives up long before the default deadline, so these errors come without waiting.
+/// The client gives up long before the default deadline, so these errors do not wait for that.
 #[test]
 fn a_block_that_is_wrong_or_lacking_fails_promptly_with_few_requests() {
     let (host, bytes) = damaged_at(&[10]);

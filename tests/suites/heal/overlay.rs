@@ -138,3 +138,54 @@ fn damage_to_it_gives_errors_and_never_the_blocks_underneath() {
         assert_eq!(path.metadata().unwrap().len(), len, "it is left for its owner to look at");
     }
 }
+
+#[test]
+fn one_that_was_cut_short_is_an_error_and_never_zeros() {
+    let host = Host::noise();
+    let path = host.world.path("overlay");
+    let mut guest = host.guest(KEPT);
+    guest.write(0, &noise(SIZE, 2)).unwrap();
+    guest.flush().unwrap();
+
+    set_len(&path, 2 * MIB);
+    assert_eq!(guest.block(1000), Err(IoError));
+    guest.wait_for_log("cut short");
+    // It would make the file as long as before, with a hole in it.
+    assert_eq!(guest.write(SIZE - BLOCK, &[7; 4096]), Err(IoError));
+    assert_eq!(guest.block(1000), Err(IoError));
+    drop(guest);
+    host.blk(KEPT).run().refuses(1, &["overlay", "cut short"]);
+    let export = host.world.host("export", "web", &host.proxy.url);
+    export.args(KEPT).args(["--raw", "flat"]).run().refuses(1, &["overlay", "cut short"]);
+    assert!(!host.world.path("flat").exists());
+}
+
+#[test]
+fn discards_take_no_more_than_the_quota() {
+    let host = Host::noise();
+    let mut guest = host.guest(&[KEPT, &["--size", "256GiB", "--quota", "1MiB"]].concat());
+    for offset in (0..256 * GIB).step_by(GIB as usize) {
+        guest.run(Io::Discard { offset, len: GIB }).unwrap();
+    }
+    guest.assert_reads(&[0; 4096]);
+    guest.stop();
+    assert!(allocated(&host.world.path("overlay")) <= MIB);
+}
+
+/// A search for a hole walks over all the data before it.
+#[test]
+fn an_overwrite_does_not_search_the_file() {
+    let host = Host::noise();
+    let mut guest = host.guest(KEPT);
+    guest.write(0, &noise(SIZE, 2)).unwrap();
+    guest.stop();
+
+    let strace = host.world.command("strace").args(["-f", "-e", "lseek", "-o", "trace"]);
+    let mut guest =
+        Guest::start(host.blk(&[KEPT, &["--quota", "1MiB"]].concat()).under(strace), false);
+    let trace = || fs::read_to_string(host.world.path("trace")).unwrap();
+    let before = trace().len();
+    (0..100).for_each(|block| guest.write(block * 7 * BLOCK, &[7; 4096]).unwrap());
+    let trace = trace().split_off(before);
+    assert!(trace.contains("SEEK_DATA") && !trace.contains("SEEK_HOLE"), "{trace}");
+}

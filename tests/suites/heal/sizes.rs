@@ -18,7 +18,7 @@ fn each_size_is_served_and_healed_to_the_byte() {
         let host = Host::publishing(|path| image::sparse(path, size, ends, size));
         // What lies past the image's end in the disk file is not the image's.
         image::sparse(host.disk(), size + 5000, Some(size - 1..size + 5000), 0);
-        let mut guest = host.guest(&["--heal", "off"]);
+        let mut guest = host.guest(&["--heal", "off", "--overwrite"]);
         assert_eq!(guest.size(), size.next_multiple_of(512));
         guest.assert_reads(&host.bytes());
         let last = guest.size() - 512;
@@ -69,7 +69,8 @@ fn a_block_device_is_healed_up_to_the_end_of_the_image() {
         let device = LoopDevice::over(&backing);
         host.disk = Some(device.path.clone());
         let bytes = host.bytes();
-        host.guest(NO_HEALER).assert_reads(&bytes[..MIB as usize]);
+        host.command("heal").run().refuses(1, &["--overwrite"]);
+        host.guest(&[NO_HEALER, &["--overwrite"]].concat()).assert_reads(&bytes[..MIB as usize]);
         host.command("check").run().exits(3);
         host.command("heal").ok();
         host.command("check").ok();

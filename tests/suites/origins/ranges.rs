@@ -118,8 +118,12 @@ fn so_does_one_that_sends_whole_packs_in_other_guises() {
         assert_eq!(proxy.count("GET", "/packs/"), 1);
     }
     // With nowhere to keep a pack, it is slow but right.
-    let proxy = behind(&server.url, faults[0]);
-    let (heal, disk) = site.new_host("os", &[&proxy.url]);
-    let heal = heal.env("TMPDIR", "absent");
-    assert!(site.finishes((heal, disk), 1).stderr.contains("no room"));
+    image::noise(&site.world.path("source-2"), 10 * MIB, 2);
+    site.publish(2).ok();
+    for fault in faults {
+        let proxy = behind(&server.url, fault);
+        let (heal, disk) = site.new_host("os", &[&proxy.url]);
+        let heal = heal.flag("--config", site.write("small.toml", "cache_limit = '8M'"));
+        assert!(site.finishes((heal, disk), 2).stderr.contains("no room"));
+    }
 }
