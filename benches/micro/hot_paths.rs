@@ -6,7 +6,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use rekindle_disk::{Binding, Buffered, HostFile, ImageFiles, Op, Overlay, Reader};
+use rekindle_disk::os::HostFile;
+use rekindle_disk::overlay::{Binding, Overlay};
+use rekindle_disk::verified::VerifiedDisk;
+use rekindle_disk::{Buffered, ImageFiles, Op};
 use rekindle_format::*;
 
 /// One leaf covers it, so its tree is that one hash block.
@@ -65,8 +68,8 @@ fn requests(criterion: &mut Criterion) {
     let binding =
         Binding { root_hash, image_size: size, name: "bench".parse().unwrap(), version: 1 };
     let overlay = Overlay::create(file(&[]), binding, size, [0; 16], false).unwrap();
-    rekindle_disk::allow_io_uring();
-    let mut reader = Reader::new(
+    rekindle_disk::os::allow_io_uring();
+    let mut reader = VerifiedDisk::new(
         Geometry::new(size).unwrap(),
         root_hash,
         files,

@@ -11,14 +11,14 @@ use tokio::time::{Sleep, sleep};
 
 pub(crate) struct Watchdog {
     socket: TcpStream,
-    patience: Duration,
+    timeout: Duration,
     /// Runs while a write is blocked.
     alarm: Option<Pin<Box<Sleep>>>,
 }
 
 impl Watchdog {
-    pub fn new(socket: TcpStream, patience: Duration) -> Self {
-        Self { socket, patience, alarm: None }
+    pub fn new(socket: TcpStream, timeout: Duration) -> Self {
+        Self { socket, timeout, alarm: None }
     }
 }
 
@@ -46,13 +46,13 @@ impl AsyncWrite for Watchdog {
         context: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let Self { socket, patience, alarm } = self.get_mut();
+        let Self { socket, timeout, alarm } = self.get_mut();
         let written = Pin::new(socket).poll_write_vectored(context, slices);
         if written.is_ready() {
             *alarm = None;
             return written;
         }
-        let alarm = alarm.get_or_insert_with(|| Box::pin(sleep(*patience)));
+        let alarm = alarm.get_or_insert_with(|| Box::pin(sleep(*timeout)));
         alarm.as_mut().poll(context).map(|()| Err(ErrorKind::TimedOut.into()))
     }
 

@@ -7,9 +7,9 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use rekindle_devices::tpm::attester::{self, Notice, Request};
+use rekindle_disk::os::socket::Socket;
 use rekindle_format::SecretKey;
-use rekindle_proto::attester::{self, Notice, Request};
-use rekindle_socket::Socket;
 use rekindle_trust::HostTpm;
 
 use crate::evidence::{Challenge, Evidence, HostEvidence, host_nonce};

@@ -2,11 +2,11 @@
 
 use std::collections::HashSet;
 
+use rekindle_devices::tpm::attester::Violation;
 use rekindle_format::{
     Boot, DISK_STREAM, Digest, FILES_STREAM, FileList, ImageRef, Manifest, Permit, ReleaseKind,
     Selector, Signed, verity,
 };
-use rekindle_proto::attester::Violation;
 
 use crate::events::{BOOT_PCR, EventLog};
 use crate::{Policy, ima, require};

@@ -37,7 +37,7 @@ fn random() -> std::io::Result<[u8; 32]> {
 macro_rules! require {
     ($condition:expr, $($reason:tt)+) => {
         if !$condition {
-            return Err(rekindle_proto::attester::Violation::new(format!($($reason)+)));
+            return Err(rekindle_devices::tpm::attester::Violation::new(format!($($reason)+)));
         }
     };
 }

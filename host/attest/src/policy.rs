@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
+use rekindle_devices::tpm::attester::Violation;
+use rekindle_disk::config::text_file;
 use rekindle_format::{Digest, ImageName, PublicKey};
-use rekindle_proto::attester::Violation;
-use rekindle_proto::text_file;
 use rekindle_trust::PCR_COUNT;
 use serde::Deserialize;
 

@@ -6,8 +6,8 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use rekindle_devices::tpm::attester::{BootReport, MAX_TPM_MESSAGE, State, Status, Violation};
 use rekindle_format::{Digest, ImageRef, Manifest, Signed};
-use rekindle_proto::attester::{BootReport, MAX_TPM_MESSAGE, State, Status, Violation};
 use rekindle_trust::HostTpm;
 use rekindle_witness::{NamedFile, Question, message};
 

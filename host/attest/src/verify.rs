@@ -1,8 +1,8 @@
 //! The tenant's check. It goes from the quotes to the logs to what they say, and stops at the first
 //! thing that does not conform.
 
+use rekindle_devices::tpm::attester::Violation;
 use rekindle_format::{Digest, ImageRef, Manifest, Signed};
-use rekindle_proto::attester::Violation;
 use serde::Serialize;
 
 use crate::events::{self, BOOT_PCR, EventLog, IMA_PCR, RUN_PCR};

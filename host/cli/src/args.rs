@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
+use rekindle_disk::config::{ByteSize, HealMode, Period};
 use rekindle_format::ImageRef;
-use rekindle_proto::{ByteSize, HealMode, Period};
 
 use crate::commands::{
     attest, disk, doctor, floors, host, patch, publisher, repository, run, services, stage,

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 use rekindle_daemon::LogFormat;
-use rekindle_proto::ByteSize;
+use rekindle_disk::config::ByteSize;
 use serde::Serialize;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
@@ -55,7 +55,10 @@ pub fn keep_log(format: LogFormat) {
 /// For a command, which leaves an origin's faults to its last line.
 pub fn show_warnings() {
     let lines = tracing_subscriber::fmt().with_writer(|| Stderr).with_target(false).without_time();
-    lines.finish().with(ours(Level::WARN).with_target("rekindle_repair", Level::ERROR)).init();
+    lines
+        .finish()
+        .with(ours(Level::WARN).with_target("rekindle_disk::repairer", Level::ERROR))
+        .init();
 }
 
 pub fn note(line: &str) {

@@ -1,7 +1,7 @@
 //! Stopping in good order. None of it is needed for safety: `kill -9` is as safe, and only loses a
 //! healer's place and writes that the guest did not flush.
 
-use rekindle_proto::Refusal;
+use rekindle_disk::protocol::Refusal;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 

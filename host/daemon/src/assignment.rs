@@ -5,8 +5,8 @@ use std::fs::File;
 use std::sync::Arc;
 
 use rekindle_disk::Storage;
-use rekindle_drive::Target;
-use rekindle_proto::{OpenRequest, Purpose, Refusal};
+use rekindle_disk::drive::Target;
+use rekindle_disk::protocol::{OpenRequest, Purpose, Refusal};
 
 use crate::admission::Release;
 use crate::disk_file::DiskFile;

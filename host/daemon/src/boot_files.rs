@@ -9,9 +9,9 @@ use std::os::unix::fs::FileExt;
 use std::time::Instant;
 
 use rekindle_disk::Storage;
+use rekindle_disk::protocol::Refusal;
 use rekindle_disk::space::{Area, Cache, Priority};
 use rekindle_format::{Boot, Hasher};
-use rekindle_proto::Refusal;
 use rustix::fs::SealFlags;
 
 use crate::admission::Release;

@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rekindle_proto::{Refusal, Reloaded};
-use rekindle_socket::Socket;
+use rekindle_disk::os::socket::Socket;
+use rekindle_disk::protocol::{Refusal, Reloaded};
 use tokio::runtime::Runtime;
 
 use crate::host::Host;

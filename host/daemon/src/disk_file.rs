@@ -15,10 +15,10 @@ use rekindle_disk::Storage;
 use rekindle_format::Digest;
 
 use crate::admission::Release;
-use crate::hint::Hint;
 use crate::locks::{is_locked, lock_byte};
 use crate::state::{content_id, is_out_of_room};
 use crate::state_file::StateFile;
+use crate::state_path::StatePath;
 
 /// A user that has just ended may not have been noticed yet.
 const CLAIM_ATTEMPTS: usize = 20;
@@ -33,7 +33,7 @@ pub(crate) struct DiskFile {
 
 impl DiskFile {
     /// One that the daemon places in its state folder.
-    pub(crate) fn managed(hint: &Hint, writable: bool) -> io::Result<Self> {
+    pub(crate) fn managed(hint: &StatePath, writable: bool) -> io::Result<Self> {
         let file =
             if writable { hint.open()? } else { StateFile::read_only(hint.open_existing())? };
         Ok(Self { path: hint.path.clone(), file, is_managed: true })

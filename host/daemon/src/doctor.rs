@@ -4,18 +4,19 @@ use std::io;
 use std::path::Path;
 use std::time::Duration;
 
-use rekindle_disk::{HostFile, Storage};
+use rekindle_disk::Storage;
+use rekindle_disk::config::ByteSize;
+use rekindle_disk::os::HostFile;
+use rekindle_disk::repairer::FetchFailure;
 use rekindle_format::layout;
-use rekindle_proto::ByteSize;
-use rekindle_repair::FetchFailure;
 use rekindle_trust::date;
 
-use crate::origins::Source;
+use crate::origins::OriginClient;
 use crate::state::State;
 use crate::tenants::Tenants;
 use crate::{Config, now, status};
 
-const ORIGIN_PATIENCE: Duration = Duration::from_secs(5);
+const ORIGIN_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What was looked at; and what was found, or what is wrong and what to do about it.
 pub type Finding = (String, Result<String, String>);
@@ -96,12 +97,12 @@ fn space(state: &State) -> Result<String, String> {
 }
 
 /// Asks for a file that no repository has, to see whether the origin says so.
-fn try_origin(source: &Source) -> Result<String, String> {
+fn try_origin(source: &OriginClient) -> Result<String, String> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.map_err(|why| why.to_string())?;
     let path = layout::release(&"rekindle-doctor".parse().expect("the name is valid"), 0);
     let outcome = runtime
-        .block_on(async { tokio::time::timeout(ORIGIN_PATIENCE, source.read_signed(&path)).await });
+        .block_on(async { tokio::time::timeout(ORIGIN_TIMEOUT, source.read_signed(&path)).await });
     runtime.shutdown_background();
     match outcome {
         Ok(Ok(_)) => Ok("answers".to_owned()),
@@ -110,7 +111,7 @@ fn try_origin(source: &Source) -> Result<String, String> {
         }
         Ok(Err(FetchFailure::Away { reason, .. } | FetchFailure::Lacks { reason })) => Err(reason),
         Err(_) => Err(format!(
-            "no answer in {ORIGIN_PATIENCE:?}; check the address and the proxy variables"
+            "no answer in {ORIGIN_TIMEOUT:?}; check the address and the proxy variables"
         )),
     }
 }

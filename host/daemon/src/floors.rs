@@ -3,8 +3,9 @@
 
 use std::collections::BTreeMap;
 
+use rekindle_disk::config::text_file;
+use rekindle_disk::protocol::Refusal;
 use rekindle_format::ImageName;
-use rekindle_proto::{Refusal, text_file};
 use rekindle_trust::{Anchor, FloorsError, Reset, TpmSettings, open_tpm};
 use serde::Serialize;
 

@@ -7,8 +7,8 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use rekindle_proto::{Grant, Refusal};
-use rekindle_socket::Socket;
+use rekindle_disk::os::socket::Socket;
+use rekindle_disk::protocol::{Grant, Refusal};
 
 use crate::host::Host;
 use crate::listener::Listener;

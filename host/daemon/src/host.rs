@@ -6,12 +6,12 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use rekindle_disk::Throttle;
-use rekindle_format::Selector;
-use rekindle_proto::{
+use rekindle_disk::congestion::Budget;
+use rekindle_disk::protocol::{
     Connection, Control, Grant, OpenRequest, Opened, OverlayLimits, Purpose, Refusal,
     StagingStatus, Totals, client,
 };
-use rekindle_repair::Budget;
+use rekindle_format::Selector;
 use tokio::runtime::Handle;
 
 use crate::admission::{Lookup, Release};
@@ -29,7 +29,7 @@ use crate::{boot_files, floors, images, lock};
 /// How long a client gets to say what it wants, and to take the answer.
 const CONVERSATION_TIME: Duration = Duration::from_secs(10);
 const MAX_REQUEST_SIZE: usize = 64 << 10;
-const LONGEST_PATIENCE: Duration = Duration::from_secs(3600);
+const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
 const DEFAULT_REFRESH: Duration = Duration::from_secs(60);
 
 pub(crate) struct Host {
@@ -253,7 +253,7 @@ impl Host {
     ) -> Result<OpenRequest, Refusal> {
         let mut request = request.clone();
         request.fresh |= self.is_private;
-        request.patience.0 = request.patience.0.min(LONGEST_PATIENCE);
+        request.timeout.0 = request.timeout.0.min(MAX_TIMEOUT);
         let Some(grant) = grant else { return Ok(request) };
         if request.disk.is_some() || !request.origins.is_empty() {
             return Err(Refusal::trust(

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::UNIX_EPOCH;
 
+use rekindle_disk::protocol::{DiskStatus, ImageStatus, Refusal, ReleaseName, Removal, Removed};
 use rekindle_disk::space::Item;
 use rekindle_format::{Manifest, layout};
-use rekindle_proto::{DiskStatus, ImageStatus, Refusal, ReleaseName, Removal, Removed};
 use rekindle_trust::Domain;
 
 use crate::cache::Content;

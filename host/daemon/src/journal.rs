@@ -9,15 +9,16 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rekindle_disk::{Checkpoint, Pass, Storage};
+use rekindle_disk::Storage;
+use rekindle_disk::protocol::{Checkpoint, Pass};
+use rekindle_disk::repairer::Journal;
 use rekindle_format::{Digest, Stream};
-use rekindle_repair::Journal;
 use serde::{Deserialize, Serialize};
 
-use crate::hint::Hint;
-use crate::holders;
+use crate::known_disks;
 use crate::state::{DomainState, content_id};
 use crate::state_file::StateFile;
+use crate::state_path::StatePath;
 
 #[derive(Serialize, Deserialize)]
 struct Record {
@@ -28,9 +29,9 @@ struct Record {
 }
 
 pub(crate) struct FileJournal {
-    record: Hint,
+    record: StatePath,
     /// Exists if blocks were taken from the files after a healer began to look them over.
-    trimmed: Hint,
+    trimmed: StatePath,
     content: Digest,
     disk_path: PathBuf,
     /// The disk, the tree and the index.
@@ -56,7 +57,7 @@ pub(crate) fn is_whole(state: &DomainState, stream: &Stream) -> bool {
 
 /// Blocks have been taken from the files of `content`, perhaps behind a healer's back.
 pub(crate) fn note_trimmed(state: &DomainState, content: Digest) {
-    let _ = state.holder(holders::id_of(&state.disk(content).path), "trimmed").create();
+    let _ = state.disk_record(known_disks::id_of(&state.disk(content).path), "trimmed").create();
 }
 
 impl FileJournal {
@@ -73,10 +74,10 @@ impl FileJournal {
     }
 
     fn at(state: &DomainState, stream: &Stream, disk: &Path, files: [Arc<StateFile>; 3]) -> Self {
-        let record = state.holder(holders::id_of(disk), "progress");
+        let record = state.disk_record(known_disks::id_of(disk), "progress");
         Self {
             record,
-            trimmed: state.holder(holders::id_of(disk), "trimmed"),
+            trimmed: state.disk_record(known_disks::id_of(disk), "trimmed"),
             content: content_id(stream),
             disk_path: disk.to_owned(),
             files,

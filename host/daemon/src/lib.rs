@@ -12,14 +12,12 @@ mod config;
 mod daemon;
 mod disk_file;
 mod grants;
-mod hint;
-mod holders;
 mod host;
 mod housekeeping;
 mod images;
-mod impatient;
 mod journal;
 mod kept_overlays;
+mod known_disks;
 mod listener;
 mod locks;
 mod metrics;
@@ -30,6 +28,7 @@ mod retention;
 mod staging;
 mod state;
 mod state_file;
+mod state_path;
 mod status;
 mod tenants;
 mod watchlist;
@@ -38,15 +37,11 @@ mod worker;
 pub mod doctor;
 pub mod floors;
 
-pub use config::{Config, DomainConfig, KeyConfig, LogFormat, TpmConfig};
-pub use daemon::Daemon;
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+pub use config::{Config, DomainConfig, KeyConfig, LogFormat, TpmConfig};
+pub use daemon::Daemon;
+use rekindle_disk::lock;
 
 /// Seconds since 1970, UTC.
 fn now() -> u64 {

@@ -5,8 +5,8 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rekindle_proto::{Connection, Grant, Refusal};
-use rekindle_socket::Socket;
+use rekindle_disk::os::socket::Socket;
+use rekindle_disk::protocol::{Connection, Grant, Refusal};
 use rustix::process::geteuid;
 use tokio::net::UnixListener;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};

@@ -12,7 +12,9 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
-use rekindle_proto::{HostStatus, ImageStatus, OriginStatus, Refusal, ReleaseName, StagingState};
+use rekindle_disk::protocol::{
+    HostStatus, ImageStatus, OriginStatus, Refusal, ReleaseName, StagingState,
+};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 

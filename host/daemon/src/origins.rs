@@ -6,9 +6,10 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
+use rekindle_disk::congestion::OriginLink;
+use rekindle_disk::protocol::{OriginStatus, Refusal};
+use rekindle_disk::repairer::{FetchFailure, MAX_ORIGINS};
 use rekindle_format::MAX_SIGNED_SIZE;
-use rekindle_proto::{OriginStatus, Refusal};
-use rekindle_repair::{FetchFailure, MAX_ORIGINS, OriginLink};
 use rekindle_repo::{Arrival, FetchError, Origin, OriginOptions};
 
 use crate::lock;
@@ -16,7 +17,7 @@ use crate::lock;
 const MAX_REMEMBERED: usize = 256;
 
 #[derive(Clone)]
-pub(crate) struct Source {
+pub(crate) struct OriginClient {
     /// May hold credentials; `origin` is what messages show.
     pub(crate) address: String,
     pub(crate) origin: Origin,
@@ -24,7 +25,7 @@ pub(crate) struct Source {
     health: Arc<Mutex<OriginStatus>>,
 }
 
-impl Source {
+impl OriginClient {
     pub(crate) fn is_folder(&self) -> bool {
         !self.address.contains("://")
     }
@@ -83,7 +84,7 @@ impl Source {
 
 pub(crate) struct Origins {
     pub(crate) options: OriginOptions,
-    known: Mutex<BTreeMap<String, Source>>,
+    known: Mutex<BTreeMap<String, OriginClient>>,
 }
 
 impl Origins {
@@ -91,7 +92,7 @@ impl Origins {
         Self { options, known: Mutex::default() }
     }
 
-    pub(crate) fn get(&self, addresses: &[String]) -> Result<Vec<Source>, Refusal> {
+    pub(crate) fn get(&self, addresses: &[String]) -> Result<Vec<OriginClient>, Refusal> {
         if addresses.len() > MAX_ORIGINS {
             return Err(Refusal::failed(format!("name at most {MAX_ORIGINS} origins")));
         }
@@ -110,7 +111,7 @@ impl Origins {
             let health = namesake.map(|other| other.health.clone()).unwrap_or_default();
             lock(&health).origin = origin.to_string();
             let link = namesake.map(|other| other.link.clone()).unwrap_or_default();
-            let source = Source { address: address.clone(), origin, link, health };
+            let source = OriginClient { address: address.clone(), origin, link, health };
             Ok(known.entry(address.clone()).or_insert(source).clone())
         };
         addresses.iter().map(&mut source).collect()

@@ -7,17 +7,19 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::time::{Instant, UNIX_EPOCH};
 
-use rekindle_disk::{HostFile, Overlay, OverlayError, Storage};
-use rekindle_drive::Target;
+use rekindle_disk::Storage;
+use rekindle_disk::config::Period;
+use rekindle_disk::drive::Target;
+use rekindle_disk::os::{HostFile, TimeoutStorage};
+use rekindle_disk::overlay::{Overlay, OverlayError};
+use rekindle_disk::protocol::{OpenRequest, Purpose, Refusal};
 use rekindle_format::{BLOCK_SIZE, Digest, ImageName, ImageRef, Selector, is_zero, layout};
-use rekindle_proto::{OpenRequest, Period, Purpose, Refusal};
 use rekindle_trust::Domain;
 use serde::{Deserialize, Serialize};
 
 use crate::admission::Release;
 use crate::disk_file::DiskFile;
-use crate::holders;
-use crate::impatient::Impatient;
+use crate::known_disks;
 use crate::state::{DomainState, State, content_id};
 
 /// So many versions on either side of the release are compared with a file.
@@ -64,7 +66,7 @@ impl Healed {
 pub(crate) fn find(state: &State, disk: &DiskFile) -> Option<(DomainState, Healed)> {
     let identity = identity(&disk.file.file().metadata().ok()?);
     state.domains().into_iter().find_map(|domain| {
-        let record = domain.holder(holders::id_of(&disk.path), "healed").read()?;
+        let record = domain.disk_record(known_disks::id_of(&disk.path), "healed").read()?;
         let healed: Healed = serde_json::from_slice(&record).ok()?;
         (healed.identity == identity).then_some((domain, healed))
     })
@@ -72,22 +74,22 @@ pub(crate) fn find(state: &State, disk: &DiskFile) -> Option<(DomainState, Heale
 
 /// Before the first write to `disk`. Other domains no longer look for their blocks in it.
 pub(crate) fn record(state: &State, disk: &DiskFile, release: &Release) -> io::Result<()> {
-    let id = holders::id_of(&disk.path);
+    let id = known_disks::id_of(&disk.path);
     for other in state.domains().iter().filter(|domain| domain.name() != release.domain.name()) {
-        other.holder_files(id).iter().for_each(|path| drop(fs::remove_file(path)));
+        other.disk_record_files(id).iter().for_each(|path| drop(fs::remove_file(path)));
     }
     let healed = Healed {
         identity: identity(&disk.file.file().metadata()?),
         name: release.manifest.name.clone(),
         content: content_id(&release.disk),
     };
-    release.state.holder(id, "healed").replace(&serde_json::to_vec(&healed)?)
+    release.state.disk_record(id, "healed").replace(&serde_json::to_vec(&healed)?)
 }
 
 /// For a file that is only read, and so has not been judged. It must not pass for one of format 1.
 pub(crate) fn note_unjudged(disk: &DiskFile, release: &Release) {
     let [path, healed] =
-        ["path", "healed"].map(|it| release.state.holder(holders::id_of(&disk.path), it));
+        ["path", "healed"].map(|it| release.state.disk_record(known_disks::id_of(&disk.path), it));
     if !path.path.exists() {
         let _ = healed.create();
     }
@@ -100,8 +102,8 @@ pub(crate) fn recognize(
     release: &Release,
     daemon: &Target,
 ) -> Result<(), Refusal> {
-    let deadline = Instant::now() + daemon.request.patience.0;
-    let file = Impatient::wrap(disk.file.clone());
+    let deadline = Instant::now() + daemon.request.timeout.0;
+    let file = TimeoutStorage::wrap(disk.file.clone());
     let refuse = |what: &str| {
         let name = &release.manifest.name;
         let advice = "name another file, or add --overwrite (`overwrite` in a drive's image)";
@@ -122,20 +124,20 @@ pub(crate) fn recognize(
             Ok(false) => "it holds data".to_owned(),
             Err(why) => format!("it may hold data ({why})"),
         };
-    let holds = |version, patience| {
+    let holds = |version, timeout| {
         let image =
             ImageRef { name: release.manifest.name.clone(), selector: Selector::Version(version) };
         let request = OpenRequest {
             domain: Some(release.domain.name().to_owned()),
             origins: daemon.request.origins.clone(),
-            patience,
+            timeout,
             ..OpenRequest::new(image, Purpose::Identify)
         };
         let target = Target { socket: daemon.socket.clone(), request };
-        rekindle_drive::holds_release(&target, &*file, disk.file.is_device())
+        rekindle_disk::drive::holds_release(&target, &*file, disk.file.is_device())
     };
     let version = release.manifest.version;
-    if holds(version, daemon.request.patience)? {
+    if holds(version, daemon.request.timeout)? {
         return Ok(());
     }
     let known = release.state.versions(&release.manifest.name);
@@ -158,12 +160,13 @@ pub(crate) fn recognize(
 
 /// A state folder of format 1 has only the path, noted when the file was there.
 fn was_healed_in_format_1(state: &State, disk: &DiskFile) -> bool {
-    let id = holders::id_of(&disk.path);
+    let id = known_disks::id_of(&disk.path);
     let created = disk.file.file().metadata().and_then(|found| found.created()).ok();
     state.domains().iter().any(|domain| {
-        let noted = domain.holder(id, "path").path.metadata().and_then(|found| found.modified());
-        !domain.holder(id, "healed").path.exists()
-            && holders::path(domain, id).is_some_and(|path| path == disk.path)
+        let noted =
+            domain.disk_record(id, "path").path.metadata().and_then(|found| found.modified());
+        !domain.disk_record(id, "healed").path.exists()
+            && known_disks::path(domain, id).is_some_and(|path| path == disk.path)
             && created.zip(noted.ok()).is_some_and(|(created, noted)| created <= noted)
     })
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rekindle_proto::{DiskStatus, Refusal, Reloaded};
+use rekindle_disk::protocol::{DiskStatus, Refusal, Reloaded};
 use tokio::task::JoinSet;
 
 use crate::host::Host;

@@ -7,9 +7,10 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use rekindle_disk::{HostFile, Overlay};
+use rekindle_disk::os::HostFile;
+use rekindle_disk::overlay::Overlay;
+use rekindle_disk::protocol::{Grant, OpenRequest, Purpose, Refusal, StagingState, StagingStatus};
 use rekindle_format::{Digest, ImageRef, Selector};
-use rekindle_proto::{Grant, OpenRequest, Purpose, Refusal, StagingState, StagingStatus};
 use rekindle_trust::Domain;
 
 use crate::host::Host;
@@ -139,7 +140,7 @@ impl Host {
         self.state.sweeper.sweep();
         let state = self.state.domain(domain);
         let Some(overlay) = kept_overlays::on(&state, content).next() else { return Ok(()) };
-        let deadline = Instant::now() + request.patience.0;
+        let deadline = Instant::now() + request.timeout.0;
         let mut rest = Duration::ZERO;
         let why = loop {
             match self.complete(domain, &overlay, &request.origins, rest) {

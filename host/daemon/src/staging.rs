@@ -7,11 +7,12 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use rekindle_drive::Target;
-use rekindle_format::{Channel, ChannelName};
-use rekindle_proto::{
-    HealStatus, ImageSpec, OpenRequest, Refusal, ReleaseName, StagingState, StagingStatus,
+use rekindle_disk::config::ImageSpec;
+use rekindle_disk::drive::Target;
+use rekindle_disk::protocol::{
+    HealStatus, OpenRequest, Refusal, ReleaseName, StagingState, StagingStatus,
 };
+use rekindle_format::{Channel, ChannelName};
 use rekindle_trust::Verified;
 use tokio::sync::Semaphore;
 
@@ -67,7 +68,7 @@ impl Staging {
         let status = StagingStatus::queued(key.0.clone(), channel_name, request.disk.clone());
         jobs.insert(key.clone(), Job { status: status.clone(), channel, ended: None });
 
-        let request = OpenRequest { patience: ImageSpec::DEFAULT_DEADLINE, ..request.clone() };
+        let request = OpenRequest { timeout: ImageSpec::DEFAULT_DEADLINE, ..request.clone() };
         let overwrite = request.overwrite;
         let mut target = Target { socket: host.socket.clone(), request }.pinned(&opened);
         target.request.overwrite = overwrite;
@@ -100,7 +101,7 @@ impl Staging {
         let show = |progress: &HealStatus| {
             self.change(key, |job| job.status.advance(progress));
         };
-        let outcome = rekindle_drive::heal(target, None, show).and_then(|healed| {
+        let outcome = rekindle_disk::drive::heal(target, None, show).and_then(|healed| {
             let Some(channel) = self.change(key, |job| job.channel.clone()).flatten() else {
                 return Ok(healed);
             };

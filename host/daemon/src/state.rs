@@ -8,15 +8,15 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use rekindle_disk::protocol::{CacheStatus, Refusal};
 use rekindle_disk::space::{Cache, Quota};
 use rekindle_format::{ChannelName, Digest, ImageName, Manifest, Signed, Stream, layout};
-use rekindle_proto::{CacheStatus, Refusal};
 use rekindle_trust::{Domain, Floors, FloorsError, lock_within};
 use rustix::fs::OFlags;
 
 use crate::cache::{Spools, StateStore};
-use crate::hint::Hint;
 use crate::kept_overlays::Sweeper;
+use crate::state_path::StatePath;
 use crate::{Config, floors};
 
 const MARKER: &str = "rekindle-state 1\n";
@@ -24,10 +24,10 @@ const LOCK_ATTEMPTS: usize = 100;
 const LOCK_RETRY: Duration = Duration::from_millis(10);
 /// A holder of a domain's lock that takes longer has been stopped.
 const DOMAIN_LOCK_WAIT: Duration = Duration::from_secs(1);
-const HOLDER_FILES: [&str; 5] = ["cache", "progress", "trimmed", "healed", "path"];
+const DISK_RECORD_FILES: [&str; 5] = ["cache", "progress", "trimmed", "healed", "path"];
 
 pub(crate) struct State {
-    root: Hint,
+    root: StatePath,
     pub(crate) floors: Floors,
     pub(crate) cache: Arc<Cache>,
     pub(crate) spools: Arc<Spools>,
@@ -39,7 +39,8 @@ impl State {
         let path = &config.state_dir();
         let refuse =
             |why: String| Refusal::failed(format!("cannot use the state folder {path:?}: {why}"));
-        let root = Hint::root(std::path::absolute(path).map_err(|why| refuse(why.to_string()))?);
+        let root =
+            StatePath::root(std::path::absolute(path).map_err(|why| refuse(why.to_string()))?);
         let sweeper = Sweeper::new(root.clone());
         let keep_free = config.keep_free.map(|it| it.0);
         let store = StateStore { root: root.clone(), keep_free, sweeper: sweeper.clone() };
@@ -72,11 +73,11 @@ impl State {
         self.floors.confirm()
     }
 
-    pub(crate) fn grant(&self, socket: &Path) -> Hint {
+    pub(crate) fn grant(&self, socket: &Path) -> StatePath {
         self.root.join(format!("grants/{:.32}", Digest::of(socket.as_os_str().as_encoded_bytes())))
     }
 
-    pub(crate) fn grants(&self) -> Vec<Hint> {
+    pub(crate) fn grants(&self) -> Vec<StatePath> {
         self.root.join("grants").children()
     }
 
@@ -149,10 +150,10 @@ pub(crate) fn content_id(stream: &Stream) -> Digest {
 
 /// One trust domain's part of the state folder.
 #[derive(Clone)]
-pub(crate) struct DomainState(Hint);
+pub(crate) struct DomainState(StatePath);
 
 impl DomainState {
-    pub(crate) fn all(root: &Hint) -> Vec<Self> {
+    pub(crate) fn all(root: &StatePath) -> Vec<Self> {
         root.join("domains").children().into_iter().map(Self).collect()
     }
 
@@ -166,19 +167,19 @@ impl DomainState {
     }
 
     /// A copy of the repository's file at `path`.
-    pub(crate) fn signed(&self, path: &str) -> Hint {
+    pub(crate) fn signed(&self, path: &str) -> StatePath {
         self.0.join("images").join(path)
     }
 
     /// The folder of each image's name.
-    pub(crate) fn names(&self) -> Vec<Hint> {
+    pub(crate) fn names(&self) -> Vec<StatePath> {
         self.0.join("images").children()
     }
 
     /// The stored releases whose manifest is intact, whoever signed it.
-    pub(crate) fn releases(&self) -> Vec<(Hint, Manifest)> {
+    pub(crate) fn releases(&self) -> Vec<(StatePath, Manifest)> {
         let files = self.names().into_iter().flat_map(|name| name.join("releases").children());
-        let read = |file: Hint| {
+        let read = |file: StatePath| {
             let (manifest, _) =
                 Signed::<Manifest>::parse(&file.read()?).ok()?.verify(|_| true).ok()?;
             Some((file, manifest))
@@ -208,36 +209,36 @@ impl DomainState {
         }
     }
 
-    fn origins(&self, name: &ImageName, channel: &ChannelName) -> Hint {
+    fn origins(&self, name: &ImageName, channel: &ChannelName) -> StatePath {
         self.signed(&format!("{name}/origins/{channel}"))
     }
 
-    pub(crate) fn disk(&self, content: Digest) -> Hint {
+    pub(crate) fn disk(&self, content: Digest) -> StatePath {
         self.0.join(format!("disks/{content}.img"))
     }
 
-    pub(crate) fn tree(&self, content: Digest) -> Hint {
+    pub(crate) fn tree(&self, content: Digest) -> StatePath {
         self.0.join(format!("trees/{content}.tree"))
     }
 
-    pub(crate) fn index(&self, stream: &Stream) -> Hint {
+    pub(crate) fn index(&self, stream: &Stream) -> StatePath {
         let digest = stream.index.map_or(stream.root_hash, |index| index.sha256);
         self.0.join(format!("trees/{}.{digest:.16}.index", content_id(stream)))
     }
 
     /// Each release that carries the content may have its own.
-    pub(crate) fn indexes(&self, content: Digest) -> Vec<Hint> {
+    pub(crate) fn indexes(&self, content: Digest) -> Vec<StatePath> {
         let content = content.to_string();
         let is_index = |name: &str| name.starts_with(&content) && name.ends_with(".index");
         self.0.join("trees").children_where(is_index)
     }
 
     /// The unpacked kernel and initrd.
-    pub(crate) fn boot_files(&self, content: Digest) -> Hint {
+    pub(crate) fn boot_files(&self, content: Digest) -> StatePath {
         self.0.join(format!("trees/{content}.boot"))
     }
 
-    pub(crate) fn used(&self, content: Digest) -> Hint {
+    pub(crate) fn used(&self, content: Digest) -> StatePath {
         self.0.join(format!("trees/{content}.used"))
     }
 
@@ -270,26 +271,27 @@ impl DomainState {
         let _ = self.used(content).create().and_then(|file| file.set_modified(SystemTime::now()));
     }
 
-    pub(crate) fn catalog(&self) -> Hint {
+    pub(crate) fn catalog(&self) -> StatePath {
         self.0.join("catalog")
     }
 
-    /// `kind` is one of [`HOLDER_FILES`].
-    pub(crate) fn holder(&self, id: u32, kind: &str) -> Hint {
+    /// `kind` is one of [`DISK_RECORD_FILES`].
+    pub(crate) fn disk_record(&self, id: u32, kind: &str) -> StatePath {
         self.0.join(format!("holders/{id:08x}.{kind}"))
     }
 
-    pub(crate) fn holder_files(&self, id: u32) -> Vec<PathBuf> {
-        HOLDER_FILES.map(|kind| self.holder(id, kind).path).into()
+    pub(crate) fn disk_record_files(&self, id: u32) -> Vec<PathBuf> {
+        DISK_RECORD_FILES.map(|kind| self.disk_record(id, kind).path).into()
     }
 
-    pub(crate) fn holder_ids(&self) -> BTreeSet<u32> {
-        let id = |file: &Hint| u32::from_str_radix(file.path.file_prefix()?.to_str()?, 16).ok();
+    pub(crate) fn known_disk_ids(&self) -> BTreeSet<u32> {
+        let id =
+            |file: &StatePath| u32::from_str_radix(file.path.file_prefix()?.to_str()?, 16).ok();
         self.0.join("holders").children().iter().filter_map(id).collect()
     }
 
     /// It has a folder for each content, with the record of each kept overlay on it.
-    pub(crate) fn overlays(&self) -> Hint {
+    pub(crate) fn overlays(&self) -> StatePath {
         self.0.join("overlays")
     }
 }

@@ -5,7 +5,8 @@ use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
-use rekindle_disk::{HostFile, Storage};
+use rekindle_disk::Storage;
+use rekindle_disk::os::HostFile;
 use rustix::fs::MemfdFlags;
 
 /// A file that may be read-only, or absent and therefore empty. Then each write says why.

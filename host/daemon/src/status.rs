@@ -1,9 +1,9 @@
 //! Gathers the host's status, and judges what it holds and runs by today's keys and floors.
 
-use rekindle_format::{Manifest, Signed, layout};
-use rekindle_proto::{
+use rekindle_disk::protocol::{
     DiskStatus, FloorsStatus, HostStatus, ImageStatus, KeyStatus, ReleaseName, Totals,
 };
+use rekindle_format::{Manifest, Signed, layout};
 use rekindle_trust::{Domain, Table, Verified};
 
 use crate::admission::Lookup;

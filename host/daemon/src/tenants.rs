@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use rekindle_disk::config::text_file;
+use rekindle_disk::protocol::{Grant, OriginStatus, Refusal};
 use rekindle_format::PublicKey;
-use rekindle_proto::{Grant, OriginStatus, Refusal, text_file};
 use rekindle_repo::OriginOptions;
 use rekindle_trust::{Domain, Policy, TrustedKey};
 
-use crate::origins::{Origins, Source};
+use crate::origins::{OriginClient, Origins};
 use crate::{Config, KeyConfig};
 
 /// One named domain, or all the keys that are in none.
@@ -20,7 +21,7 @@ pub(crate) struct Tenant {
 
 impl Tenant {
     /// The tenant's own origins, unless `addresses` names others.
-    pub(crate) fn sources(&self, addresses: &[String]) -> Result<Vec<Source>, Refusal> {
+    pub(crate) fn sources(&self, addresses: &[String]) -> Result<Vec<OriginClient>, Refusal> {
         self.origins.get(if addresses.is_empty() { &self.addresses } else { addresses })
     }
 

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use rekindle_disk::protocol::{OpenRequest, Purpose, Refusal};
 use rekindle_format::{ChannelName, ImageName, ImageRef, Selector};
-use rekindle_proto::{OpenRequest, Purpose, Refusal};
 use tokio::sync::Notify;
 
 use crate::host::Host;

@@ -127,6 +127,6 @@ impl Args {
 
     pub fn daemon_socket(&self) -> PathBuf {
         let in_jail = self.parent_cpu_time_us.map(|_| SOCKET_IN_JAIL.into());
-        self.daemon_socket.clone().or(in_jail).unwrap_or_else(rekindle_proto::default_socket)
+        self.daemon_socket.clone().or(in_jail).unwrap_or_else(rekindle_disk::config::default_socket)
     }
 }

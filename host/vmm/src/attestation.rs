@@ -12,10 +12,12 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rekindle_devices::counters;
-use rekindle_devices::crb::Crb;
+use rekindle_devices::tpm::attester::{
+    self, BootReport, Notice, Request, State, Status, Violation,
+};
+use rekindle_devices::tpm::crb::Crb;
+use rekindle_disk::protocol::Refusal;
 use rekindle_format::ImageRef;
-use rekindle_proto::Refusal;
-use rekindle_proto::attester::{self, BootReport, Notice, Request, State, Status, Violation};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use crate::config::{AttestationConfig, OnViolation};
@@ -28,7 +30,7 @@ use crate::patching::Fetched;
 use crate::threads::{self, Role, lock};
 
 /// Below that of a pause with a vCPU, which may be waiting here.
-const PATIENCE: Duration = Duration::from_secs(25);
+const TIMEOUT: Duration = Duration::from_secs(25);
 const TPM_FAILURE: [u8; 10] = [0x80, 0x01, 0, 0, 0, 10, 0, 0, 0x01, 0x01];
 
 counters!(Counters { tpm_commands, violations });
@@ -67,9 +69,7 @@ impl Attestation {
             let socket = rustix::net::socket_with(family, SocketType::STREAM, flags, None)?;
             let mut stream = UnixStream::from(socket);
             // The second also bounds the wait for a listener that accepts nobody.
-            stream
-                .set_read_timeout(Some(PATIENCE))
-                .and(stream.set_write_timeout(Some(PATIENCE)))?;
+            stream.set_read_timeout(Some(TIMEOUT)).and(stream.set_write_timeout(Some(TIMEOUT)))?;
             rustix::net::connect(&stream, &SocketAddrUnix::new(&config.socket)?)?;
             attester::greet(&mut stream).and_then(|()| stream.set_read_timeout(None))?;
             Ok((stream.try_clone()?, stream))
@@ -143,7 +143,7 @@ impl Attestation {
     fn ask(&self, request: &Request, payload: &[u8]) -> Result<Answer, Error> {
         let answers = lock(&self.answers);
         let sent = attester::send(&self.stream, request, payload);
-        match sent.ok().and_then(|()| answers.recv_timeout(PATIENCE).ok()) {
+        match sent.ok().and_then(|()| answers.recv_timeout(TIMEOUT).ok()) {
             Some((Notice::Refused { message }, _)) => Err(Error::Refused(Refusal::trust(message))),
             Some(answer) => Ok(answer),
             None => {

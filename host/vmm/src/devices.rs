@@ -14,7 +14,7 @@ use rekindle_devices::service::{Handle, Pool, Service};
 use rekindle_devices::virtio::VirtioDevice;
 use rekindle_devices::vsock::Vsock;
 use rekindle_disk::FileDisk;
-use rekindle_drive::DriveHandle;
+use rekindle_disk::drive::DriveHandle;
 use rustix::process::{Resource, getrlimit};
 
 use crate::config::{Backing, Config, Drive};
@@ -140,7 +140,7 @@ pub fn open_disk(drive: &Drive, daemon_socket: &Path) -> Result<OpenDisk, Error>
     match &drive.backing {
         Backing::Plain(path) => Ok((Box::new(open_plain(path, drive.read_only)?), None)),
         Backing::Verified(image) => {
-            match rekindle_drive::open(image, drive.read_only, daemon_socket) {
+            match rekindle_disk::drive::open(image, drive.read_only, daemon_socket) {
                 Ok((disk, handle)) => Ok((Box::new(disk), Some(handle))),
                 Err(refusal) => Err(Error::Refused(refusal.about(format!("drive {}", drive.id)))),
             }

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use rekindle_proto::Refusal;
+use rekindle_disk::protocol::Refusal;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -8,7 +8,7 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rekindle_drive::BootImage;
+use rekindle_disk::drive::BootImage;
 use rekindle_format::Boot;
 use serde_json::{Value, json};
 

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use rekindle_devices::{crb, mmio};
+use rekindle_devices::mmio;
+use rekindle_devices::tpm::crb;
 
 pub const GDT: u64 = 0x500;
 pub const ZERO_PAGE: u64 = 0x7000;

@@ -8,8 +8,8 @@ use std::sync::mpsc::SyncSender;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use rekindle_devices::mmds::Store;
-use rekindle_drive::DriveHandle;
-use rekindle_proto::DriveStatus;
+use rekindle_disk::drive::DriveHandle;
+use rekindle_disk::protocol::DriveStatus;
 use serde_json::Value;
 
 use crate::config::{Config, ConfigFile, LoadBody};

@@ -70,8 +70,8 @@ impl Outlet {
         }
     }
 
-    fn has_room(&self, patience: Option<&Timespec>) -> bool {
-        poll(&mut [PollFd::new(&self.file, PollFlags::OUT)], patience) == Ok(1)
+    fn has_room(&self, timeout: Option<&Timespec>) -> bool {
+        poll(&mut [PollFd::new(&self.file, PollFlags::OUT)], timeout) == Ok(1)
     }
 
     fn flush(&mut self) -> bool {

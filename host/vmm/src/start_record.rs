@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use rekindle_drive::DriveHandle;
+use rekindle_disk::drive::DriveHandle;
 use serde_json::{Map, Value, json};
 
 use crate::threads::lock;

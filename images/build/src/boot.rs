@@ -10,10 +10,10 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use rekindle_boot::{Found, Volume, unpack_kernel};
-use rekindle_ext4::{Attributes, Kind, Tree};
 use rekindle_format::{BOOT_STREAM, Boot, BootFile, DISK_STREAM, Digest, FILES_STREAM};
 use rekindle_kernel::{Elf, Relocations};
 
+use crate::ext4::{Attributes, Kind, Tree};
 use crate::source::Disk;
 use crate::{BuildError, attestable};
 
@@ -142,7 +142,7 @@ fn read_kernel(path: &Path) -> Result<Stored, BuildError> {
         kernel.bytes.truncate(elf.file_end as usize);
         kernel.bytes.extend(read_file(&beside, Relocations::MAX_BYTES)?.bytes);
     }
-    let planned = rekindle_planner::plan(&kernel.bytes);
+    let planned = crate::shuffle_plan::plan(&kernel.bytes);
     let planned = planned.map_err(|why| BuildError::Boot(format!("{}: {why}", kernel.label)))?;
     Ok(Stored { bytes: planned.unwrap_or(kernel.bytes), ..kernel })
 }
@@ -193,7 +193,7 @@ fn root_device(cmdline: &str) -> Option<String> {
 fn write_stream(
     files: [(&str, Option<Stored>); 2],
     scratch: &Path,
-) -> Result<File, rekindle_ext4::Error> {
+) -> Result<File, crate::ext4::Error> {
     let mut tree = Tree::new(tempfile::tempfile_in(scratch)?);
     for (path, file) in files {
         let Some(Stored { bytes, .. }) = file else { continue };

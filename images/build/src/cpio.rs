@@ -2,7 +2,7 @@
 
 use std::io::{self, Read};
 
-use rekindle_container::{Compression, decompress};
+use crate::container::{Compression, decompress};
 
 const HEADER_BYTES: usize = 110;
 const TRAILER: &str = "TRAILER!!!";

@@ -1,6 +1,11 @@
 //! The publisher's side: a disk, a folder, a container image, a snapshot or a patch in, a signed release out.
 //! Every call blocks.
 
+pub mod container;
+pub mod ext4;
+pub mod patch;
+pub mod shuffle_plan;
+
 mod attestable;
 mod boot;
 mod channel;

@@ -1,10 +1,8 @@
 //! Checks that a snapshot's files belong together, and finds its drives' releases in the repository.
 
-use std::fs::File;
 use std::path::Path;
-use std::sync::Arc;
 
-use rekindle_disk::{HostFile, Overlay};
+use rekindle_format::overlay::{Header, layout};
 use rekindle_format::snapshot::{self, DriveRelease, MEMORY_STREAM, STATE_STREAM, Snapshot};
 use rekindle_format::{Base, Digest};
 use rekindle_repo::Repository;
@@ -84,9 +82,11 @@ fn find(release: &DriveRelease, repository: &Repository) -> Result<Option<Base>,
 
 fn open_layer(path: &Path, identity: Digest) -> Result<Disk, BuildError> {
     let disk = Disk::open(path)?;
-    let file = File::open(path).map_err(|why| BuildError::bad_source(path, why))?;
-    let layer = Overlay::open(Arc::new(HostFile::new(file)));
-    match layer.map_err(|why| BuildError::bad_source(path, why))?.identity() == identity {
+    let size = disk.geometry().size();
+    let mut head = vec![0; size.min(layout::GROUPS_AT) as usize];
+    disk.read_bytes(0, &mut head).map_err(|why| BuildError::bad_source(path, why))?;
+    let header = Header::decode(&head).and_then(|it| it.directory(&head, size).map(|_| it));
+    match header.map_err(|why| BuildError::bad_source(path, why))?.identity() == identity {
         true => Ok(disk),
         false => Err(BuildError::bad_source(path, "it belongs to another snapshot")),
     }

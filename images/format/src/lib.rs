@@ -20,6 +20,7 @@ mod profile;
 mod signed;
 
 pub mod layout;
+pub mod overlay;
 pub mod snapshot;
 pub mod verity;
 

@@ -6,7 +6,6 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
-
 pub use vm::Guest;
 
 use crate::{Cmd, Process, World, binary, guest, project_root};
@@ -108,8 +107,9 @@ impl Lab {
         let vmlinux = self.path(&format!("{name}.vmlinux"));
         match kernel {
             Kernel::Small => {
-                let planned =
-                    rekindle_planner::plan(&fs::read(guest::file("small-sections")).unwrap());
+                let planned = rekindle_build::shuffle_plan::plan(
+                    &fs::read(guest::file("small-sections")).unwrap(),
+                );
                 fs::write(vmlinux, planned.unwrap().unwrap()).unwrap();
             }
             _ => std::os::unix::fs::symlink(kernel.file("vmlinux"), vmlinux).unwrap(),

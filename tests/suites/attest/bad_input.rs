@@ -4,10 +4,10 @@ use std::fs;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
+use rekindle_devices::tpm::attester::{self, BootReport, Notice, Request};
 use rekindle_e2e::attested::{publish_command, write_policy};
 use rekindle_e2e::{MIB, World, guest, image, wait_until};
 use rekindle_format::Digest;
-use rekindle_proto::attester::{self, BootReport, Notice, Request};
 
 use crate::Fixture;
 

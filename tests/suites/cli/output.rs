@@ -7,7 +7,7 @@ use rekindle_e2e::{Cmd, Fault, Proxy, World, binary, wait_until};
 
 use super::{SIZE, on_disk, publish, source};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 #[test]
 fn reports_as_json_agree_with_each_other() {
@@ -42,7 +42,7 @@ fn long_work_shows_plain_lines_off_a_terminal() {
     let proxy = Proxy::start(&server.url);
     proxy.set(Fault::StallAt(release.frame(0).unwrap()));
     let mut heal = world.host("heal", "os", &proxy.url).arg("--json").spawn();
-    wait_until("a line of progress", PATIENCE, || heal.stderr().contains("% of "));
+    wait_until("a line of progress", TIMEOUT, || heal.stderr().contains("% of "));
     proxy.set(Fault::None);
 
     let output = heal.wait().exits(0);
@@ -79,7 +79,7 @@ fn a_second_publisher_says_that_it_waits() {
     let lock = File::open(world.repo.join("os/.lock")).unwrap();
     lock.lock().unwrap();
     let mut second = world.publish_command(source(&world, 2), "os").spawn();
-    wait_until("a word from it", PATIENCE, || second.stderr().contains("another writer"));
+    wait_until("a word from it", TIMEOUT, || second.stderr().contains("another writer"));
     lock.unlock().unwrap();
     assert!(second.wait().exits(0).stdout.contains("os:2"));
 }

@@ -4,10 +4,10 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+use rekindle_disk::protocol::{Control, OpenRequest, Purpose, client};
 use rekindle_e2e::blk::{Client, IoError};
 use rekindle_e2e::fleet::Host;
 use rekindle_e2e::{Cmd, MIB, Release, binary, copy_program, wait_until};
-use rekindle_proto::{Control, OpenRequest, Purpose, client};
 
 use crate::{LIMIT, NO_HEALER, host, publish, whole};
 

@@ -48,7 +48,7 @@ impl Service for Entropy {
             }
             let Some(buffer) = queues.take(0)? else { return Ok(None) };
             let mut len = buffer.room().min(MAX_ANSWER_BYTES);
-            if rekindle_disk::random::fill(&mut bytes[..len]).is_err() {
+            if rekindle_disk::os::random::fill(&mut bytes[..len]).is_err() {
                 self.counters.host_rng_fails.add(1);
                 len = 0;
             }

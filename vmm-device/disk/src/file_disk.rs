@@ -10,7 +10,7 @@ use rekindle_format::Digest;
 use rustix::fs::{FallocateFlags, OFlags};
 use rustix::io::Errno;
 
-use crate::{Completed, Disk, DiskError, Op, Request, SharedStorage};
+use crate::{Completed, Disk, DiskError, IoRequest, Op, SharedStorage};
 
 const SECTOR: u64 = 512;
 const CHUNK: u64 = 128 << 10;
@@ -42,7 +42,7 @@ impl FileDisk {
         Ok(Self { file, size, read_only, buffer: Vec::new(), flush_failed: false })
     }
 
-    fn execute(&mut self, request: &mut impl Request) -> Result<(), DiskError> {
+    fn execute(&mut self, request: &mut impl IoRequest) -> Result<(), DiskError> {
         match request.op() {
             Op::Write { .. } | Op::Zero { .. } if self.read_only => Err(DiskError::ReadOnly),
             Op::Read { offset, len } | Op::Write { offset, len } | Op::Zero { offset, len }
@@ -97,7 +97,7 @@ impl FileDisk {
     }
 }
 
-impl<R: Request> Disk<R> for FileDisk {
+impl<R: IoRequest> Disk<R> for FileDisk {
     fn size(&self) -> u64 {
         self.size
     }

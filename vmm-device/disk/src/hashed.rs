@@ -35,13 +35,13 @@ impl DerefMut for BlockBuffer {
 }
 
 /// Blocks with their digests. Nothing can change a block and leave its digest as it was.
-pub struct Hashed {
+pub struct HashedBlocks {
     blocks: BlockBuffer,
     digests: Box<[Digest]>,
     len: usize,
 }
 
-impl Hashed {
+impl HashedBlocks {
     pub fn with_capacity(blocks: usize) -> Self {
         let digests = vec![Digest::ZERO_BLOCK; blocks].into();
         Self { blocks: BlockBuffer::new(blocks), digests, len: 0 }

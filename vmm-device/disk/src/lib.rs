@@ -1,38 +1,38 @@
-//! What a drive does with a guest's requests: verified reads, the overlay and the healer.
+//! The self-healing disk: what a drive does with a guest's requests, and how the daemon repairs it.
+//! `docs/architecture.md` follows one read through all of it.
 //!
-//! [`Reader`] and [`Healer`] are state machines. They take the time as an argument, touch files
-//! only through [`Storage`], and leave what they want of others in an outbox.
+//! [`verified`], [`healer`] and [`repairer`] are state machines. They take the time as an argument,
+//! touch files only through [`Storage`], and leave their [`protocol`] messages in an outbox.
+//! [`drive`] runs the first two in a monitor, and [`worker`] runs the third in the daemon.
 
+pub mod config;
+pub mod congestion;
+pub mod drive;
+pub mod healer;
+pub mod os;
+pub mod overlay;
+pub mod protocol;
+pub mod repairer;
+pub mod space;
+pub mod verified;
+
+mod disk;
 mod file_disk;
 mod hashed;
-mod healer;
-mod host_file;
-mod message;
-mod overlay;
-pub mod random;
-mod read_ahead;
-mod reader;
-mod request;
-mod ring;
-pub mod space;
 mod storage;
-pub mod threads;
 mod throttle;
 mod tree;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use disk::{Buffered, Completed, Disk, DiskError, IoRequest, Op};
 pub use file_disk::FileDisk;
-pub use hashed::{BlockBuffer, Hashed};
-pub use healer::{Goal, Healer, HealerSettings, Progress, Step};
-pub use host_file::HostFile;
-pub use message::{
-    Answer, Ask, Checkpoint, MAX_BLOCKS_PER_ASK, MAX_OPEN_ASKS, Outgoing, Pass, Scope, Ticket,
-};
-pub use overlay::{Binding, MAX_DRIVE_SIZE, Overlay, OverlayError};
-pub use reader::{
-    LocalRead, OverlayIo, OverlayResult, ReadStats, Reader, Source, SourceStats, Sources,
-};
-pub use request::{Buffered, Completed, Disk, DiskError, Op, Request};
-pub use ring::allow_io_uring;
+pub use hashed::{BlockBuffer, HashedBlocks};
 pub use storage::{ImageFiles, SharedStorage, Storage, read_blocks};
 pub use throttle::Throttle;
 pub use tree::{Leaf, NodeCache, Tree};
+
+/// A panic ends the process, so nothing goes on to meet a poisoned lock.
+pub fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

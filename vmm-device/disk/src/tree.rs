@@ -73,7 +73,7 @@ impl Tree {
         })
     }
 
-    /// Takes the answer to [`crate::Ask::Hashes`]. `None` if it is wrong.
+    /// Takes the answer to [`crate::protocol::Request::Hashes`]. `None` if it is wrong.
     pub fn accept(&mut self, span: u64, path: &[u8]) -> Option<Leaf> {
         let (path, _) = path.as_chunks::<BLOCK_SIZE>();
         self.descend(span, |geometry, id| {

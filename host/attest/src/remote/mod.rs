@@ -12,8 +12,8 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
+use rekindle_disk::protocol::Refusal;
 use rekindle_format::{Digest, MAX_SIGNED_SIZE};
-use rekindle_proto::Refusal;
 use serde::{Deserialize, Serialize};
 
 use self::tls::Timed;

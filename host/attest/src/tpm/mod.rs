@@ -136,7 +136,7 @@ impl Tpm {
 }
 
 /// Below the monitor's own patience with its attester.
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 
 /// That of a command or a response.
 pub(crate) fn code(message: &[u8]) -> Option<u32> {

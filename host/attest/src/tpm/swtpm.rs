@@ -13,7 +13,7 @@ use rekindle_witness::HEADER_BYTES;
 use rustix::fs::MemfdFlags;
 use rustix::io::{FdFlags, fcntl_setfd};
 
-use super::PATIENCE;
+use super::TIMEOUT;
 
 const MAX_RESPONSE: usize = 4096;
 
@@ -36,7 +36,7 @@ impl Swtpm {
     /// It ends by itself when its stream closes.
     pub fn start(program: &Path, state: &State) -> io::Result<Self> {
         let (stream, theirs) = UnixStream::pair()?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
         let mut command = Command::new(program);
         command.args(["socket", "--tpm2", "--flags", "not-need-init"]);
         command.arg("--fd").arg(theirs.as_raw_fd().to_string());

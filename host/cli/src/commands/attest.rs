@@ -10,8 +10,9 @@ use std::process::ExitCode;
 use clap::{ArgGroup, Args};
 use rekindle_attest::{Evidence, Policy, Quote, Settings, remote};
 use rekindle_build::OutputFile;
+use rekindle_disk::config::text_file;
+use rekindle_disk::protocol::Refusal;
 use rekindle_format::{Digest, Hasher, ImageName, Permit};
-use rekindle_proto::{Refusal, text_file};
 use rekindle_trust::{HostTpm, PCR_COUNT};
 use serde_json::json;
 

@@ -4,9 +4,10 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{ArgGroup, Args};
-use rekindle_drive::{Target, export};
+use rekindle_disk::config::{ByteSize, ImageSpec};
+use rekindle_disk::drive::{Target, export};
+use rekindle_disk::protocol::{HealState, HealStatus, Opened, Traffic};
 use rekindle_format::BLOCK_BYTES;
-use rekindle_proto::{ByteSize, HealState, HealStatus, ImageSpec, Opened, Traffic};
 use serde::Serialize;
 
 use super::{Outcome, validated};
@@ -78,7 +79,7 @@ pub fn heal(args: Heal) -> Outcome {
     let spec = validated(ImageSpec { heal_rate: args.heal_rate, ..args.image.spec() }, true);
     let service = args.image.host.service()?;
     let target = Target::new(&spec, &service.socket, true);
-    let healed = rekindle_drive::heal(&target, spec.heal_rate.map(|rate| rate.0), watcher())?;
+    let healed = rekindle_disk::drive::heal(&target, spec.heal_rate.map(|rate| rate.0), watcher())?;
     let report = HealReport {
         release: &healed.opened,
         total_blocks: healed.total_blocks,
@@ -99,7 +100,8 @@ pub fn heal(args: Heal) -> Outcome {
 pub fn check(args: Check) -> Outcome {
     let spec = validated(args.image.spec(), true);
     let service = args.image.host.service()?;
-    let checked = rekindle_drive::check(&Target::new(&spec, &service.socket, true), watcher())?;
+    let checked =
+        rekindle_disk::drive::check(&Target::new(&spec, &service.socket, true), watcher())?;
     let (total_blocks, wrong_blocks, wrong_size) =
         (checked.total_blocks, checked.wrong_blocks, checked.wrong_size);
     let (release, sound) = (&checked.opened, wrong_blocks == 0 && !wrong_size);

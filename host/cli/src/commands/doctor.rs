@@ -40,7 +40,7 @@ pub fn doctor(args: Doctor) -> Outcome {
     match args.host.config() {
         Ok(config) => {
             let socket = config.socket();
-            let daemon = match rekindle_socket::is_alive(&socket) {
+            let daemon = match rekindle_disk::os::socket::is_alive(&socket) {
                 true => format!("listening on {}", socket.display()),
                 false => {
                     "not running; commands run their own, but the monitor's API needs it".to_owned()

@@ -5,8 +5,9 @@ use std::process::ExitCode;
 
 use clap::{Args, Subcommand};
 use rekindle_daemon::floors;
+use rekindle_disk::config::text_file;
+use rekindle_disk::protocol::{Control, Refusal};
 use rekindle_format::{ImageName, MAX_VERSION};
-use rekindle_proto::{Control, Refusal, text_file};
 use rekindle_trust::date;
 use serde_json::json;
 

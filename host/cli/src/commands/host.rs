@@ -4,11 +4,12 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::Args;
-use rekindle_format::{ChannelName, ImageName, ImageRef, Selector};
-use rekindle_proto::{
-    ByteSize, Control, DiskStatus, HealingPass, HostStatus, Refusal, ReleaseName, Removal,
-    StagingState, StagingStatus, client,
+use rekindle_disk::config::ByteSize;
+use rekindle_disk::protocol::{
+    Control, DiskStatus, HealingPass, HostStatus, Refusal, ReleaseName, Removal, StagingState,
+    StagingStatus, client,
 };
+use rekindle_format::{ChannelName, ImageName, ImageRef, Selector};
 use rekindle_trust::date;
 use serde::Serialize;
 
@@ -119,8 +120,12 @@ pub fn remove(args: Remove) -> Outcome {
 pub fn grant(args: Grant) -> Outcome {
     let service = args.host.required_daemon("a granted socket is one of its own")?;
     let socket = std::path::absolute(&args.socket).unwrap_or(args.socket);
-    let grant =
-        rekindle_proto::Grant { socket, images: args.images, domain: args.domain, uid: args.uid };
+    let grant = rekindle_disk::protocol::Grant {
+        socket,
+        images: args.images,
+        domain: args.domain,
+        uid: args.uid,
+    };
     service.ask(Control::Grant(grant.clone()))?;
     args.report.print(&grant, &format!("listening on {}", grant.socket.display()));
     Ok(ExitCode::SUCCESS)

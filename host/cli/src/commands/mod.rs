@@ -18,8 +18,9 @@ use std::process::ExitCode;
 use clap::CommandFactory;
 use clap::error::ErrorKind;
 use rekindle_daemon::{Config, Daemon};
-use rekindle_drive::COMMAND_PATIENCE;
-use rekindle_proto::{Control, ImageSpec, Refusal, absolute_origin, client};
+use rekindle_disk::config::{ImageSpec, absolute_origin};
+use rekindle_disk::drive::COMMAND_TIMEOUT;
+use rekindle_disk::protocol::{Control, Refusal, client};
 
 use crate::args::{Cli, Drive, Host, Image};
 
@@ -33,7 +34,7 @@ struct Service {
 
 impl Service {
     fn ask(&self, request: Control) -> Result<Control, Refusal> {
-        client::call(&self.socket, &request, COMMAND_PATIENCE).map(|(reply, _)| reply)
+        client::call(&self.socket, &request, COMMAND_TIMEOUT).map(|(reply, _)| reply)
     }
 }
 
@@ -65,7 +66,8 @@ impl Host {
 
     fn running_daemon(&self) -> Result<Option<Service>, Refusal> {
         let socket = self.config()?.socket();
-        Ok(rekindle_socket::is_alive(&socket).then_some(Service { socket, private: None }))
+        Ok(rekindle_disk::os::socket::is_alive(&socket)
+            .then_some(Service { socket, private: None }))
     }
 
     /// A running daemon trusts only what it was started with, so other trust needs another daemon.

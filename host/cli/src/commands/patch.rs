@@ -7,10 +7,11 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
+use rekindle_build::patch::{KernelPatch, Made, ServicePatch};
 use rekindle_build::{OutputFile, PATCH_MAGIC};
+use rekindle_disk::config::absolute_origin;
+use rekindle_disk::protocol::Refusal;
 use rekindle_format::ImageRef;
-use rekindle_patch_maker::{KernelPatch, Made, ServicePatch};
-use rekindle_proto::{Refusal, absolute_origin};
 use serde_json::{Value, json};
 
 use super::Outcome;
@@ -18,7 +19,7 @@ use crate::args::Report;
 use crate::output::note;
 
 /// Longer than the monitor waits for an origin and then for the guest's agent.
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 const MAX_ANSWER: u64 = 16 << 20;
 
 #[derive(Args)]
@@ -157,7 +158,7 @@ fn line(patch: &Value) -> String {
 impl Build {
     fn run(
         &self,
-        make: impl FnOnce() -> Result<Made, rekindle_patch_maker::Error>,
+        make: impl FnOnce() -> Result<Made, rekindle_build::patch::Error>,
     ) -> Result<(), Refusal> {
         let output = OutputFile::new(&self.output, Some(PATCH_MAGIC), self.overwrite);
         let output = output.map_err(Refusal::failed)?;
@@ -192,7 +193,7 @@ impl Vm {
         let body = body.map(|body| body.to_string()).unwrap_or_default();
         let exchange = || -> io::Result<Value> {
             let mut stream = UnixStream::connect(&self.api_sock)?;
-            stream.set_read_timeout(Some(PATIENCE))?;
+            stream.set_read_timeout(Some(TIMEOUT))?;
             let head = format!("{method} /rekindle/patches{path} HTTP/1.1\r\nContent-Length");
             stream.write_all(format!("{head}: {}\r\n\r\n{body}", body.len()).as_bytes())?;
             let mut reader = BufReader::new(stream.take(MAX_ANSWER));

@@ -9,8 +9,9 @@ use rekindle_build::{
     BootOptions, FreeBlocks, Progress as Step, PromoteOptions, PublishOptions, SignOptions, Signer,
     read_secret_key,
 };
+use rekindle_disk::config::{ByteSize, Period, text_file};
+use rekindle_disk::protocol::Refusal;
 use rekindle_format::{Boot, ChannelName, DISK_STREAM, ImageName, ImageRef, PublicKey, Selector};
-use rekindle_proto::{ByteSize, Period, Refusal, text_file};
 
 use super::Outcome;
 use super::repository::Place;

@@ -4,8 +4,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Args;
+use rekindle_disk::config::{ByteSize, Period};
+use rekindle_disk::protocol::Refusal;
 use rekindle_format::ImageName;
-use rekindle_proto::{ByteSize, Period, Refusal};
 use rekindle_repo::{
     Activity, Inventory, Keep, ListedRelease, OriginOptions, PruneOptions, PruneReport, Repository,
 };

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use clap::Args;
 use rekindle_devices::vhost_user;
-use rekindle_proto::Refusal;
+use rekindle_disk::protocol::Refusal;
 use rekindle_server::{Config, Server, TlsFiles};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -99,8 +99,8 @@ pub fn blk(args: Blk) -> Outcome {
     // First, so that a socket in use is refused before a disk is touched.
     let server = Arc::new(vhost_user::Server::bind(&args.socket).map_err(Refusal::failed)?);
     let service = args.image.host.service()?;
-    let (drive, handle) = rekindle_drive::open(&spec, args.drive.read_only, &service.socket)?;
-    rekindle_drive::allow_io_uring();
+    let (drive, handle) = rekindle_disk::drive::open(&spec, args.drive.read_only, &service.socket)?;
+    rekindle_disk::os::allow_io_uring();
     let stopper = Arc::downgrade(&server);
     signals::on_stop(move |_| stopper.upgrade().iter().for_each(|server| server.stop()))?;
     say(&format!("listening on {}", args.socket.display()));

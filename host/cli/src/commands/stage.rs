@@ -5,8 +5,9 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::Args;
+use rekindle_disk::config::ImageSpec;
+use rekindle_disk::protocol::{Refusal, StagingState, StagingStatus};
 use rekindle_format::BLOCK_BYTES;
-use rekindle_proto::{ImageSpec, Refusal, StagingState, StagingStatus};
 
 use super::{Outcome, validated};
 use crate::args::{Image, Report};
@@ -28,7 +29,7 @@ pub struct Stage {
 pub fn stage(args: Stage) -> Outcome {
     let spec = validated(args.image.spec(), true);
     let service = args.image.host.service()?;
-    let mut job = rekindle_drive::stage(&spec, &service.socket)?;
+    let mut job = rekindle_disk::drive::stage(&spec, &service.socket)?;
     if args.wait || service.private.is_some() {
         job = wait(job, &spec, &service.socket)?;
     }
@@ -55,8 +56,8 @@ fn wait(mut job: StagingStatus, spec: &ImageSpec, socket: &Path) -> Result<Stagi
             (&other.release, &other.channel, &other.disk) == (&job.release, &job.channel, &job.disk)
         };
         // A daemon that was restarted has forgotten the job.
-        let found = rekindle_drive::staging(socket)?.into_iter().find(is_same);
-        job = found.map_or_else(|| rekindle_drive::stage(spec, socket), Ok)?;
+        let found = rekindle_disk::drive::staging(socket)?.into_iter().find(is_same);
+        job = found.map_or_else(|| rekindle_disk::drive::stage(spec, socket), Ok)?;
     }
     Ok(job)
 }

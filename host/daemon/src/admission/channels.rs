@@ -5,8 +5,8 @@
 
 use std::time::{Duration, Instant};
 
+use rekindle_disk::protocol::{OpenRequest, Purpose, Refusal};
 use rekindle_format::{Channel, ChannelName, Manifest, layout};
-use rekindle_proto::{OpenRequest, Purpose, Refusal};
 use rekindle_trust::{Subject, Verified};
 use tokio::task::block_in_place;
 
@@ -19,7 +19,7 @@ impl Lookup {
         channel: &ChannelName,
         request: &OpenRequest,
     ) -> Result<(Verified<Channel>, Release), Refusal> {
-        let (found, release) = self.ask(channel, request.patience.0).await?;
+        let (found, release) = self.ask(channel, request.timeout.0).await?;
         self.check_usable(&release)?;
         Ok((found, self.open(release, request)?))
     }
@@ -57,14 +57,14 @@ impl Lookup {
         channel: &ChannelName,
         request: &OpenRequest,
     ) -> Result<Verified<Manifest>, Refusal> {
-        let refresh = async |patience| {
-            let (found, release) = self.ask(channel, patience).await?;
+        let refresh = async |timeout| {
+            let (found, release) = self.ask(channel, timeout).await?;
             if request.purpose != Purpose::Check {
                 self.remember(&found)?;
             }
             Ok(release)
         };
-        let Some(known) = self.known(channel)? else { return refresh(request.patience.0).await };
+        let Some(known) = self.known(channel)? else { return refresh(request.timeout.0).await };
         // One that would be refused is worth a wait, in case the channel has moved on.
         if !request.fresh && self.check_usable(&known).is_ok() {
             return Ok(known);
@@ -84,9 +84,9 @@ impl Lookup {
     async fn ask(
         &self,
         channel: &ChannelName,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<(Verified<Channel>, Verified<Manifest>), Refusal> {
-        let (path, deadline) = (layout::channel(&self.name, channel), Instant::now() + patience);
+        let (path, deadline) = (layout::channel(&self.name, channel), Instant::now() + timeout);
         let floor = self.floor(self.subject(channel))?;
         let known = self.stored_channel(channel, floor);
         let accept = |bytes: &[u8]| {
@@ -103,7 +103,7 @@ impl Lookup {
                 false => Ok(found),
             }
         };
-        let found = fetch::signed(&self.sources, &path, patience, accept).await?;
+        let found = fetch::signed(&self.sources, &path, timeout, accept).await?;
         let Channel { version, release: id, .. } = found.document;
         let (domain, left) =
             ([found.domain.clone()], deadline.saturating_duration_since(Instant::now()));

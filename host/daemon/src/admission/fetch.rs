@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use rekindle_proto::{Refusal, RefusalKind};
-use rekindle_repair::FetchFailure;
+use rekindle_disk::protocol::{Refusal, RefusalKind};
+use rekindle_disk::repairer::FetchFailure;
 use tokio::task::JoinSet;
 
-use crate::origins::Source;
+use crate::origins::OriginClient;
 
 /// An origin that is silent for this long no longer holds up the next one.
 const HEAD_START: Duration = Duration::from_millis(500);
@@ -15,14 +15,14 @@ const SHORTEST_ATTEMPT: Duration = Duration::from_secs(11);
 const FIRST_BACK_OFF: Duration = Duration::from_millis(100);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(2);
 
-/// Tries each origin once, and those that are away again and again for as long as `patience`.
+/// Tries each origin once, and those that are away again and again for as long as `timeout`.
 pub(super) async fn signed<T>(
-    sources: &[Source],
+    sources: &[OriginClient],
     path: &str,
-    patience: Duration,
+    timeout: Duration,
     accept: impl Fn(&[u8]) -> Result<T, Refusal>,
 ) -> Result<T, Refusal> {
-    let deadline = Instant::now() + patience;
+    let deadline = Instant::now() + timeout;
     let mut refusal = None::<Refusal>;
     let mut attempts = JoinSet::new();
     let mut untried = sources.iter().cloned().peekable();
@@ -59,10 +59,10 @@ pub(super) async fn signed<T>(
 }
 
 async fn persevere(
-    source: Source,
+    source: OriginClient,
     path: String,
     deadline: Instant,
-) -> (Source, Result<bytes::Bytes, String>) {
+) -> (OriginClient, Result<bytes::Bytes, String>) {
     let mut back_off = FIRST_BACK_OFF;
     loop {
         let limit = deadline.saturating_duration_since(Instant::now()).max(SHORTEST_ATTEMPT);

@@ -9,16 +9,16 @@ mod fetch;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use rekindle_disk::protocol::{OpenRequest, Refusal};
 use rekindle_disk::space::{Area, Priority};
 use rekindle_format::{
     BLOCK_BYTES, ChannelName, Digest, Document, FormatError, ImageName, Manifest, Selector, Signed,
     Stream, layout,
 };
-use rekindle_proto::{OpenRequest, Refusal};
 use rekindle_trust::{Domain, PolicyError, Subject, Table, Verified};
 use tokio::task::block_in_place;
 
-use crate::origins::Source;
+use crate::origins::OriginClient;
 use crate::state::{DomainState, State};
 use crate::tenants::Tenant;
 use crate::{floors, journal, now};
@@ -42,7 +42,7 @@ pub(crate) struct Lookup {
     pub(crate) tenant: Arc<Tenant>,
     /// Those of the tenant's that the request allows.
     pub(crate) domains: Vec<Domain>,
-    pub(crate) sources: Vec<Source>,
+    pub(crate) sources: Vec<OriginClient>,
     pub(crate) name: ImageName,
 }
 
@@ -58,8 +58,7 @@ impl Lookup {
             (Some(release), _) => release,
             (_, Selector::Channel(channel)) => self.follow(channel, request).await?,
             (_, &Selector::Version(version)) => {
-                let release =
-                    self.release(&self.domains, version, None, request.patience.0).await?;
+                let release = self.release(&self.domains, version, None, request.timeout.0).await?;
                 self.store(&release, &layout::release(&self.name, version));
                 release
             }
@@ -197,7 +196,7 @@ impl Lookup {
         domains: &[Domain],
         version: u64,
         id: Option<Digest>,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Verified<Manifest>, Refusal> {
         let path = layout::release(&self.name, version);
         match self.stored(domains, &path, |found| self.check_release(found, version, None)) {
@@ -205,7 +204,7 @@ impl Lookup {
             Some(_) => Err(Refusal::trust(format!(
                 "the host knows another manifest for version {version}; publish under a new version"
             ))),
-            None => self.fetch_release(domains, version, id, patience).await,
+            None => self.fetch_release(domains, version, id, timeout).await,
         }
     }
 
@@ -214,13 +213,13 @@ impl Lookup {
         domains: &[Domain],
         version: u64,
         id: Option<Digest>,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Verified<Manifest>, Refusal> {
         let accept = |bytes: &[u8]| {
             let found = self.verify(bytes, domains)?;
             self.check_release(&found, version, id).map(|()| found)
         };
-        fetch::signed(&self.sources, &layout::release(&self.name, version), patience, accept).await
+        fetch::signed(&self.sources, &layout::release(&self.name, version), timeout, accept).await
     }
 
     fn check_release(

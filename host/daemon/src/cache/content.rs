@@ -10,7 +10,7 @@ use rekindle_format::{Boot, Digest, Manifest};
 
 use super::{allocated, delete, modified, thin_out};
 use crate::state::{DomainState, content_id};
-use crate::{holders, journal, kept_overlays, lock, locks};
+use crate::{journal, kept_overlays, known_disks, lock, locks};
 
 pub(crate) struct Content {
     domain: DomainState,
@@ -55,7 +55,7 @@ impl Content {
 
     fn files(&self) -> Vec<PathBuf> {
         let disk = self.domain.disk(self.id).path;
-        let mut files = self.domain.holder_files(holders::id_of(&disk));
+        let mut files = self.domain.disk_record_files(known_disks::id_of(&disk));
         files.extend(self.domain.indexes(self.id).into_iter().map(|index| index.path));
         let others = [self.domain.boot_files(self.id), self.domain.used(self.id)];
         files.extend(others.map(|file| file.path));

@@ -12,17 +12,18 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use rekindle_disk::Storage;
+use rekindle_disk::os::HostFile;
 use rekindle_disk::space::{Item, Store};
-use rekindle_disk::{HostFile, Storage};
 
 pub(crate) use self::content::Content;
 pub(crate) use self::records::Displaced;
 use self::records::{Catalog, Leftovers, StoredRelease, UnusedName};
 pub(crate) use self::spools::Spools;
-use crate::hint::Hint;
 use crate::kept_overlays::Sweeper;
 use crate::state::{DomainState, content_id};
-use crate::{holders, kept_overlays};
+use crate::state_path::StatePath;
+use crate::{kept_overlays, known_disks};
 
 /// As deep as the daemon's own files lie.
 const MAX_DEPTH: usize = 6;
@@ -32,7 +33,7 @@ const PIECE: u64 = 128 << 10;
 const TEMPORARY_LASTS: Duration = Duration::from_secs(3600);
 
 pub(crate) struct StateStore {
-    pub(crate) root: Hint,
+    pub(crate) root: StatePath,
     pub(crate) keep_free: Option<u64>,
     pub(crate) sweeper: Arc<Sweeper>,
 }
@@ -93,8 +94,8 @@ fn add_domain(domain: &DomainState, limit: u64, items: &mut Vec<Box<dyn Item>>) 
         domain.names().into_iter().filter_map(UnusedName::find).map(|it| Box::new(it) as _),
     );
     let mut held = 0;
-    for id in domain.holder_ids() {
-        let size = holders::disk_size(domain, id);
+    for id in domain.known_disk_ids() {
+        let size = known_disks::disk_size(domain, id);
         held += size.unwrap_or(0);
         items.push(Box::new(Displaced::new(domain, id, size.is_none())));
     }
@@ -128,7 +129,7 @@ fn delete(path: &Path) -> u64 {
 
 /// Punches about `bytes` out of a file in use, going on from `hand` as a clock does. Guests read it
 /// without the daemon, so there is no telling which blocks they use. Returns the bytes freed.
-fn thin_out(file: &Hint, bytes: u64, hand: &mut u64) -> u64 {
+fn thin_out(file: &StatePath, bytes: u64, hand: &mut u64) -> u64 {
     let Some(file) = file.open_writable().map(HostFile::new) else { return 0 };
     let has = || file.allocated().unwrap_or(0);
     let had = has();

@@ -7,8 +7,8 @@ use std::time::SystemTime;
 use rekindle_disk::space::{Item, Rank};
 
 use super::{Content, allocated, delete, modified, thin_out, walk};
-use crate::hint::Hint;
 use crate::state::DomainState;
+use crate::state_path::StatePath;
 
 /// The catalog's first level, which a few megabytes of content touch all over.
 const SMALLEST_CATALOG: u64 = (2 << 20) + (64 << 10);
@@ -30,7 +30,7 @@ impl Item for Leftovers {
 
 /// The copy of a release's signed file. It lasts as long as any of its contents.
 pub(super) struct StoredRelease {
-    pub(super) file: Hint,
+    pub(super) file: StatePath,
     pub(super) contents: Vec<Content>,
 }
 
@@ -49,10 +49,10 @@ impl Item for StoredRelease {
 }
 
 /// The folder of an image's name, with channels and no release left.
-pub(super) struct UnusedName(Hint);
+pub(super) struct UnusedName(StatePath);
 
 impl UnusedName {
-    pub(super) fn find(folder: Hint) -> Option<Self> {
+    pub(super) fn find(folder: StatePath) -> Option<Self> {
         folder.join("releases").children().is_empty().then_some(Self(folder))
     }
 }
@@ -78,17 +78,17 @@ impl Item for UnusedName {
 /// the host noted of it.
 pub(crate) struct Displaced {
     domain: DomainState,
-    holder: u32,
+    disk_record: u32,
     is_orphan: bool,
 }
 
 impl Displaced {
-    pub(crate) fn new(domain: &DomainState, holder: u32, is_orphan: bool) -> Self {
-        Self { domain: domain.clone(), holder, is_orphan }
+    pub(crate) fn new(domain: &DomainState, disk_record: u32, is_orphan: bool) -> Self {
+        Self { domain: domain.clone(), disk_record, is_orphan }
     }
 
-    fn blocks(&self) -> Hint {
-        self.domain.holder(self.holder, "cache")
+    fn blocks(&self) -> StatePath {
+        self.domain.disk_record(self.disk_record, "cache")
     }
 
     fn is_in_use(&self) -> bool {
@@ -111,7 +111,7 @@ impl Item for Displaced {
 
     fn evict(&self) -> u64 {
         match self.rank() {
-            Rank::Garbage => Leftovers(self.domain.holder_files(self.holder)).evict(),
+            Rank::Garbage => Leftovers(self.domain.disk_record_files(self.disk_record)).evict(),
             Rank::Idle => self.trim(u64::MAX),
             _ => 0,
         }
@@ -123,11 +123,11 @@ impl Item for Displaced {
 }
 
 /// A catalog that has outgrown what it describes. It fills again as disks are healed.
-pub(super) struct Catalog(Hint);
+pub(super) struct Catalog(StatePath);
 
 impl Catalog {
     /// `held` is the size of the domain's disk files.
-    pub(super) fn if_stale(file: Hint, held: u64, limit: u64) -> Option<Self> {
+    pub(super) fn if_stale(file: StatePath, held: u64, limit: u64) -> Option<Self> {
         let needed = (held / HELD_PER_CATALOG_BYTE).min(limit / 4).max(SMALLEST_CATALOG);
         (allocated(&file.path) > if held == 0 { 0 } else { needed }).then_some(Self(file))
     }

@@ -9,12 +9,12 @@ use rekindle_disk::space::{Area, Cache, Item, Priority, Rank};
 use rekindle_repo::SpoolStore;
 
 use super::{delete, modified};
-use crate::hint::Hint;
+use crate::state_path::StatePath;
 
 const FOLDER: &str = "spools";
 
 pub(crate) struct Spools {
-    pub(crate) root: Hint,
+    pub(crate) root: StatePath,
     pub(crate) cache: Arc<Cache>,
 }
 
@@ -36,11 +36,11 @@ impl SpoolStore for Spools {
     }
 }
 
-pub(super) fn items(root: &Hint) -> Vec<Box<dyn Item>> {
+pub(super) fn items(root: &StatePath) -> Vec<Box<dyn Item>> {
     root.join(FOLDER).children().into_iter().map(|file| Box::new(Spool(file)) as _).collect()
 }
 
-struct Spool(Hint);
+struct Spool(StatePath);
 
 impl Item for Spool {
     fn rank(&self) -> Rank {

@@ -72,7 +72,7 @@ fn seconds(Datetime { date, time, offset }: Datetime) -> Option<u64> {
 
 #[cfg(test)]
 mod tests {
-    use rekindle_proto::text_file::parse_toml;
+    use rekindle_disk::config::text_file::parse_toml;
 
     use crate::Config;
 

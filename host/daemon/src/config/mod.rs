@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use rekindle_proto::{
+use rekindle_disk::config::{
     ByteSize, Period, SOCKET_NAME, absolute_origin, default_state_dir, text_file,
 };
 use rekindle_repo::Credentials;

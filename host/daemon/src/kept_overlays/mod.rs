@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::place::Place;
 pub(crate) use self::sweeper::Sweeper;
-use crate::hint::Hint;
 use crate::state::DomainState;
+use crate::state_path::StatePath;
 
 /// For one content: of all the daemon's own clients, and of one granted socket.
 const MAX_RECORDS: usize = 65_536;
@@ -66,11 +66,11 @@ pub(crate) fn forget(domain: &DomainState, content: Digest, name: &ImageName, ve
     }
 }
 
-fn read(record: &Hint) -> Option<KeptOverlay> {
+fn read(record: &StatePath) -> Option<KeptOverlay> {
     serde_json::from_slice(&record.read()?).ok()
 }
 
-fn write(record: &Hint, overlay: &KeptOverlay) -> io::Result<()> {
+fn write(record: &StatePath, overlay: &KeptOverlay) -> io::Result<()> {
     let bytes = serde_json::to_vec(overlay)?;
     // A sweep may take its folder away, while that is empty.
     record.replace(&bytes).or_else(|_| record.replace(&bytes))

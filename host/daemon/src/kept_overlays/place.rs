@@ -8,7 +8,8 @@ use std::os::unix::fs::{DirEntryExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use rekindle_disk::{HostFile, Overlay, OverlayError};
+use rekindle_disk::os::HostFile;
+use rekindle_disk::overlay::{Overlay, OverlayError};
 use rekindle_format::Digest;
 use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags};
 use serde::{Deserialize, Serialize};

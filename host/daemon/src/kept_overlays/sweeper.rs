@@ -7,21 +7,21 @@ use std::time::{Duration, Instant};
 
 use super::place::Listings;
 use super::read;
-use crate::hint::Hint;
 use crate::lock;
 use crate::state::DomainState;
+use crate::state_path::StatePath;
 
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Sweeper {
-    root: Hint,
+    root: StatePath,
     /// When the sweep that is under way began.
     began: Mutex<Option<Instant>>,
     ended: Condvar,
 }
 
 impl Sweeper {
-    pub(crate) fn new(root: Hint) -> Arc<Self> {
+    pub(crate) fn new(root: StatePath) -> Arc<Self> {
         Arc::new(Self { root, began: Mutex::default(), ended: Condvar::new() })
     }
 
@@ -41,7 +41,7 @@ impl Sweeper {
     }
 
     fn wait<'a>(&self, began: MutexGuard<'a, Option<Instant>>) -> MutexGuard<'a, Option<Instant>> {
-        let left = began.map_or(Duration::ZERO, |at| PATIENCE.saturating_sub(at.elapsed()));
+        let left = began.map_or(Duration::ZERO, |at| TIMEOUT.saturating_sub(at.elapsed()));
         let waited = self.ended.wait_timeout_while(began, left, |began| began.is_some());
         waited.unwrap_or_else(PoisonError::into_inner).0
     }

@@ -2,19 +2,20 @@
 
 use std::collections::HashMap;
 use std::pin::pin;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use rekindle_disk::repairer::{Fetch, FetchId};
 use rekindle_format::{ImageName, layout};
-use rekindle_repair::{Fetch, FetchId};
 use rekindle_repo::Arrival;
 use tokio::runtime::Handle;
 use tokio::task::AbortHandle;
 
 use super::{Mail, Mailbox};
 use crate::lock;
-use crate::origins::Source;
+use crate::origins::OriginClient;
 
 /// On a fast link a fetch ends sooner, and is unpacked in one piece.
 const REPORT_EVERY: Duration = Duration::from_millis(100);
@@ -22,7 +23,7 @@ const REPORT_EVERY: Duration = Duration::from_millis(100);
 /// Dropping it ends those that are under way.
 pub(super) struct Fetches {
     name: ImageName,
-    sources: Vec<Source>,
+    sources: Vec<OriginClient>,
     mailbox: Arc<Mailbox>,
     runtime: Handle,
     /// Each with its origin.
@@ -32,7 +33,7 @@ pub(super) struct Fetches {
 impl Fetches {
     pub(super) fn new(
         name: ImageName,
-        sources: Vec<Source>,
+        sources: Vec<OriginClient>,
         mailbox: Arc<Mailbox>,
         runtime: Handle,
     ) -> Self {

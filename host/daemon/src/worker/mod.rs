@@ -13,9 +13,10 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::task::Wake;
 use std::time::Duration;
 
+use rekindle_disk::congestion::Budget;
+use rekindle_disk::protocol::{Connection, DiskStatus, Opened, Refusal, Traffic};
+use rekindle_disk::repairer::{FetchFailure, FetchId};
 use rekindle_format::{Digest, Manifest, Signed};
-use rekindle_proto::{Connection, DiskStatus, Opened, Refusal, Traffic};
-use rekindle_repair::{Budget, FetchFailure, FetchId};
 use rustix::event::EventfdFlags;
 use tokio::runtime::Handle;
 
@@ -25,7 +26,7 @@ use crate::disk_file::DiskFile;
 use crate::host::refuse;
 use crate::listener::Caller;
 use crate::lock;
-use crate::origins::Source;
+use crate::origins::OriginClient;
 use crate::state::State;
 
 /// How long a stopping daemon waits for workers to record their progress.
@@ -34,7 +35,7 @@ const STOPPING_TIME: Duration = Duration::from_secs(10);
 /// An admitted client, and all that a worker for it would need.
 pub(crate) struct Assignment {
     pub(crate) release: Release,
-    pub(crate) sources: Vec<Source>,
+    pub(crate) sources: Vec<OriginClient>,
     /// `None` for a client that only checks, and needs nothing but the tree.
     pub(crate) disk: Option<DiskFile>,
     pub(crate) client: Client,
@@ -185,7 +186,7 @@ impl Workers {
         self: &Arc<Self>,
         opened: &Opened,
         release: Release,
-        sources: Vec<Source>,
+        sources: Vec<OriginClient>,
         disk: Option<DiskFile>,
     ) -> io::Result<Arc<Mailbox>> {
         let bell = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;

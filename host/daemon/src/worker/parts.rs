@@ -1,26 +1,27 @@
-//! Opens the files that a worker's [`Mender`](rekindle_repair::Mender) works on.
+//! Opens the files that a worker's [`Repairer`](rekindle_disk::repairer::Repairer) works on.
 
 use std::io;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
 
+use rekindle_disk::SharedStorage;
+use rekindle_disk::protocol::Checkpoint;
+use rekindle_disk::repairer::{Journal, RepairerParts};
 use rekindle_disk::space::{Account, Area, Item};
-use rekindle_disk::{Checkpoint, SharedStorage};
 use rekindle_format::{Digest, Stream};
-use rekindle_repair::{Journal, MenderParts};
 
 use super::Workers;
 use crate::admission::Release;
 use crate::cache::{Content, Displaced};
 use crate::disk_file::DiskFile;
-use crate::hint::Hint;
-use crate::holders;
 use crate::journal::FileJournal;
-use crate::origins::Source;
+use crate::known_disks;
+use crate::origins::OriginClient;
 use crate::state::{DomainState, content_id};
+use crate::state_path::StatePath;
 
-pub(super) type ContentFile = fn(&DomainState, Digest) -> Hint;
+pub(super) type ContentFile = fn(&DomainState, Digest) -> StatePath;
 
 /// For a worker that writes no disk.
 struct NoJournal;
@@ -38,11 +39,11 @@ impl Journal for NoJournal {
 /// Also returns the files of the state folder that could not be made.
 pub(super) fn open(
     release: &Release,
-    sources: &[Source],
+    sources: &[OriginClient],
     disk: Option<&DiskFile>,
     workers: &Workers,
     waker: Waker,
-) -> io::Result<(MenderParts, Vec<ContentFile>)> {
+) -> io::Result<(RepairerParts, Vec<ContentFile>)> {
     let Release { manifest, disk: stream, state, .. } = release;
     let content = content_id(stream);
     let tree = state.tree(content).open()?;
@@ -55,7 +56,7 @@ pub(super) fn open(
         missing.push(DomainState::disk);
     }
 
-    let displaced = disk.map(|disk| Displaced::new(state, holders::id_of(&disk.path), false));
+    let displaced = disk.map(|disk| Displaced::new(state, known_disks::id_of(&disk.path), false));
     let mut own = Vec::from_iter(displaced.map(|it| Box::new(it) as Box<dyn Item>));
     own.push(Box::new(Content::new(state, content)));
     let account = Account::new(Instant::now(), workers.state.cache.clone(), own);
@@ -64,11 +65,11 @@ pub(super) fn open(
             let files = [disk.file.clone(), tree.clone(), index.clone()];
             let journal = FileJournal::open(state, stream, &disk.path, files);
             let metered = meter(disk, &account, workers);
-            (holders::join(state, &disk.path, metered, &account)?, Box::new(journal))
+            (known_disks::join(state, &disk.path, metered, &account)?, Box::new(journal))
         }
-        None => (holders::none(state)?, Box::new(NoJournal)),
+        None => (known_disks::none(state)?, Box::new(NoJournal)),
     };
-    let parts = MenderParts {
+    let parts = RepairerParts {
         // Without a disk, a boot profile's blocks would have nowhere to go.
         stream: Stream { profile: stream.profile.filter(|_| disk.is_some()), ..stream.clone() },
         packs: manifest.packs.clone(),

@@ -1,4 +1,4 @@
-//! A worker's loop: carries messages between its clients, its [`Mender`] and the origins.
+//! A worker's loop: carries messages between its clients, its [`Repairer`] and the origins.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
@@ -7,10 +7,11 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rekindle_disk::{Ask, Checkpoint, Outgoing, Pass};
+use rekindle_disk::protocol::{
+    Checkpoint, ClientMessage, Connection, Control, HealingPass, Message, Pass, Request, Traffic,
+};
+use rekindle_disk::repairer::{ClientId, RepairStats, Repairer, Requester};
 use rekindle_format::{BLOCK_BYTES, FANOUT, Stream};
-use rekindle_proto::{Connection, Control, HealingPass, Message, Traffic};
-use rekindle_repair::{Asker, ClientId, Mender, RepairStats};
 use rekindle_trust::Domain;
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
@@ -21,7 +22,7 @@ use crate::admission::Release;
 use crate::disk_file::DiskFile;
 use crate::listener::Caller;
 use crate::lock;
-use crate::origins::Source;
+use crate::origins::OriginClient;
 use crate::state::{DomainState, content_id};
 
 /// The mailbox's token; those of clients count up from it.
@@ -37,7 +38,7 @@ struct Peer {
 }
 
 pub(super) struct Worker {
-    mender: Mender,
+    repairer: Repairer,
     fetches: Fetches,
     domain: Domain,
     state: DomainState,
@@ -56,7 +57,7 @@ pub(super) struct Worker {
 impl Worker {
     pub(super) fn new(
         release: Release,
-        sources: Vec<Source>,
+        sources: Vec<OriginClient>,
         disk: Option<DiskFile>,
         mailbox: Arc<Mailbox>,
         workers: Arc<Workers>,
@@ -68,7 +69,7 @@ impl Worker {
         epoll::add(&epoll, &mailbox.bell, EventData::new_u64(MAILBOX), EventFlags::IN)?;
         let release = format!("{}:{}", manifest.name, manifest.version);
         Ok(Self {
-            mender: Mender::new(parts).map_err(io::Error::other)?,
+            repairer: Repairer::new(parts).map_err(io::Error::other)?,
             _span: tracing::warn_span!("disk", release).entered(),
             fetches: Fetches::new(manifest.name, sources, mailbox.clone(), workers.runtime.clone()),
             domain,
@@ -90,7 +91,7 @@ impl Worker {
         let mut rest_at = None::<Instant>;
         while !(self.peers.is_empty() && self.workers.retire(&self.mailbox)) {
             let now = Instant::now();
-            let wake_at = self.mender.wake_at(now).into_iter().chain(rest_at).min();
+            let wake_at = self.repairer.wake_at(now).into_iter().chain(rest_at).min();
             let timeout = wake_at.and_then(|at| at.saturating_duration_since(now).try_into().ok());
             events.clear();
             match epoll::wait(&self.epoll, spare_capacity(&mut events), timeout.as_ref()) {
@@ -106,11 +107,11 @@ impl Worker {
             if !self.read_mail() {
                 return Ok(());
             }
-            self.mender.tick(now);
-            self.send_answers();
+            self.repairer.tick(now);
+            self.send_responses();
             self.start_fetches();
             if rest_at.take_if(|at| *at <= now).is_some() {
-                self.mender.rest();
+                self.repairer.rest();
                 if self.has_room_again() {
                     return Ok(());
                 }
@@ -118,7 +119,7 @@ impl Worker {
             if !events.is_empty() {
                 rest_at.get_or_insert(now + REST_EVERY);
             }
-            lock(&self.mailbox.status).traffic = traffic(self.mender.stats());
+            lock(&self.mailbox.status).traffic = traffic(self.repairer.stats());
         }
         Ok(())
     }
@@ -142,15 +143,15 @@ impl Worker {
                 }
                 Mail::Fetched(id, bytes, outcome) => {
                     if !bytes.is_empty() {
-                        self.mender.received(Instant::now(), id, &bytes);
+                        self.repairer.received(Instant::now(), id, &bytes);
                     }
                     if let Some(outcome) = outcome {
                         self.fetches.note_ended(id);
-                        self.mender.ended(Instant::now(), id, outcome);
+                        self.repairer.ended(Instant::now(), id, outcome);
                     }
-                    self.send_answers();
+                    self.send_responses();
                 }
-                Mail::Skipped(id, count) => self.mender.skipped(Instant::now(), id, count),
+                Mail::Skipped(id, count) => self.repairer.skipped(Instant::now(), id, count),
                 Mail::Stop => return false,
             }
         }
@@ -179,33 +180,35 @@ impl Worker {
             && let Some(message) = peer.connection.take()?
         {
             match message {
-                Message::Outgoing(Outgoing::Ask(ticket, ask))
-                    if !self.only_checks || matches!(ask, Ask::Hashes { .. }) =>
+                Message::ClientMessage(ClientMessage::Request(request_id, request))
+                    if !self.only_checks || matches!(request, Request::Hashes { .. }) =>
                 {
-                    self.mender.ask(Instant::now(), Asker { client, ticket }, ask);
-                    if let Ask::Record(checkpoint) = ask {
+                    self.repairer.submit(Instant::now(), Requester { client, request_id }, request);
+                    if let Request::Record(checkpoint) = request {
                         self.publish_healing(checkpoint);
                     }
                 }
-                Message::Outgoing(Outgoing::Cancel(ticket)) => {
-                    self.mender.cancel(Asker { client, ticket })
+                Message::ClientMessage(ClientMessage::Cancel(request_id)) => {
+                    self.repairer.cancel(Requester { client, request_id })
                 }
                 Message::Control(control) if *control == Control::GetTraffic => {
                     peer.connection
-                        .queue(&Control::Traffic(traffic(self.mender.stats())).into())?;
+                        .queue(&Control::Traffic(traffic(self.repairer.stats())).into())?;
                 }
                 _ => return Err(io::Error::other("the message is out of place")),
             }
-            self.send_answers();
+            self.send_responses();
         }
         Ok(())
     }
 
-    fn send_answers(&mut self) {
+    fn send_responses(&mut self) {
         let mut answered = BTreeSet::new();
-        for (Asker { client, ticket }, answer) in std::mem::take(&mut self.mender.answers) {
+        for (Requester { client, request_id }, response) in
+            std::mem::take(&mut self.repairer.responses)
+        {
             let Some(peer) = self.peers.get_mut(&client) else { continue };
-            match peer.connection.queue(&Message::Answer(ticket, answer)) {
+            match peer.connection.queue(&Message::Response(request_id, response)) {
                 Ok(()) => drop(answered.insert(client)),
                 Err(error) => self.settle(client, Err(error)),
             }
@@ -233,7 +236,7 @@ impl Worker {
             // Closing is not enough: a child between fork and exec keeps a descriptor alive.
             let _ = epoll::delete(&self.epoll, &peer.connection);
             self.peers.remove(&client);
-            self.mender.disconnect(client);
+            self.repairer.disconnect(client);
             self.publish_drives();
             if self.peers.is_empty() {
                 self.state.touch(content_id(&self.stream));
@@ -260,8 +263,8 @@ impl Worker {
     }
 
     fn start_fetches(&mut self) {
-        self.mender.cancelled.drain(..).for_each(|id| self.fetches.cancel(id));
-        while let Some(fetch) = self.mender.next_fetch(Instant::now()) {
+        self.repairer.cancelled.drain(..).for_each(|id| self.fetches.cancel(id));
+        while let Some(fetch) = self.repairer.next_fetch(Instant::now()) {
             self.fetches.start(fetch);
         }
     }

@@ -20,13 +20,13 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use crate::impatient::Impatient;
 use rekindle_format::{Digest, ImageName};
 
 use self::deferred::Deferred;
 pub use self::error::FloorsError;
 use self::file::Copy;
 pub use self::table::{Reset, Subject, Table};
-use crate::impatient::Impatient;
 use crate::{Anchor, Domain, lock_within};
 
 const COPIES: [&str; 2] = ["floors.a", "floors.b"];

@@ -18,16 +18,16 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use rekindle_socket::Socket;
+use connection::Connection;
+use http::{Request, Response};
+use rekindle_disk::os::socket::Socket;
+pub use routes::route;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::fd::OwnedFd;
 
 use crate::error::{Context, Error};
 use crate::monitor::Monitor;
 use crate::threads::{self, Role, lock};
-use connection::Connection;
-use http::{Request, Response};
-pub use routes::route;
 
 const MAX_CONNECTIONS: usize = 64;
 const ACCEPT_RETRY: Duration = Duration::from_millis(10);

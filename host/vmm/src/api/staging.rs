@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
+use rekindle_disk::config::ImageSpec;
+use rekindle_disk::protocol::Refusal;
 use rekindle_format::ImageRef;
-use rekindle_proto::{ImageSpec, Refusal};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -22,11 +23,11 @@ struct Body {
 pub fn put(call: &Call) -> Outcome {
     let Body { name, domain, origins } = call.body()?;
     let spec = ImageSpec { domain, origins: origins.unwrap_or_default(), ..ImageSpec::new(name) };
-    ask_daemon(call, move |daemon| Ok(json!(rekindle_drive::stage(&spec, daemon)?)))
+    ask_daemon(call, move |daemon| Ok(json!(rekindle_disk::drive::stage(&spec, daemon)?)))
 }
 
 pub fn get(call: &Call) -> Outcome {
-    ask_daemon(call, |daemon| Ok(json!({ "jobs": rekindle_drive::staging(daemon)? })))
+    ask_daemon(call, |daemon| Ok(json!({ "jobs": rekindle_disk::drive::staging(daemon)? })))
 }
 
 fn ask_daemon(

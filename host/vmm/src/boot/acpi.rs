@@ -15,7 +15,8 @@ use acpi_tables::sdt::Sdt;
 use acpi_tables::tpm2::{PlatformClass, StartMethod, Tpm2};
 use acpi_tables::xsdt::XSDT;
 use acpi_tables::{Aml, AmlSink};
-use rekindle_devices::{crb, mmio};
+use rekindle_devices::mmio;
+use rekindle_devices::tpm::crb;
 
 use crate::layout::{self, Slot};
 

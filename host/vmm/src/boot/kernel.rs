@@ -80,7 +80,7 @@ fn load_elf(
     let relocations = Relocations::parse(&table).ok();
     let placement = match relocations {
         Some(_) => Placement::random(&elf.memory, free_end, || {
-            rekindle_disk::random::array().map(u64::from_ne_bytes)
+            rekindle_disk::os::random::array().map(u64::from_ne_bytes)
         })
         .context("the host gives no random numbers")?,
         None => Placement::default(),
@@ -130,7 +130,7 @@ fn choose_order(plan: &[u8], image_size: usize) -> Result<Shuffle<'_>, Error> {
     let mut random = Vec::new();
     while random.len() < plan.header.pieces as usize {
         let bytes: [u8; 4096] =
-            rekindle_disk::random::array().context("the host gives no random numbers")?;
+            rekindle_disk::os::random::array().context("the host gives no random numbers")?;
         random.extend(bytes.as_chunks().0.iter().map(|&word| u32::from_ne_bytes(word)));
     }
     Shuffle::new(plan, image_size, &random).map_err(|why| Error::new(why.to_string()))

@@ -5,7 +5,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use rekindle_proto::ImageSpec;
+use rekindle_disk::config::ImageSpec;
 use serde::{Deserialize, Serialize};
 
 use super::drive::descriptor;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use rekindle_devices::block::Cache;
 use rekindle_devices::limiter::Limits;
 use rekindle_devices::vhost_user::RemoteBlock;
-use rekindle_proto::ImageSpec;
+use rekindle_disk::config::ImageSpec;
 use serde::{Deserialize, Serialize};
 
 use crate::devices::open_plain;

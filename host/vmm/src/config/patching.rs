@@ -1,7 +1,7 @@
 //! `/rekindle/patching`, without which a VM takes no live patch.
 
+use rekindle_disk::config::{ImageSpec, Period};
 use rekindle_format::ImageRef;
-use rekindle_proto::{ImageSpec, Period};
 use serde::Deserialize;
 
 use super::{Backing, Config};

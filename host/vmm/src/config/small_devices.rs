@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rekindle_devices::balloon;
 use rekindle_devices::limiter::{Limits, Rate};
-use rekindle_socket::Socket;
+use rekindle_disk::os::socket::Socket;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Context, Error, ensure};

@@ -5,9 +5,9 @@
 
 use std::path::PathBuf;
 
+use rekindle_disk::config::ImageSpec;
 use rekindle_format::snapshot::{self, DriveRelease};
 use rekindle_format::{ImageRef, Selector};
-use rekindle_proto::ImageSpec;
 use serde::Deserialize;
 use serde_json::Value;
 

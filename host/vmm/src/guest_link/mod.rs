@@ -14,7 +14,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use rekindle_devices::virtio::GuestRam;
-use rekindle_drive::DriveHandle;
+use rekindle_disk::drive::DriveHandle;
 use serde::{Deserialize, Serialize};
 use vmm_sys_util::eventfd::EventFd;
 
@@ -86,10 +86,10 @@ impl GuestLink {
         self.machine.get().inspect(|(_, interrupt)| _ = interrupt.write(1));
     }
 
-    /// Waits until the agent has answered the order of that generation, or `patience` has passed.
-    pub fn await_report(&self, generation: u64, patience: Duration) -> MutexGuard<'_, LinkState> {
+    /// Waits until the agent has answered the order of that generation, or `timeout` has passed.
+    pub fn await_report(&self, generation: u64, timeout: Duration) -> MutexGuard<'_, LinkState> {
         let is_open = |state: &mut LinkState| state.services.is_unanswered(generation);
-        let waited = self.reported.wait_timeout_while(self.state(), patience, is_open);
+        let waited = self.reported.wait_timeout_while(self.state(), timeout, is_open);
         waited.unwrap_or_else(PoisonError::into_inner).0
     }
 

@@ -1,7 +1,7 @@
 //! Serves a request of the module's, on the thread of the vCPU that rang. Nothing here waits.
 
+use rekindle_disk::protocol::{DriveStatus, HealState};
 use rekindle_patch::orders::Report;
-use rekindle_proto::{DriveStatus, HealState};
 use vm_memory::{Bytes, GuestAddress};
 
 use super::GuestLink;

@@ -6,9 +6,10 @@ use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use rekindle_disk::Throttle;
-use rekindle_disk::threads::Kind;
+use rekindle_disk::config::ImageSpec;
+use rekindle_disk::os::threads::Kind;
+use rekindle_disk::protocol::{Refusal, StagingState};
 use rekindle_format::{ImageRef, Selector};
-use rekindle_proto::{ImageSpec, Refusal, StagingState};
 
 use super::GuestLink;
 use crate::config::Backing;
@@ -65,7 +66,8 @@ impl GuestLink {
     /// The highest version above the drive's that is staged in the drive's own trust domain.
     fn staged_version(&self) -> Result<Option<u64>, Refusal> {
         let (Some((id, _)), Some(drive)) = (&self.drive, self.drive()) else { return Ok(None) };
-        let (status, mut jobs) = (drive.status(), rekindle_drive::staging(&self.daemon_socket)?);
+        let (status, mut jobs) =
+            (drive.status(), rekindle_disk::drive::staging(&self.daemon_socket)?);
         jobs.retain(|job| {
             let is_newer = job.release.name == status.name && job.release.version > status.version;
             is_newer && job.state == StagingState::Staged
@@ -78,7 +80,8 @@ impl GuestLink {
         let domain = match spec.domain {
             Some(domain) => domain,
             None => {
-                rekindle_drive::describe(&ImageSpec { name, ..spec }, &self.daemon_socket)?.domain
+                rekindle_disk::drive::describe(&ImageSpec { name, ..spec }, &self.daemon_socket)?
+                    .domain
             }
         };
         Ok(jobs

@@ -84,9 +84,9 @@ impl Gate {
         self.changed.notify_all();
     }
 
-    /// Calls the vCPUs to the closed gate. Returns whether all came within `patience`.
-    pub fn gather(&self, patience: Duration) -> bool {
-        let (mut state, deadline) = (lock(&self.state), Instant::now() + patience);
+    /// Calls the vCPUs to the closed gate. Returns whether all came within `timeout`.
+    pub fn gather(&self, timeout: Duration) -> bool {
+        let (mut state, deadline) = (lock(&self.state), Instant::now() + timeout);
         let is_one_out = |state: &mut State| state.idle < state.threads.len();
         while is_one_out(&mut state) && Instant::now() < deadline {
             // A signal that comes just before a vCPU enters the guest is lost, so it is repeated.

@@ -20,8 +20,16 @@ use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
+pub use boot_timer::BootTimer;
+use bus::Bus;
+use console::Console;
+pub use gate::Gate;
 use kvm_ioctls::Kvm;
+pub use memory::{allocate_ram, map_ram};
 use rekindle_devices::virtio::{GuestRam, VirtioDevice};
+pub use saved::MachineState;
+pub use vcpu::Vcpu;
+use vm::Vm;
 use vm_memory::{Bytes, GuestAddress};
 use vmm_sys_util::eventfd::EventFd;
 
@@ -33,14 +41,6 @@ use crate::guest_link::GuestLink;
 use crate::metrics::Source;
 use crate::threads::{self, Role, lock};
 use crate::{layout, terminal};
-pub use boot_timer::BootTimer;
-use bus::Bus;
-use console::Console;
-pub use gate::Gate;
-pub use memory::{allocate_ram, map_ram};
-pub use saved::MachineState;
-pub use vcpu::Vcpu;
-use vm::Vm;
 
 /// A vCPU that is inside a device may be waiting for a disk or a vhost-user server.
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
@@ -173,7 +173,8 @@ impl Machine {
     }
 
     fn new_generation(&self) -> Result<(), Error> {
-        let id: [u8; 16] = rekindle_disk::random::array().context("cannot get random numbers")?;
+        let id: [u8; 16] =
+            rekindle_disk::os::random::array().context("cannot get random numbers")?;
         let written = self.memory().write_slice(&id, GuestAddress(layout::GENERATION_ID));
         written.context("cannot write the generation ID")
     }

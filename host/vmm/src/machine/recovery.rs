@@ -15,9 +15,11 @@ use kvm_ioctls::{Kvm, VcpuExit, VcpuFd};
 use rekindle_devices::block::{Block, Cache, Settings};
 use rekindle_devices::mmio::Transport;
 use rekindle_devices::virtio::GuestRam;
-use rekindle_drive::BootImage;
+use rekindle_disk::drive::BootImage;
 use rekindle_format::{Boot, BootFile};
-use rekindle_handover::{self as handover, Job};
+use rekindle_handover::{
+    Job, {self as handover},
+};
 use rekindle_kernel::Elf;
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::time::{ClockId, clock_gettime};

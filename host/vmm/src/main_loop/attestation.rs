@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use rekindle_drive::{BootImage, DriveHandle};
-use rekindle_proto::attester::BootReport;
+use rekindle_devices::tpm::attester::BootReport;
+use rekindle_disk::drive::{BootImage, DriveHandle};
 use serde_json::json;
 
 use super::{MainLoop, Running};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rekindle_drive::DriveHandle;
+use rekindle_disk::drive::DriveHandle;
 use rekindle_format::ImageRef;
 use serde_json::{Value, json};
 
@@ -15,7 +15,7 @@ use crate::guest_link::{GuestLink, LinkState};
 use crate::monitor::{Phase, Step};
 use crate::patching::{Fetched, KernelPatches, Position, Processors, Stack};
 
-const AGENT_PATIENCE: Duration = Duration::from_secs(60);
+const AGENT_TIMEOUT: Duration = Duration::from_secs(60);
 const BETWEEN_PAUSES: Duration = Duration::from_millis(2);
 /// The daemon and the fetching thread still tidy up. On busy cores a vCPU would wait behind them on its
 /// way to the pause, while the others already stand still.
@@ -144,12 +144,12 @@ impl Running {
         link.notify();
         Step::Aside(Box::new(move || {
             let outcome =
-                link.await_report(generation, AGENT_PATIENCE).services.conclude(generation);
+                link.await_report(generation, AGENT_TIMEOUT).services.conclude(generation);
             if outcome.is_err() {
                 // It has been taken back, and should be gone from the list by the time of the answer.
                 let latest = link.state().services.generation();
                 link.notify();
-                drop(link.await_report(latest, AGENT_PATIENCE / 12));
+                drop(link.await_report(latest, AGENT_TIMEOUT / 12));
             }
             let answer = json!({ "name": name, "processes": outcome.context(failure)? });
             Ok(Box::new(|_| Ok(Step::Done(Some(answer)))))

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rekindle_devices::virtio::GuestRam;
-use rekindle_drive::{DriveHandle, Layer, Release};
+use rekindle_disk::config::ImageSpec;
+use rekindle_disk::drive::{DriveHandle, Layer, Release};
+use rekindle_disk::protocol::Refusal;
 use rekindle_format::ReleaseKind;
 use rekindle_format::snapshot::{self, MAX_SIZE, MEMORY_STREAM, STATE_STREAM, Snapshot};
-use rekindle_proto::{ImageSpec, Refusal};
 use serde_json::json;
 
 use super::{MainLoop, Running};
@@ -143,8 +144,9 @@ impl MainLoop {
         let refused =
             |refusal: Refusal| Error::Refused(refusal.about(format!("drive {}", drive.id)));
         let layer = release.layer.map(|_| source.layer(saved)).transpose().map_err(refused)?;
-        let (disk, handle) = rekindle_drive::resume(spec, drive.read_only, socket, release, layer)
-            .map_err(refused)?;
+        let (disk, handle) =
+            rekindle_disk::drive::resume(spec, drive.read_only, socket, release, layer)
+                .map_err(refused)?;
         overlays.0.extend(spec.overlay.clone().filter(|_| !drive.read_only));
         Ok((Box::new(disk), Some(handle)))
     }

@@ -5,7 +5,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
-use rekindle_disk::{HostFile, SharedStorage};
+use rekindle_disk::SharedStorage;
+use rekindle_disk::os::HostFile;
 use rekindle_format::snapshot::{self, DriveRelease, Snapshot};
 
 use super::Running;

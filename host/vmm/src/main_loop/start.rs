@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use rekindle_drive::{BootImage, DriveHandle};
-use rekindle_proto::ImageSpec;
+use rekindle_disk::config::ImageSpec;
+use rekindle_disk::drive::{BootImage, DriveHandle};
 
 use super::{MainLoop, Running};
 use crate::config::{Backing, Config, Drive, LoadBody};

@@ -12,16 +12,15 @@ mod tests;
 
 use std::path::Path;
 
-use rekindle_drive::Release;
+pub use kernel::{KernelPatches, Processors};
+pub use offer::Offer;
+use rekindle_disk::config::ImageSpec;
+use rekindle_disk::drive::Release;
 use rekindle_format::{Digest, ImageRef, ReleaseKind, Selector};
 use rekindle_patch::orders::PatchId;
 use rekindle_patch::{Patch, STREAM};
-use rekindle_proto::ImageSpec;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-
-pub use kernel::{KernelPatches, Processors};
-pub use offer::Offer;
 pub use services::Services;
 pub use stacks::{Position, Stack};
 

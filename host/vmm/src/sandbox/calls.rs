@@ -4,7 +4,7 @@
 //! program, start a process, make memory executable, or open a socket that is not a Unix one.
 
 use libc::*;
-use rekindle_disk::threads::Kind;
+use rekindle_disk::os::threads::Kind;
 
 use super::bpf::{self, ALL_BITS, Condition, Rules};
 use crate::error::{Context, Error};

@@ -27,7 +27,7 @@ pub fn enter(settings: Settings, paths: &[PathBuf]) -> Result<(), Error> {
     SETTINGS.get_or_init(|| settings);
     // At its first use, rustix looks for the kernel's fast clock by calls that are then forbidden.
     let _ = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
-    rekindle_disk::threads::on_start(|kind| confine(Role::Other(kind)));
+    rekindle_disk::os::threads::on_start(|kind| confine(Role::Other(kind)));
     if settings.landlock {
         files::restrict_process(paths).context("cannot apply Landlock")?;
     }

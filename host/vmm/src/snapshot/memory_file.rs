@@ -7,7 +7,8 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use rekindle_devices::virtio::GuestRam;
-use rekindle_disk::{HostFile, Storage};
+use rekindle_disk::Storage;
+use rekindle_disk::os::HostFile;
 use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, is_zero};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 

@@ -11,7 +11,7 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use rekindle_disk::{Completed, Disk, Op, Request};
+use rekindle_disk::{Completed, Disk, IoRequest, Op};
 use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::fd::OwnedFd;
@@ -109,7 +109,7 @@ pub struct Pages {
     is_fill: bool,
 }
 
-impl Request for Pages {
+impl IoRequest for Pages {
     fn op(&self) -> Op {
         Op::Read { offset: self.bytes.start, len: self.bytes.end - self.bytes.start }
     }

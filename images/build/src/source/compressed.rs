@@ -4,8 +4,9 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 
-use rekindle_container::decompress;
 use rekindle_format::{MAX_STREAM_SIZE, is_zero};
+
+use crate::container::decompress;
 
 const CHUNK_BYTES: u64 = 64 << 10;
 

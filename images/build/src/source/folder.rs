@@ -8,12 +8,12 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use rekindle_ext4::{Attributes, Content, Kind, NodeId, Time, Tree, Xattrs};
 use rustix::fs::{FileType, OFlags, lgetxattr, llistxattr, major, minor};
 use rustix::io::Errno;
 
 use super::extents::data_extents;
 use crate::PublishOptions;
+use crate::ext4::{Attributes, Content, Kind, NodeId, Time, Tree, Xattrs};
 use crate::key_finder::KeyFinder;
 use crate::watch::Watch;
 

@@ -4,7 +4,7 @@
 use std::io;
 use std::path::Path;
 
-use rekindle_container::Compression;
+use crate::container::Compression;
 
 enum Remedy {
     /// The format's name to `qemu-img`.

@@ -15,13 +15,13 @@ use std::io::{self, BufReader, Read, Seek};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use rekindle_container::{Compression, Image, add_root, decompress, is_tar};
-use rekindle_ext4::Tree;
 use rekindle_format::{Geometry, Process};
 
 pub(crate) use self::disk::Disk;
 use self::folder::Folder;
 pub use self::free::FreeBlocks;
+use crate::container::{Compression, Image, add_root, decompress, is_tar};
+use crate::ext4::Tree;
 use crate::key_finder::KeyFinder;
 use crate::watch::Watch;
 use crate::{BuildError, Progress, PublishOptions};
@@ -189,7 +189,7 @@ fn head(data: impl Read) -> io::Result<Vec<u8>> {
 fn write_ext4(tree: Tree, disk: &File, size: Option<u64>) -> io::Result<()> {
     let ample = tree.ample_size();
     tree.write(disk, size.unwrap_or(ample)).map_err(|why| match why {
-        rekindle_ext4::Error::NoRoom => {
+        crate::ext4::Error::NoRoom => {
             io::Error::other(format!("{why}; --size {}M has room", ample >> 20))
         }
         _ => io::Error::other(why),

@@ -2,10 +2,10 @@
 
 use std::io::{self, Read};
 
-use rekindle_container::{Image, MANIFEST_TYPES, Store};
 use rekindle_repo::ImagePull;
 
 use crate::PublishOptions;
+use crate::container::{Image, MANIFEST_TYPES, Store};
 
 /// `None` if the source is not in a registry. Fetches the image's description, and no layer yet.
 pub(super) fn open(options: &PublishOptions) -> io::Result<Option<Image>> {

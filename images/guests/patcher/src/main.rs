@@ -89,8 +89,8 @@ fn serve() -> io::Result<()> {
             }
             let look = if is_routine { processor_time() - began } else { Duration::ZERO };
             let rest = (look * REST_PER_LOOK).clamp(SHORTEST_REST, LONGEST_REST);
-            let patience = Timespec::try_from(rest).ok().filter(|_| !orders.is_empty());
-            match poll(&mut [PollFd::new(&device, PollFlags::IN)], patience.as_ref()) {
+            let timeout = Timespec::try_from(rest).ok().filter(|_| !orders.is_empty());
+            match poll(&mut [PollFd::new(&device, PollFlags::IN)], timeout.as_ref()) {
                 Ok(0) | Err(rustix::io::Errno::INTR) => {}
                 changed => break changed.map(drop)?,
             }

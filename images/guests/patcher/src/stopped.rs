@@ -8,7 +8,7 @@ use crate::process::{self, Process};
 use crate::system::{self, Registers, Request};
 
 /// A thread that waits for a disk does not stop until that answers.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 const OPTIONS: i32 = libc::PTRACE_O_TRACESYSGOOD;
 const SYSCALL: [u8; 2] = [0x0f, 0x05];
 
@@ -68,7 +68,7 @@ impl Stopped {
                 Some(status) => break status,
                 // A first thread's end is not reported while others live.
                 None if process::has_ended(self.pid, thread) => return Ok(Stop::Ended),
-                None if began.elapsed() > PATIENCE => {
+                None if began.elapsed() > TIMEOUT => {
                     return Err(io::Error::other("it does not stop"));
                 }
                 None => std::thread::sleep(nap),

@@ -6,7 +6,8 @@
 
 use std::collections::HashSet;
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -60,8 +61,8 @@ impl Ranges {
         let mut turn = None;
         if !self.honoured.load(Relaxed) {
             let ignores = lock(&self.oddities).contains(IGNORES_RANGES);
-            let patience = if ignores { net::SILENCE } else { FIRST_LOOK };
-            turn = tokio::time::timeout(patience, self.spools.turn(path)).await.ok();
+            let timeout = if ignores { net::SILENCE } else { FIRST_LOOK };
+            turn = tokio::time::timeout(timeout, self.spools.turn(path)).await.ok();
             turn.take_if(|_| self.honoured.load(Relaxed));
         }
         if let Some(spool) = self.spools.find(path) {

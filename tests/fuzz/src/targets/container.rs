@@ -3,8 +3,8 @@
 use std::fs::File;
 use std::io::Write;
 
-use rekindle_container::{Image, add_layer, is_tar};
-use rekindle_ext4::Tree;
+use rekindle_build::container::{Image, add_layer, is_tar};
+use rekindle_build::ext4::Tree;
 use rekindle_format::Digest;
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde_json::json;

@@ -16,7 +16,7 @@ use rekindle_devices::queue::Queues;
 use rekindle_devices::service::Service;
 use rekindle_devices::virtio::GuestRam;
 use rekindle_devices::vsock::{Vsock, packet};
-use rekindle_socket::Socket;
+use rekindle_disk::os::socket::Socket;
 use serde_json::json;
 use virtio_queue::QueueState;
 use virtio_queue::desc::split::Descriptor;

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rekindle_disk::{
-    Binding, Buffered, DiskError, ImageFiles, MAX_DRIVE_SIZE, Op, Overlay, Reader, Storage,
-};
+use rekindle_disk::overlay::{Binding, Overlay};
+use rekindle_disk::verified::VerifiedDisk;
+use rekindle_disk::{Buffered, DiskError, ImageFiles, Op, Storage};
+use rekindle_format::overlay::layout::MAX_DRIVE_SIZE;
 use rekindle_format::{Digest, Geometry};
 
 use crate::Parser;
@@ -20,7 +21,7 @@ const PAYLOAD: usize = 496;
 const IMAGE_SIZE: u64 = 5000;
 
 /// An overlay over an image of zeros, which needs no daemon.
-struct Drive(Reader<Buffered>);
+struct Drive(VerifiedDisk<Buffered>);
 
 impl Drive {
     fn over(overlay: Overlay) -> Self {
@@ -28,7 +29,7 @@ impl Drive {
         let root_hash = geometry.zero_digest(geometry.root());
         let files =
             ImageFiles { disk: Arc::new(Sparse::default()), tree: Arc::new(Sparse::default()) };
-        Self(Reader::new(geometry, root_hash, files, Some(overlay), Duration::ZERO))
+        Self(VerifiedDisk::new(geometry, root_hash, files, Some(overlay), Duration::ZERO))
     }
 
     fn run(&mut self, op: Op, data: Vec<u8>) -> Result<Vec<u8>, DiskError> {

@@ -5,19 +5,21 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
-use rekindle_disk::{
-    Answer, Ask, Buffered, Checkpoint, Goal, Healer, HealerSettings, ImageFiles, Op, Outgoing,
-    Pass, Reader, Scope, Step,
+use rekindle_disk::config::Period;
+use rekindle_disk::healer::{Goal, Healer, HealerSettings, Step};
+use rekindle_disk::protocol::{
+    Checkpoint, ClientMessage, Connection, Control, Message, OpenRequest, Opened, Pass, Purpose,
+    Refusal, ReleaseName, Request, Response, Scope, StagingStatus, Traffic,
 };
+use rekindle_disk::repairer::{
+    BlockStore, DiskId, Journal, LocalDisk, OtherDisks, Repairer, RepairerParts, Requester,
+};
+use rekindle_disk::verified::VerifiedDisk;
+use rekindle_disk::{Buffered, ImageFiles, Op};
 use rekindle_format::{
     BLOCK_BYTES, BLOCK_SIZE, Block, Compressor, Digest, FANOUT, Geometry, Packer, Packs, Slots,
     Stream,
 };
-use rekindle_proto::{
-    Connection, Control, Message, OpenRequest, Opened, Period, Purpose, Refusal, ReleaseName,
-    StagingStatus, Traffic,
-};
-use rekindle_repair::{Asker, Holder, HolderId, Holders, Journal, Library, Mender, MenderParts};
 
 use crate::Parser;
 use crate::input::Input;
@@ -25,8 +27,8 @@ use crate::stand_ins::{Pack, Sparse};
 
 pub(super) const PARSERS: &[Parser] = &[
     Parser { run: bytes, seeds: bytes_seeds },
-    Parser { run: any_client, seeds: || vec![[vec![0; 4], encode(asks())].concat()] },
-    Parser { run: any_daemon, seeds: || vec![[vec![0; 4], encode(answers())].concat()] },
+    Parser { run: any_client, seeds: || vec![[vec![0; 4], encode(requests())].concat()] },
+    Parser { run: any_daemon, seeds: || vec![[vec![0; 4], encode(responses())].concat()] },
 ];
 
 const GREETING: &[u8] = b"rekindle-daemon\0\x01\0\0\0";
@@ -87,7 +89,7 @@ fn bytes_seeds() -> Vec<Vec<u8>> {
             disk: Some("disk".into()),
             root_hash: Some(root_hash),
             fresh: true,
-            patience: Period::seconds(90),
+            timeout: Period::seconds(90),
         }),
         Control::Opened(Opened {
             kind: Default::default(),
@@ -116,7 +118,7 @@ fn bytes_seeds() -> Vec<Vec<u8>> {
         Control::GetTraffic,
         Control::Traffic(Traffic::default()),
     ];
-    let messages = controls.map(Message::from).into_iter().chain(asks()).chain(answers());
+    let messages = controls.map(Message::from).into_iter().chain(requests()).chain(responses());
     messages.map(|message| [&[7], GREETING, &encode([message])].concat()).collect()
 }
 
@@ -147,12 +149,12 @@ static IMAGE: LazyLock<Image> = LazyLock::new(|| {
 
 struct Alone;
 
-impl Holders for Alone {
-    fn exists(&self, id: HolderId) -> bool {
+impl OtherDisks for Alone {
+    fn exists(&self, id: DiskId) -> bool {
         id.is_multiple_of(2)
     }
 
-    fn open(&self, _id: HolderId) -> Option<Holder> {
+    fn open(&self, _id: DiskId) -> Option<LocalDisk> {
         None
     }
 }
@@ -169,7 +171,7 @@ impl Journal for Alone {
 
 /// The daemon's side for one disk, whose files all start with `junk`.
 struct Daemon {
-    mender: Mender,
+    repairer: Repairer,
     disk: Arc<Sparse>,
     now: Instant,
 }
@@ -178,8 +180,8 @@ impl Daemon {
     fn new(junk: &[u8]) -> Self {
         let [disk, cache, catalog, tree, index] = [(); 5].map(|()| Arc::new(Sparse::holding(junk)));
         let pack = rekindle_format::Pack { sha256: Digest::of(b""), size: IMAGE.pack.len() as u64 };
-        let holder = Holder { disk: disk.clone(), cache };
-        let parts = MenderParts {
+        let holder = LocalDisk { disk: disk.clone(), cache };
+        let parts = RepairerParts {
             account: None,
             budget: Default::default(),
             waker: std::task::Waker::noop().clone(),
@@ -188,25 +190,25 @@ impl Daemon {
             origins: vec![("origin".into(), Default::default())],
             tree,
             index,
-            copies: Library::new(catalog, 1, holder, Box::new(Alone)),
+            copies: BlockStore::new(catalog, 1, holder, Box::new(Alone)),
             journal: Box::new(Alone),
             seed: 0,
         };
-        Self { mender: Mender::new(parts).unwrap(), disk, now: Instant::now() }
+        Self { repairer: Repairer::new(parts).unwrap(), disk, now: Instant::now() }
     }
 
     fn fetch_all(&mut self) {
-        while let Some(fetch) = self.mender.next_fetch(self.now) {
+        while let Some(fetch) = self.repairer.next_fetch(self.now) {
             let bytes = &IMAGE.pack[fetch.range.start as usize..fetch.range.end as usize];
-            self.mender.received(self.now, fetch.id, bytes);
-            self.mender.ended(self.now, fetch.id, Ok(()));
+            self.repairer.received(self.now, fetch.id, bytes);
+            self.repairer.ended(self.now, fetch.id, Ok(()));
         }
     }
 
-    fn answer(&mut self, ask: Ask) -> Answer {
-        self.mender.ask(self.now, Asker { client: 1, ticket: 0 }, ask);
+    fn response(&mut self, request: Request) -> Response {
+        self.repairer.submit(self.now, Requester { client: 1, request_id: 0 }, request);
         self.fetch_all();
-        self.mender.answers.pop().expect("an honest origin leaves no ask open").1
+        self.repairer.responses.pop().expect("an honest origin leaves no ask open").1
     }
 }
 
@@ -217,13 +219,15 @@ fn any_client(data: &[u8]) -> bool {
     let mut daemon = Daemon::new(input.bytes(junk_len.into()));
     let (messages, sound) = decode(input.0);
     for (turn, message) in messages.into_iter().take(32).enumerate() {
-        let asker = |ticket| Asker { client: 0, ticket };
+        let requester = |request_id| Requester { client: 0, request_id };
         match message {
-            Message::Outgoing(Outgoing::Ask(ticket, ask)) => {
-                daemon.mender.ask(daemon.now, asker(ticket), ask);
+            Message::ClientMessage(ClientMessage::Request(request_id, request)) => {
+                daemon.repairer.submit(daemon.now, requester(request_id), request);
             }
-            Message::Outgoing(Outgoing::Cancel(ticket)) => daemon.mender.cancel(asker(ticket)),
-            _ => daemon.mender.disconnect(0),
+            Message::ClientMessage(ClientMessage::Cancel(request_id)) => {
+                daemon.repairer.cancel(requester(request_id))
+            }
+            _ => daemon.repairer.disconnect(0),
         }
         if fetch_after >> (turn % 16) & 1 == 1 {
             daemon.fetch_all();
@@ -232,25 +236,30 @@ fn any_client(data: &[u8]) -> bool {
     daemon.fetch_all();
     for number in STORED {
         let (span, slots) = (number / FANOUT, Slots::one((number % FANOUT) as usize));
-        assert!(daemon.answer(Ask::Blocks { span, slots }) == Answer::Data(block(number).into()));
+        assert!(
+            daemon.response(Request::Blocks { span, slots })
+                == Response::Data(block(number).into())
+        );
         assert_eq!(daemon.disk.sector(number * BLOCK_BYTES)[..100], block(number)[..100]);
     }
     sound
 }
 
-fn asks() -> Vec<Message> {
+fn requests() -> Vec<Message> {
     let (span, slots) = (0, Slots::range(0..8));
-    let asks = [
-        Ask::Recall,
-        Ask::Record(Checkpoint::default()),
-        Ask::Hashes { span: 2, urgent: false },
-        Ask::Survey { span, wrong: slots, stray: Slots::one(0) },
-        Ask::Mend { span, slots, scope: Scope::Remote },
-        Ask::Blocks { span, slots },
-        Ask::Record(Checkpoint { pass: Pass::Whole, span }),
+    let requests = [
+        Request::Recall,
+        Request::Record(Checkpoint::default()),
+        Request::Hashes { span: 2, urgent: false },
+        Request::Survey { span, wrong: slots, stray: Slots::one(0) },
+        Request::Repair { span, slots, scope: Scope::Remote },
+        Request::Blocks { span, slots },
+        Request::Record(Checkpoint { pass: Pass::Whole, span }),
     ];
-    let asks = (0..).zip(asks).map(|(ticket, ask)| Outgoing::Ask(ticket, ask));
-    asks.chain([Outgoing::Cancel(5)]).map(Message::Outgoing).collect()
+    let requests = (0..)
+        .zip(requests)
+        .map(|(request_id, request)| ClientMessage::Request(request_id, request));
+    requests.chain([ClientMessage::Cancel(5)]).map(Message::ClientMessage).collect()
 }
 
 /// Whatever the daemon says, a read gets the right bytes or an error, and the healer goes on or
@@ -260,10 +269,11 @@ fn any_daemon(data: &[u8]) -> bool {
     let [first, blocks, goal, rate] = input.array().map(u64::from);
     let (mut daemon, Image { geometry, stream, .. }) = (Daemon::new(&[]), &*IMAGE);
     let files = ImageFiles { disk: daemon.disk.clone(), tree: Arc::new(Sparse::default()) };
-    let (now, patience) = (daemon.now, Duration::from_secs(1));
-    let mut reader = Reader::new(geometry.clone(), stream.root_hash, files.clone(), None, patience);
+    let (now, timeout) = (daemon.now, Duration::from_secs(1));
+    let mut reader =
+        VerifiedDisk::new(geometry.clone(), stream.root_hash, files.clone(), None, timeout);
     let goal = [Goal::Resume, Goal::Heal, Goal::Check][goal as usize % 3];
-    let settings = HealerSettings { rate: (rate > 0).then_some(rate), patience: None };
+    let settings = HealerSettings { rate: (rate > 0).then_some(rate), timeout: None };
     let mut healer = Healer::new(now, geometry.clone(), stream.root_hash, files, goal, settings);
 
     let numbers = first..first + 1 + blocks % 8;
@@ -276,39 +286,41 @@ fn any_daemon(data: &[u8]) -> bool {
         assert!((0..100).any(|_| healer.step(now, false) != Step::Again), "the healer spins");
         for (is_healer, outbox) in [(false, &mut reader.outbox), (true, &mut healer.outbox)] {
             open.extend(outbox.drain(..).filter_map(|outgoing| match outgoing {
-                Outgoing::Ask(ticket, ask) => Some((is_healer, ticket, ask)),
-                Outgoing::Cancel(_) => None,
+                ClientMessage::Request(request_id, request) => {
+                    Some((is_healer, request_id, request))
+                }
+                ClientMessage::Cancel(_) => None,
             }));
         }
-        let ((is_healer, ticket, _), answer) = match message {
+        let ((is_healer, request_id, _), response) = match message {
             _ if open.is_empty() => break,
             // Left open, it can be answered twice.
-            Message::Answer(choice, answer) => (open[choice as usize % open.len()], answer),
-            _ => (open[0], daemon.answer(open.remove(0).2)),
+            Message::Response(choice, response) => (open[choice as usize % open.len()], response),
+            _ => (open[0], daemon.response(open.remove(0).2)),
         };
         match is_healer {
-            true => healer.answer(now, ticket, answer),
-            false => reader.answer(now, ticket, answer, &mut done),
+            true => healer.handle_response(now, request_id, response),
+            false => reader.handle_response(now, request_id, response, &mut done),
         }
         assert!(healer.progress().checked_blocks <= geometry.blocks());
     }
-    reader.tick(now + patience, &mut done);
+    reader.tick(now + timeout, &mut done);
     let [(read, outcome)] = &done[..] else { panic!("a read ends once, by its deadline") };
     assert!(outcome.is_err() || read.1 == expected);
     sound
 }
 
-fn answers() -> Vec<Message> {
-    let answers = [
-        Answer::Waiting("away".into()),
-        Answer::Unstored("full".into()),
-        Answer::Checkpoint(Checkpoint { pass: Pass::Copy, span: 1 }),
-        Answer::Mended { repaired: 1, left: 2, failure: Some("lost".into()) },
-        Answer::Data(block(0).into()),
-        Answer::Done,
-        Answer::Failed("no".into()),
+fn responses() -> Vec<Message> {
+    let responses = [
+        Response::Waiting("away".into()),
+        Response::Unstored("full".into()),
+        Response::Checkpoint(Checkpoint { pass: Pass::Copy, span: 1 }),
+        Response::Repaired { repaired: 1, left: 2, failure: Some("lost".into()) },
+        Response::Data(block(0).into()),
+        Response::Done,
+        Response::Failed("no".into()),
     ];
-    let truth = Message::Outgoing(Outgoing::Cancel(0));
-    let with_truth = |answer| [truth.clone(), truth.clone(), Message::Answer(1, answer)];
-    answers.into_iter().flat_map(with_truth).collect()
+    let truth = Message::ClientMessage(ClientMessage::Cancel(0));
+    let with_truth = |response| [truth.clone(), truth.clone(), Message::Response(1, response)];
+    responses.into_iter().flat_map(with_truth).collect()
 }

@@ -6,8 +6,8 @@ use std::path::Path;
 use std::sync::{Arc, LazyLock, Mutex};
 
 use rekindle_daemon::Config;
+use rekindle_disk::config::{ByteSize, ImageSpec, Period};
 use rekindle_format::{Digest, SecretKey};
-use rekindle_proto::{ByteSize, ImageSpec, Period};
 use rekindle_trust::{
     Anchor, AnchorError, Denial, Domain, Floors, FloorsError, NamePattern, Reset, Subject,
 };

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use rekindle_devices::block::{BlockRequest, Cache, Engine, Ring, Settings};
 use rekindle_devices::virtio::{GuestRam, Interrupt};
-use rekindle_disk::{Completed, Disk, DiskError, Op, Request};
+use rekindle_disk::{Completed, Disk, DiskError, IoRequest, Op};
 use virtio_queue::{Queue, QueueState, QueueT};
 use vm_memory::{Bytes, GuestAddress};
 

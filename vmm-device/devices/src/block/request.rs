@@ -7,7 +7,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use rekindle_disk::{DiskError, Op, Request};
+use rekindle_disk::{DiskError, IoRequest, Op};
 use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP, VIRTIO_BLK_T_DISCARD,
     VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
@@ -143,7 +143,7 @@ fn position(buffer: Range<u64>, at: u64, len: usize) -> io::Result<u64> {
         .ok_or_else(|| io::Error::other("the access reaches past the request's buffer"))
 }
 
-impl Request for BlockRequest {
+impl IoRequest for BlockRequest {
     fn op(&self) -> Op {
         if self.flushing { Op::Flush } else { self.op }
     }

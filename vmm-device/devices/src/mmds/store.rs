@@ -35,7 +35,7 @@ pub struct Store {
 impl Store {
     /// `limit` is the most bytes that the document may take as JSON.
     pub fn new(limit: usize) -> io::Result<Self> {
-        let key = rekindle_disk::random::array()?;
+        let key = rekindle_disk::os::random::array()?;
         let (document, counters) = Default::default();
         Ok(Self { document, limit, key, epoch: Instant::now(), counters })
     }

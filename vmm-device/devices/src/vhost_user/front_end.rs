@@ -27,7 +27,7 @@ use crate::virtio::{
 };
 use crate::{lock, queue};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 const VERSION: u32 = 1;
 const F_PROTOCOL: u32 = 30;
 const PROTOCOL_F_CONFIG: u32 = 9;
@@ -152,8 +152,8 @@ impl RemoteBlock {
     pub fn connect(socket: &Path) -> io::Result<Self> {
         let server = Server(crate::connect_at_once(socket)?);
         server.0.set_nonblocking(false)?;
-        server.0.set_read_timeout(Some(PATIENCE))?;
-        server.0.set_write_timeout(Some(PATIENCE))?;
+        server.0.set_read_timeout(Some(TIMEOUT))?;
+        server.0.set_write_timeout(Some(TIMEOUT))?;
         server.tell(SET_OWNER, &[], &[])?;
         let offered = u64::from_ne_bytes(server.ask(GET_FEATURES, &[])?);
         let protocol = || server.ask(GET_PROTOCOL_FEATURES, &[]).map(u64::from_ne_bytes);

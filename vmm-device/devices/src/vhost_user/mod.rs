@@ -18,16 +18,15 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
-use rekindle_disk::Throttle;
-use rekindle_socket::{BindError, Socket};
-use rustix::net::Shutdown;
-use vhost::vhost_user::{BackendReqHandler, Error as ProtocolError};
-
 pub use front_end::RemoteBlock;
+use rekindle_disk::Throttle;
+use rekindle_disk::os::socket::{BindError, Socket};
+use rustix::net::Shutdown;
+use session::Session;
+use vhost::vhost_user::{BackendReqHandler, Error as ProtocolError};
 
 use crate::block::events::{Events, Nobody, Source};
 use crate::block::{BlockDisk, Cache, Engine, Settings};
-use session::Session;
 
 /// QEMU asks for a queue per vCPU unless it is told otherwise.
 const MAX_QUEUES: u16 = 256;

@@ -16,7 +16,10 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rekindle_socket::Socket;
+use connection::{BUFFER_BYTES, Connection, Phase};
+use events::Events;
+use packet::*;
+use rekindle_disk::os::socket::Socket;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use serde_json::Value;
@@ -24,9 +27,6 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 
 use crate::queue::{Broken, Buffer, Queues};
 use crate::service::{Service, TURN, Wake, sooner};
-use connection::{BUFFER_BYTES, Connection, Phase};
-use events::Events;
-use packet::*;
 
 const RX: usize = 0;
 const TX: usize = 1;

@@ -2,7 +2,7 @@
 
 use rekindle_format::{FANOUT, Geometry};
 
-use crate::Pass;
+use crate::protocol::Pass;
 
 const UNCHECKED: u8 = u8::MAX;
 

@@ -13,9 +13,8 @@ use rekindle_format::{BLOCK_BYTES, Digest, FANOUT, Geometry};
 
 use self::ledger::Ledger;
 pub use self::ledger::Progress;
-use crate::{
-    Answer, Ask, BlockBuffer, Checkpoint, ImageFiles, Leaf, Outgoing, Pass, Scope, Ticket, Tree,
-};
+use crate::protocol::{Checkpoint, ClientMessage, Pass, Request, RequestId, Response, Scope};
+use crate::{BlockBuffer, ImageFiles, Leaf, Tree};
 
 /// Enough to keep a long link full.
 const MAX_OPEN: usize = 16;
@@ -45,7 +44,7 @@ pub struct HealerSettings {
     /// Bytes repaired per second.
     pub rate: Option<u64>,
     /// How long to go on with no sign of progress; for ever if `None`.
-    pub patience: Option<Duration>,
+    pub timeout: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -65,14 +64,14 @@ pub struct Healer {
     /// The pass, and the next span in it.
     at: Checkpoint,
     ledger: Ledger,
-    open: BTreeMap<Ticket, Ask>,
-    last_ticket: Ticket,
+    open: BTreeMap<RequestId, Request>,
+    last_request_id: RequestId,
     /// The first span that this pass could not deal with, and why.
     failure: Option<(u64, String)>,
     failures_in_a_row: u32,
     outcome: Option<Result<(), String>>,
     waiting_for: Option<String>,
-    last_answer: Instant,
+    last_response: Instant,
     last_span: Instant,
     last_record: Instant,
     /// The rate limit allows no repair before this.
@@ -84,7 +83,7 @@ pub struct Healer {
     /// The guest's requests per second, as the caller last saw them.
     pub guest_rate: u32,
     /// For the daemon; the caller empties it after each call.
-    pub outbox: Vec<Outgoing>,
+    pub outbox: Vec<ClientMessage>,
 }
 
 impl Healer {
@@ -104,12 +103,12 @@ impl Healer {
             settings,
             at: Checkpoint::default(),
             open: BTreeMap::new(),
-            last_ticket: 0,
+            last_request_id: 0,
             failure: None,
             failures_in_a_row: 0,
             outcome: None,
             waiting_for: None,
-            last_answer: now,
+            last_response: now,
             last_span: now,
             last_record: now,
             paid_until: now,
@@ -119,7 +118,7 @@ impl Healer {
             outbox: Vec::new(),
         };
         match goal {
-            Goal::Resume => healer.ask(now, Ask::Recall),
+            Goal::Resume => healer.send(now, Request::Recall),
             Goal::Heal | Goal::Check => healer.record(now),
         }
         healer
@@ -136,11 +135,11 @@ impl Healer {
 
     /// Does at most one span's work, or with helpers a few milliseconds' for each.
     pub fn step(&mut self, now: Instant, guest_is_busy: bool) -> Step {
-        let give_up_at = self.settings.patience.map(|patience| self.last_answer + patience);
+        let give_up_at = self.settings.timeout.map(|timeout| self.last_response + timeout);
         if !self.open.is_empty() && give_up_at.is_some_and(|limit| now >= limit) {
             let reason = self.waiting_for.as_deref().unwrap_or("no answer came");
-            let patience = self.settings.patience.unwrap_or_default();
-            self.outcome = Some(Err(format!("gave up after {patience:?}: {reason}")));
+            let timeout = self.settings.timeout.unwrap_or_default();
+            self.outcome = Some(Err(format!("gave up after {timeout:?}: {reason}")));
         }
         if let Some(outcome) = &self.outcome {
             return Step::Finished(outcome.clone());
@@ -148,7 +147,9 @@ impl Healer {
         self.at.span = self.ledger.next_suspect(self.at.span);
         let pass_is_over = self.at.span == self.tree.geometry().spans();
         let most_open = if guest_is_busy { MAX_OPEN_WHILE_BUSY } else { MAX_OPEN };
-        let blocked = |ask: &Ask| matches!(ask, Ask::Hashes { .. } | Ask::Recall) || pass_is_over;
+        let blocked = |request: &Request| {
+            matches!(request, Request::Hashes { .. } | Request::Recall) || pass_is_over
+        };
         if self.open.len() >= most_open || self.open.values().any(blocked) {
             return Step::Wait(give_up_at);
         }
@@ -170,34 +171,35 @@ impl Healer {
         }
         match self.tree.load(self.at.span, &*self.files.tree) {
             Some(leaf) => self.visit(now, &leaf),
-            None => self.ask(now, Ask::Hashes { span: self.at.span, urgent: false }),
+            None => self.send(now, Request::Hashes { span: self.at.span, urgent: false }),
         }
         Step::Again
     }
 
-    pub fn answer(&mut self, now: Instant, ticket: Ticket, answer: Answer) {
-        match answer {
-            Answer::Waiting(reason) => return self.waiting_for = Some(reason),
-            Answer::Fetched(_) => return self.last_answer = now,
+    pub fn handle_response(&mut self, now: Instant, request_id: RequestId, response: Response) {
+        match response {
+            Response::Waiting(reason) => return self.waiting_for = Some(reason),
+            Response::Fetched(_) => return self.last_response = now,
             _ => {}
         }
-        let Some(ask) = answer.is_final().then(|| self.open.remove(&ticket)).flatten() else {
+        let Some(request) = response.is_final().then(|| self.open.remove(&request_id)).flatten()
+        else {
             return;
         };
-        self.last_answer = now;
-        if matches!(ask, Ask::Hashes { .. } | Ask::Mend { .. }) {
+        self.last_response = now;
+        if matches!(request, Request::Hashes { .. } | Request::Repair { .. }) {
             self.waiting_for = None;
         }
-        match (ask, answer) {
-            (Ask::Recall, Answer::Checkpoint(checkpoint)) => self.resume(now, checkpoint),
-            (Ask::Record(Checkpoint { pass: Pass::Whole, .. }), Answer::Done) => {
+        match (request, response) {
+            (Request::Recall, Response::Checkpoint(checkpoint)) => self.resume(now, checkpoint),
+            (Request::Record(Checkpoint { pass: Pass::Whole, .. }), Response::Done) => {
                 self.outcome = Some(Ok(()));
             }
-            (Ask::Record(_) | Ask::Survey { .. }, Answer::Done) => {}
-            (Ask::Hashes { span, .. }, answer) => {
-                let leaf = match answer {
-                    Answer::Data(path) => self.tree.accept(span, &path).ok_or_else(nonsense),
-                    Answer::Failed(reason) => Err(reason),
+            (Request::Record(_) | Request::Survey { .. }, Response::Done) => {}
+            (Request::Hashes { span, .. }, response) => {
+                let leaf = match response {
+                    Response::Data(path) => self.tree.accept(span, &path).ok_or_else(nonsense),
+                    Response::Failed(reason) => Err(reason),
                     _ => Err(nonsense()),
                 };
                 match leaf {
@@ -208,7 +210,7 @@ impl Healer {
                     }
                 }
             }
-            (Ask::Mend { span, .. }, Answer::Mended { repaired, left, failure }) => {
+            (Request::Repair { span, .. }, Response::Repaired { repaired, left, failure }) => {
                 self.ledger.set(span, left);
                 let refund = self.price(left.into());
                 self.paid_until = self.paid_until.checked_sub(refund).unwrap_or(now);
@@ -219,10 +221,13 @@ impl Healer {
                     self.fail(span, reason);
                 }
             }
-            (Ask::Mend { span, .. } | Ask::Survey { span, .. }, Answer::Failed(reason)) => {
+            (
+                Request::Repair { span, .. } | Request::Survey { span, .. },
+                Response::Failed(reason),
+            ) => {
                 self.fail(span, reason);
             }
-            (_, Answer::Failed(reason)) => self.outcome = Some(Err(reason)),
+            (_, Response::Failed(reason)) => self.outcome = Some(Err(reason)),
             _ => self.outcome = Some(Err(nonsense())),
         }
     }
@@ -254,13 +259,13 @@ impl Healer {
         self.at.span += 1;
         let scope = match self.at.pass {
             _ if self.goal == Goal::Check => return,
-            Pass::Survey => return self.ask(now, Ask::Survey { span, wrong, stray }),
+            Pass::Survey => return self.send(now, Request::Survey { span, wrong, stray }),
             _ if wrong.is_empty() => return,
             Pass::Fetch => Scope::Remote,
             Pass::Copy | Pass::Whole => Scope::All,
         };
         self.paid_until = self.paid_until.max(now) + self.price(wrong.len() as u64);
-        self.ask(now, Ask::Mend { span, slots: wrong, scope });
+        self.send(now, Request::Repair { span, slots: wrong, scope });
     }
 
     fn scan(&mut self, span: u64, leaf: &Leaf) -> scan::Findings {
@@ -298,13 +303,13 @@ impl Healer {
     fn record(&mut self, now: Instant) {
         if self.goal != Goal::Check {
             self.last_record = now;
-            self.ask(now, Ask::Record(self.checkpoint()));
+            self.send(now, Request::Record(self.checkpoint()));
         }
     }
 
     fn checkpoint(&self) -> Checkpoint {
-        let unfinished = self.open.values().filter_map(|ask| match ask {
-            Ask::Mend { span, .. } | Ask::Survey { span, .. } => Some(*span),
+        let unfinished = self.open.values().filter_map(|request| match request {
+            Request::Repair { span, .. } | Request::Survey { span, .. } => Some(*span),
             _ => None,
         });
         let failed = self.failure.as_ref().map(|(span, _)| *span);
@@ -314,7 +319,7 @@ impl Healer {
 
     fn fail(&mut self, span: u64, reason: String) {
         self.failures_in_a_row += 1;
-        if self.settings.patience.is_some() && self.failures_in_a_row >= HOPELESS_FAILURES {
+        if self.settings.timeout.is_some() && self.failures_in_a_row >= HOPELESS_FAILURES {
             self.outcome = Some(Err(reason));
         } else if self.failure.as_ref().is_none_or(|(first, _)| span < *first) {
             self.failure = Some((span, reason));
@@ -327,13 +332,13 @@ impl Healer {
         Duration::from_nanos(self.settings.rate.map_or(0, nanos))
     }
 
-    fn ask(&mut self, now: Instant, ask: Ask) {
+    fn send(&mut self, now: Instant, request: Request) {
         if self.open.is_empty() {
-            self.last_answer = now;
+            self.last_response = now;
         }
-        self.last_ticket += 1;
-        self.open.insert(self.last_ticket, ask);
-        self.outbox.push(Outgoing::Ask(self.last_ticket, ask));
+        self.last_request_id += 1;
+        self.open.insert(self.last_request_id, request);
+        self.outbox.push(ClientMessage::Request(self.last_request_id, request));
     }
 }
 

@@ -4,7 +4,9 @@
 use std::io;
 use std::sync::OnceLock;
 
-use super::map::{Changes, Sector};
+use rekindle_format::overlay::layout::Sector;
+
+use super::map::Changes;
 use crate::{SharedStorage, Storage};
 
 pub struct Flush {

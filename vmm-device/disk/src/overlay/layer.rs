@@ -4,6 +4,7 @@
 use std::io;
 use std::ops::Range;
 
+use rekindle_format::overlay::layout::data_offset;
 use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, Digest, FANOUT, Slots, is_zero};
 
 use super::{Extent, Overlay, OverlayError};
@@ -14,7 +15,7 @@ const SPAN_BYTES: u64 = FANOUT * BLOCK_BYTES;
 impl Overlay {
     /// Tells this overlay from every other.
     pub fn identity(&self) -> Digest {
-        Digest::of(&self.header.id)
+        self.header.identity()
     }
 
     /// Copies all that it holds to the empty `file`, durably. Returns the copy's identity.
@@ -65,7 +66,7 @@ impl Overlay {
                 Some(layer) if !is_own(offset) => layer.locate(offset..until, found)?,
                 _ => found.push(Extent {
                     file: self.file.clone(),
-                    file_offset: super::map::data_offset(offset),
+                    file_offset: data_offset(offset),
                     drive_offset: offset,
                     len: (until - offset) as usize,
                 }),
@@ -91,7 +92,8 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use crate::{Binding, HostFile};
+    use crate::os::HostFile;
+    use crate::overlay::Binding;
 
     const SIZE: u64 = 3 * SPAN_BYTES;
 

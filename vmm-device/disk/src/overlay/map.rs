@@ -1,70 +1,21 @@
-//! Which blocks an overlay holds: a bitmap in checksummed sectors, under a directory that says
-//! which of those sectors exist. So a sector of zeros is damage, not "nothing written here".
+//! Which blocks an overlay holds: the bitmap of its file, cached and changed in memory.
 //!
 //! It relies on a disk writing one 512-byte sector whole or not at all.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
-use rekindle_format::{BLOCK_BYTES, Digest, FANOUT, Slots};
+use rekindle_format::Slots;
+use rekindle_format::overlay::layout::{
+    DIRECTORY_AT, DIRECTORY_SECTORS, PAYLOAD, Payload, SECTOR, SPANS_PER_GROUP, Sector,
+    directory_bit, directory_offset, group_offset, seal, unseal,
+};
 
-use super::{MAX_DRIVE_SIZE, OverlayError};
 use crate::Storage;
 
-pub(super) const SECTOR: usize = 512;
-const CHECKSUM: usize = 16;
-const PAYLOAD: usize = SECTOR - CHECKSUM;
-pub(super) type Payload = [u8; PAYLOAD];
-pub(super) type Sector = [u8; SECTOR];
-
-const BITS_PER_SECTOR: u64 = PAYLOAD as u64 * 8;
-/// A group is a block that holds a map sector, then the data blocks which that sector describes.
-pub(super) const BLOCKS_PER_GROUP: u64 = BITS_PER_SECTOR;
-const SPANS_PER_GROUP: u64 = BLOCKS_PER_GROUP / FANOUT;
-const DIRECTORY_AT: u64 = BLOCK_BYTES;
-const DIRECTORY_SECTORS: usize =
-    (MAX_DRIVE_SIZE / BLOCK_BYTES).div_ceil(BLOCKS_PER_GROUP * BITS_PER_SECTOR) as usize;
-const GROUPS_AT: u64 = 64 << 10;
 /// The most clean sectors kept in memory. With as many changed ones a flush is due, and with twice
 /// as many writes wait for it.
 const CACHED_SECTORS: usize = 1024;
-
-fn group_offset(group: u64) -> u64 {
-    GROUPS_AT + group * (1 + BLOCKS_PER_GROUP) * BLOCK_BYTES
-}
-
-/// Where the file keeps byte `offset` of the drive.
-pub(super) fn data_offset(offset: u64) -> u64 {
-    let group_bytes = BLOCKS_PER_GROUP * BLOCK_BYTES;
-    group_offset(offset / group_bytes) + BLOCK_BYTES + offset % group_bytes
-}
-
-pub(super) fn file_size(drive_size: u64) -> u64 {
-    data_offset(drive_size.next_multiple_of(BLOCK_BYTES) - 1) + 1
-}
-
-/// The sector that holds `payload` at `offset` of overlay `id`.
-pub(super) fn seal(payload: &Payload, id: &[u8; 16], offset: u64) -> [u8; SECTOR] {
-    let checksum = Digest::of_parts(&[id, &offset.to_le_bytes(), payload]);
-    let mut sector = [0; SECTOR];
-    sector[..PAYLOAD].copy_from_slice(payload);
-    sector[PAYLOAD..].copy_from_slice(&checksum.0[..CHECKSUM]);
-    sector
-}
-
-pub(super) fn unseal(sector: &[u8; SECTOR], id: &[u8; 16], offset: u64) -> Option<Payload> {
-    sector.first_chunk().filter(|payload| seal(payload, id, offset) == *sector).copied()
-}
-
-fn directory_offset(sector: usize) -> u64 {
-    DIRECTORY_AT + (sector * SECTOR) as u64
-}
-
-/// A group's sector of the directory, its byte in that, and its bit in that.
-fn directory_bit(group: u64) -> (usize, usize, u8) {
-    let bit = group % BITS_PER_SECTOR;
-    ((group / BITS_PER_SECTOR) as usize, (bit / 8) as usize, 1 << (bit % 8))
-}
 
 /// What a flush has to write, with offsets in the file.
 pub(super) struct Changes {
@@ -93,19 +44,14 @@ impl Map {
         Ok(Self::new(id, vec![[0; PAYLOAD]; DIRECTORY_SECTORS]))
     }
 
-    pub(super) fn open(file: &dyn Storage, id: [u8; 16]) -> Result<Self, OverlayError> {
-        let mut sectors = vec![[0; SECTOR]; DIRECTORY_SECTORS];
-        file.read(sectors.as_flattened_mut(), DIRECTORY_AT)?;
-        let directory = (sectors.iter().enumerate())
-            .map(|(at, sector)| unseal(sector, &id, directory_offset(at)))
-            .collect::<Option<_>>()
-            .ok_or(OverlayError::Damaged("the directory of its map has a wrong checksum"))?;
-        Ok(Self::new(id, directory))
-    }
-
-    fn new(id: [u8; 16], directory: Vec<Payload>) -> Self {
-        let (clean, changed) = Default::default();
-        Self { id, directory, clean, changed, maybe_listed: BTreeSet::new() }
+    pub(super) fn new(id: [u8; 16], directory: Vec<Payload>) -> Self {
+        Self {
+            id,
+            directory,
+            clean: BTreeMap::new(),
+            changed: BTreeMap::new(),
+            maybe_listed: BTreeSet::new(),
+        }
     }
 
     pub(super) fn get(&mut self, file: &dyn Storage, span: u64) -> io::Result<Slots> {

@@ -6,46 +6,22 @@
 
 mod extent;
 mod flush;
-mod header;
 mod layer;
 mod map;
 
 use std::io;
 use std::sync::{Arc, OnceLock};
 
-use rekindle_format::{BLOCK_BYTES, FANOUT, Slots};
-
 pub(crate) use extent::Extent;
 pub use flush::Flush;
 use flush::{Effect, FlushError};
-pub use header::Binding;
-use header::Header;
 use map::Map;
+pub use rekindle_format::overlay::{Binding, OverlayError};
+use rekindle_format::overlay::{Header, drive_size, layout};
+use rekindle_format::{BLOCK_BYTES, FANOUT, Slots};
 
 use crate::space::Quota;
 use crate::{SharedStorage, Storage};
-
-pub const MAX_DRIVE_SIZE: u64 = 4 << 40;
-
-#[derive(Debug, thiserror::Error)]
-pub enum OverlayError {
-    #[error("it is not a Rekindle overlay, or its header is damaged")]
-    NotAnOverlay,
-    #[error("it needs a newer Rekindle: it has format version {0}")]
-    Version(u32),
-    #[error("it needs a newer Rekindle: it uses features {0:#x}")]
-    Features(u32),
-    #[error("it is cut short, at {0} bytes; restore it from a copy")]
-    CutShort(u64),
-    #[error("it is damaged: {0}")]
-    Damaged(&'static str),
-    #[error("a drive of {0} bytes is smaller than its image or larger than 4 TiB")]
-    Size(u64),
-    #[error("it already has {has} bytes, and cannot shrink to {asked}")]
-    Shrink { has: u64, asked: u64 },
-    #[error(transparent)]
-    Io(#[from] io::Error),
-}
 
 pub struct Overlay {
     file: SharedStorage,
@@ -71,21 +47,19 @@ impl Overlay {
         durable: bool,
     ) -> Result<Self, OverlayError> {
         let header = Header { size: drive_size(size, &binding)?, binding, id };
-        file.resize(map::file_size(header.size))?;
+        file.resize(layout::file_size(header.size))?;
         let map = Map::create(&*file, id)?;
-        header.write(&*file)?;
+        file.write(&header.encode(), 0)?;
         let mut overlay = Self::new(file, header, map, durable);
         overlay.sync()?;
         Ok(overlay)
     }
 
     pub fn open(file: SharedStorage) -> Result<Self, OverlayError> {
-        let header = Header::read(&*file)?;
-        let length = file.size()?;
-        if length < map::file_size(header.size) {
-            return Err(OverlayError::CutShort(length));
-        }
-        let map = Map::open(&*file, header.id)?;
+        let mut head = vec![0; layout::GROUPS_AT as usize];
+        let length = file.read(&mut head, 0)?;
+        let header = Header::decode(&head[..length])?;
+        let map = Map::new(header.id, header.directory(&head, file.size()?)?);
         Ok(Self::new(file, header, map, true))
     }
 
@@ -104,7 +78,9 @@ impl Overlay {
 
     /// The release under the overlay in `file`, from its header alone.
     pub fn binding_of(file: &dyn Storage) -> Result<Binding, OverlayError> {
-        Header::read(file).map(|header| header.binding)
+        let mut sector = [0; layout::SECTOR];
+        let length = file.read(&mut sector, 0)?;
+        Ok(Header::decode(&sector[..length])?.binding)
     }
 
     /// Has `quota` approve all that takes space. A flush takes none, so what was written can
@@ -129,10 +105,10 @@ impl Overlay {
         }
         if size > self.size() {
             // The file is long enough before the header says so.
-            self.file.resize(map::file_size(size))?;
+            self.file.resize(layout::file_size(size))?;
             self.sync()?;
             self.header.size = size;
-            self.header.write(&*self.file)?;
+            self.file.write(&self.header.encode(), 0)?;
             self.sync()?;
         }
         Ok(())
@@ -185,7 +161,7 @@ impl Overlay {
         self.check()?;
         let flush = Flush {
             file: self.file.clone(),
-            file_size: map::file_size(self.size()),
+            file_size: layout::file_size(self.size()),
             changes: self.map.changes(),
             is_durable: self.durable,
             outcome: OnceLock::new(),
@@ -225,19 +201,19 @@ impl Overlay {
             self.store_map()?;
         }
         let (span, slots) = slots_of(offset, len);
-        flush::check_length(&*self.file, map::file_size(self.size()))?;
+        flush::check_length(&*self.file, layout::file_size(self.size()))?;
         // A damaged map stops the write before it changes anything.
         self.own(span)?;
         if let Some(at) = self.map.missing_sector(span) {
             // Its block is taken now, within the quota. Nothing points to it before a flush.
-            self.write_file(&[0; map::SECTOR], at)?;
+            self.write_file(&[0; layout::SECTOR], at)?;
         }
         if self.beneath.is_some() {
             for edge in [offset, offset + len].into_iter().filter(|at| at % BLOCK_BYTES != 0) {
                 self.copy_up(edge / BLOCK_BYTES)?;
             }
         }
-        apply(self, map::data_offset(offset))?;
+        apply(self, layout::data_offset(offset))?;
         self.map.set(&*self.file, span, slots)
     }
 
@@ -278,13 +254,6 @@ fn slots_of(offset: u64, len: u64) -> (u64, Slots) {
     let span = offset / BLOCK_BYTES / FANOUT;
     let slot = |block: u64| (block - span * FANOUT) as usize;
     (span, Slots::range(slot(offset / BLOCK_BYTES)..slot((offset + len).div_ceil(BLOCK_BYTES))))
-}
-
-fn drive_size(size: u64, binding: &Binding) -> Result<u64, OverlayError> {
-    if !(binding.image_size.max(1)..=MAX_DRIVE_SIZE).contains(&size) {
-        return Err(OverlayError::Size(size));
-    }
-    Ok(size.next_multiple_of(map::SECTOR as u64))
 }
 
 #[cfg(test)]

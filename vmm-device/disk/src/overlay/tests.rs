@@ -1,10 +1,10 @@
 use std::sync::Arc;
 
+use rekindle_format::overlay::layout::{BLOCKS_PER_GROUP, MAX_DRIVE_SIZE};
 use rekindle_format::{BLOCK_SIZE, Digest};
 
-use super::map::BLOCKS_PER_GROUP;
 use super::*;
-use crate::HostFile;
+use crate::os::HostFile;
 
 const SIZE: u64 = 64 << 20;
 const FAR: u64 = 40 << 20;
@@ -48,9 +48,10 @@ fn it_reopens_with_its_writes_and_grows_but_never_shrinks() {
 #[test]
 fn no_damage_to_its_metadata_uncovers_the_image() {
     let file = written();
-    let map_sector = map::data_offset(FAR - FAR % (BLOCKS_PER_GROUP * BLOCK_BYTES)) - BLOCK_BYTES;
+    let map_sector =
+        layout::data_offset(FAR - FAR % (BLOCKS_PER_GROUP * BLOCK_BYTES)) - BLOCK_BYTES;
     for offset in [0, BLOCK_BYTES, map_sector] {
-        let mut sector = [0; map::SECTOR];
+        let mut sector = [0; layout::SECTOR];
         file.read(&mut sector, offset).unwrap();
         file.zero(offset, sector.len() as u64).unwrap();
         assert!(far_block(&file).is_err(), "zeroed sector at {offset}");
@@ -83,7 +84,7 @@ fn a_map_larger_than_its_cache_loses_nothing() {
 fn a_file_that_is_cut_while_in_use_never_reads_as_zeros() {
     let file = written();
     let mut overlay = Overlay::open(file.clone()).unwrap();
-    let cut_at = map::data_offset(FAR);
+    let cut_at = layout::data_offset(FAR);
     file.resize(cut_at).unwrap();
     let outcomes = [
         overlay.write(&[2; BLOCK_SIZE], SIZE - BLOCK_BYTES),

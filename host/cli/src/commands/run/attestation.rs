@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use rekindle_proto::Refusal;
+use rekindle_disk::protocol::Refusal;
 use serde_json::{Value, json};
 
 use crate::commands::attest::{Enforcement, lost_monitor};

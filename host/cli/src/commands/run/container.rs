@@ -7,8 +7,8 @@ use std::os::unix::fs::FileExt;
 
 use clap::Args;
 use rekindle_agent::{Job, Outcome, SECTOR};
+use rekindle_disk::protocol::Refusal;
 use rekindle_format::Process;
-use rekindle_proto::Refusal;
 
 use crate::output::note;
 

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use rekindle_proto::Refusal;
+use rekindle_disk::protocol::Refusal;
 
 const VARIABLE: &str = "REKINDLE_GUEST_DIR";
 const INSTALLED: &str = "/usr/share/rekindle";

@@ -18,8 +18,9 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 
 use clap::Args;
+use rekindle_disk::config::ImageSpec;
+use rekindle_disk::protocol::Refusal;
 use rekindle_format::{Boot, ReleaseKind, Selector};
-use rekindle_proto::{ImageSpec, Refusal};
 use rustix::fs::MemfdFlags;
 use rustix::process::{Pid, PidfdFlags, Signal};
 use serde_json::{Value, json};
@@ -77,7 +78,7 @@ pub fn run(args: Run) -> Outcome {
     let mut image = args.image.drive_spec(&args.drive);
     image.record_profile.clone_from(&args.recording.record_profile);
     let service = args.image.host.service()?;
-    let release = rekindle_drive::describe(&image, &service.socket)?;
+    let release = rekindle_disk::drive::describe(&image, &service.socket)?;
     // What is decided here holds for this release, and its channel may move meanwhile.
     image.name.selector = Selector::Version(release.version);
     image.domain = Some(release.domain);

@@ -1,9 +1,10 @@
 //! Resumes a published snapshot. Its machine is fixed, so flags only say where its devices lead.
 
-use rekindle_drive::Release;
+use rekindle_disk::config::ImageSpec;
+use rekindle_disk::drive::Release;
+use rekindle_disk::protocol::Refusal;
 use rekindle_format::snapshot::{MAX_SIZE, STATE_STREAM, Snapshot};
 use rekindle_format::{ImageRef, ReleaseKind, Selector};
-use rekindle_proto::{ImageSpec, Refusal};
 use serde_json::{Value, json};
 
 use super::Run;

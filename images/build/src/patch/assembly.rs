@@ -1,0 +1,114 @@
+//! Lays out the replacements, and all that they need and the target lacks, as a patch's code and data.
+
+use std::collections::BTreeMap;
+
+use rekindle_patch::{ALIGNMENT, Field, Fixup, Part, Patch, Referent, Site, Target};
+
+use crate::patch::unit::{Item, Key, Reference, Unit};
+use crate::patch::{Error, fail};
+
+/// `int3`.
+const TRAP: u8 = 0xcc;
+
+pub enum Resolved {
+    /// The patch has its own copy.
+    Carried,
+    Outside(Referent),
+    /// The target keeps its address in this slot.
+    Imported(u64),
+}
+
+pub struct Assembly<'a> {
+    unit: &'a Unit,
+    patch: Patch,
+    placed: BTreeMap<&'a Key, (Part, usize)>,
+    unresolved: Vec<&'a Key>,
+}
+
+impl<'a> Assembly<'a> {
+    pub fn new(unit: &'a Unit, target: Target, build_id: Vec<u8>) -> Self {
+        let (code, data, fixups, sites) = Default::default();
+        let patch = Patch { target, build_id, code, data, fixups, sites };
+        Self { unit, patch, placed: BTreeMap::new(), unresolved: Vec::new() }
+    }
+
+    pub fn replace(&mut self, site: Site, with: &'a Key) -> Result<(), Error> {
+        let entry = self.place(with)?.1 as u32;
+        self.patch.sites.push(Site { entry, ..site });
+        Ok(())
+    }
+
+    /// Each item that is carried is shown to `adapt`, which may change its bytes and drop references.
+    pub fn finish(
+        mut self,
+        mut adapt: impl FnMut(&Item, &mut [u8], &mut Vec<&Reference>) -> Result<(), Error>,
+        resolve: impl Fn(&Reference) -> Result<Resolved, Error>,
+    ) -> Result<Patch, Error> {
+        while let Some(key) = self.unresolved.pop() {
+            let (item, (part, start)) = (&self.unit.0[key], self.placed[key]);
+            let mut references = Vec::from_iter(&item.references);
+            adapt(item, &mut self.part(part)[start..][..item.bytes.len()], &mut references)?;
+            for reference in references {
+                let name = &reference.to.name;
+                let Some(field) = reference.field else {
+                    fail!("{} reaches {name} in a way that a patch cannot", key.name);
+                };
+                let (to, offset) = match (resolve(reference)?, reference.is_indirect) {
+                    (Resolved::Carried, is_indirect) => {
+                        let (part, start) = self.place(&reference.to)?;
+                        self.through_slot_if(is_indirect, Referent::Own(part), start as i64)
+                    }
+                    (Resolved::Outside(to), is_indirect) => {
+                        self.through_slot_if(is_indirect, to, 0)
+                    }
+                    (Resolved::Imported(slot), true) => (Referent::Symbol(slot), 0),
+                    (Resolved::Imported(_), false) => {
+                        fail!("{} holds the address of {name}, which is another file's", key.name);
+                    }
+                };
+                let (at, addend) =
+                    (start + reference.at, offset + reference.offset - reference.bias);
+                self.patch.fixups.push(Fixup { part, at: at as u32, field, to, addend });
+            }
+        }
+        let reread = Patch::parse(&self.patch.to_bytes());
+        reread.map_err(|why| Error(format!("the patch cannot be used: {why}")))
+    }
+
+    fn part(&mut self, part: Part) -> &mut Vec<u8> {
+        if part == Part::Code { &mut self.patch.code } else { &mut self.patch.data }
+    }
+
+    fn append(&mut self, part: Part, bytes: &[u8], alignment: usize) -> usize {
+        let all = self.part(part);
+        let start = all.len().next_multiple_of(alignment);
+        all.resize(start, if part == Part::Code { TRAP } else { 0 });
+        all.extend(bytes);
+        start
+    }
+
+    fn place(&mut self, key: &Key) -> Result<(Part, usize), Error> {
+        let Some((key, item)) = self.unit.0.get_key_value(key) else {
+            fail!("{} is defined nowhere", key.name);
+        };
+        if !self.placed.contains_key(key) {
+            if item.is_tied_to_its_place() || item.alignment > ALIGNMENT {
+                fail!("{} cannot be moved out of the section {}", key.name, item.section);
+            }
+            let part = if item.is_writable { Part::Data } else { Part::Code };
+            let start = self.append(part, &item.bytes, item.alignment);
+            self.placed.insert(key, (part, start));
+            self.unresolved.push(key);
+        }
+        Ok(self.placed[key])
+    }
+
+    fn through_slot_if(&mut self, is_indirect: bool, to: Referent, addend: i64) -> (Referent, i64) {
+        if !is_indirect {
+            return (to, addend);
+        }
+        let (part, at) = (Part::Code, self.append(Part::Code, &[0; 8], 8) as u32);
+        self.patch.fixups.push(Fixup { part, at, field: Field::Absolute64, to, addend });
+        (Referent::Own(part), at.into())
+    }
+}

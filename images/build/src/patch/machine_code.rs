@@ -1,0 +1,143 @@
+//! What must be known of instructions: where a jump may go, and whether two functions are the same.
+
+use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic, OpKind};
+use rekindle_patch::{Field, JUMP, Site, is_inside};
+
+use crate::patch::unit::{Item, Key, Kind};
+use crate::patch::{Error, fail};
+
+pub const NOP_5: [u8; JUMP] = [0x0f, 0x1f, 0x44, 0, 0];
+pub const NOP_2: [u8; 2] = [0x66, 0x90];
+const ENDBR: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
+
+/// Their addresses count from the start of `code`.
+pub fn decode(code: &[u8]) -> impl Iterator<Item = Instruction> {
+    Decoder::new(64, code, DecoderOptions::NONE).into_iter()
+}
+
+pub fn branch_target(instruction: &Instruction) -> Option<u64> {
+    (instruction.op0_kind() == OpKind::NearBranch64).then(|| instruction.near_branch64())
+}
+
+fn is_padding(instruction: &Instruction) -> bool {
+    matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3)
+}
+
+pub fn entry_skip(code: &[u8]) -> usize {
+    if code.starts_with(&ENDBR) { ENDBR.len() } else { 0 }
+}
+
+/// The site of a function of `size` bytes, if its first instructions can give way to a jump. `code`
+/// may go on beyond it. If it `is_relocated`, fields that could hold an address are not expected.
+pub fn site(
+    function: &str,
+    symbol: u64,
+    code: &[u8],
+    size: usize,
+    is_relocated: bool,
+) -> Result<Site, Error> {
+    let skip = entry_skip(code);
+    let Some(found) = code[skip..].first_chunk::<JUMP>() else {
+        fail!("{function} is too short to hold a jump");
+    };
+    let mut expected = found.map(Some);
+    let mut decoder = Decoder::new(64, &code[skip..], DecoderOptions::NONE);
+    let mut count = 0;
+    while decoder.position() < JUMP {
+        let instruction = decoder.decode();
+        let (start, end) = (instruction.ip() as usize, instruction.next_ip() as usize);
+        if skip + start >= size && !is_padding(&instruction) || instruction.is_invalid() {
+            fail!("{function} is too short to hold a jump");
+        }
+        // A system call that is restarted goes back to its instruction.
+        let mnemonic = instruction.mnemonic();
+        if mnemonic == Mnemonic::Call && end < JUMP || mnemonic == Mnemonic::Syscall {
+            fail!("{function} cannot be replaced: a thread may wait within its first {JUMP} bytes");
+        }
+        let at = decoder.get_constant_offsets(&instruction);
+        let fields = [
+            (at.displacement_offset(), at.displacement_size()),
+            (at.immediate_offset(), at.immediate_size()),
+        ];
+        for (offset, size) in fields.into_iter().filter(|&(_, size)| is_relocated && size >= 4) {
+            expected.iter_mut().skip(start + offset).take(size).for_each(|byte| *byte = None);
+        }
+        count += 1;
+    }
+    let mut targets = decode(&code[..size.min(code.len())]).filter_map(|it| branch_target(&it));
+    if targets.any(|target| is_inside(skip as u64, target)) {
+        fail!("{function} cannot be replaced: it jumps back into its first {JUMP} bytes");
+    }
+    let (function, skip) = (function.to_owned(), skip as u8);
+    Ok(Site { function, symbol, skip, expected, is_one_instruction: count == 1, entry: 0 })
+}
+
+/// If `item` is the function whose `code` is at `address`, the addresses of what it refers to.
+///
+/// Padding and plain jumps are left out: their form depends on the layout, and Linux's build turns some
+/// of the one into the other.
+pub fn compare<'a>(item: &'a Item, code: &[u8], address: u64) -> Option<Vec<(&'a Key, u64)>> {
+    let counts = |it: &Instruction| {
+        let is_plain_jump = it.mnemonic() == Mnemonic::Jmp && branch_target(it).is_some();
+        !is_padding(it) && !is_plain_jump && it.mnemonic() != Mnemonic::Endbr64
+    };
+    (item.kind == Kind::Function).then_some(())?;
+    let mut linked = decode(code).filter(counts);
+    let mut learnt = Vec::new();
+    for ours in decode(&item.bytes).filter(counts) {
+        let theirs = linked.next().filter(|it| it.mnemonic() == ours.mnemonic())?;
+        let span = ours.ip() as usize..ours.next_ip() as usize;
+        let references = item.references.iter().filter(|it| span.contains(&it.at));
+        if branch_target(&ours).is_some() {
+            let target = address.wrapping_add(branch_target(&theirs)?);
+            learnt.extend(references.map(|it| (&it.to, target.wrapping_add_signed(-it.offset))));
+            continue;
+        }
+        let mut bytes = code[theirs.ip() as usize..theirs.next_ip() as usize].to_vec();
+        for reference in references {
+            let field = reference.field?;
+            let stored = bytes.get_mut(reference.at - span.start..)?.get_mut(..field.size())?;
+            let value = match field {
+                Field::Absolute64 => u64::from_le_bytes(*stored.first_chunk()?),
+                _ => i32::from_le_bytes(*stored.first_chunk()?) as u64,
+            };
+            let base = if field == Field::Relative32 { address + theirs.next_ip() } else { 0 };
+            let target = base.wrapping_add(value).wrapping_add_signed(-reference.offset);
+            learnt.push((&reference.to, target));
+            stored.fill(0);
+        }
+        (bytes == item.bytes[span]).then_some(())?;
+    }
+    Some(learnt)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn site_of(code: &[u8], size: usize) -> Result<Site, String> {
+        site("f", 0, code, size, true).map_err(|why| why.to_string())
+    }
+
+    #[test]
+    fn an_entry_that_a_thread_could_come_back_to_is_refused() {
+        let a_loop = [0x31, 0xc0, 0xff, 0xc0, 0xff, 0xcf, 0x75, 0xfa, 0xc3];
+        assert!(site_of(&a_loop, 9).unwrap_err().contains("jumps back"));
+        for waits in [[0x53, 0xff, 0xd7, 0x5b, 0xc3], [0x6a, 0x22, 0x58, 0x0f, 0x05]] {
+            assert!(site_of(&waits, 5).unwrap_err().contains("may wait"));
+        }
+    }
+
+    #[test]
+    fn a_short_function_needs_padding_after_it() {
+        assert!(site_of(&[0x31, 0xc0, 0xc3, 0x53, 0x55], 3).unwrap_err().contains("too short"));
+        assert!(!site_of(&[0x31, 0xc0, 0xc3, 0x66, 0x90], 3).unwrap().is_one_instruction);
+    }
+
+    #[test]
+    fn endbr_stays_and_an_address_is_not_expected() {
+        let site = site_of(&[&ENDBR[..], &[0x48, 0xc7, 0xc7, 1, 2, 3, 4]].concat(), 11).unwrap();
+        assert_eq!((site.skip, site.is_one_instruction), (4, true));
+        assert_eq!(site.expected, [Some(0x48), Some(0xc7), Some(0xc7), None, None]);
+    }
+}

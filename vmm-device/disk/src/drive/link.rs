@@ -1,0 +1,391 @@
+//! A client's link to the daemon for one release. When the daemon goes away the link reconnects
+//! and repeats what was open, so that its user only sees late answers.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rekindle_format::{Geometry, ImageRef, ReleaseKind, Selector};
+
+use crate::config::{HealMode, ImageSpec, Period, absolute_origin};
+use crate::drive::waker::Waker;
+use crate::os::HostFile;
+use crate::protocol::{
+    ClientMessage, Connection, Control, MAX_OPEN_REQUESTS, Message, OpenRequest, Opened, Purpose,
+    Refusal, Request, RequestId, Response, Traffic, client,
+};
+use crate::{ImageFiles, Leaf, Tree};
+
+/// How long a command, or the start of a VM, waits for an origin or the daemon.
+pub const COMMAND_TIMEOUT: Duration = Duration::from_secs(30);
+const RETRY_AFTER: Duration = Duration::from_millis(100);
+const RETRY_AFTER_REFUSAL: Duration = Duration::from_secs(2);
+/// So that a flood of answers leaves time for other work.
+const READS_PER_POLL: usize = 16;
+
+/// An image, and the daemon to ask for it.
+#[derive(Clone, Debug)]
+pub struct Target {
+    pub socket: PathBuf,
+    pub request: OpenRequest,
+}
+
+impl Target {
+    /// `fresh` asks the origins where the channel points even if the daemon knows.
+    pub fn new(spec: &ImageSpec, socket: &Path, fresh: bool) -> Self {
+        let timeout = spec.deadline.map_or(COMMAND_TIMEOUT, |deadline| deadline.0);
+        let request = OpenRequest {
+            image: spec.name.clone(),
+            purpose: Purpose::Start,
+            domain: spec.domain.clone(),
+            origins: spec.origins.iter().map(|at| absolute_origin(Path::new(""), at)).collect(),
+            disk: spec.disk.as_ref().map(|path| std::path::absolute(path).unwrap_or(path.clone())),
+            overwrite: spec.overwrite,
+            root_hash: None,
+            fresh,
+            timeout: Period(timeout),
+            is_drive: false,
+            stream: None,
+            is_lazy: spec.heal != HealMode::On,
+        };
+        Self { socket: socket.to_owned(), request }
+    }
+
+    pub(crate) fn purpose(&self, purpose: Purpose) -> Self {
+        Self {
+            socket: self.socket.clone(),
+            request: OpenRequest { purpose, ..self.request.clone() },
+        }
+    }
+
+    pub(crate) fn timeout(&self) -> Duration {
+        self.request.timeout.0
+    }
+
+    /// The same release again, whatever has happened to its channel or the floor since.
+    pub fn pinned(&self, opened: &Opened) -> Self {
+        let mut pinned = self.clone();
+        let request = &mut pinned.request;
+        request.image =
+            ImageRef { name: opened.name.clone(), selector: Selector::Version(opened.version) };
+        (request.domain, request.root_hash) = (Some(opened.domain.clone()), Some(opened.root_hash));
+        // The consent was for the file that was there then.
+        request.overwrite = false;
+        if request.purpose.writes_disk() {
+            request.purpose = Purpose::Continue;
+        }
+        pinned
+    }
+
+    /// A stream of the same pinned release. Only the main one goes into a file that was named.
+    pub(crate) fn for_stream(&self, stream: &str, kind: ReleaseKind) -> Self {
+        let mut target = self.clone();
+        if stream != kind.main_stream() {
+            let request = &mut target.request;
+            (request.stream, request.disk, request.root_hash) = (Some(stream.into()), None, None);
+        }
+        target
+    }
+
+    /// The file of a pinned release, with its signatures.
+    pub(crate) fn manifest(&self) -> Result<String, Refusal> {
+        let request = Control::GetManifest(self.request.clone());
+        match client::call(&self.socket, &request, self.timeout())?.0 {
+            Control::Manifest { text } => Ok(text),
+            _ => Err(client::nonsense()),
+        }
+    }
+
+    fn dial(&self) -> io::Result<Connection> {
+        let mut connection = Connection::connect(&self.socket)?;
+        connection.queue(&Control::Open(self.request.clone()).into())?;
+        Ok(connection)
+    }
+}
+
+pub(crate) enum Event {
+    Response(RequestId, Response),
+    /// After a reconnection, [`Link::files`] are other files than before.
+    NewFiles,
+}
+
+enum State {
+    Down { retry_at: Instant },
+    Opening(Connection),
+    Up(Connection),
+}
+
+pub(crate) struct Link {
+    pub(crate) target: Target,
+    pub(crate) opened: Opened,
+    pub(crate) geometry: Geometry,
+    pub(crate) waker: Waker,
+    files: [Arc<HostFile>; 2],
+    state: State,
+    watches_writable: bool,
+    /// Why the daemon cannot be asked now.
+    outage: Option<String>,
+    sent: BTreeMap<RequestId, Request>,
+    /// No longer than the list of requests that the user has in flight.
+    unsent: VecDeque<(RequestId, Request)>,
+    events: Vec<Event>,
+}
+
+impl Link {
+    /// Blocks until the daemon has admitted the release or refused it.
+    pub(crate) fn open(target: &Target) -> Result<Self, Refusal> {
+        let request = Control::Open(target.request.clone());
+        let (reply, mut connection) = client::call(&target.socket, &request, target.timeout())?;
+        let (opened, files) = accept(&mut connection, reply)?;
+        let waker = Waker::new().map_err(Refusal::failed)?;
+        waker.watch(&connection).map_err(Refusal::failed)?;
+        Ok(Self {
+            target: target.pinned(&opened),
+            geometry: Geometry::new(opened.size).map_err(Refusal::failed)?,
+            opened,
+            waker,
+            files,
+            state: State::Up(connection),
+            watches_writable: false,
+            outage: None,
+            sent: BTreeMap::new(),
+            unsent: VecDeque::new(),
+            events: Vec::new(),
+        })
+    }
+
+    pub(crate) fn files(&self) -> ImageFiles {
+        let [disk, tree] = self.files.clone();
+        ImageFiles { disk, tree }
+    }
+
+    pub(crate) fn disk_file(&self) -> &File {
+        self.files[0].file()
+    }
+
+    /// `NAME:VERSION`.
+    pub(crate) fn release(&self) -> &ImageRef {
+        &self.target.request.image
+    }
+
+    pub(crate) fn send(&mut self, outbox: &mut Vec<ClientMessage>) {
+        if outbox.is_empty() {
+            return;
+        }
+        let mut cancelled = Vec::new();
+        for outgoing in outbox.drain(..) {
+            match outgoing {
+                ClientMessage::Request(request_id, request) => {
+                    self.unsent.push_back((request_id, request));
+                    self.explain_outage([request_id]);
+                }
+                ClientMessage::Cancel(request_id) if self.sent.remove(&request_id).is_some() => {
+                    cancelled.push(request_id);
+                }
+                ClientMessage::Cancel(request_id) => {
+                    self.unsent.retain(|(unsent, _)| *unsent != request_id)
+                }
+            }
+        }
+        let result = self.transmit(&cancelled);
+        self.settle(result);
+        if !self.events.is_empty() {
+            self.waker.bell().ring();
+        }
+    }
+
+    pub(crate) fn poll(&mut self) -> Vec<Event> {
+        self.waker.reset();
+        let result =
+            self.reconnect().and_then(|()| self.receive()).and_then(|()| self.transmit(&[]));
+        self.settle(result);
+        std::mem::take(&mut self.events)
+    }
+
+    /// Blocks for the answer to `request`. Nothing else may be open.
+    pub(crate) fn call(
+        &mut self,
+        request_id: RequestId,
+        request: Request,
+    ) -> Result<Response, String> {
+        let mut deadline = Instant::now() + self.target.timeout();
+        let mut reason = None;
+        self.send(&mut vec![ClientMessage::Request(request_id, request)]);
+        while Instant::now() < deadline {
+            self.waker.wait(Some(deadline));
+            for event in self.poll() {
+                match event {
+                    Event::Response(_, Response::Failed(why)) => return Err(why),
+                    Event::Response(_, Response::Waiting(why)) => reason = Some(why),
+                    Event::Response(_, Response::Fetched(_)) => {
+                        deadline = Instant::now() + self.target.timeout();
+                    }
+                    Event::Response(_, response) if response.is_final() => return Ok(response),
+                    _ => {}
+                }
+            }
+        }
+        let reason = reason.as_deref().unwrap_or("no answer came");
+        Err(format!("gave up after {:?}: {reason}", self.target.timeout()))
+    }
+
+    /// What `tree` says of `span`, from the daemon if need be. Nothing else may be open.
+    pub(crate) fn leaf(
+        &mut self,
+        tree: &mut Tree,
+        span: u64,
+        urgent: bool,
+    ) -> Result<Leaf, Refusal> {
+        if let Some(leaf) = tree.load(span, &*self.files[1]) {
+            return Ok(leaf);
+        }
+        let leaf = match self.call(span, Request::Hashes { span, urgent }) {
+            Ok(Response::Data(path)) => tree.accept(span, &path),
+            Ok(_) => None,
+            Err(why) => return Err(Refusal::failed(why).about(self.release())),
+        };
+        leaf.ok_or_else(|| Refusal::failed("the daemon sent a wrong hash block"))
+    }
+
+    /// Blocks briefly. Nothing else may be open.
+    pub(crate) fn traffic(&mut self) -> Option<Traffic> {
+        let State::Up(connection) = &mut self.state else { return None };
+        connection.queue(&Control::GetTraffic.into()).ok()?;
+        let reply = connection.exchange(Instant::now() + COMMAND_TIMEOUT).ok()?;
+        if let Ok(Control::Traffic(traffic)) = client::control(reply) {
+            Some(traffic)
+        } else {
+            None
+        }
+    }
+
+    fn reconnect(&mut self) -> io::Result<()> {
+        if matches!(self.state, State::Down { retry_at } if Instant::now() >= retry_at) {
+            let connection = self.target.dial()?;
+            self.waker.watch(&connection)?;
+            (self.state, self.watches_writable) = (State::Opening(connection), false);
+        }
+        Ok(())
+    }
+
+    fn receive(&mut self) -> io::Result<()> {
+        for _ in 0..READS_PER_POLL {
+            if !self.connection().map_or(Ok(false), Connection::fill)? {
+                break;
+            }
+            while let Some(message) = self.connection().map_or(Ok(None), Connection::take)? {
+                self.handle(message)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn handle(&mut self, message: Message) -> io::Result<()> {
+        if let State::Opening(connection) = &mut self.state {
+            let (_, files) = client::control(message)
+                .and_then(|reply| accept(connection, reply))
+                .map_err(io::Error::other)?;
+            // The old descriptors may carry a healer's lock, so they stay if they will do.
+            if files.each_ref().map(identity) != self.files.each_ref().map(identity) {
+                self.files = files;
+                self.events.push(Event::NewFiles);
+            }
+            let down = State::Down { retry_at: Instant::now() };
+            if let State::Opening(connection) = std::mem::replace(&mut self.state, down) {
+                (self.state, self.outage) = (State::Up(connection), None);
+            }
+        } else if let Message::Response(request_id, response) = message
+            && self.sent.contains_key(&request_id)
+        {
+            if response.is_final() {
+                self.sent.remove(&request_id);
+            }
+            self.events.push(Event::Response(request_id, response));
+        }
+        Ok(())
+    }
+
+    fn transmit(&mut self, cancelled: &[RequestId]) -> io::Result<()> {
+        if let State::Up(connection) = &mut self.state {
+            for &request_id in cancelled {
+                connection.queue(&Message::ClientMessage(ClientMessage::Cancel(request_id)))?;
+            }
+            while self.sent.len() < MAX_OPEN_REQUESTS
+                && let Some((request_id, request)) = self.unsent.pop_front()
+            {
+                self.sent.insert(request_id, request);
+                connection
+                    .queue(&Message::ClientMessage(ClientMessage::Request(request_id, request)))?;
+            }
+        }
+        if let State::Up(connection) | State::Opening(connection) = &mut self.state {
+            connection.flush()?;
+            if connection.has_unsent() != self.watches_writable {
+                self.watches_writable = connection.has_unsent();
+                self.waker.watch_writable(&*connection, self.watches_writable)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Drops a connection that failed, and sees to it that another is tried.
+    fn settle(&mut self, result: io::Result<()>) {
+        if let Err(error) = result {
+            let refusal = error.get_ref().and_then(|inner| inner.downcast_ref::<Refusal>());
+            let delay = if refusal.is_some() { RETRY_AFTER_REFUSAL } else { RETRY_AFTER };
+            let outage = refusal.map_or_else(
+                || client::unreachable(&self.target.socket, &error),
+                Refusal::to_string,
+            );
+            let down = State::Down { retry_at: Instant::now() + delay };
+            if let State::Up(lost) | State::Opening(lost) = std::mem::replace(&mut self.state, down)
+            {
+                self.waker.unwatch(&lost);
+            }
+            let resent = std::mem::take(&mut self.sent).into_iter();
+            self.unsent = resent.chain(self.unsent.drain(..)).collect();
+            if self.outage.as_ref() != Some(&outage) {
+                self.outage = Some(outage);
+                let request_ids: Vec<_> =
+                    self.unsent.iter().map(|(request_id, _)| *request_id).collect();
+                self.explain_outage(request_ids);
+            }
+        }
+        if let State::Down { retry_at } = self.state {
+            self.waker.wake_by(retry_at);
+        }
+    }
+
+    fn explain_outage(&mut self, request_ids: impl IntoIterator<Item = RequestId>) {
+        if let Some(outage) = &self.outage {
+            let explain =
+                |request_id| Event::Response(request_id, Response::Waiting(outage.clone()));
+            self.events.extend(request_ids.into_iter().map(explain));
+        }
+    }
+
+    fn connection(&mut self) -> Option<&mut Connection> {
+        match &mut self.state {
+            State::Up(connection) | State::Opening(connection) => Some(connection),
+            State::Down { .. } => None,
+        }
+    }
+}
+
+fn accept(
+    connection: &mut Connection,
+    reply: Control,
+) -> Result<(Opened, [Arc<HostFile>; 2]), Refusal> {
+    let (Control::Opened(opened), Some(files)) = (reply, connection.take_files()) else {
+        return Err(client::nonsense());
+    };
+    Ok((opened, files.map(|file| Arc::new(HostFile::new(file.into())))))
+}
+
+fn identity(file: &Arc<HostFile>) -> Option<(u64, u64)> {
+    file.file().metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()))
+}

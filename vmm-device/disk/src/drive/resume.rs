@@ -1,0 +1,99 @@
+//! Opens a verified drive as a snapshot left it: on the same release, and over its frozen overlay.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use rekindle_format::snapshot::DriveRelease;
+use rekindle_format::{ReleaseKind, Selector};
+
+use crate::config::ImageSpec;
+use crate::drive::link::Link;
+use crate::drive::verified_drive::start_target;
+use crate::drive::{DriveHandle, Release, VerifiedDrive, overlay_file, volume};
+use crate::os::HostFile;
+use crate::overlay::{Overlay, OverlayError};
+use crate::protocol::Refusal;
+use crate::{IoRequest, Storage};
+
+/// A frozen overlay.
+pub struct Layer(Overlay);
+
+impl Layer {
+    pub fn open(path: &Path) -> Result<Self, Refusal> {
+        let found =
+            overlay_file::open(path, true).map_err(|why| overlay_file::refusal(path, why))?;
+        let missing = "it does not exist; keep it beside the snapshot's state file";
+        Ok(Self(found.ok_or_else(|| overlay_file::refusal(path, missing))?.overlay))
+    }
+
+    /// Copies it out of a published snapshot, within the host's limits on overlays.
+    pub fn fetch(snapshot: &Release, stream: &str) -> Result<Self, Refusal> {
+        let failed = |why: OverlayError| {
+            Refusal::failed(format!("cannot use its {stream}: {why}")).about(snapshot.name())
+        };
+        let file = overlay_file::nameless(&snapshot.link.target.socket);
+        let file = Arc::new(HostFile::new(file.map_err(|why| failed(why.into()))?));
+        let mut quota = volume::quota(file.clone(), &snapshot.link, None);
+        let size = snapshot.copy(stream, |offset, data| {
+            let approved = quota.approve(&*file, offset, data.len() as u64);
+            let written = approved.and_then(|()| file.write(data, offset));
+            written.map_err(|why| failed(why.into()))
+        })?;
+        file.resize(size).map_err(|why| failed(why.into()))?;
+        Overlay::open(file).map(Self).map_err(failed)
+    }
+}
+
+/// The floor applies as to any start. An overlay that `spec` names is made from `layer`, and must
+/// not exist.
+pub fn resume<R: IoRequest>(
+    spec: &ImageSpec,
+    read_only: bool,
+    socket: &Path,
+    saved: &DriveRelease,
+    layer: Option<Layer>,
+) -> Result<(VerifiedDrive<R>, DriveHandle), Refusal> {
+    spec.validate(read_only).map_err(Refusal::failed)?;
+    let layer = layer.map(|layer| layer.0);
+    let is_the_saved_one = layer.as_ref().map(Overlay::identity) == saved.layer
+        && layer.as_ref().map_or(read_only, |layer| layer.binding().root_hash == saved.root_hash);
+    if !is_the_saved_one {
+        return Err(Refusal::failed("its frozen overlay belongs to another snapshot"));
+    }
+    let mut target = start_target(spec, socket);
+    let request = &mut target.request;
+    if request.image.name == saved.name && matches!(request.image.selector, Selector::Channel(_)) {
+        request.image.selector = Selector::Version(saved.version);
+    }
+    (request.root_hash, request.is_drive) = (Some(saved.root_hash), true);
+    let own = format!("the snapshot was taken on {}:{}", saved.name, saved.version);
+    let link = Link::open(&target).map_err(|refusal| refusal.about(own))?;
+    link.opened.expect(ReleaseKind::Disk)?;
+    let overlay = match layer {
+        Some(layer) if !read_only => Some(thaw(layer, spec, &link)?),
+        as_it_is => as_it_is,
+    };
+    VerifiedDrive::start(link, overlay, read_only, spec)
+}
+
+fn thaw(mut layer: Overlay, spec: &ImageSpec, link: &Link) -> Result<Overlay, Refusal> {
+    let Some(path) = &spec.overlay else {
+        let fresh = overlay_file::throw_away(link, layer.size())?;
+        let mut overlay = fresh.limited(link, spec.quota);
+        overlay.lay_over(layer);
+        return Ok(overlay);
+    };
+    if path.symlink_metadata().is_ok() {
+        let why =
+            "it exists, and may hold later writes than the snapshot; remove it or name another";
+        return Err(overlay_file::refusal(path, why));
+    }
+    let made = overlay_file::create(path, &link.opened, layer.size(), |new, file| {
+        new.set_quota(volume::quota(file.clone(), link, spec.quota));
+        layer.copy_to(new)
+    });
+    let made = made.map_err(|why| overlay_file::refusal(path, why))?;
+    // A load that fails must leave nothing that would refuse the next.
+    made.keep(&link.target, path).inspect_err(|_| drop(std::fs::remove_file(path)))?;
+    Ok(made.overlay)
+}

@@ -1,0 +1,13 @@
+//! The host's files, sockets and threads, as the runners use them.
+
+pub mod random;
+pub mod socket;
+pub mod threads;
+
+mod host_file;
+mod ring;
+mod timeout_storage;
+
+pub use host_file::HostFile;
+pub use ring::allow_io_uring;
+pub use timeout_storage::TimeoutStorage;
