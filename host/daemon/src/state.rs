@@ -1,4 +1,4 @@
-//! The layout of the state folder; `docs/state.md` lists its files.
+//! The layout of the state folder; `docs/format.md` lists its files.
 
 use std::collections::BTreeSet;
 use std::fs::{DirBuilder, File, TryLockError};

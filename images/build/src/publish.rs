@@ -26,7 +26,7 @@ const MAX_SKIPPED_VERSIONS: usize = 1000;
 
 #[derive(Clone, Debug)]
 pub struct PublishOptions {
-    /// A raw disk, a folder, a tar or a container image; `docs/containers.md` has the forms.
+    /// A raw disk, a folder, a tar or a container image; `docs/publishing.md` has the forms.
     /// Or a patch, or a snapshot's state file.
     pub source: PathBuf,
     /// A snapshot's.

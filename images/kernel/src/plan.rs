@@ -1,4 +1,4 @@
-//! The plan by which a kernel's functions are shuffled. `docs/booting.md` has its layout.
+//! The plan by which a kernel's functions are shuffled. `docs/format.md` has its layout.
 //!
 //! Offsets count from the start of the kernel's image in memory, as linked. Parsing checks only the
 //! plan's own shape; whoever follows an offset checks it against the image.

@@ -1,4 +1,4 @@
-//! What a monitor and its VM's attester say to each other. `docs/protocol.md` describes the wire.
+//! What a monitor and its VM's attester say to each other. `docs/format.md` describes the wire.
 //!
 //! The monitor has one request open at a time. A [`Notice`] of a violation comes before the answer
 //! to the request that caused it.

@@ -1,4 +1,4 @@
-//! One VM's writes, in a sparse file laid over the image. `docs/state.md` has the layout.
+//! One VM's writes, in a sparse file laid over the image. `docs/format.md` has the layout.
 //!
 //! A block is in the overlay once its bit is set in the map, and bits are never cleared. A bit
 //! reaches the disk only after the data that it points to, so a crash shows either the write or

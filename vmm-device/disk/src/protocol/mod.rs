@@ -1,4 +1,4 @@
-//! What the daemon and its clients say to each other. `docs/protocol.md` describes the wire.
+//! What the daemon and its clients say to each other. `docs/format.md` describes the wire.
 
 mod connection;
 mod control;
