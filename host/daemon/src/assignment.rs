@@ -7,13 +7,14 @@ use std::sync::Arc;
 use rekindle_disk::Storage;
 use rekindle_disk::drive::Target;
 use rekindle_disk::protocol::{OpenRequest, Purpose, Refusal};
+use rekindle_disk::worker::Client;
 
 use crate::admission::Release;
 use crate::disk_file::DiskFile;
 use crate::host::Host;
 use crate::listener::Caller;
 use crate::state::content_id;
-use crate::worker::{Assignment, Client};
+use crate::worker::Assignment;
 use crate::{locks, ownership};
 
 impl Host {
@@ -35,13 +36,12 @@ impl Host {
         }
         let client = Client {
             opened: self.describe(&release, disk.path.clone()),
-            is_drive: request.is_drive,
-            holds: (claim, tree.try_clone().map_err(Refusal::failed)?),
+            drive_pid: request.is_drive.then_some(caller.pid),
+            guard: Box::new((claim, tree.try_clone().map_err(Refusal::failed)?, caller)),
             files: [disk_file, tree],
-            caller,
         };
         let disk = request.purpose.writes_disk().then_some(disk);
-        Ok(Assignment { release, sources: lookup.sources, disk, client })
+        Ok(Assignment { release, origins: lookup.sources, disk, client })
     }
 
     /// With one claim for the client, which may outlive the daemon, and one for the daemon's writes.

@@ -84,7 +84,7 @@ impl Daemon {
 
 impl Drop for Daemon {
     fn drop(&mut self) {
-        self.host.workers.stop();
+        self.host.workers.pool.stop();
         // A read of a folder that hangs must not keep the process alive.
         self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
     }

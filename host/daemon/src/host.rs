@@ -11,6 +11,7 @@ use rekindle_disk::protocol::{
     Connection, Control, Grant, OpenRequest, Opened, OverlayLimits, Purpose, Refusal,
     StagingStatus, Totals, client,
 };
+use rekindle_disk::worker::Client;
 use rekindle_format::Selector;
 use tokio::runtime::Handle;
 
@@ -23,7 +24,7 @@ use crate::staging::Staging;
 use crate::state::State;
 use crate::tenants::Tenants;
 use crate::watchlist::Watchlist;
-use crate::worker::{Assignment, Client, Workers};
+use crate::worker::{Assignment, Workers};
 use crate::{boot_files, floors, images, lock};
 
 /// How long a client gets to say what it wants, and to take the answer.
@@ -34,7 +35,7 @@ const DEFAULT_REFRESH: Duration = Duration::from_secs(60);
 
 pub(crate) struct Host {
     pub(crate) state: Arc<State>,
-    pub(crate) workers: Arc<Workers>,
+    pub(crate) workers: Workers,
     pub(crate) grants: Grants,
     pub(crate) runtime: Handle,
     pub(crate) settings: Mutex<Settings>,
@@ -147,7 +148,7 @@ impl Host {
             (Ok(Control::Reload), _) => self.reload().map(Control::Reloaded),
             (Ok(Control::Remove(removal)), _) => (self.tenants().find(removal.domain.as_deref()))
                 .and_then(|(_, domains)| {
-                    images::remove(&self.state, &domains, &removal, &self.workers.status().0)
+                    images::remove(&self.state, &domains, &removal, &self.workers.pool.status().0)
                 })
                 .map(Control::Removed),
             (Ok(Control::Grant(grant)), _) => (self.tenants().find(grant.domain.as_deref()))
@@ -293,10 +294,4 @@ fn reply(mut connection: Connection, answer: Control) {
     if connection.queue(&answer.into()).is_ok() {
         let _ = connection.exchange(Instant::now() + CONVERSATION_TIME);
     }
-}
-
-/// Never blocks: a refusal fits the socket's buffer.
-pub(crate) fn refuse(mut connection: Connection, refusal: Refusal) {
-    // A client that has left needs no reason.
-    let _ = connection.queue(&Control::Refused(refusal).into()).and_then(|()| connection.flush());
 }

@@ -12,7 +12,7 @@ use tokio::net::UnixListener;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::AbortHandle;
 
-use crate::host::{Host, refuse};
+use crate::host::Host;
 
 /// Past these, connections wait in the socket's backlog.
 const MAX_ADMISSIONS: usize = 512;
@@ -75,7 +75,7 @@ async fn accept(listener: UnixListener, host: Arc<Host>, grant: Option<Arc<Grant
         if !users.contains(&Some(peer.uid())) {
             let why =
                 "the daemon does not serve this user; `rekindle grant` makes a socket for one";
-            refuse(connection, Refusal::trust(why));
+            connection.refuse(Refusal::trust(why));
             continue;
         }
         let host = host.clone();

@@ -100,7 +100,7 @@ impl Host {
     pub(crate) fn complete_retained(self: &Arc<Self>) {
         let now = Instant::now();
         let due = Vec::from_iter(lock(&self.retention.0).extract_if(.., |_, it| it.look_at <= now));
-        let disks = self.workers.status().0;
+        let disks = self.workers.pool.status().0;
         let mut is_swept = false;
         for (key, mut incomplete) in due {
             let state = self.state.domain(&incomplete.domain);

@@ -15,8 +15,8 @@ impl Host {
     pub(crate) fn status(&self) -> HostStatus {
         let tenants = self.tenants();
         let (floors, problem) = self.state.floors.inspect();
-        let (mut disks, traffic) = self.workers.status();
-        let manifests = self.workers.manifests();
+        let (mut disks, traffic) = self.workers.pool.status();
+        let manifests = self.workers.pool.manifests();
         for disk in &mut disks {
             let signed = manifests.get(&disk.id);
             disk.revoked = signed.and_then(|signed| self.objection(&disk.release, signed, &floors));

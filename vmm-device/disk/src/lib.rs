@@ -15,6 +15,7 @@ pub mod protocol;
 pub mod repairer;
 pub mod space;
 pub mod verified;
+pub mod worker;
 
 mod disk;
 mod file_disk;

@@ -6,19 +6,19 @@ use std::task::Waker;
 use std::time::Instant;
 
 use rekindle_disk::SharedStorage;
+use rekindle_disk::congestion::Budget;
 use rekindle_disk::protocol::Checkpoint;
 use rekindle_disk::repairer::{Journal, RepairerParts};
 use rekindle_disk::space::{Account, Area, Item};
 use rekindle_format::{Digest, Stream};
 
-use super::Workers;
 use crate::admission::Release;
 use crate::cache::{Content, Displaced};
 use crate::disk_file::DiskFile;
 use crate::journal::FileJournal;
 use crate::known_disks;
 use crate::origins::OriginClient;
-use crate::state::{DomainState, content_id};
+use crate::state::{DomainState, State, content_id};
 use crate::state_path::StatePath;
 
 pub(super) type ContentFile = fn(&DomainState, Digest) -> StatePath;
@@ -39,9 +39,10 @@ impl Journal for NoJournal {
 /// Also returns the files of the state folder that could not be made.
 pub(super) fn open(
     release: &Release,
-    sources: &[OriginClient],
+    origins: &[OriginClient],
     disk: Option<&DiskFile>,
-    workers: &Workers,
+    host: &State,
+    budget: Budget,
     waker: Waker,
 ) -> io::Result<(RepairerParts, Vec<ContentFile>)> {
     let Release { manifest, disk: stream, state, .. } = release;
@@ -59,12 +60,12 @@ pub(super) fn open(
     let displaced = disk.map(|disk| Displaced::new(state, known_disks::id_of(&disk.path), false));
     let mut own = Vec::from_iter(displaced.map(|it| Box::new(it) as Box<dyn Item>));
     own.push(Box::new(Content::new(state, content)));
-    let account = Account::new(Instant::now(), workers.state.cache.clone(), own);
-    let (copies, journal): (_, Box<dyn Journal>) = match disk {
+    let account = Account::new(Instant::now(), host.cache.clone(), own);
+    let (store, journal): (_, Box<dyn Journal>) = match disk {
         Some(disk) => {
             let files = [disk.file.clone(), tree.clone(), index.clone()];
             let journal = FileJournal::open(state, stream, &disk.path, files);
-            let metered = meter(disk, &account, workers);
+            let metered = meter(disk, &account, host);
             (known_disks::join(state, &disk.path, metered, &account)?, Box::new(journal))
         }
         None => (known_disks::none(state)?, Box::new(NoJournal)),
@@ -73,12 +74,12 @@ pub(super) fn open(
         // Without a disk, a boot profile's blocks would have nowhere to go.
         stream: Stream { profile: stream.profile.filter(|_| disk.is_some()), ..stream.clone() },
         packs: manifest.packs.clone(),
-        origins: sources.iter().map(|it| (it.origin.to_string(), it.link.clone())).collect(),
-        budget: workers.budget.clone(),
+        origins: origins.iter().map(|it| (it.origin.to_string(), it.link.clone())).collect(),
+        budget,
         waker,
         tree: account.meter(tree, Area::Cache),
         index: account.meter(index, Area::Cache),
-        copies,
+        store,
         journal,
         account: Some(account),
         seed: fastrand::u64(..),
@@ -86,13 +87,13 @@ pub(super) fn open(
     Ok((parts, missing))
 }
 
-fn meter(disk: &DiskFile, account: &Arc<Account>, workers: &Workers) -> SharedStorage {
+fn meter(disk: &DiskFile, account: &Arc<Account>, host: &State) -> SharedStorage {
     let file = disk.file.clone();
     if !file.is_writable() || file.is_device() {
         file
     } else if disk.is_managed {
         account.meter(file, Area::Cache)
-    } else if workers.state.shares_volume(file.file()) {
+    } else if host.shares_volume(file.file()) {
         account.meter(file, Area::Beside)
     } else {
         file

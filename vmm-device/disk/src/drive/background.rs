@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 use crate::config::{HealMode, ImageSpec};
 use crate::drive::heal::{Watcher, make_whole};
 use crate::drive::link::Link;
-use crate::drive::waker::Bell;
 use crate::drive::{DriveHandle, Target};
 use crate::healer::{Goal, HealerSettings};
+use crate::os::Doorbell;
 use crate::os::threads::{self, Kind};
 use crate::protocol::{HealState, HealStatus};
 
@@ -30,7 +30,7 @@ struct Signals {
     stop: AtomicBool,
     damage_seen: AtomicBool,
     /// That of the thread's current link.
-    bell: Mutex<Option<Bell>>,
+    bell: Mutex<Option<Doorbell>>,
 }
 
 /// Dropping it stops the thread, without waiting for a read that may hang.
@@ -89,7 +89,7 @@ impl Drop for Background {
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
             .iter()
-            .for_each(Bell::ring);
+            .for_each(Doorbell::ring);
         self.thread.unpark();
     }
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use rekindle_format::Geometry;
 
 use crate::drive::pool::Pool;
-use crate::drive::waker::Bell;
+use crate::os::Doorbell;
 use crate::protocol::{MAX_BLOCKS_PER_REQUEST, RequestId};
 use crate::verified::LocalRead;
 use crate::{HashedBlocks, SharedStorage, read_blocks};
@@ -27,7 +27,7 @@ pub(crate) struct LocalReads {
 }
 
 impl LocalReads {
-    pub(crate) fn new(geometry: Geometry, bell: Bell) -> Self {
+    pub(crate) fn new(geometry: Geometry, bell: Doorbell) -> Self {
         let shared = Arc::new(Shared { geometry, spare: Mutex::default() });
         Self { pool: Pool::new("disk read", read, bell), shared }
     }

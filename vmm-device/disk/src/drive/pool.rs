@@ -4,7 +4,7 @@
 use std::sync::mpsc::{self, Receiver, SyncSender, TrySendError};
 use std::sync::{Arc, Mutex};
 
-use crate::drive::waker::Bell;
+use crate::os::Doorbell;
 
 const MAX_THREADS: usize = 8;
 /// One for each request that a device may have in flight.
@@ -15,7 +15,7 @@ type SharedReceiver<Task> = Arc<Mutex<Receiver<Task>>>;
 pub(crate) struct Pool<Task, Outcome> {
     name: &'static str,
     work: fn(Task) -> Outcome,
-    bell: Bell,
+    bell: Doorbell,
     /// Made with the first thread, since most drives need none.
     tasks: Option<(SyncSender<Task>, SharedReceiver<Task>)>,
     outcomes: (SyncSender<Outcome>, Receiver<Outcome>),
@@ -25,7 +25,7 @@ pub(crate) struct Pool<Task, Outcome> {
 
 impl<Task: Send + 'static, Outcome: Send + 'static> Pool<Task, Outcome> {
     /// `bell` rings for each outcome.
-    pub(crate) fn new(name: &'static str, work: fn(Task) -> Outcome, bell: Bell) -> Self {
+    pub(crate) fn new(name: &'static str, work: fn(Task) -> Outcome, bell: Doorbell) -> Self {
         let outcomes = mpsc::sync_channel(MAX_THREADS);
         Self { name, work, bell, tasks: None, outcomes, threads: 0, unfinished: 0 }
     }

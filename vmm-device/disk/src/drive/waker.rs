@@ -1,48 +1,37 @@
-//! One descriptor that becomes readable on a timer, on a bell, or when a socket is ready.
+//! One descriptor that becomes readable on a timer, on a doorbell, or when a socket is ready.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use rustix::event::{EventfdFlags, PollFd, PollFlags};
+use rustix::event::{PollFd, PollFlags};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
-/// Wakes a [`Waker`] from another thread.
-#[derive(Clone)]
-pub(crate) struct Bell(Arc<OwnedFd>);
-
-impl Bell {
-    pub(crate) fn ring(&self) {
-        // It can fail only if it has been rung more often than it can count.
-        let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
-    }
-}
+use crate::os::Doorbell;
 
 pub(crate) struct Waker {
     epoll: OwnedFd,
     timer: OwnedFd,
-    bell: Bell,
+    bell: Doorbell,
     set_for: Option<Instant>,
 }
 
 impl Waker {
     pub(crate) fn new() -> io::Result<Self> {
         let timer_flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-        let bell = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let waker = Self {
             epoll: epoll::create(CreateFlags::CLOEXEC)?,
             timer: rustix::time::timerfd_create(TimerfdClockId::Monotonic, timer_flags)?,
-            bell: Bell(Arc::new(bell)),
+            bell: Doorbell::new()?,
             set_for: None,
         };
         waker.watch(&waker.timer)?;
-        waker.watch(&waker.bell.0)?;
+        waker.watch(&waker.bell)?;
         Ok(waker)
     }
 
-    pub(crate) fn bell(&self) -> Bell {
+    pub(crate) fn bell(&self) -> Doorbell {
         self.bell.clone()
     }
 
@@ -76,7 +65,7 @@ impl Waker {
 
     /// Call before looking for work, so that a later ring is not lost.
     pub(crate) fn reset(&mut self) {
-        let _ = rustix::io::read(&self.bell.0, &mut [0; 8]);
+        self.bell.reset();
         if rustix::io::read(&self.timer, &mut [0; 8]).is_ok() {
             self.set_for = None;
         }

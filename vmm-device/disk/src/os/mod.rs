@@ -4,10 +4,12 @@ pub mod random;
 pub mod socket;
 pub mod threads;
 
+mod doorbell;
 mod host_file;
 mod ring;
 mod timeout_storage;
 
+pub(crate) use doorbell::Doorbell;
 pub use host_file::HostFile;
 pub use ring::allow_io_uring;
 pub use timeout_storage::TimeoutStorage;

@@ -17,7 +17,9 @@ use rustix::net::{
 };
 
 use crate::protocol::wire::{self, GREETING};
-use crate::protocol::{MAX_BLOCKS_PER_REQUEST, MAX_OPEN_REQUESTS, Message, WireError};
+use crate::protocol::{
+    Control, MAX_BLOCKS_PER_REQUEST, MAX_OPEN_REQUESTS, Message, Refusal, WireError,
+};
 
 const MAX_FILES: usize = 2;
 const READ_SIZE: usize = 16 << 10;
@@ -65,6 +67,12 @@ impl Connection {
     /// Refuses longer messages than this from the other side, before they are parsed.
     pub fn limit_messages(&mut self, bytes: usize) {
         self.message_limit = bytes;
+    }
+
+    /// Ends the connection with `refusal`, which fits the socket's buffer.
+    pub fn refuse(mut self, refusal: Refusal) {
+        // A client that has left needs no reason.
+        let _ = self.queue(&Control::Refused(refusal).into()).and_then(|()| self.flush());
     }
 
     pub fn queue(&mut self, message: &Message) -> io::Result<()> {

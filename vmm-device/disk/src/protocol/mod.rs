@@ -5,6 +5,7 @@ mod control;
 mod host_status;
 mod request;
 mod status;
+mod traffic;
 mod wire;
 
 pub mod client;
@@ -12,7 +13,7 @@ pub mod client;
 pub use connection::Connection;
 pub use control::{
     Control, OpenRequest, Opened, OverlayLimits, Purpose, Refusal, RefusalKind, Reloaded, Removal,
-    Removed, Traffic,
+    Removed,
 };
 pub use host_status::{
     CacheStatus, DiskStatus, FloorsStatus, Grant, HealingPass, HostStatus, ImageStatus, KeyStatus,
@@ -23,4 +24,5 @@ pub use request::{
     Response, Scope,
 };
 pub use status::{DriveStatus, HealState, HealStatus, ReadStatus, SourceStatus, SourcesStatus};
+pub use traffic::Traffic;
 pub use wire::{Message, WireError};

@@ -16,7 +16,7 @@ impl Repairer {
     /// The next bytes of a fetch's range, which may be wrong.
     pub fn received(&mut self, now: Instant, id: FetchId, bytes: &[u8]) {
         let Some(mut fetch) = self.fetcher.pending.remove(&id) else { return };
-        self.stats.fetched_bytes += bytes.len() as u64;
+        self.traffic.fetched_bytes += bytes.len() as u64;
         let origin = fetch.origin;
         let urgency = fetch.urgency;
         fetch.receive(now, bytes, |frames| {
@@ -37,7 +37,7 @@ impl Repairer {
     /// No more bytes will come, though there may have been too few.
     pub fn ended(&mut self, now: Instant, id: FetchId, result: Result<(), FetchFailure>) {
         let Some(fetch) = self.fetcher.pending.remove(&id) else { return };
-        self.stats.requests += 1;
+        self.traffic.requests += 1;
         let origin = fetch.origin;
         match result {
             Ok(()) => {
@@ -141,7 +141,7 @@ impl Repairer {
         for run in places.chunk_by_mut(|one, next| one.is_some_and(|one| *next == Some(one + 1))) {
             let write = |first: u64| {
                 let bytes = buffer[start..][..run.len()].as_flattened();
-                self.copies.own.disk.write(bytes, first * BLOCK_BYTES).is_ok()
+                self.store.own.disk.write(bytes, first * BLOCK_BYTES).is_ok()
             };
             if run.len() == 1 || !run[0].is_some_and(write) {
                 run.fill(None);
@@ -154,7 +154,7 @@ impl Repairer {
     /// Gives a verified block to all who wait. The disk has it at `written` already.
     fn deliver(&mut self, packed: &Packed, block: &Block, written: Option<u64>) {
         let Packed { frame, digest, .. } = packed;
-        self.stats.fetched_blocks += 1;
+        self.traffic.fetched_blocks += 1;
         if let Some(&Waiter { role: Role::Block(at), .. }) = self.fetcher.departed(frame) {
             // It has been paid for. Nobody is left to tell if it cannot be stored.
             let _ = self.write(at, digest, block);
@@ -162,7 +162,7 @@ impl Repairer {
         for Waiter { requester, role } in self.fetcher.remove(frame) {
             if let (Role::Block(at), Some(mut job)) = (role, self.parked.remove(&requester)) {
                 let stored = if written == Some(at) {
-                    self.copies.note_settled(digest, at);
+                    self.store.note_settled(digest, at);
                     Ok(())
                 } else {
                     self.write(at, digest, block)

@@ -65,9 +65,9 @@ impl Repairer {
                 continue;
             }
             let child = leaf.index.get(slot);
-            let places = child.map(|_| self.copies.places(&digest)).unwrap_or_default();
-            let is_local = child.is_none()
-                || places.iter().any(|&place| place != self.copies.own_place(block));
+            let places = child.map(|_| self.store.places(&digest)).unwrap_or_default();
+            let is_local =
+                child.is_none() || places.iter().any(|&place| place != self.store.own_place(block));
             let is_for_later = match job.scope() {
                 Scope::Ahead => found.is_none() || child.is_none(),
                 Scope::Remote => is_local,
@@ -81,11 +81,11 @@ impl Repairer {
             self.journal.note_damage();
             // Only a guest's own read has use for a block that cannot be stored.
             if child.is_some() && !matches!(job.request, Request::Blocks { .. }) && !has_room {
-                let disk = &self.copies.own.disk;
+                let disk = &self.store.own.disk;
                 disk.check_room(block * BLOCK_BYTES, BLOCK_BYTES).map_err(|why| why.to_string())?;
                 has_room = true;
             }
-            let copy = self.copies.copy(&digest, &places, block);
+            let copy = self.store.copy(&digest, &places, block);
             if copy.is_none()
                 && child.is_some()
                 && let Some(dictionary) = self.nodes.missing_dictionary()
@@ -100,7 +100,7 @@ impl Repairer {
             match (child, copy) {
                 (None, _) => self.store_zeros(job, slot),
                 (Some(_), Some(copy)) => {
-                    self.stats.copied_blocks += 1;
+                    self.traffic.copied_blocks += 1;
                     let written = self.write(block, &digest, &copy);
                     job.stored(slot, &copy, written);
                 }
@@ -118,10 +118,10 @@ impl Repairer {
 
     /// Puts a verified block on the disk, or failing that in the cache.
     pub(super) fn write(&mut self, block: u64, digest: &Digest, content: &Block) -> io::Result<()> {
-        let (own, offset) = (&self.copies.own, block * BLOCK_BYTES);
+        let (own, offset) = (&self.store.own, block * BLOCK_BYTES);
         let written = own.disk.write(&content[..self.length_of(block)], offset);
         if written.is_ok() || own.cache.write(content, offset).is_ok() {
-            self.copies.note_settled(digest, block);
+            self.store.note_settled(digest, block);
         }
         written
     }
@@ -133,12 +133,12 @@ impl Repairer {
             if wrong.contains(slot) {
                 self.needed.insert(&leaf.hashes.get(slot));
             } else {
-                self.copies.note_settled(&leaf.hashes.get(slot), job.block(slot));
+                self.store.note_settled(&leaf.hashes.get(slot), job.block(slot));
             }
         }
         let (readable, digests) = self.look_at_own(job.span, stray);
         for slot in readable.iter() {
-            self.copies.note_stray(&digests[slot], job.block(slot));
+            self.store.note_stray(&digests[slot], job.block(slot));
         }
     }
 
@@ -155,25 +155,25 @@ impl Repairer {
         let content = &mut room_for_span(&mut self.scratch)[slot];
         // Where this image ends within a block, an older and longer one goes on.
         if self.nodes.geometry.size() < (block + 1) * BLOCK_BYTES
-            && self.copies.own.disk.read(content, block * BLOCK_BYTES).is_ok()
+            && self.store.own.disk.read(content, block * BLOCK_BYTES).is_ok()
         {
             old = Digest::of_block(content);
         }
         if old != Digest::ZERO_BLOCK && self.needed.may_include(&old) {
-            self.copies.save(&old, block, content);
+            self.store.save(&old, block, content);
         }
     }
 
     fn store_zeros(&mut self, job: &mut Job, slot: usize) {
         let block = job.block(slot);
-        self.stats.zeroed_blocks += 1;
-        count(job, self.copies.own.disk.zero(block * BLOCK_BYTES, self.length_of(block) as u64));
+        self.traffic.zeroed_blocks += 1;
+        count(job, self.store.own.disk.zero(block * BLOCK_BYTES, self.length_of(block) as u64));
     }
 
     /// Reads these blocks of the disk into `scratch`, and returns those that could be read at
     /// once. A client has just read what it asks about, so a block that takes time is a bad one.
     fn read_own(&mut self, span: u64, slots: Slots) -> Slots {
-        let (disk, blocks) = (&self.copies.own.disk, room_for_span(&mut self.scratch));
+        let (disk, blocks) = (&self.store.own.disk, room_for_span(&mut self.scratch));
         let read = |buffer: &mut [u8], offset: u64| {
             if disk.next_data(offset) >= offset + buffer.len() as u64 {
                 return Ok(0);

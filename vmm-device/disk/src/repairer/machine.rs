@@ -17,7 +17,7 @@ use super::unpacker::Unpacker;
 use crate::congestion::{Budget, OriginLink, POLL};
 use crate::protocol::{
     Checkpoint, MAX_BLOCKS_PER_REQUEST, MAX_OPEN_REQUESTS, Pass, Request, RequestId, Response,
-    Scope,
+    Scope, Traffic,
 };
 use crate::repairer::fetcher::{Fetcher, Frame, Origins, Urgency};
 use crate::repairer::needed::Needed;
@@ -53,20 +53,11 @@ pub struct RepairerParts {
     pub waker: Waker,
     pub tree: SharedStorage,
     pub index: SharedStorage,
-    pub copies: BlockStore,
+    pub store: BlockStore,
     pub journal: Box<dyn Journal>,
     /// The one by which its files are metered, if they are.
     pub account: Option<Arc<Account>>,
     pub seed: u64,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct RepairStats {
-    pub fetched_blocks: u64,
-    pub copied_blocks: u64,
-    pub zeroed_blocks: u64,
-    pub fetched_bytes: u64,
-    pub requests: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -117,7 +108,7 @@ impl Job {
 
 pub struct Repairer {
     pub(super) nodes: Nodes,
-    pub(super) copies: BlockStore,
+    pub(super) store: BlockStore,
     pub(super) fetcher: Fetcher<Waiter>,
     pub(super) journal: Box<dyn Journal>,
     pub(super) account: Option<Arc<Account>>,
@@ -127,7 +118,7 @@ pub struct Repairer {
     /// For a span of the disk.
     pub(super) scratch: Option<BlockBuffer>,
     pub(super) unpacker: Option<Unpacker>,
-    pub(super) stats: RepairStats,
+    pub(super) traffic: Traffic,
     pub(super) complaints: Throttle,
     /// When the fetches under way were last looked over.
     pub(super) reviewed_at: Option<Instant>,
@@ -143,7 +134,7 @@ impl Repairer {
         Ok(Self {
             prefetch: Prefetch::new(parts.stream.profile),
             nodes: Nodes::new(parts.stream, parts.tree, parts.index)?,
-            copies: parts.copies,
+            store: parts.store,
             fetcher: Fetcher::new(parts.packs, origins, parts.budget),
             journal: parts.journal,
             account: parts.account,
@@ -151,7 +142,7 @@ impl Repairer {
             parked: BTreeMap::new(),
             scratch: None,
             unpacker: None,
-            stats: RepairStats::default(),
+            traffic: Traffic::default(),
             complaints: Throttle::default(),
             reviewed_at: None,
             responses: Vec::new(),
@@ -159,8 +150,8 @@ impl Repairer {
         })
     }
 
-    pub fn stats(&self) -> RepairStats {
-        self.stats
+    pub fn traffic(&self) -> Traffic {
+        self.traffic
     }
 
     /// `request` comes from a client, and may be nonsense.
@@ -262,7 +253,7 @@ impl Repairer {
     /// Lets go of other images' files, and of the megabyte that repairs work in, since most disks
     /// need none for days. Call when there has been nothing to do for a while.
     pub fn rest(&mut self) {
-        self.copies.let_go();
+        self.store.let_go();
         // A block is asked of an origin only while the dictionary is there to unpack it.
         if self.fetcher.is_idle() {
             (self.scratch, self.unpacker) = (None, None);
@@ -307,7 +298,7 @@ impl Repairer {
         match checkpoint {
             Checkpoint { pass: Pass::Survey, span: 0 } => {
                 // An empty disk has nothing to save, and would only pay for the filter.
-                self.needed = match self.copies.own.disk.next_data(0) {
+                self.needed = match self.store.own.disk.next_data(0) {
                     u64::MAX => Needed::Unknown,
                     _ => Needed::start(self.nodes.geometry.blocks()),
                 };
@@ -315,7 +306,7 @@ impl Repairer {
             Checkpoint { pass: Pass::Survey, .. } => {}
             Checkpoint { pass: Pass::Fetch | Pass::Copy, .. } => self.needed.finish(),
             Checkpoint { pass: Pass::Whole, .. } => {
-                let own = &self.copies.own;
+                let own = &self.store.own;
                 // Only now is what lies past the end, and what was saved, of no more use.
                 if own.disk.size()? != self.nodes.geometry.size() {
                     own.disk.resize(self.nodes.geometry.size())?;

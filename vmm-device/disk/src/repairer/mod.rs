@@ -17,4 +17,4 @@ mod unpacker;
 
 pub use block_store::{BlockStore, DiskId, LocalDisk, OtherDisks};
 pub use fetcher::{Fetch, FetchFailure, FetchId, MAX_ORIGINS};
-pub use machine::{ClientId, Journal, RepairStats, Repairer, RepairerParts, Requester};
+pub use machine::{ClientId, Journal, Repairer, RepairerParts, Requester};

@@ -65,7 +65,7 @@ impl Files {
             waker: Waker::noop().clone(),
             tree: self.tree.clone(),
             index: self.index.clone(),
-            copies: BlockStore::new(self.catalog.clone(), self.id, self.holder(), older),
+            store: BlockStore::new(self.catalog.clone(), self.id, self.holder(), older),
             journal: Box::new(Memory(self.checkpoint.clone())),
             account: None,
             seed,

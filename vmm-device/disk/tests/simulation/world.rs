@@ -149,7 +149,7 @@ impl World {
             || storm.bad_overlay)
         {
             self.count("frugality checked");
-            let fetched = self.repairer.stats().fetched_blocks as usize;
+            let fetched = self.repairer.traffic().fetched_blocks as usize;
             assert!(
                 fetched <= new_contents,
                 "{fetched} blocks fetched for {new_contents} new ones"

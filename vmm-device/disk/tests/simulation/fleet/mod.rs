@@ -92,7 +92,7 @@ impl Fleet {
             waker: bell.clone().into(),
             tree: meter(&image.tree),
             index: meter(&image.index),
-            copies: BlockStore::new(catalog, 1, holder, Box::new(Older(None))),
+            store: BlockStore::new(catalog, 1, holder, Box::new(Older(None))),
             journal: Box::<Memory>::default(),
             account: Some(account.clone()),
             seed: self.rng.u64(..),

@@ -1,95 +1,90 @@
 //! A worker's loop: carries messages between its clients, its [`Repairer`] and the origins.
 
 use std::collections::{BTreeSet, HashMap};
-use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rekindle_disk::protocol::{
-    Checkpoint, ClientMessage, Connection, Control, HealingPass, Message, Pass, Request, Traffic,
-};
-use rekindle_disk::repairer::{ClientId, RepairStats, Repairer, Requester};
-use rekindle_format::{BLOCK_BYTES, FANOUT, Stream};
-use rekindle_trust::Domain;
+use rekindle_format::{BLOCK_BYTES, FANOUT};
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
-use super::fetches::Fetches;
-use super::{Client, Mail, Mailbox, Workers, parts};
-use crate::admission::Release;
-use crate::disk_file::DiskFile;
-use crate::listener::Caller;
+use super::mailbox::{Client, Mail, Mailbox};
 use crate::lock;
-use crate::origins::OriginClient;
-use crate::state::{DomainState, content_id};
+use crate::protocol::{
+    Checkpoint, ClientMessage, Connection, Control, HealingPass, Message, Pass, Request,
+};
+use crate::repairer::{ClientId, Fetch, FetchId, Repairer, RepairerParts, Requester};
 
 /// The mailbox's token; those of clients count up from it.
 const MAILBOX: u64 = 0;
 const REST_EVERY: Duration = Duration::from_secs(1);
 
+/// What a worker needs of the daemon. Dropping it aborts the fetches that are under way.
+pub trait Backend {
+    /// Its bytes and its outcome come to the worker's mailbox.
+    fn start_fetch(&mut self, fetch: Fetch);
+
+    /// The fetch is over, or `is_stalled` and must be aborted.
+    fn end_fetch(&mut self, id: FetchId, is_stalled: bool);
+
+    /// Whether a new worker would do better. The clients then reconnect to one.
+    fn should_restart(&self) -> bool;
+
+    /// The last client has left.
+    fn note_unused(&self);
+}
+
 struct Peer {
     connection: Connection,
     watches_writable: bool,
-    is_drive: bool,
-    caller: Caller,
-    _holds: (File, File),
+    drive_pid: Option<i32>,
+    _guard: Box<dyn Send>,
 }
 
-pub(super) struct Worker {
+pub(super) struct Worker<B> {
     repairer: Repairer,
-    fetches: Fetches,
-    domain: Domain,
-    state: DomainState,
-    /// Files that there was no room for. Once there is, the clients start over with a new worker.
-    missing: Vec<parts::ContentFile>,
-    stream: Stream,
+    backend: B,
+    spans: u64,
     only_checks: bool,
     mailbox: Arc<Mailbox>,
-    workers: Arc<Workers>,
     epoll: OwnedFd,
     peers: HashMap<ClientId, Peer>,
     last_client: ClientId,
     _span: tracing::span::EnteredSpan,
 }
 
-impl Worker {
+impl<B: Backend> Worker<B> {
     pub(super) fn new(
-        release: Release,
-        sources: Vec<OriginClient>,
-        disk: Option<DiskFile>,
+        parts: RepairerParts,
+        backend: B,
+        only_checks: bool,
         mailbox: Arc<Mailbox>,
-        workers: Arc<Workers>,
     ) -> io::Result<Self> {
-        let waker = mailbox.clone().into();
-        let (parts, missing) = parts::open(&release, &sources, disk.as_ref(), &workers, waker)?;
-        let Release { manifest, disk: stream, domain, state, .. } = release;
         let epoll = epoll::create(CreateFlags::CLOEXEC)?;
-        epoll::add(&epoll, &mailbox.bell, EventData::new_u64(MAILBOX), EventFlags::IN)?;
-        let release = format!("{}:{}", manifest.name, manifest.version);
+        epoll::add(&epoll, &mailbox.doorbell, EventData::new_u64(MAILBOX), EventFlags::IN)?;
+        let release = lock(&mailbox.status).release.clone();
+        let release = format!("{}:{}", release.name, release.version);
         Ok(Self {
+            spans: parts.stream.size.div_ceil(FANOUT * BLOCK_BYTES),
             repairer: Repairer::new(parts).map_err(io::Error::other)?,
             _span: tracing::warn_span!("disk", release).entered(),
-            fetches: Fetches::new(manifest.name, sources, mailbox.clone(), workers.runtime.clone()),
-            domain,
-            state,
-            missing,
-            stream,
-            only_checks: disk.is_none(),
+            backend,
+            only_checks,
             mailbox,
-            workers,
             epoll,
             peers: HashMap::new(),
             last_client: MAILBOX,
         })
     }
 
-    /// Returns on [`Mail::Stop`], when it has no client left, or when another would do better.
-    pub(super) fn run(&mut self) -> io::Result<()> {
+    /// Returns on [`Mail::Stop`], when another would do better, or when it has no client left and
+    /// `retire` agrees.
+    pub(super) fn run(&mut self, retire: impl Fn() -> bool) -> io::Result<()> {
         let mut events = Vec::with_capacity(256);
         let mut rest_at = None::<Instant>;
-        while !(self.peers.is_empty() && self.workers.retire(&self.mailbox)) {
+        while !(self.peers.is_empty() && retire()) {
             let now = Instant::now();
             let wake_at = self.repairer.wake_at(now).into_iter().chain(rest_at).min();
             let timeout = wake_at.and_then(|at| at.saturating_duration_since(now).try_into().ok());
@@ -112,24 +107,16 @@ impl Worker {
             self.start_fetches();
             if rest_at.take_if(|at| *at <= now).is_some() {
                 self.repairer.rest();
-                if self.has_room_again() {
+                if self.backend.should_restart() {
                     return Ok(());
                 }
             }
             if !events.is_empty() {
                 rest_at.get_or_insert(now + REST_EVERY);
             }
-            lock(&self.mailbox.status).traffic = traffic(self.repairer.stats());
+            lock(&self.mailbox.status).traffic = self.repairer.traffic();
         }
         Ok(())
-    }
-
-    fn has_room_again(&self) -> bool {
-        // Its own view of the state folder may be one that allows no file at all.
-        let state = || self.workers.state.domain(&self.domain);
-        let content = content_id(&self.stream);
-        !self.missing.is_empty()
-            && self.missing.iter().all(|file| file(&state(), content).create().is_ok())
     }
 
     /// False if the worker is to stop.
@@ -146,7 +133,7 @@ impl Worker {
                         self.repairer.received(Instant::now(), id, &bytes);
                     }
                     if let Some(outcome) = outcome {
-                        self.fetches.note_ended(id);
+                        self.backend.end_fetch(id, false);
                         self.repairer.ended(Instant::now(), id, outcome);
                     }
                     self.send_responses();
@@ -167,9 +154,8 @@ impl Worker {
         connection.attach(client.files.map(Into::into));
         connection.queue(&Control::Opened(client.opened).into())?;
         epoll::add(&self.epoll, &connection, EventData::new_u64(id), EventFlags::IN)?;
-        let Client { is_drive, caller, holds: _holds, .. } = client;
-        self.peers
-            .insert(id, Peer { connection, watches_writable: false, is_drive, caller, _holds });
+        let Client { drive_pid, guard: _guard, .. } = client;
+        self.peers.insert(id, Peer { connection, watches_writable: false, drive_pid, _guard });
         self.publish_drives();
         self.receive(id)
     }
@@ -192,8 +178,7 @@ impl Worker {
                     self.repairer.cancel(Requester { client, request_id })
                 }
                 Message::Control(control) if *control == Control::GetTraffic => {
-                    peer.connection
-                        .queue(&Control::Traffic(traffic(self.repairer.stats())).into())?;
+                    peer.connection.queue(&Control::Traffic(self.repairer.traffic()).into())?;
                 }
                 _ => return Err(io::Error::other("the message is out of place")),
             }
@@ -239,21 +224,19 @@ impl Worker {
             self.repairer.disconnect(client);
             self.publish_drives();
             if self.peers.is_empty() {
-                self.state.touch(content_id(&self.stream));
+                self.backend.note_unused();
             }
         }
     }
 
     fn publish_drives(&self) {
-        let drives = self.peers.values().filter(|peer| peer.is_drive);
         let mut status = lock(&self.mailbox.status);
-        status.drives = drives.map(|peer| peer.caller.pid).collect();
+        status.drives = self.peers.values().filter_map(|peer| peer.drive_pid).collect();
         status.drives.sort_unstable();
     }
 
     fn publish_healing(&self, Checkpoint { pass, span }: Checkpoint) {
-        let spans = self.stream.size.div_ceil(FANOUT * BLOCK_BYTES);
-        let percent = (span.min(spans) * 100 / spans) as u8;
+        let percent = (span.min(self.spans) * 100 / self.spans) as u8;
         lock(&self.mailbox.status).healing = Some(match pass {
             Pass::Survey => HealingPass::Checking { percent },
             Pass::Fetch => HealingPass::Fetching { percent },
@@ -263,15 +246,9 @@ impl Worker {
     }
 
     fn start_fetches(&mut self) {
-        self.repairer.cancelled.drain(..).for_each(|id| self.fetches.cancel(id));
+        self.repairer.cancelled.drain(..).for_each(|id| self.backend.end_fetch(id, true));
         while let Some(fetch) = self.repairer.next_fetch(Instant::now()) {
-            self.fetches.start(fetch);
+            self.backend.start_fetch(fetch);
         }
     }
-}
-
-fn traffic(stats: RepairStats) -> Traffic {
-    let RepairStats { fetched_blocks, copied_blocks, zeroed_blocks, fetched_bytes, requests } =
-        stats;
-    Traffic { fetched_blocks, copied_blocks, zeroed_blocks, fetched_bytes, requests }
 }

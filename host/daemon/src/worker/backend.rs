@@ -8,43 +8,39 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rekindle_disk::repairer::{Fetch, FetchId};
-use rekindle_format::{ImageName, layout};
+use rekindle_disk::worker::{Backend, Mail, Mailbox};
+use rekindle_format::layout;
 use rekindle_repo::Arrival;
 use tokio::runtime::Handle;
 use tokio::task::AbortHandle;
 
-use super::{Mail, Mailbox};
+use super::parts::ContentFile;
+use crate::admission::Release;
 use crate::lock;
 use crate::origins::OriginClient;
+use crate::state::{State, content_id};
 
 /// On a fast link a fetch ends sooner, and is unpacked in one piece.
 const REPORT_EVERY: Duration = Duration::from_millis(100);
 
-/// Dropping it ends those that are under way.
-pub(super) struct Fetches {
-    name: ImageName,
-    sources: Vec<OriginClient>,
-    mailbox: Arc<Mailbox>,
-    runtime: Handle,
+pub(super) struct DaemonBackend {
+    pub(super) release: Release,
+    pub(super) state: Arc<State>,
+    /// Files that there was no room for. Once there is, the clients start over with a new worker.
+    pub(super) missing: Vec<ContentFile>,
+    pub(super) origins: Vec<OriginClient>,
+    pub(super) mailbox: Arc<Mailbox>,
+    pub(super) runtime: Handle,
     /// Each with its origin.
-    running: HashMap<FetchId, (usize, AbortHandle)>,
+    pub(super) running: HashMap<FetchId, (usize, AbortHandle)>,
 }
 
-impl Fetches {
-    pub(super) fn new(
-        name: ImageName,
-        sources: Vec<OriginClient>,
-        mailbox: Arc<Mailbox>,
-        runtime: Handle,
-    ) -> Self {
-        Self { name, sources, mailbox, runtime, running: HashMap::new() }
-    }
-
-    pub(super) fn start(&mut self, fetch: Fetch) {
+impl Backend for DaemonBackend {
+    fn start_fetch(&mut self, fetch: Fetch) {
         let Fetch { id, origin, pack, range } = fetch;
-        let source = self.sources[origin].clone();
+        let client = self.origins[origin].clone();
         let mailbox = self.mailbox.clone();
-        let path = layout::pack(&self.name, &pack);
+        let path = layout::pack(&self.release.manifest.name, &pack);
         let task = async move {
             let arrived = Mutex::new(Vec::with_capacity((range.end - range.start) as usize));
             let skipped = AtomicU64::new(0);
@@ -52,7 +48,7 @@ impl Fetches {
                 Arrival::Bytes(bytes) => lock(&arrived).extend_from_slice(bytes),
                 Arrival::Skipped(count) => _ = skipped.fetch_add(count, Relaxed),
             };
-            let mut read = pin!(source.read_range(&path, range, sink));
+            let mut read = pin!(client.read_range(&path, range, sink));
             loop {
                 let outcome = tokio::time::timeout(REPORT_EVERY, &mut read).await.ok();
                 let has_ended = outcome.is_some();
@@ -70,19 +66,27 @@ impl Fetches {
         self.running.insert(id, (origin, self.runtime.spawn(task).abort_handle()));
     }
 
-    pub(super) fn note_ended(&mut self, id: FetchId) {
-        self.running.remove(&id);
+    fn end_fetch(&mut self, id: FetchId, is_stalled: bool) {
+        if let Some((origin, task)) = self.running.remove(&id).filter(|_| is_stalled) {
+            task.abort();
+            self.origins[origin].note_stalled();
+        }
     }
 
-    pub(super) fn cancel(&mut self, id: FetchId) {
-        if let Some((origin, task)) = self.running.remove(&id) {
-            task.abort();
-            self.sources[origin].note_stalled();
-        }
+    fn should_restart(&self) -> bool {
+        // The release's own view of the state folder may be one that allows no file at all.
+        let domain = || self.state.domain(&self.release.domain);
+        let content = content_id(&self.release.disk);
+        !self.missing.is_empty()
+            && self.missing.iter().all(|file| file(&domain(), content).create().is_ok())
+    }
+
+    fn note_unused(&self) {
+        self.release.state.touch(content_id(&self.release.disk));
     }
 }
 
-impl Drop for Fetches {
+impl Drop for DaemonBackend {
     fn drop(&mut self) {
         self.running.values().for_each(|(_, task)| task.abort());
     }
