@@ -1,7 +1,7 @@
 //! The host's status as Prometheus metrics, at `/metrics`.
 
 use std::convert::Infallible;
-use std::fmt::Write;
+use std::fmt::Debug;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,11 +12,12 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
+use prometheus::{GaugeVec, IntCounterVec, Opts, Registry, TEXT_FORMAT, TextEncoder};
 use rekindle_disk::protocol::{
     HostStatus, ImageStatus, OriginStatus, Refusal, ReleaseName, StagingState,
 };
 use tokio::net::TcpListener;
-use tokio::task::JoinSet;
+use tokio::task::{JoinSet, spawn_blocking};
 
 use crate::host::Host;
 
@@ -58,155 +59,130 @@ async fn respond(
     let mut response = Response::new(String::new());
     if (request.method(), request.uri().path()) != (&Method::GET, "/metrics") {
         *response.status_mut() = StatusCode::NOT_FOUND;
-    } else if let Ok(status) = tokio::task::spawn_blocking(move || host.status()).await {
-        response
-            .headers_mut()
-            .insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; version=0.0.4"));
-        *response.body_mut() = render(&status);
+    } else if let Ok(Ok(page)) = spawn_blocking(move || render(&host.status())).await {
+        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(TEXT_FORMAT));
+        *response.body_mut() = page;
+    } else {
+        *response.status_mut() = StatusCode::INTERNAL_SERVER_ERROR;
     }
     Ok(response)
 }
 
+/// The metrics of one scrape.
 #[derive(Default)]
-struct Page(String);
+struct Page(Registry);
 
 impl Page {
-    /// Each sample has its labels, in braces if there are any.
-    fn family(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = (String, u64)>) {
-        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-        let _ = write!(self.0, "# HELP rekindle_{name} {help}\n# TYPE rekindle_{name} {kind}\n");
-        for (labels, value) in samples {
-            let _ = writeln!(self.0, "rekindle_{name}{labels} {value}");
+    /// A name that ends in `_total` is a counter's. Each sample has a value for each label.
+    fn family<S: AsRef<str> + Debug, const N: usize>(
+        &self,
+        name: &str,
+        help: &str,
+        labels: [&str; N],
+        samples: impl IntoIterator<Item = ([S; N], u64)>,
+    ) -> prometheus::Result<()> {
+        let options = Opts::new(name, help).namespace("rekindle");
+        let samples = samples.into_iter();
+        if name.ends_with("_total") {
+            let counters = IntCounterVec::new(options, &labels)?;
+            samples.for_each(|(labels, value)| counters.with_label_values(&labels).inc_by(value));
+            self.0.register(Box::new(counters))
+        } else {
+            let gauges = GaugeVec::new(options, &labels)?;
+            samples.for_each(|(labels, value)| gauges.with_label_values(&labels).set(value as f64));
+            self.0.register(Box::new(gauges))
         }
     }
 
-    fn single(&mut self, name: &str, help: &str, value: impl Into<Option<u64>>) {
-        self.family(name, help, value.into().map(|value| (String::new(), value)));
+    fn single(&self, name: &str, help: &str, value: u64) -> prometheus::Result<()> {
+        self.family::<&str, 0>(name, help, [], [([], value)])
     }
 }
 
-fn labels(pairs: &[(&str, &str)]) -> String {
-    let escape =
-        |value: &str| value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
-    let pairs: Vec<_> =
-        pairs.iter().map(|(name, value)| format!("{name}=\"{}\"", escape(value))).collect();
-    format!("{{{}}}", pairs.join(","))
+fn render(status: &HostStatus) -> prometheus::Result<String> {
+    let page = Page::default();
+    for add in [add_activity, add_cache, add_images, add_origins, add_trust] {
+        add(&page, status)?;
+    }
+    TextEncoder.encode_to_string(&page.0.gather())
 }
 
-fn release_labels(release: &ReleaseName) -> String {
-    let version = release.version.to_string();
-    labels(&[("domain", &release.domain), ("image", release.name.as_str()), ("version", &version)])
-}
-
-fn render(status: &HostStatus) -> String {
-    let HostStatus { images, disks, staging, grants, cache, origins, totals, .. } = status;
-    let mut page = Page::default();
-    page.single("admissions_total", "Starts and heals that were admitted.", totals.admissions);
-    page.single("refusals_total", "Requests for an image that were refused.", totals.refusals);
-    page.single(
-        "drives",
-        "Drives that are attached.",
-        disks.iter().map(|disk| disk.drives.len() as u64).sum::<u64>(),
-    );
-    page.single("grants", "Granted sockets.", grants.len() as u64);
+fn add_activity(page: &Page, status: &HostStatus) -> prometheus::Result<()> {
+    let HostStatus { disks, staging, grants, totals, .. } = status;
+    page.single("admissions_total", "Starts and heals that were admitted.", totals.admissions)?;
+    page.single("refusals_total", "Requests for an image that were refused.", totals.refusals)?;
+    let drives = disks.iter().map(|disk| disk.drives.len() as u64).sum();
+    page.single("drives", "Drives that are attached.", drives)?;
+    page.single("grants", "Granted sockets.", grants.len() as u64)?;
     let count = |state| staging.iter().filter(|job| job.state == state).count() as u64;
     let pending = count(StagingState::Queued) + count(StagingState::Fetching);
-    let states = [("pending", pending), ("failed", count(StagingState::Failed))];
-    page.family(
-        "staging",
-        "Releases that are not staged yet.",
-        states.map(|(state, count)| (labels(&[("state", state)]), count)),
-    );
-    render_trust(&mut page, status);
-    let traffic = totals.traffic;
-    let sources = [
-        ("origin", traffic.fetched_blocks),
-        ("host", traffic.copied_blocks),
-        ("zeros", traffic.zeroed_blocks),
+    let jobs = [(["pending"], pending), (["failed"], count(StagingState::Failed))];
+    page.family("staging", "Releases that are not staged yet.", ["state"], jobs)?;
+    let repairs = [
+        (["origin"], totals.traffic.fetched_blocks),
+        (["host"], totals.traffic.copied_blocks),
+        (["zeros"], totals.traffic.zeroed_blocks),
     ];
-    let repairs = sources.map(|(source, blocks)| (labels(&[("source", source)]), blocks));
-    page.family("repaired_blocks_total", "Blocks obtained for repairs.", repairs);
-
-    page.single("cache_used_bytes", "Space that the state folder takes.", cache.used_bytes);
-    page.single("cache_limit_bytes", "The limit on that.", cache.limit_bytes);
-    page.single("cache_room_bytes", "Free space above what is kept free.", cache.room_bytes);
-    page.single("cache_evicted_bytes_total", "Space freed by eviction.", cache.evicted_bytes);
-
-    let by_image = |value: fn(&ImageStatus) -> u64| {
-        images.iter().map(move |image| (release_labels(&image.release), value(image)))
-    };
-    page.family(
-        "image_stored_bytes",
-        "Space that a release takes.",
-        by_image(|image| image.stored_bytes),
-    );
-    page.family(
-        "image_whole",
-        "Whether a release is healed.",
-        by_image(|image| image.whole.into()),
-    );
-
-    let by_origin = |value: fn(&OriginStatus) -> u64| {
-        origins.iter().map(move |origin| {
-            let domain = origin.domain.as_deref().unwrap_or_default();
-            (labels(&[("domain", domain), ("origin", &origin.origin)]), value(origin))
-        })
-    };
-    page.family(
-        "origin_away",
-        "Whether the last request got no answer.",
-        by_origin(|origin| origin.away.is_some().into()),
-    );
-    page.family("origin_requests_total", "Requests made.", by_origin(|origin| origin.requests));
-    page.family(
-        "origin_failed_requests_total",
-        "Requests that failed.",
-        by_origin(|origin| origin.failed_requests),
-    );
-    page.family(
-        "origin_received_bytes_total",
-        "Bytes of content received.",
-        by_origin(|origin| origin.received_bytes),
-    );
-    page.0
+    page.family("repaired_blocks_total", "Blocks obtained for repairs.", ["source"], repairs)
 }
 
-fn render_trust(page: &mut Page, status: &HostStatus) {
+fn add_cache(page: &Page, HostStatus { cache, .. }: &HostStatus) -> prometheus::Result<()> {
+    page.single("cache_used_bytes", "Space that the state folder takes.", cache.used_bytes)?;
+    if let Some(limit) = cache.limit_bytes {
+        page.single("cache_limit_bytes", "The limit on that.", limit)?;
+    }
+    page.single("cache_room_bytes", "Free space above what is kept free.", cache.room_bytes)?;
+    page.single("cache_evicted_bytes_total", "Space freed by eviction.", cache.evicted_bytes)
+}
+
+fn add_images(page: &Page, status: &HostStatus) -> prometheus::Result<()> {
+    let family = |name, help, value: fn(&ImageStatus) -> Option<u64>| {
+        let samples = status.images.iter().filter_map(|image| {
+            let ReleaseName { domain, name, version } = &image.release;
+            Some(([domain.clone(), name.to_string(), version.to_string()], value(image)?))
+        });
+        page.family(name, help, ["domain", "image", "version"], samples)
+    };
+    family("image_stored_bytes", "Space that a release takes.", |it| Some(it.stored_bytes))?;
+    family("image_whole", "Whether a release is healed.", |it| Some(it.whole.into()))?;
+    family("image_expiry_timestamp_seconds", "When a release expires.", |it| it.expires)
+}
+
+fn add_origins(page: &Page, status: &HostStatus) -> prometheus::Result<()> {
+    let family = |name, help, value: fn(&OriginStatus) -> u64| {
+        let samples = status.origins.iter().map(|origin| {
+            ([origin.domain.as_deref().unwrap_or_default(), &origin.origin], value(origin))
+        });
+        page.family(name, help, ["domain", "origin"], samples)
+    };
+    family("origin_away", "Whether the last request got no answer.", |it| {
+        it.away.is_some().into()
+    })?;
+    family("origin_requests_total", "Requests made.", |it| it.requests)?;
+    family("origin_failed_requests_total", "Requests that failed.", |it| it.failed_requests)?;
+    family("origin_received_bytes_total", "Bytes of content received.", |it| it.received_bytes)
+}
+
+fn add_trust(page: &Page, status: &HostStatus) -> prometheus::Result<()> {
     let HostStatus { images, disks, keys, floors, totals, .. } = status;
     let revoked = disks.iter().filter(|disk| disk.runs_revoked());
-    page.single(
-        "revoked_drives",
-        "Drives whose release would no longer start.",
-        revoked.map(|disk| disk.drives.len() as u64).sum::<u64>(),
-    );
+    let revoked = revoked.map(|disk| disk.drives.len() as u64).sum();
+    page.single("revoked_drives", "Drives whose release would no longer start.", revoked)?;
     let expiring = [
-        ("key", keys.iter().filter(|key| key.expiring).count()),
-        ("release", images.iter().filter(|image| image.expiring).count()),
+        (["key"], keys.iter().filter(|key| key.expiring).count() as u64),
+        (["release"], images.iter().filter(|image| image.expiring).count() as u64),
     ];
-    page.family(
-        "expiring",
-        "Keys, and releases in use, that expire soon or have expired.",
-        expiring.map(|(kind, count)| (labels(&[("kind", kind)]), count as u64)),
-    );
-    page.family(
-        "key_expiry_timestamp_seconds",
-        "When a key expires.",
-        keys.iter().filter_map(|key| {
-            Some((labels(&[("domain", &key.domain), ("key", &key.key)]), key.expires?))
-        }),
-    );
-    page.family(
-        "image_expiry_timestamp_seconds",
-        "When a release expires.",
-        images.iter().filter_map(|image| Some((release_labels(&image.release), image.expires?))),
-    );
-    page.single("floors_in_tpm", "Whether a TPM keeps the floors.", u64::from(floors.tpm));
-    let is_usable = u64::from(floors.problem.is_none());
-    page.single("floors_usable", "Whether the floors can be relied on.", is_usable);
-    page.single("floor_resets_total", "Resets and adoptions of the floors.", floors.resets);
-    page.single("reloads_total", "Attempts to reload the configuration.", totals.reloads);
-    let has_failed = u64::from(totals.last_reload_failed);
-    page.single("last_reload_failed", "Whether the keys in force are out of date.", has_failed);
+    let help = "Keys, and releases in use, that expire soon or have expired.";
+    page.family("expiring", help, ["kind"], expiring)?;
+    let times = keys.iter().filter_map(|key| Some(([&key.domain, &key.key], key.expires?)));
+    page.family("key_expiry_timestamp_seconds", "When a key expires.", ["domain", "key"], times)?;
+    page.single("floors_in_tpm", "Whether a TPM keeps the floors.", floors.tpm.into())?;
+    let is_usable = floors.problem.is_none().into();
+    page.single("floors_usable", "Whether the floors can be relied on.", is_usable)?;
+    page.single("floor_resets_total", "Resets and adoptions of the floors.", floors.resets)?;
+    page.single("reloads_total", "Attempts to reload the configuration.", totals.reloads)?;
+    let has_failed = totals.last_reload_failed.into();
+    page.single("last_reload_failed", "Whether the keys in force are out of date.", has_failed)
 }
 
 #[cfg(test)]
@@ -220,7 +196,7 @@ mod tests {
             requests: 3,
             ..Default::default()
         };
-        let page = render(&HostStatus { origins: vec![origin], ..Default::default() });
+        let page = render(&HostStatus { origins: vec![origin], ..Default::default() }).unwrap();
         assert!(page.contains(
             r#"rekindle_origin_requests_total{domain="",origin="/a\"} 1\nforged 1\\"} 3"#
         ));

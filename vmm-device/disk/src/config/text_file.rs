@@ -24,7 +24,10 @@ pub fn read(path: &Path) -> Result<String, String> {
     if bytes.len() as u64 > MAX_SIZE {
         return Err("it is larger than 1 MiB".to_owned());
     }
-    decode(&bytes).ok_or_else(|| "it is not text in UTF-8 or UTF-16; save it as UTF-8".to_owned())
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) => Ok(text.into_owned()),
+        _ => Err("it is not text in UTF-8 or UTF-16; save it as UTF-8".to_owned()),
+    }
 }
 
 /// An error names the line.
@@ -36,16 +39,4 @@ pub fn parse_toml<T: DeserializeOwned>(text: &str) -> Result<T, String> {
             None => message,
         }
     })
-}
-
-fn decode(bytes: &[u8]) -> Option<String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, []) = bytes.as_chunks() else { return None };
-        char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<_, _>>().ok()
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).ok().map(str::to_owned),
-    }
 }

@@ -16,36 +16,23 @@ impl FromStr for ByteSize {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let refusal = || format!("{text:?} is not a size; write it as 4096, 512M or 10GiB");
-        let lower = text.trim().to_ascii_lowercase();
-        let digits = lower.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(lower.len());
-        let (number, unit) = (&lower[..digits], lower[digits..].trim_start());
-        let prefix =
-            ["k", "m", "g", "t"].iter().zip(1..).find(|(name, _)| unit.starts_with(**name));
-        let unit = match (prefix, &unit[usize::from(prefix.is_some())..]) {
-            (None, "" | "b") => 1,
-            (Some((_, power)), "" | "i" | "ib") => 1024_u128.pow(power),
-            (Some((_, power)), "b") => 1000_u128.pow(power),
-            _ => return Err(refusal()),
-        };
-        let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+        let is_prefix = |c: char| "kmgtpeKMGTPE".contains(c);
+        // As in QEMU and Docker, `16M` is `16Mi`.
+        let binary = if text.trim().ends_with(is_prefix) { "i" } else { "" };
         // "1.000" may mean a thousand, and no size has a part of a byte.
-        if unit == 1 && number.contains('.') || fraction.len() > 9 {
-            return Err(refusal());
+        let is_ambiguous = text.contains('.') && !text.contains(is_prefix);
+        match format!("{}{binary}", text.trim()).parse() {
+            // The library saturates.
+            Ok(bytesize::ByteSize(bytes)) if bytes < u64::MAX && !is_ambiguous => Ok(Self(bytes)),
+            _ => Err(format!("{text:?} is not a size; write it as 4096, 512M or 10GiB")),
         }
-        let scaled: u64 = format!("{whole}{fraction}").parse().map_err(|_| refusal())?;
-        let bytes = u128::from(scaled) * unit / 10_u128.pow(fraction.len() as u32);
-        bytes.try_into().map(Self).map_err(|_| refusal())
     }
 }
 
 impl fmt::Display for ByteSize {
     /// Rounded, for people.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let power = (self.0.max(1).ilog2() / 10).min(4) as usize;
-        let value = self.0 as f64 / (1_u64 << (10 * power)) as f64;
-        let unit = ["B", "KiB", "MiB", "GiB", "TiB"][power];
-        f.pad(&format!("{value:.*} {unit}", power.min(1)))
+        bytesize::ByteSize(self.0).fmt(f)
     }
 }
 
@@ -130,6 +117,8 @@ mod tests {
         let cases = [
             ("512", 512),
             ("10G", 10 << 30),
+            ("16M", 16 << 20),
+            ("2p", 2 << 50),
             (" 10 gib ", 10 << 30),
             ("1.5M", 3 << 19),
             ("10GB", 10_000_000_000),
