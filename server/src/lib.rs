@@ -5,6 +5,7 @@
 //! one may make no progress are all bounded, and nothing outside the folder is served.
 
 mod body;
+mod error;
 mod files;
 pub mod range;
 mod reply;
@@ -27,7 +28,9 @@ use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 use tokio_rustls::TlsAcceptor;
 
+pub use crate::error::ServerError;
 use crate::files::Files;
+pub use crate::tls::TlsFiles;
 use crate::watchdog::Watchdog;
 
 /// Bounds a request's head, and what is queued for a client beyond one piece of a file.
@@ -42,13 +45,6 @@ pub struct Config {
     pub repo: PathBuf,
     pub listen: SocketAddr,
     pub tls: Option<TlsFiles>,
-}
-
-/// PEM files: the server's certificate followed by its chain, and its secret key.
-#[derive(Clone, Debug)]
-pub struct TlsFiles {
-    pub cert: PathBuf,
-    pub key: PathBuf,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -67,20 +63,6 @@ impl Default for Limits {
         let time = Duration::from_secs(30);
         Self { connections: 2048, request_time: time, write_time: time }
     }
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum ServerError {
-    #[error("cannot serve {path:?}: {cause}; name the folder that `rekindle publish` wrote to")]
-    Repo { path: PathBuf, cause: io::Error },
-    #[error("cannot listen on {0}: it is in use; stop what listens there, or choose another port")]
-    InUse(SocketAddr),
-    #[error("cannot listen on {address}: {cause}; choose another address")]
-    Listen { address: SocketAddr, cause: io::Error },
-    #[error("cannot use the TLS {what} {path:?}: {why}")]
-    Tls { what: &'static str, path: PathBuf, why: String },
-    #[error("cannot start the server: {0}")]
-    Start(io::Error),
 }
 
 pub struct Server {
@@ -136,8 +118,8 @@ impl Server {
     async fn accept(self) -> io::Result<()> {
         let Self { listener, files, tls, limits, .. } = self;
         let listener = tokio::net::TcpListener::from_std(listener)?;
-        let places = Arc::new(Semaphore::new(affordable(limits.connections)));
-        while let Ok(place) = places.clone().acquire_owned().await {
+        let permits = Arc::new(Semaphore::new(connection_limit(limits.connections)));
+        while let Ok(permit) = permits.clone().acquire_owned().await {
             let socket = match listener.accept().await {
                 Ok((socket, _)) => socket,
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => continue,
@@ -147,12 +129,13 @@ impl Server {
                     continue;
                 }
             };
-            let (files, tls) = (files.clone(), tls.clone());
+            let files = files.clone();
+            let tls = tls.clone();
             tokio::spawn(async move {
-                if let Err(error) = greet(socket, tls, files, limits).await {
+                if let Err(error) = handshake(socket, tls, files, limits).await {
                     tracing::debug!("a connection ended: {error}");
                 }
-                drop(place);
+                drop(permit);
             });
         }
         Ok(())
@@ -160,14 +143,14 @@ impl Server {
 }
 
 /// How many of `connections` this process has descriptors for, once it has asked for more.
-fn affordable(connections: usize) -> usize {
+fn connection_limit(connections: usize) -> usize {
     let limit = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
     let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
     connections.min((descriptors.saturating_sub(SPARE_DESCRIPTORS) / 2) as usize).max(1)
 }
 
-async fn greet(
+async fn handshake(
     socket: TcpStream,
     tls: Option<TlsAcceptor>,
     files: Arc<Files>,
@@ -178,13 +161,13 @@ async fn greet(
     match tls {
         Some(tls) => {
             let stream = tokio::time::timeout(limits.request_time, tls.accept(socket)).await??;
-            converse(stream, files, limits).await
+            serve_http(stream, files, limits).await
         }
-        None => converse(socket, files, limits).await,
+        None => serve_http(socket, files, limits).await,
     }
 }
 
-async fn converse(
+async fn serve_http(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     files: Arc<Files>,
     limits: Limits,

@@ -25,7 +25,8 @@ fn parse(header: &str, size: u64) -> Option<Range<u64>> {
         ("", length) => Some(size.saturating_sub(number(length)?)..size),
         (first, "") => Some(number(first)?..size),
         (first, last) => {
-            let (first, last) = (number(first)?, number(last)?);
+            let first = number(first)?;
+            let last = number(last)?;
             (first <= last).then(|| first..size.min(last.saturating_add(1)))
         }
     }

@@ -16,7 +16,7 @@ use crate::files::Files;
 use crate::range::{self, Selection};
 
 const FOR_A_YEAR: HeaderValue = HeaderValue::from_static("max-age=31536000");
-const ASK_EACH_TIME: HeaderValue = HeaderValue::from_static("no-cache");
+const NO_CACHE: HeaderValue = HeaderValue::from_static("no-cache");
 
 pub(crate) async fn answer(files: Arc<Files>, request: Request<Incoming>) -> Response<FileBody> {
     let (request, _) = request.into_parts();
@@ -59,7 +59,7 @@ fn serve(files: &Files, request: &Parts) -> io::Result<Response<FileBody>> {
         }
     };
     reply
-        .header(CACHE_CONTROL, if is_immutable(path) { FOR_A_YEAR } else { ASK_EACH_TIME })
+        .header(CACHE_CONTROL, if is_immutable(path) { FOR_A_YEAR } else { NO_CACHE })
         .header(CONTENT_LENGTH, range.end - range.start)
         .body(if is_get { FileBody::read(file, range)? } else { FileBody::default() })
         .map_err(io::Error::other)
@@ -74,6 +74,6 @@ fn is_immutable(path: &str) -> bool {
 fn refusal(status: StatusCode) -> Response<FileBody> {
     let mut reply = Response::new(FileBody::default());
     *reply.status_mut() = status;
-    reply.headers_mut().insert(CACHE_CONTROL, ASK_EACH_TIME);
+    reply.headers_mut().insert(CACHE_CONTROL, NO_CACHE);
     reply
 }

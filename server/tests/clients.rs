@@ -45,7 +45,8 @@ impl Site {
     }
 
     fn certify(&self, name: &str) -> TlsFiles {
-        let (cert, key) = (self.path(&format!("{name}.crt")), self.path(&format!("{name}.key")));
+        let cert = self.path(&format!("{name}.crt"));
+        let key = self.path(&format!("{name}.key"));
         let mut openssl = Command::new("openssl");
         openssl.args("req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes".split(' '));
         openssl.args(["-subj", "/CN=origin", "-addext", "subjectAltName=IP:127.0.0.1"]);
@@ -142,7 +143,8 @@ fn nothing_hidden_or_outside_is_served() {
     rustix::fs::mkfifoat(rustix::fs::CWD, site.path("repo/fifo"), 0o600.into()).unwrap();
     let address = site.serve(Limits::default());
 
-    let (absolute, long) = (format!("/{}", site.path("secret").display()), "/x".repeat(4000));
+    let absolute = format!("/{}", site.path("secret").display());
+    let long = "/x".repeat(4000);
     let paths = "/../secret /%2e%2e/secret /os/..%2f..%2fsecret /os/.unfinished/secret /absolute \
         /relative /parent/secret /hidden/secret /loop /fifo / /os/packs /os/packs/p/x /os%00 /%ff";
     for path in paths.split(' ').chain([&*absolute, &*long]) {
@@ -214,7 +216,8 @@ fn tls_serves_the_same_bytes() {
 #[test]
 fn a_failure_to_start_is_one_line_that_names_its_cause() {
     let site = Site::new();
-    let (ours, other) = (site.certify("ours"), site.certify("other"));
+    let ours = site.certify("ours");
+    let other = site.certify("other");
     let tls = |cert: &PathBuf, key: &PathBuf| Config {
         tls: Some(TlsFiles { cert: cert.clone(), key: key.clone() }),
         ..site.config()

@@ -4,16 +4,17 @@ use std::io::{self, BufRead, BufReader, ErrorKind};
 use std::net::{SocketAddr, TcpListener};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use rekindle_devices::tpm::attester::{self, Notice, Request};
+use rekindle_disk::lock;
 use rekindle_disk::os::socket::Socket;
 use rekindle_format::SecretKey;
 use rekindle_trust::HostTpm;
 
+use crate::checker::PolicyChecker;
 use crate::evidence::{Challenge, Evidence, HostEvidence, host_nonce};
-use crate::judge::Judge;
 use crate::session::{Enforcement, Session};
 use crate::tpm::Tpm;
 use crate::{HostKey, Policy, remote};
@@ -85,7 +86,7 @@ impl Attester {
         let gone = [ErrorKind::UnexpectedEof, ErrorKind::ConnectionReset, ErrorKind::BrokenPipe];
         let mut requests = BufReader::new(&monitor);
         loop {
-            match take_turn(&mut requests, &self.session) {
+            match serve_next(&mut requests, &self.session) {
                 Err(why) if gone.contains(&why.kind()) => return Ok(()),
                 outcome => outcome?,
             }
@@ -101,19 +102,22 @@ fn enforce(policy: Policy, key: Option<SecretKey>, host_tpm: &str) -> Result<Enf
     }
     let host = (!policy.host_pcrs.is_empty()).then(|| HostTpm::open(host_tpm)).transpose()?;
     host.iter().try_for_each(|host| host.read(policy.host_pcrs()).map(drop))?;
-    Ok(Enforcement { judge: Judge::new(policy), key: HostKey(key), host })
+    Ok(Enforcement { checker: PolicyChecker::new(policy), key: HostKey(key), host })
 }
 
-/// Answers one request, or waits until there is news.
-fn take_turn(requests: &mut BufReader<&UnixStream>, session: &Mutex<Session>) -> io::Result<()> {
-    let (monitor, next_news) = (*requests.get_ref(), lock(session).next_news());
-    let is_quiet = next_news.map_or(Ok(false), |at| stays_quiet_until(requests, at))?;
+/// Answers one request, or waits until a violation is due to be announced.
+fn serve_next(requests: &mut BufReader<&UnixStream>, session: &Mutex<Session>) -> io::Result<()> {
+    let monitor = *requests.get_ref();
+    let next_announcement = lock(session).next_announcement();
+    let is_quiet = next_announcement.map_or(Ok(false), |at| stays_quiet_until(requests, at))?;
     let request = (!is_quiet).then(|| attester::receive(requests)).transpose()?;
-    let (mut session, now) = (lock(session), Instant::now());
+    let mut session = lock(session);
+    let now = Instant::now();
     let answer = request.map(|(request, payload)| answer(&mut session, request, payload, now));
-    let news = session.take_news(now);
+    let announcement = session.take_announcement(now);
     drop(session);
-    news.map_or(Ok(()), |violation| attester::send(monitor, &Notice::Violated(violation), b""))?;
+    announcement
+        .map_or(Ok(()), |violation| attester::send(monitor, &Notice::Violated(violation), b""))?;
     answer.map_or(Ok(()), |(notice, payload)| attester::send(monitor, &notice, &payload))
 }
 
@@ -159,8 +163,4 @@ impl remote::Prover for Prover {
     fn permit(&self, text: String) -> Result<(), String> {
         lock(&self.session).permit(text).map_err(|why| why.reason)
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

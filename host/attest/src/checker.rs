@@ -11,7 +11,7 @@ use rekindle_format::{
 use crate::events::{BOOT_PCR, EventLog};
 use crate::{Policy, ima, require};
 
-pub(crate) struct Judge {
+pub(crate) struct PolicyChecker {
     pub policy: Policy,
     /// The measurements of what may run.
     allowed: HashSet<Digest>,
@@ -19,7 +19,7 @@ pub(crate) struct Judge {
     aggregate: Option<Digest>,
 }
 
-impl Judge {
+impl PolicyChecker {
     pub fn new(policy: Policy) -> Self {
         let allowed = policy.digests.iter().map(ima::measurement).collect();
         Self { policy, allowed, aggregate: None }
@@ -40,7 +40,8 @@ impl Judge {
         let is_measured = |key, digest: Option<Digest>| {
             log.value(key) == digest.map(|digest| digest.to_string()).as_deref()
         };
-        let (kernel, initrd) = (boot.kernel.sha256, boot.initrd.as_ref().map(|file| file.sha256));
+        let kernel = boot.kernel.sha256;
+        let initrd = boot.initrd.as_ref().map(|file| file.sha256);
         let is_own_kernel = is_measured("kernel", Some(kernel)) && is_measured("relocations", None);
         require!(is_own_kernel, "the kernel is not that of {release}");
         require!(is_measured("initrd", initrd), "the initrd is not that of {release}");
@@ -128,7 +129,8 @@ fn name_of(manifest: &Manifest) -> ImageRef {
 /// machine after the kernel's own.
 fn is_signed_cmdline(measured: &str, boot: &Boot) -> bool {
     let words = |line| Vec::from_iter(str::split(line, ' ').filter(|word| !word.is_empty()));
-    let (measured, signed) = (words(measured), words(boot.cmdline.as_deref().unwrap_or_default()));
+    let measured = words(measured);
+    let signed = words(boot.cmdline.as_deref().unwrap_or_default());
     let is_setting = |word: &str, key| {
         let is_plain = |c: char| c.is_ascii_alphanumeric() || ".:@".contains(c);
         word.strip_prefix(key).is_some_and(|value: &str| value.chars().all(is_plain))

@@ -8,7 +8,7 @@ use std::fmt::Display;
 use rekindle_format::Digest;
 
 use crate::bytes::Reader;
-use crate::tpm::SHA256;
+use crate::tpm::wire::SHA256;
 
 /// All that the guest starts from. Nothing extends it once the guest runs.
 pub(crate) const BOOT_PCR: u8 = 9;
@@ -39,7 +39,8 @@ impl Event {
     fn encode(&self) -> Vec<u8> {
         let [pcr, kind, count, size] =
             [self.pcr.into(), EFI_ACTION, 1, self.text.len() as u32].map(u32::to_le_bytes);
-        let (algorithm, digest) = (SHA256.to_le_bytes(), self.digest().0);
+        let algorithm = SHA256.to_le_bytes();
+        let digest = self.digest().0;
         [&pcr[..], &kind, &count, &algorithm, &digest, &size, self.text.as_bytes()].concat()
     }
 }
@@ -54,7 +55,8 @@ impl EventLog {
 
     /// Accepts only what [`Self::encode`] writes.
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let (mut reader, mut log) = (Reader(bytes.strip_prefix(&header()[..])?), Self::default());
+        let mut reader = Reader(bytes.strip_prefix(&header()[..])?);
+        let mut log = Self::default();
         while let Some([pcr, ..]) = reader.array::<46>() {
             let text =
                 reader.array().and_then(|size| reader.take(u32::from_le_bytes(size) as usize));
@@ -85,7 +87,9 @@ pub(crate) fn replay(digests: impl Iterator<Item = Digest>) -> Digest {
 /// An event in the old format, which says that the rest is in the new one, with SHA-256 alone.
 fn header() -> Vec<u8> {
     // A client platform; version 2.0, with 64-bit words.
-    let (class, version, no_vendor_data) = ([0; 4], [0, 2, 0, 2], [0]);
+    let class = [0; 4];
+    let version = [0, 2, 0, 2];
+    let no_vendor_data = [0];
     let [algorithm, size] = [SHA256, 32].map(u16::to_le_bytes);
     let algorithms = [&1_u32.to_le_bytes()[..], &algorithm, &size].concat();
     let body = [&b"Spec ID Event03\0"[..], &class, &version, &algorithms, &no_vendor_data].concat();

@@ -5,10 +5,10 @@
 
 mod attester;
 mod bytes;
+mod checker;
 mod events;
 mod evidence;
 mod ima;
-mod judge;
 mod policy;
 mod quote;
 pub mod remote;

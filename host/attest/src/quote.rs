@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
+use pem_rfc7468::LineEnding;
 use rekindle_format::Digest;
-use rekindle_trust::SignedPcrs;
+use rekindle_trust::{SignedPcrs, pad_scalar};
 use ring::signature::{ECDSA_P256_SHA256_FIXED, UnparsedPublicKey};
 use serde::{Deserialize, Serialize};
 
 use crate::bytes::Reader;
-use crate::tpm::{ECDSA, SHA256, selection};
+use crate::tpm::wire::{ECDSA, SHA256, selection};
 
 /// A restricted key signs nothing else that starts so.
 const GENERATED_QUOTE: &[u8] = b"\xffTCG\x80\x18";
@@ -50,20 +50,20 @@ impl Quote {
     }
 
     pub(crate) fn key_pem(&self) -> String {
-        let text = BASE64_STANDARD.encode([KEY_PREFIX, &self.key].concat());
-        let (first, second) = text.split_at(text.len().min(64));
-        format!("-----BEGIN PUBLIC KEY-----\n{first}\n{second}\n-----END PUBLIC KEY-----\n")
+        let der = [KEY_PREFIX, &self.key].concat();
+        pem_rfc7468::encode_string("PUBLIC KEY", LineEnding::LF, &der).expect("the label is valid")
     }
 
     pub(crate) fn open(&self) -> Option<Statement<'_>> {
         let mut signature = Reader(&self.signature);
         (signature.u16()? == ECDSA && signature.u16()? == SHA256).then_some(())?;
-        let numbers = [signature.short()?, signature.short()?].map(widen);
+        let numbers = [signature.short()?, signature.short()?].map(pad_scalar);
         let key = UnparsedPublicKey::new(&ECDSA_P256_SHA256_FIXED, &self.key);
         key.verify(&self.message, &numbers.concat()).ok().filter(|()| signature.0.is_empty())?;
 
         let mut message = Reader(self.message.strip_prefix(GENERATED_QUOTE)?);
-        let (_signer, nonce) = (message.short()?, message.short()?);
+        let _signer = message.short()?;
+        let nonce = message.short()?;
         message.take(CLOCK_AND_FIRMWARE_BYTES)?;
         Some(Statement { nonce, pcrs: message.0 })
     }
@@ -76,9 +76,4 @@ impl Statement<'_> {
         let expected = selection(pcrs.keys().copied());
         expected.is_some_and(|it| self.pcrs == [it, crate::bytes::short(&digest.0)].concat())
     }
-}
-
-/// A TPM may leave out a number's leading zeros.
-pub(crate) fn widen(number: &[u8]) -> Vec<u8> {
-    [&[0; 32][number.len().min(32)..], number].concat()
 }

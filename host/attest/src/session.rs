@@ -11,10 +11,10 @@ use rekindle_format::{Digest, ImageRef, Manifest, Signed};
 use rekindle_trust::HostTpm;
 use rekindle_witness::{NamedFile, Question, message};
 
+use crate::checker::{self, PolicyChecker};
 use crate::events::{BOOT_PCR, Event, EventLog, QUOTED_PCRS, RUN_PCR};
 use crate::evidence::VmEvidence;
-use crate::judge::{self, Judge};
-use crate::tpm::{self, GuestCommand, Tpm};
+use crate::tpm::{GuestCommand, Tpm, wire};
 use crate::{HostKey, ima, require};
 
 const MAX_MEASUREMENTS: usize = 1 << 18;
@@ -29,7 +29,7 @@ const FAILURE: u32 = 0x101;
 
 /// What a VM with a policy has.
 pub(crate) struct Enforcement {
-    pub judge: Judge,
+    pub checker: PolicyChecker,
     pub key: HostKey,
     /// If the policy names PCRs of the host's.
     pub host: Option<HostTpm>,
@@ -93,16 +93,17 @@ impl Session {
         let mut events = Vec::from_iter(digests);
         events.push(Event::new(BOOT_PCR, "cmdline", report.cmdline));
         events.extend(report.keeps_overlay.then(|| Event::new(BOOT_PCR, "overlay", "kept")));
-        if let Some(Enforcement { judge, key, .. }) = &self.enforcement {
-            events.push(Event::new(RUN_PCR, "rules", judge.policy.rules()));
+        if let Some(Enforcement { checker, key, .. }) = &self.enforcement {
+            events.push(Event::new(RUN_PCR, "rules", checker.policy.rules()));
             events.push(Event::new(RUN_PCR, "ssh-host-key", key.public()));
         }
         events.into_iter().try_for_each(|event| self.measure(event))?;
-        (self.manifest, self.files) = (report.manifest, files);
+        self.manifest = report.manifest;
+        self.files = files;
 
         let Some(enforcement) = &mut self.enforcement else { return Ok(()) };
         let host = enforcement.check_host().map_err(Violation::new)?;
-        let boot = enforcement.judge.boot(&self.log, self.manifest.as_deref(), &self.files);
+        let boot = enforcement.checker.boot(&self.log, self.manifest.as_deref(), &self.files);
         host.and(boot).err().into_iter().for_each(|violation| self.violate(violation));
         Ok(())
     }
@@ -138,7 +139,7 @@ impl Session {
     /// The guest's kernel runs the file even if this fails, so it is judged first.
     fn extend(&mut self, digest: Digest, command: &[u8]) -> Result<Vec<u8>, Violation> {
         let index = self.measurements.len();
-        let verdict = self.enforcement.as_ref().map(|it| it.judge.measurement(index, &digest));
+        let verdict = self.enforcement.as_ref().map(|it| it.checker.measurement(index, &digest));
         if let (Some(Err(violation)), None) = (verdict, &self.violation) {
             self.unnamed = Some(digest);
             self.violate(violation);
@@ -148,7 +149,7 @@ impl Session {
             "the guest has made over {MAX_MEASUREMENTS} measurements"
         );
         let response = self.relay(command)?;
-        require!(tpm::code(&response) == Some(0), "the TPM has refused a measurement");
+        require!(wire::code(&response) == Some(0), "the TPM has refused a measurement");
         self.measurements.push(digest);
         Ok(response)
     }
@@ -158,16 +159,18 @@ impl Session {
     }
 
     fn answer(&mut self, question: Question, body: &[u8]) -> Option<Vec<u8>> {
-        let (state, enforcement) = (self.state(), self.enforcement.as_ref()?);
+        let state = self.state();
+        let enforcement = self.enforcement.as_ref()?;
         match question {
             Question::HostKey => Some(format!("{}\n", enforcement.key.public()).into_bytes()),
             Question::Names => {
                 let is_it =
                     |it: &NamedFile| self.unnamed == Some(ima::measurement(&Digest(it.sha256)));
                 if let Some(NamedFile { sha256, name }) = NamedFile::decode(body).find(is_it) {
-                    let violation = judge::named(Digest(sha256), &String::from_utf8_lossy(&name));
+                    let violation = checker::named(Digest(sha256), &String::from_utf8_lossy(&name));
                     tracing::warn!("{violation}");
-                    (self.violation, self.unnamed) = (Some(violation), None);
+                    self.violation = Some(violation);
+                    self.unnamed = None;
                 }
                 Some(Vec::new())
             }
@@ -192,7 +195,7 @@ impl Session {
 
     pub fn patch(&mut self, manifest: String) -> Result<(), Violation> {
         let signed = parse_manifest(&manifest)?;
-        self.enforcement.iter().try_for_each(|it| it.judge.patch(&signed).map(drop))?;
+        self.enforcement.iter().try_for_each(|it| it.checker.patch(&signed).map(drop))?;
         let has_room = self.has_room(&self.patches, MAX_PATCHES, &signed.id(), &manifest);
         require!(has_room && self.log.0.len() < MAX_EVENTS, "the VM's event log has no more room");
         self.measure(Event::new(RUN_PCR, "patch", signed.id()))?;
@@ -212,7 +215,7 @@ impl Session {
         require!(has_room, "the VM has {MAX_PERMITS} permits, or 16 MiB of them and its patches");
         let enforcement =
             self.enforcement.as_mut().ok_or_else(|| Violation::new("the VM has no policy"))?;
-        enforcement.judge.permit(&text)?;
+        enforcement.checker.permit(&text)?;
         self.permits.entry(id).or_insert(text);
         Ok(())
     }
@@ -254,16 +257,16 @@ impl Session {
     }
 
     /// The violation, once, when the monitor is to hear of it.
-    pub fn take_news(&mut self, now: Instant) -> Option<Violation> {
+    pub fn take_announcement(&mut self, now: Instant) -> Option<Violation> {
         self.announce_at.take_if(|at| *at <= now);
-        let news =
+        let violation =
             self.violation.clone().filter(|_| self.announce_at.is_none() && !self.is_announced);
-        self.is_announced |= news.is_some();
-        news
+        self.is_announced |= violation.is_some();
+        violation
     }
 
-    /// When [`Self::take_news`] will have some, though nothing happens meanwhile.
-    pub fn next_news(&self) -> Option<Instant> {
+    /// When [`Self::take_announcement`] will have some, though nothing happens meanwhile.
+    pub fn next_announcement(&self) -> Option<Instant> {
         self.announce_at
     }
 
@@ -295,7 +298,8 @@ impl Session {
 impl Enforcement {
     /// The outer error is a TPM that cannot be read, which shows nothing either way.
     fn check_host(&self) -> Result<Result<(), Violation>, String> {
-        let (policy, pcrs) = (&self.judge.policy, self.judge.policy.host_pcrs());
+        let policy = &self.checker.policy;
+        let pcrs = self.checker.policy.host_pcrs();
         let values = self.host.as_ref().map(|host| host.read(pcrs)).transpose()?;
         Ok(policy.check_host(&values.unwrap_or_default()))
     }

@@ -30,8 +30,9 @@ impl HostKey {
             }
             (&SIGN, body) => {
                 let mut body = Reader(body);
-                let (key, data) = (body.long()?, body.long()?);
-                (key == self.blob() && is_a_hosts(data) && may_sign()).then_some(())?;
+                let key = body.long()?;
+                let data = body.long()?;
+                (key == self.blob() && is_host_challenge(data) && may_sign()).then_some(())?;
                 let signature = [long(ALGORITHM.as_bytes()), long(&self.0.sign(data))].concat();
                 Some([vec![SIGNED], long(&signature)].concat())
             }
@@ -46,7 +47,7 @@ impl HostKey {
 }
 
 /// Whether it is what a host signs. So a guest cannot make the key sign a login or a release.
-fn is_a_hosts(data: &[u8]) -> bool {
+fn is_host_challenge(data: &[u8]) -> bool {
     EXCHANGE_HASH_BYTES.contains(&data.len()) || Reader(data).long() == Some(PROOF)
 }
 
@@ -57,12 +58,12 @@ mod tests {
     #[test]
     fn it_signs_only_what_a_host_does_and_only_when_it_may() {
         let key = HostKey(SecretKey::from_seed([3; 32]));
-        let ask = |data: &[u8], may: bool| {
+        let sign = |data: &[u8], may: bool| {
             key.answer(&[vec![SIGN], long(&key.blob()), long(data), vec![0; 4]].concat(), || may)
         };
-        let signature = *ask(&[1; 32], true).last_chunk().unwrap();
+        let signature = *sign(&[1; 32], true).last_chunk().unwrap();
         assert!(key.0.public().verifies(&[1; 32], &signature));
-        assert_eq!(ask(&[1; 32], false), [FAILURE]);
-        assert_eq!(ask(b"rekindle-release 1\n{}\n", true), [FAILURE]);
+        assert_eq!(sign(&[1; 32], false), [FAILURE]);
+        assert_eq!(sign(b"rekindle-release 1\n{}\n", true), [FAILURE]);
     }
 }

@@ -5,9 +5,9 @@ use rekindle_devices::tpm::attester::Violation;
 use rekindle_format::{Digest, ImageRef, Manifest, Signed};
 use serde::Serialize;
 
+use crate::checker::{self, PolicyChecker};
 use crate::events::{self, BOOT_PCR, EventLog, IMA_PCR, RUN_PCR};
 use crate::evidence::{Evidence, VmEvidence, host_nonce};
-use crate::judge::{self, Judge};
 use crate::{Policy, ima, require};
 
 #[derive(Clone, Debug, Serialize)]
@@ -52,10 +52,10 @@ pub fn verify(policy: &Policy, evidence: &Evidence, nonce: &Digest) -> Result<Ve
     ];
     (rest.is_empty() && of_vm.shows(&pcrs.into())).then_some(()).ok_or_else(edited)?;
 
-    let mut judge = Judge::new(policy.clone());
-    let release = judge.boot(&log, vm.manifest.as_deref(), &vm.files)?;
-    check_measurements(&mut judge, vm, &measurements)?;
-    let patches = check_patches(&judge, vm, &log)?;
+    let mut checker = PolicyChecker::new(policy.clone());
+    let release = checker.boot(&log, vm.manifest.as_deref(), &vm.files)?;
+    check_measurements(&mut checker, vm, &measurements)?;
+    let patches = check_patches(&checker, vm, &log)?;
     if let Some(reason) = log.value("violation") {
         return Err(Violation::new(reason.replace(char::is_control, " ")));
     }
@@ -74,19 +74,23 @@ pub fn verify(policy: &Policy, evidence: &Evidence, nonce: &Digest) -> Result<Ve
     })
 }
 
-fn check_measurements(judge: &mut Judge, vm: &VmEvidence, all: &[Digest]) -> Result<(), Violation> {
+fn check_measurements(
+    checker: &mut PolicyChecker,
+    vm: &VmEvidence,
+    all: &[Digest],
+) -> Result<(), Violation> {
     // One that this policy does not accept allows nothing.
-    vm.permits.iter().for_each(|permit| drop(judge.permit(permit)));
+    vm.permits.iter().for_each(|permit| drop(checker.permit(permit)));
     all.iter().enumerate().try_for_each(|(index, found)| {
-        judge.measurement(index, found).map_err(|unnamed| {
+        checker.measurement(index, found).map_err(|unnamed| {
             let named = vm.named.as_ref().filter(|(digest, _)| ima::measurement(digest) == *found);
-            named.map_or(unnamed, |(digest, name)| judge::named(*digest, name))
+            named.map_or(unnamed, |(digest, name)| checker::named(*digest, name))
         })
     })
 }
 
 fn check_patches(
-    judge: &Judge,
+    checker: &PolicyChecker,
     vm: &VmEvidence,
     log: &EventLog,
 ) -> Result<Vec<ImageRef>, Violation> {
@@ -99,7 +103,7 @@ fn check_patches(
         let missing = || Violation::new("the manifest of a measured patch is missing");
         // Each is checked once, however often it was applied.
         if let Some(signed) = shown.get_mut(id).ok_or_else(missing)?.take() {
-            names.push(judge.patch(&signed)?);
+            names.push(checker.patch(&signed)?);
         }
     }
     Ok(names)

@@ -31,25 +31,3 @@ pub struct TpmSettings {
     /// What the index's password is derived from.
     pub secret: Option<String>,
 }
-
-/// Does not touch the TPM yet.
-pub fn open_tpm(settings: TpmSettings) -> Result<Box<dyn Anchor>, String> {
-    #[cfg(feature = "tpm")]
-    return Ok(Box::new(crate::tpm::Index::new(settings)?));
-    #[cfg(not(feature = "tpm"))]
-    Err(not_built_in(&settings.device))
-}
-
-#[cfg(not(feature = "tpm"))]
-pub(crate) fn not_built_in(device: &str) -> String {
-    format!("cannot use the TPM {device}: this rekindle was built without `--features tpm`")
-}
-
-#[cfg(all(test, not(feature = "tpm")))]
-mod tests {
-    #[test]
-    fn a_build_without_the_feature_refuses_a_tpm() {
-        let settings = super::TpmSettings { device: "/nowhere".to_owned(), index: 1, secret: None };
-        assert!(super::open_tpm(settings).err().unwrap().contains("--features tpm"));
-    }
-}

@@ -5,17 +5,19 @@ mod anchor;
 mod deny;
 mod domain;
 mod floors;
-mod impatient;
+mod host_tpm;
 mod lock;
 mod pcrs;
 mod policy;
+mod timeout;
 #[cfg(feature = "tpm")]
 mod tpm;
 
-pub use anchor::{Anchor, AnchorError, TpmSettings, open_tpm};
+pub use anchor::{Anchor, AnchorError, TpmSettings};
 pub use deny::Denial;
 pub use domain::{Domain, NamePattern, TrustedKey};
 pub use floors::{Floors, FloorsError, Reset, Subject, Table};
+pub use host_tpm::{HostTpm, open_tpm};
 pub use lock::lock_within;
-pub use pcrs::{HostTpm, PCR_COUNT, SignedPcrs};
+pub use pcrs::{PCR_COUNT, SignedPcrs, pad_scalar};
 pub use policy::{Policy, PolicyError, Verified, date};

@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use rekindle_format::Digest;
 
 use crate::AnchorError;
-use crate::impatient::Impatient;
 
 pub const PCR_COUNT: u8 = 24;
 
@@ -26,23 +25,7 @@ pub(crate) trait Pcrs: Send + Sync {
     fn quote(&self, pcrs: &BTreeSet<u8>, nonce: &Digest) -> Result<SignedPcrs, AnchorError>;
 }
 
-/// No call takes more than ten seconds, and one at a time succeeds.
-pub struct HostTpm(Impatient<dyn Pcrs>);
-
-impl HostTpm {
-    /// `device` is a path, or a TCTI such as `swtpm:port=2321`. It is not touched yet.
-    pub fn open(device: &str) -> Result<Self, String> {
-        #[cfg(feature = "tpm")]
-        return Ok(Self(Impatient::new(Box::new(crate::tpm::Device::new(device)?))));
-        #[cfg(not(feature = "tpm"))]
-        Err(crate::anchor::not_built_in(device))
-    }
-
-    pub fn read(&self, pcrs: BTreeSet<u8>) -> Result<BTreeMap<u8, Digest>, String> {
-        self.0.call(None, move |tpm| tpm.read(&pcrs)).map_err(|why| why.to_string())
-    }
-
-    pub fn quote(&self, pcrs: BTreeSet<u8>, nonce: Digest) -> Result<SignedPcrs, String> {
-        self.0.call(None, move |tpm| tpm.quote(&pcrs, &nonce)).map_err(|why| why.to_string())
-    }
+/// A TPM may leave out the leading zeros of a number on P-256.
+pub fn pad_scalar(number: &[u8]) -> Vec<u8> {
+    [&[0; 32][number.len().min(32)..], number].concat()
 }

@@ -40,7 +40,8 @@ pub struct Policy {
 impl Policy {
     /// Whether a release, whoever signed it, may start.
     pub fn permits(&self, release: &Verified<Manifest>, now: u64) -> Result<(), PolicyError> {
-        let (id, manifest) = (release.signed.id(), &release.document);
+        let id = release.signed.id();
+        let manifest = &release.document;
         if self.deny.iter().any(|denial| denial.matches(id, manifest)) {
             return Err(PolicyError::Denied(manifest.version));
         }

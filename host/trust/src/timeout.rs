@@ -8,21 +8,21 @@ use std::time::Duration;
 
 use crate::AnchorError;
 
-const TIME_LIMIT: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Gives up on a TPM that does not answer, and asks it nothing more until it has.
-pub(crate) struct Impatient<Tpm: ?Sized> {
+pub(crate) struct TimeoutTpm<Tpm: ?Sized> {
     tpm: Arc<Tpm>,
     is_busy: Arc<AtomicBool>,
 }
 
-impl<Tpm: ?Sized + Send + Sync + 'static> Impatient<Tpm> {
+impl<Tpm: ?Sized + Send + Sync + 'static> TimeoutTpm<Tpm> {
     pub(crate) fn new(tpm: Box<Tpm>) -> Self {
         Self { tpm: tpm.into(), is_busy: Arc::default() }
     }
 
     pub(crate) fn ensure_idle(&self) -> Result<(), AnchorError> {
-        if self.is_busy.load(Ordering::SeqCst) { Err(silent()) } else { Ok(()) }
+        if self.is_busy.load(Ordering::SeqCst) { Err(timed_out()) } else { Ok(()) }
     }
 
     /// `hold` stays open until the call has really ended, even after this has given up on it.
@@ -32,9 +32,10 @@ impl<Tpm: ?Sized + Send + Sync + 'static> Impatient<Tpm> {
         work: impl FnOnce(&Tpm) -> Result<T, AnchorError> + Send + 'static,
     ) -> Result<T, AnchorError> {
         if self.is_busy.swap(true, Ordering::SeqCst) {
-            return Err(silent());
+            return Err(timed_out());
         }
-        let (tpm, is_busy) = (self.tpm.clone(), self.is_busy.clone());
+        let tpm = self.tpm.clone();
+        let is_busy = self.is_busy.clone();
         let (sender, answer) = mpsc::sync_channel(1);
         let spawned = thread::Builder::new().name("tpm".to_owned()).spawn(move || {
             let outcome = work(&*tpm);
@@ -46,10 +47,10 @@ impl<Tpm: ?Sized + Send + Sync + 'static> Impatient<Tpm> {
             self.is_busy.store(false, Ordering::SeqCst);
             return Err(AnchorError::Unavailable(format!("cannot ask the TPM: {why}")));
         }
-        answer.recv_timeout(TIME_LIMIT).unwrap_or_else(|_| Err(silent()))
+        answer.recv_timeout(TIMEOUT).unwrap_or_else(|_| Err(timed_out()))
     }
 }
 
-fn silent() -> AnchorError {
-    AnchorError::Unavailable(format!("the TPM has not answered in {TIME_LIMIT:?}"))
+fn timed_out() -> AnchorError {
+    AnchorError::Unavailable(format!("the TPM has not answered in {TIMEOUT:?}"))
 }

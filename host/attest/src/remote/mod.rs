@@ -16,14 +16,14 @@ use rekindle_disk::protocol::Refusal;
 use rekindle_format::{Digest, MAX_SIGNED_SIZE};
 use serde::{Deserialize, Serialize};
 
-use self::tls::Timed;
+use self::tls::DeadlineStream;
 use crate::bytes::long;
 use crate::evidence::{Challenge, Evidence};
 
 const MAX_CLIENTS: usize = 16;
 const MAX_REQUEST: usize = 2 * MAX_SIGNED_SIZE;
-const TIME_TO_ASK: Duration = Duration::from_secs(10);
-const TIME_TO_ANSWER: Duration = Duration::from_secs(60);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(60);
 const REFUSED: &[u8] = b"refused: ";
 
 #[derive(Serialize, Deserialize)]
@@ -46,23 +46,27 @@ pub fn serve(listener: TcpListener, prover: impl Prover) -> io::Result<SocketAdd
     let address = listener.local_addr()?;
     let accept = move || {
         for client in listener.incoming() {
-            let Ok(client) = client.inspect_err(|_| thread::sleep(TIME_TO_ASK / 100)) else {
+            let Ok(client) = client.inspect_err(|_| thread::sleep(REQUEST_TIMEOUT / 100)) else {
                 continue;
             };
             if Arc::strong_count(&shared) <= MAX_CLIENTS {
                 let shared = shared.clone();
-                let _ =
-                    thread::Builder::new().spawn(move || converse(client, &shared.0, &shared.1));
+                let _ = thread::Builder::new()
+                    .spawn(move || serve_client(client, &shared.0, &shared.1));
             }
         }
     };
     thread::Builder::new().name("verifiers".into()).spawn(accept).map(|_| address)
 }
 
-fn converse(client: TcpStream, config: &tls::ServerConfig, prover: &impl Prover) -> io::Result<()> {
-    let mut stream = tls::accept(config, Timed::new(client, TIME_TO_ASK))?;
+fn serve_client(
+    client: TcpStream,
+    config: &tls::ServerConfig,
+    prover: &impl Prover,
+) -> io::Result<()> {
+    let mut stream = tls::accept(config, DeadlineStream::new(client, REQUEST_TIMEOUT))?;
     let request = serde_json::from_slice(&receive(&mut stream, MAX_REQUEST)?);
-    let answer = match request {
+    let response = match request {
         Ok(Request::Attest { nonce, host_pcrs }) => {
             let nonce = tls::bind(&stream.conn, &nonce)?;
             prover.prove(Challenge { nonce, host_pcrs }).map(|evidence| evidence.encode())
@@ -70,8 +74,8 @@ fn converse(client: TcpStream, config: &tls::ServerConfig, prover: &impl Prover)
         Ok(Request::Permit { text }) => prover.permit(text).map(|()| Vec::new()),
         Err(why) => Err(format!("the request makes no sense: {why}")),
     };
-    stream.sock.allow(TIME_TO_ANSWER);
-    send(&mut stream, &answer.unwrap_or_else(|why| [REFUSED, why.as_bytes()].concat()))
+    stream.sock.allow(RESPONSE_TIMEOUT);
+    send(&mut stream, &response.unwrap_or_else(|why| [REFUSED, why.as_bytes()].concat()))
 }
 
 /// Returns unchecked evidence, and the nonce that it must be for.
@@ -80,38 +84,39 @@ pub fn challenge(
     host_pcrs: BTreeSet<u8>,
 ) -> Result<(Evidence, Digest), Refusal> {
     let nonce = Digest(crate::random().map_err(Refusal::failed)?);
-    let (answer, nonce) = ask(address, &Request::Attest { nonce, host_pcrs }, &nonce)?;
+    let (response, nonce) = call(address, &Request::Attest { nonce, host_pcrs }, &nonce)?;
     // A VM that cannot be attested is not to be trusted.
-    let evidence = answer.and_then(|bytes| Evidence::decode(&bytes));
+    let evidence = response.and_then(|bytes| Evidence::decode(&bytes));
     let evidence =
         evidence.map_err(|why| Refusal::trust(format!("{address} gives no evidence: {why}")))?;
     Ok((evidence, nonce))
 }
 
 pub fn send_permit(address: SocketAddr, text: String) -> Result<(), Refusal> {
-    let (answer, _) = ask(address, &Request::Permit { text }, &Digest::ZERO_BLOCK)?;
-    answer.map(drop).map_err(|why| Refusal::trust(format!("{address} refuses the permit: {why}")))
+    let (response, _) = call(address, &Request::Permit { text }, &Digest::ZERO_BLOCK)?;
+    response.map(drop).map_err(|why| Refusal::trust(format!("{address} refuses the permit: {why}")))
 }
 
-type Answer = Result<Vec<u8>, String>;
+type Response = Result<Vec<u8>, String>;
 
 /// Also returns `nonce`, bound to the connection.
-fn ask(
+fn call(
     address: SocketAddr,
     request: &Request,
     nonce: &Digest,
-) -> Result<(Answer, Digest), Refusal> {
+) -> Result<(Response, Digest), Refusal> {
     let exchange = || -> io::Result<_> {
-        let socket = TcpStream::connect_timeout(&address, TIME_TO_ASK)?;
-        let mut stream = tls::connect(address, Timed::new(socket, TIME_TO_ASK + TIME_TO_ANSWER))?;
+        let socket = TcpStream::connect_timeout(&address, REQUEST_TIMEOUT)?;
+        let mut stream =
+            tls::connect(address, DeadlineStream::new(socket, REQUEST_TIMEOUT + RESPONSE_TIMEOUT))?;
         send(&mut stream, &serde_json::to_vec(request)?)?;
         Ok((receive(&mut stream, Evidence::MAX_SIZE)?, tls::bind(&stream.conn, nonce)?))
     };
-    let (answer, nonce) = exchange()
+    let (response, nonce) = exchange()
         .map_err(|why| Refusal::failed(format!("no attester answers at {address}: {why}")))?;
-    let refusal = answer.strip_prefix(REFUSED).map(String::from_utf8_lossy);
+    let refusal = response.strip_prefix(REFUSED).map(String::from_utf8_lossy);
     let refusal = refusal.map(|why| format!("{:.500}", why.replace(char::is_control, " ")));
-    Ok((refusal.map_or(Ok(answer), Err), nonce))
+    Ok((refusal.map_or(Ok(response), Err), nonce))
 }
 
 fn send(stream: &mut impl Write, message: &[u8]) -> io::Result<()> {

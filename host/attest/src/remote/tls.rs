@@ -44,21 +44,22 @@ pub(super) fn server_config() -> io::Result<ServerConfig> {
         Ok(builder.with_no_client_auth().with_cert_resolver(Arc::new(resolver)))
     };
     let mut config = build().map_err(|why: Error| io::Error::other(why))?;
-    (config.alpn_protocols, config.send_tls13_tickets) = (vec![PROTOCOL.to_vec()], 0);
+    config.alpn_protocols = vec![PROTOCOL.to_vec()];
+    config.send_tls13_tickets = 0;
     Ok(Arc::new(config))
 }
 
 pub(super) fn accept(
     config: &ServerConfig,
-    socket: Timed,
-) -> io::Result<StreamOwned<ServerConnection, Timed>> {
+    socket: DeadlineStream,
+) -> io::Result<StreamOwned<ServerConnection, DeadlineStream>> {
     Ok(StreamOwned::new(ServerConnection::new(config.clone()).map_err(io::Error::other)?, socket))
 }
 
 pub(super) fn connect(
     address: SocketAddr,
-    socket: Timed,
-) -> io::Result<StreamOwned<ClientConnection, Timed>> {
+    socket: DeadlineStream,
+) -> io::Result<StreamOwned<ClientConnection, DeadlineStream>> {
     let builder = ClientConfig::builder_with_provider(provider()).with_protocol_versions(&[&TLS13]);
     let builder = builder.map_err(io::Error::other)?.dangerous();
     let mut config =
@@ -123,12 +124,12 @@ impl ServerCertVerifier for AnyKey {
 }
 
 /// A socket with a deadline, which a peer cannot put off by trickling.
-pub(super) struct Timed {
+pub(super) struct DeadlineStream {
     socket: TcpStream,
     deadline: Instant,
 }
 
-impl Timed {
+impl DeadlineStream {
     pub fn new(socket: TcpStream, time: Duration) -> Self {
         Self { socket, deadline: Instant::now() + time }
     }
@@ -148,13 +149,13 @@ impl Timed {
     }
 }
 
-impl Read for Timed {
+impl Read for DeadlineStream {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
         self.in_time(|mut socket| socket.read(bytes))
     }
 }
 
-impl Write for Timed {
+impl Write for DeadlineStream {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.in_time(|mut socket| socket.write(bytes))
     }

@@ -6,12 +6,10 @@
 use rekindle_format::Digest;
 use rekindle_witness::Question;
 
-use super::{BANKS, PCR_EXTEND, SHA256, SHUTDOWN};
+use super::wire::{BANKS, PCR_EXTEND, SHA256, SHUTDOWN};
 use crate::bytes::Reader;
 use crate::events::{IMA_PCR, QUOTED_PCRS};
 
-/// The second byte of the tag of a command that has some.
-pub(super) const SESSIONS: u8 = 2;
 const PCR_EVENT: u32 = 0x13c;
 const EVENT_SEQUENCE_COMPLETE: u32 = 0x185;
 const BAD_SIZE: u32 = 0x142;
@@ -58,7 +56,9 @@ impl<'a> GuestCommand<'a> {
 
 /// An extension may name several banks, and one bank several times.
 fn only_sha256(mut reader: Reader) -> Option<Digest> {
-    let (_sessions, count, mut found) = (reader.long()?, reader.u32()?, None);
+    let _sessions = reader.long()?;
+    let count = reader.u32()?;
+    let mut found = None;
     for _ in 0..count {
         let bank = reader.u16()?;
         let digest = reader.take(BANKS.iter().find(|(known, _)| *known == bank)?.1)?;
@@ -71,7 +71,7 @@ fn only_sha256(mut reader: Reader) -> Option<Digest> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::authorized;
+    use super::super::wire::authorized;
     use super::*;
 
     #[test]

@@ -5,43 +5,27 @@
 
 mod guest;
 mod swtpm;
+pub(crate) mod wire;
 
 use std::io;
-use std::time::Duration;
 
 use rekindle_format::Digest;
-use rekindle_trust::PCR_COUNT;
+use rekindle_trust::pad_scalar;
 use rekindle_witness::{HEADER_BYTES, message};
 
 pub use self::guest::GuestCommand;
 use self::swtpm::{State, Swtpm};
-use crate::bytes::{Reader, long, short};
-use crate::quote::{Quote, widen};
+use self::wire::{
+    BANKS, CLEAR, CREATE_PRIMARY, ECC, ECDSA, EVICT_CONTROL, FLUSH_CONTEXT, HIERARCHY_CHANGE_AUTH,
+    NULL, P256, PCR_ALLOCATE, PCR_EXTEND, PLATFORM, QUOTE, SHA256, SHUTDOWN, STARTUP, authorized,
+    code, selection,
+};
+use crate::bytes::{Reader, short};
+use crate::quote::Quote;
 
-pub(crate) const SHA256: u16 = 0x0b;
-pub(crate) const ECDSA: u16 = 0x18;
-/// Each bank that `swtpm` has, and the size of its digests.
-const BANKS: [(u16, usize); 4] = [(0x04, 20), (SHA256, 32), (0x0c, 48), (0x0d, 64)];
-const NULL: u16 = 0x10;
-const ECC: u16 = 0x23;
-const P256: u16 = 3;
 /// Made inside and fixed there; used by password, outside the lock-out; signs only the TPM's own data.
 const KEY_ATTRIBUTES: u32 = 0x0005_0472;
-
-const PLATFORM: u32 = 0x4000_000c;
-const PASSWORD_SESSION: u32 = 0x4000_0009;
 const KEY: u32 = 0x8180_0000;
-
-const EVICT_CONTROL: u32 = 0x120;
-const HIERARCHY_CHANGE_AUTH: u32 = 0x129;
-const PCR_ALLOCATE: u32 = 0x12b;
-const CREATE_PRIMARY: u32 = 0x131;
-const STARTUP: u32 = 0x144;
-const SHUTDOWN: u32 = 0x145;
-const QUOTE: u32 = 0x158;
-const FLUSH_CONTEXT: u32 = 0x165;
-const PCR_EXTEND: u32 = 0x182;
-const CLEAR: [u8; 2] = [0, 0];
 
 pub(crate) struct Tpm {
     swtpm: Swtpm,
@@ -52,7 +36,8 @@ pub(crate) struct Tpm {
 impl Tpm {
     /// One that has never been used.
     pub fn new(program: &std::path::Path) -> io::Result<Self> {
-        let (state, password) = (State::new()?, crate::random()?);
+        let state = State::new()?;
+        let password = crate::random()?;
         let start = || {
             let mut tpm = Self { swtpm: Swtpm::start(program, &state)?, password, key: Vec::new() };
             tpm.run(message(STARTUP, &CLEAR)).map(|_| tpm)
@@ -90,7 +75,10 @@ impl Tpm {
             let mut made = Reader(&made);
             let handle = made.u32()?;
             let mut point = Reader(Reader(made.long()?).short()?.get(public.len() - 4..)?);
-            Some((handle, [vec![4], widen(point.short()?), widen(point.short()?)].concat()))
+            Some((
+                handle,
+                [vec![4], pad_scalar(point.short()?), pad_scalar(point.short()?)].concat(),
+            ))
         };
         let (handle, key) = parse().ok_or(io::ErrorKind::InvalidData)?;
         self.key = key;
@@ -109,7 +97,8 @@ impl Tpm {
         let quoted = self.run(authorized(QUOTE, &[KEY], &self.password.clone(), &parameters))?;
         let parse = || {
             let mut quoted = Reader(Reader(&quoted).long()?);
-            let (message, signature) = (quoted.short()?.to_vec(), quoted.0.to_vec());
+            let message = quoted.short()?.to_vec();
+            let signature = quoted.0.to_vec();
             Some(Quote { key: self.key.clone(), message, signature })
         };
         parse().ok_or(io::ErrorKind::InvalidData.into())
@@ -133,28 +122,4 @@ impl Tpm {
             }
         }
     }
-}
-
-/// Below the monitor's own patience with its attester.
-const TIMEOUT: Duration = Duration::from_secs(15);
-
-/// That of a command or a response.
-pub(crate) fn code(message: &[u8]) -> Option<u32> {
-    Reader(message.get(HEADER_BYTES - 4..)?).u32()
-}
-
-/// A `TPML_PCR_SELECTION` of the SHA-256 bank. `None` if one of them is no PCR.
-pub(crate) fn selection(mut pcrs: impl Iterator<Item = u8>) -> Option<Vec<u8>> {
-    let bits = pcrs.try_fold(0_u32, |bits, pcr| (pcr < PCR_COUNT).then(|| bits | 1 << pcr))?;
-    Some([&1_u32.to_be_bytes()[..], &SHA256.to_be_bytes(), &[3], &bits.to_le_bytes()[..3]].concat())
-}
-
-/// A command whose first handle takes a password.
-fn authorized(code: u32, handles: &[u32], password: &[u8], parameters: &[u8]) -> Vec<u8> {
-    let handles = Vec::from_iter(handles.iter().flat_map(|handle| handle.to_be_bytes()));
-    // It has no nonce and no attributes.
-    let session = [&PASSWORD_SESSION.to_be_bytes()[..], &[0; 3], &short(password)].concat();
-    let mut command = message(code, &[&handles, &long(&session), parameters].concat());
-    command[1] = guest::SESSIONS;
-    command
 }

@@ -8,13 +8,14 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
 use rekindle_witness::HEADER_BYTES;
 use rustix::fs::MemfdFlags;
 use rustix::io::{FdFlags, fcntl_setfd};
 
-use super::TIMEOUT;
-
+/// Shorter than the monitor's timeout for its attester.
+const TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_RESPONSE: usize = 4096;
 
 /// The TPM's lasting memory.

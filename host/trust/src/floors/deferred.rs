@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use super::Table;
-use super::file::Copy;
+use super::file::Replica;
 
 const FOLDER: &str = "floors.deferred";
 const MAX_FILES: usize = 4096;
@@ -18,7 +18,8 @@ pub(super) struct Deferred(Vec<(PathBuf, Table)>);
 impl Deferred {
     pub(super) fn read(state: &Path) -> Self {
         let files = fs::read_dir(state.join(FOLDER)).into_iter().flatten().flatten();
-        let read = |path: PathBuf| Copy::read(path.clone()).ok()?.table.map(|table| (path, table));
+        let read =
+            |path: PathBuf| Replica::read(path.clone()).ok()?.table.map(|table| (path, table));
         Self(files.take(MAX_FILES).filter_map(|file| read(file.path())).collect())
     }
 
@@ -28,7 +29,7 @@ impl Deferred {
         File::open(state)?.sync_all()?;
         let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
         let path = folder.join(format!("{time}-{}", std::process::id()));
-        let written = Copy::absent(path.clone()).write(raises, &File::open(folder)?);
+        let written = Replica::absent(path.clone()).write(raises, &File::open(folder)?);
         written.inspect_err(|_| drop(fs::remove_file(path)))
     }
 

@@ -15,7 +15,7 @@ const VERSION: &str = "1";
 const PADDING: usize = 16 << 10;
 const MAX_SIZE: u64 = 64 << 20;
 
-pub(super) struct Copy {
+pub(super) struct Replica {
     path: PathBuf,
     /// `None` if it is missing or damaged.
     pub(super) table: Option<Table>,
@@ -32,7 +32,7 @@ impl Table {
     }
 }
 
-impl Copy {
+impl Replica {
     pub(super) fn absent(path: PathBuf) -> Self {
         Self { path, table: None }
     }

@@ -20,13 +20,13 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use crate::impatient::Impatient;
 use rekindle_format::{Digest, ImageName};
 
 use self::deferred::Deferred;
 pub use self::error::FloorsError;
-use self::file::Copy;
+use self::file::Replica;
 pub use self::table::{Reset, Subject, Table};
+use crate::timeout::TimeoutTpm;
 use crate::{Anchor, Domain, lock_within};
 
 const COPIES: [&str; 2] = ["floors.a", "floors.b"];
@@ -40,8 +40,8 @@ type Result<T> = std::result::Result<T, FloorsError>;
 pub struct Floors {
     folder: PathBuf,
     /// Made only after the floors were, so with it there, no floors means lost floors.
-    witness: PathBuf,
-    anchor: Option<Impatient<dyn Anchor>>,
+    marker: PathBuf,
+    anchor: Option<TimeoutTpm<dyn Anchor>>,
     known: Mutex<Known>,
 }
 
@@ -60,7 +60,7 @@ struct Found {
     /// A folder that cannot be opened cannot be written either. `None` if another holds it.
     lock: Option<io::Result<File>>,
     deferred: Deferred,
-    copies: [Copy; 2],
+    copies: [Replica; 2],
     vouched: Option<Digest>,
 }
 
@@ -71,22 +71,23 @@ impl Found {
 }
 
 impl Floors {
-    pub fn new(folder: &Path, witness: &Path, anchor: Option<Box<dyn Anchor>>) -> Self {
-        let (folder, witness) = (folder.to_owned(), witness.to_owned());
-        Self { folder, witness, anchor: anchor.map(Impatient::new), known: Mutex::default() }
+    pub fn new(folder: &Path, marker: &Path, anchor: Option<Box<dyn Anchor>>) -> Self {
+        let folder = folder.to_owned();
+        let marker = marker.to_owned();
+        Self { folder, marker, anchor: anchor.map(TimeoutTpm::new), known: Mutex::default() }
     }
 
     pub fn has_tpm(&self) -> bool {
         self.anchor.is_some()
     }
 
-    /// Checks the files against the TPM, and makes or mends them. False if they cannot be written.
+    /// Checks the files against the TPM, and makes or repairs them. False if they cannot be written.
     /// Only this notices that they were put back to what this process last saw.
     pub fn confirm(&self) -> Result<bool> {
-        let asked = Instant::now();
-        self.patiently(|known| {
+        let called_at = Instant::now();
+        self.retry_while_locked(|known| {
             // Those who waited together share one answer of the TPM, which is slow.
-            let shared = known.confirmed.take_if(|(began, _)| *began > asked);
+            let shared = known.confirmed.take_if(|(began, _)| *began > called_at);
             let began = Instant::now();
             let confirmed = match shared {
                 Some((_, Err(FloorsError::Locked(_)))) | None => {
@@ -99,7 +100,7 @@ impl Floors {
     }
 
     pub fn get(&self, subject: Subject) -> Result<u64> {
-        self.patiently(|known| match self.unchanged(known) {
+        self.retry_while_locked(|known| match self.unchanged(known) {
             Some(table) => Ok(table.get(subject)),
             None => self.update(known, |table| table.get(subject)).map(|(floor, _)| floor),
         })
@@ -107,7 +108,7 @@ impl Floors {
 
     /// Raises a floor to `value` if it is lower. Returns what it was before.
     pub fn raise(&self, subject: Subject, value: u64) -> Result<u64> {
-        let (before, stored) = self.patiently(|known| {
+        let (before, stored) = self.retry_while_locked(|known| {
             if let Some(mut table) = self.unchanged(known) {
                 let before = table.raise(subject, value);
                 if known.table == Some(table) {
@@ -141,14 +142,16 @@ impl Floors {
             table.begin_epoch(record(before));
             before
         };
-        let (before, stored) = self.patiently(|known| self.update(known, change))?;
+        let (before, stored) = self.retry_while_locked(|known| self.update(known, change))?;
         stored.map(|()| before).map_err(|why| self.unstored(why))
     }
 
     /// Accepts the floors that the folder holds, or none, and has the TPM vouch for them if there
     /// is one. Where that may lower a floor it needs `force`. False if there was nothing to do.
     pub fn adopt(&self, force: bool, owner_password: &[u8], record: Reset) -> Result<bool> {
-        self.patiently(|known| self.try_adopt(known, force, owner_password, record.clone()))
+        self.retry_while_locked(|known| {
+            self.try_adopt(known, force, owner_password, record.clone())
+        })
     }
 
     fn try_adopt(
@@ -158,10 +161,10 @@ impl Floors {
         owner_password: &[u8],
         record: Reset,
     ) -> Result<bool> {
-        let mut found = self.look(known)?;
+        let mut found = self.read_all(known)?;
         found.lock.as_ref().ok_or_else(|| self.locked())?;
         let mut table = Table::merge(found.tables()).unwrap_or_default();
-        let doubt = match self.judge(known, &found) {
+        let doubt = match self.in_force(known, &found) {
             Ok(_) => return Ok(false),
             Err(FloorsError::Unvouched(_)) => Some("the TPM vouches for other floors"),
             Err(FloorsError::NoTpm(_)) => Some("no TPM is configured to vouch for these floors"),
@@ -203,7 +206,7 @@ impl Floors {
     }
 
     /// Repeats `attempt` while it needs the lock, and lets this process's other threads go on.
-    fn patiently<T>(&self, attempt: impl Fn(&mut Known) -> Result<T>) -> Result<T> {
+    fn retry_while_locked<T>(&self, attempt: impl Fn(&mut Known) -> Result<T>) -> Result<T> {
         let deadline = Instant::now() + LONG_LOCK_WAIT;
         loop {
             let outcome = attempt(&mut self.known());
@@ -214,8 +217,8 @@ impl Floors {
         }
     }
 
-    fn copies(&self) -> Result<[Copy; 2]> {
-        let [first, second] = COPIES.map(|name| Copy::read(self.folder.join(name)));
+    fn copies(&self) -> Result<[Replica; 2]> {
+        let [first, second] = COPIES.map(|name| Replica::read(self.folder.join(name)));
         Ok([first?, second?])
     }
 
@@ -235,10 +238,10 @@ impl Floors {
         known: &mut Known,
         change: impl FnOnce(&mut Table) -> T,
     ) -> Result<(T, io::Result<()>)> {
-        let found = self.look(known)?;
+        let found = self.read_all(known)?;
         // Without the lock, a change that is under way may look like damage.
         let doubt = |why| if found.lock.is_some() { why } else { self.locked() };
-        let mut table = self.judge(known, &found).map_err(doubt)?;
+        let mut table = self.in_force(known, &found).map_err(doubt)?;
         found.deferred.apply(&mut table);
         let unseen = known.table.as_ref().map_or(0, |old| table.epoch.saturating_sub(old.epoch));
         for reset in &table.resets[table.resets.len().saturating_sub(unseen as usize)..] {
@@ -271,9 +274,9 @@ impl Floors {
         Ok(if is_made { Ok(()) } else { Err(io::Error::other(self.locked())) })
     }
 
-    fn look(&self, known: &mut Known) -> Result<Found> {
+    fn read_all(&self, known: &mut Known) -> Result<Found> {
         // A write that this process gave up on still holds the lock.
-        self.anchor.as_ref().map_or(Ok(()), Impatient::ensure_idle)?;
+        self.anchor.as_ref().map_or(Ok(()), TimeoutTpm::ensure_idle)?;
         let wait = if known.is_locked_out { Duration::ZERO } else { SHORT_LOCK_WAIT };
         let lock =
             File::open(&self.folder).map(|folder| Some(folder).filter(|it| lock_within(it, wait)));
@@ -287,12 +290,12 @@ impl Floors {
     }
 
     fn is_lost(&self, found: &Found) -> bool {
-        found.tables().next().is_none() && self.witness.symlink_metadata().is_ok()
+        found.tables().next().is_none() && self.marker.symlink_metadata().is_ok()
     }
 
-    /// The floors that are in force.
-    fn judge(&self, known: &Known, found: &Found) -> Result<Table> {
-        let (tables, folder) = (found.tables().chain(&known.table), self.folder.clone());
+    fn in_force(&self, known: &Known, found: &Found) -> Result<Table> {
+        let tables = found.tables().chain(&known.table);
+        let folder = self.folder.clone();
         if self.has_tpm() {
             let vouched = found.vouched.ok_or(FloorsError::Blank)?;
             let tables = tables.filter(|table| table.digest() == vouched);
@@ -322,7 +325,7 @@ impl Floors {
         let first = copies[0].write(table, &lock);
         if let Some(anchor) = anchor {
             // The TPM must never vouch for what no file holds. And until it is certain what it
-            // vouches for, nobody may mend one copy from the other.
+            // vouches for, nobody may repair one copy from the other.
             first.as_ref().map_err(|why| self.unstored(why))?;
             let hold = lock.try_clone().map_err(|why| self.unstored(why))?;
             anchor.call(Some(hold), move |anchor| anchor.write(digest))?;

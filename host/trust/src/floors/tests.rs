@@ -20,13 +20,13 @@ fn record() -> Reset {
 
 /// As a new process without a TPM would see them.
 fn open(folder: &Path) -> Floors {
-    Floors::new(folder, &folder.join("witness"), None)
+    Floors::new(folder, &folder.join("marker"), None)
 }
 
 fn raise(folder: &Path, keys: &[u8], value: u64) -> Result<u64> {
     let domains: Vec<_> = keys.iter().copied().map(domain).collect();
     let before = open(folder).raise(Subject::Image(&domains, &os()), value)?;
-    fs::write(folder.join("witness"), "").unwrap();
+    fs::write(folder.join("marker"), "").unwrap();
     Ok(before)
 }
 
@@ -56,7 +56,8 @@ fn one_copy_mends_the_other_and_two_lost_are_refused() {
     raise(folder.path(), &[1], 4).unwrap();
     let old = fs::read_to_string(&a).unwrap();
     raise(folder.path(), &[1], 5).unwrap();
-    let (forged, long) = (old.replace(":4}", ":9}"), "x".repeat(100_000));
+    let forged = old.replace(":4}", ":9}");
+    let long = "x".repeat(100_000);
     for (path, damage) in [(&a, ""), (&b, &forged), (&a, &old), (&b, &old[..40]), (&a, &long)] {
         fs::write(path, damage).unwrap();
         assert_eq!(raise(folder.path(), &[1], 0).unwrap(), 5);
@@ -84,8 +85,11 @@ fn a_newer_format_is_refused_and_kept() {
 #[test]
 fn a_reset_outlasts_an_older_copy_and_a_process_that_remembers() {
     let folder = tempfile::tempdir().unwrap();
-    let (running, domains, latest) = (open(folder.path()), [domain(1)], Default::default());
-    let (name, other) = (os(), "os2".parse().unwrap());
+    let running = open(folder.path());
+    let domains = [domain(1)];
+    let latest = Default::default();
+    let name = os();
+    let other = "os2".parse().unwrap();
     let subjects = [
         Subject::Image(&domains, &name),
         Subject::Channel(&domains, &name, &latest),
@@ -126,16 +130,21 @@ impl Anchor for Arc<Mutex<Chip>> {
 /// Processes fail at the TPM, lose a copy, or meet any copy that has ever existed.
 #[test]
 fn with_a_tpm_no_history_lowers_a_floor_or_locks_the_host_out() {
-    let (domains, name, latest) = ([domain(1)], os(), Default::default());
+    let domains = [domain(1)];
+    let name = os();
+    let latest = Default::default();
     let image = Subject::Image(&domains, &name);
     for seed in 0..20 {
-        let (mut random, folder) = (fastrand::Rng::with_seed(seed), tempfile::tempdir().unwrap());
-        let (chip, paths) =
-            (Arc::<Mutex<Chip>>::default(), COPIES.map(|at| folder.path().join(at)));
+        let mut random = fastrand::Rng::with_seed(seed);
+        let folder = tempfile::tempdir().unwrap();
+        let chip = Arc::<Mutex<Chip>>::default();
+        let paths = COPIES.map(|at| folder.path().join(at));
         let start = || Floors::new(folder.path(), Path::new(""), Some(Box::new(chip.clone())));
         assert_eq!(start().confirm(), Err(FloorsError::Blank));
         start().adopt(false, b"", record()).unwrap();
-        let (daemon, mut floor, mut history) = (start(), 0, Vec::new());
+        let daemon = start();
+        let mut floor = 0;
+        let mut history = Vec::new();
         for value in 1..15 {
             let fault = [None, Some(false), Some(true)][random.usize(..3)];
             chip.lock().unwrap().fault = fault;

@@ -17,7 +17,7 @@ use tss_esapi::{Context, Error};
 
 use super::{Device, PASSWORD, code};
 use crate::pcrs::Pcrs;
-use crate::{AnchorError, PCR_COUNT, SignedPcrs};
+use crate::{AnchorError, PCR_COUNT, SignedPcrs, pad_scalar};
 
 const SHA256: HashingAlgorithm = HashingAlgorithm::Sha256;
 /// A host that runs IMA may extend a PCR while it is quoted.
@@ -50,12 +50,12 @@ impl Device {
         let Public::Ecc { unique, .. } = &key.out_public else {
             return Err(self.unavailable("it has made a key of another kind"));
         };
-        let widen = |number: &[u8]| [&[0; 32][number.len().min(32)..], number].concat();
-        let point = [vec![4], widen(unique.x()), widen(unique.y())].concat();
+        let point = [vec![4], pad_scalar(unique.x()), pad_scalar(unique.y())].concat();
         for _ in 0..ATTEMPTS {
             let values = self.values(context, pcrs)?;
             let quoted = context.execute_with_session(PASSWORD, |context| {
-                let (nonce, scheme) = (nonce.0.to_vec().try_into()?, SignatureScheme::Null);
+                let nonce = nonce.0.to_vec().try_into()?;
+                let scheme = SignatureScheme::Null;
                 let (message, signature) =
                     context.quote(key.key_handle, nonce, scheme, selection(pcrs)?)?;
                 Ok((message.marshall()?, signature.marshall()?))
