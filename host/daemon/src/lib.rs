@@ -1,47 +1,31 @@
 //! The daemon: it alone admits releases, talks to origins and writes disk files.
 //!
-//! One thread accepts connections, and a short-lived one admits each. A connection then goes to the
-//! worker thread of its disk, so that a fault on one disk holds up no other. Fetches run on a small
-//! async runtime. Daemons that share a state folder coordinate by file locks.
+//! Each module uses only those above it in this list.
+//!
+//! - `config`: the configuration file.
+//! - `state`: the state folder. Daemons that share one coordinate by file locks.
+//! - `admission`: which release a request means, and whether the host may use it.
+//! - `disk_file`: the file that a release is healed into.
+//! - `worker`: a thread for each disk, so that a fault on one holds up no other.
+//! - `background`: the work that no client waits for.
+//! - `service`: the sockets, and the answer to each request.
+//! - `operator`: the commands that work without a running daemon.
 
 mod admission;
-mod assignment;
-mod boot_files;
-mod cache;
+mod background;
 mod config;
-mod daemon;
 mod disk_file;
-mod grants;
-mod host;
-mod housekeeping;
-mod images;
-mod journal;
-mod kept_overlays;
-mod known_disks;
-mod listener;
-mod locks;
-mod metrics;
-mod origins;
-mod ownership;
-mod reload;
-mod retention;
-mod staging;
+mod operator;
+mod service;
 mod state;
-mod state_file;
-mod state_path;
-mod status;
-mod tenants;
-mod watchlist;
 mod worker;
-
-pub mod doctor;
-pub mod floors;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
 pub use config::{Config, DomainConfig, KeyConfig, LogFormat, TpmConfig};
-pub use daemon::Daemon;
+pub use operator::{doctor, floors};
 use rekindle_disk::lock;
+pub use service::Daemon;
 
 /// Seconds since 1970, UTC.
 fn now() -> u64 {

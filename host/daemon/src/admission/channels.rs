@@ -6,11 +6,12 @@
 use std::time::{Duration, Instant};
 
 use rekindle_disk::protocol::{OpenRequest, Purpose, Refusal};
-use rekindle_format::{Channel, ChannelName, Manifest, layout};
-use rekindle_trust::{Subject, Verified};
+use rekindle_format::{Channel, ChannelName, Digest, Manifest, layout};
+use rekindle_trust::{Subject, Table, Verified};
 use tokio::task::block_in_place;
 
-use super::{Lookup, Release, SHORT_WAIT, fetch};
+use super::fetch;
+use super::lookup::{Lookup, Release, SHORT_WAIT};
 
 impl Lookup {
     /// What the origins say now, if the host may use it. The channel is not followed yet.
@@ -19,7 +20,7 @@ impl Lookup {
         channel: &ChannelName,
         request: &OpenRequest,
     ) -> Result<(Verified<Channel>, Release), Refusal> {
-        let (found, release) = self.ask(channel, request.timeout.0).await?;
+        let (found, release) = self.resolve(channel, request.timeout.0).await?;
         self.check_usable(&release)?;
         Ok((found, self.open(release, request)?))
     }
@@ -36,7 +37,7 @@ impl Lookup {
     pub(crate) fn remember(&self, found: &Verified<Channel>) -> Result<bool, Refusal> {
         let Channel { channel, sequence, .. } = &found.document;
         // Another lookup may have found a newer channel meanwhile, which this must not overwrite.
-        let _turn = block_in_place(|| self.state_of(&found.domain).lock());
+        let _lock = block_in_place(|| self.state_of(&found.domain).lock());
         if *sequence < self.floor(self.subject(channel))? {
             return Ok(false);
         }
@@ -52,13 +53,19 @@ impl Lookup {
         self.remember(&found)
     }
 
+    /// The release that the host starts `channel` from, as far as `floors` tell.
+    pub(crate) fn followed(&self, channel: &ChannelName, floors: &Table) -> Option<Digest> {
+        let release = self.known_above(channel, floors.get(self.subject(channel)))?;
+        Some(release.signed.id())
+    }
+
     pub(super) async fn follow(
         &self,
         channel: &ChannelName,
         request: &OpenRequest,
     ) -> Result<Verified<Manifest>, Refusal> {
         let refresh = async |timeout| {
-            let (found, release) = self.ask(channel, timeout).await?;
+            let (found, release) = self.resolve(channel, timeout).await?;
             if request.purpose != Purpose::Check {
                 self.remember(&found)?;
             }
@@ -72,21 +79,23 @@ impl Lookup {
         let late = |_| Err(Refusal::failed(format!("no origin answered in {SHORT_WAIT:?}")));
         let outcome = tokio::time::timeout(SHORT_WAIT, refresh(Duration::ZERO)).await;
         outcome.unwrap_or_else(late).or_else(|refusal| {
-            let (image, version) = (&request.image, known.document.version);
-            if !self.sources.is_empty() && self.check_usable(&known).is_ok() {
+            let image = &request.image;
+            let version = known.document.version;
+            if !self.origins.is_empty() && self.check_usable(&known).is_ok() {
                 tracing::warn!("{image}: using version {version}, the last one known: {refusal}");
             }
             Ok(known)
         })
     }
 
-    /// Asks the origins where `channel` points, and stores that release.
-    async fn ask(
+    /// Resolves `channel` at the origins, and stores its release.
+    async fn resolve(
         &self,
         channel: &ChannelName,
         timeout: Duration,
     ) -> Result<(Verified<Channel>, Verified<Manifest>), Refusal> {
-        let (path, deadline) = (layout::channel(&self.name, channel), Instant::now() + timeout);
+        let path = layout::channel(&self.name, channel);
+        let deadline = Instant::now() + timeout;
         let floor = self.floor(self.subject(channel))?;
         let known = self.stored_channel(channel, floor);
         let accept = |bytes: &[u8]| {
@@ -103,10 +112,10 @@ impl Lookup {
                 false => Ok(found),
             }
         };
-        let found = fetch::signed(&self.sources, &path, timeout, accept).await?;
+        let found = fetch::signed(&self.origins, &path, timeout, accept).await?;
         let Channel { version, release: id, .. } = found.document;
-        let (domain, left) =
-            ([found.domain.clone()], deadline.saturating_duration_since(Instant::now()));
+        let domain = [found.domain.clone()];
+        let left = deadline.saturating_duration_since(Instant::now());
         let mut release = self.release(&domain, version, Some(id), left).await?;
         self.store(&release, &layout::release(&self.name, version));
         // A key is being rotated. With both signatures, dropping the old one needs no origin.
@@ -123,15 +132,11 @@ impl Lookup {
         Ok(self.known_above(channel, self.floor(self.subject(channel))?))
     }
 
-    pub(super) fn known_above(
-        &self,
-        channel: &ChannelName,
-        floor: u64,
-    ) -> Option<Verified<Manifest>> {
+    fn known_above(&self, channel: &ChannelName, floor: u64) -> Option<Verified<Manifest>> {
         self.stored_release(&self.stored_channel(channel, floor)?)
     }
 
-    pub(super) fn subject<'a>(&'a self, channel: &'a ChannelName) -> Subject<'a> {
+    fn subject<'a>(&'a self, channel: &'a ChannelName) -> Subject<'a> {
         Subject::Channel(&self.tenant.policy.domains, &self.name, channel)
     }
 

@@ -6,7 +6,7 @@ use rekindle_disk::protocol::{Refusal, RefusalKind};
 use rekindle_disk::repairer::FetchFailure;
 use tokio::task::JoinSet;
 
-use crate::origins::OriginClient;
+use super::origins::OriginClient;
 
 /// An origin that is silent for this long no longer holds up the next one.
 const HEAD_START: Duration = Duration::from_millis(500);
@@ -17,7 +17,7 @@ const LONGEST_BACK_OFF: Duration = Duration::from_secs(2);
 
 /// Tries each origin once, and those that are away again and again for as long as `timeout`.
 pub(super) async fn signed<T>(
-    sources: &[OriginClient],
+    origins: &[OriginClient],
     path: &str,
     timeout: Duration,
     accept: impl Fn(&[u8]) -> Result<T, Refusal>,
@@ -25,19 +25,19 @@ pub(super) async fn signed<T>(
     let deadline = Instant::now() + timeout;
     let mut refusal = None::<Refusal>;
     let mut attempts = JoinSet::new();
-    let mut untried = sources.iter().cloned().peekable();
+    let mut untried = origins.iter().cloned().peekable();
     loop {
-        if let Some(source) = untried.next() {
-            attempts.spawn(persevere(source, path.to_owned(), deadline));
+        if let Some(client) = untried.next() {
+            attempts.spawn(read_with_retries(client, path.to_owned(), deadline));
         }
         let wait = if untried.peek().is_some() { HEAD_START } else { Duration::MAX };
-        let (source, outcome) = match tokio::time::timeout(wait, attempts.join_next()).await {
+        let (client, outcome) = match tokio::time::timeout(wait, attempts.join_next()).await {
             Ok(Some(Ok(ended))) => ended,
             Ok(None) => break,
             Ok(Some(Err(_))) | Err(_) => continue,
         };
         let checked = |bytes: bytes::Bytes| {
-            accept(&bytes).map_err(|why| why.about(format_args!("origin {}", source.origin)))
+            accept(&bytes).map_err(|why| why.about(format_args!("origin {}", client.origin)))
         };
         match outcome.map_err(Refusal::failed).and_then(checked) {
             Ok(found) => return Ok(found),
@@ -58,35 +58,35 @@ pub(super) async fn signed<T>(
     }))
 }
 
-async fn persevere(
-    source: OriginClient,
+async fn read_with_retries(
+    client: OriginClient,
     path: String,
     deadline: Instant,
 ) -> (OriginClient, Result<bytes::Bytes, String>) {
     let mut back_off = FIRST_BACK_OFF;
     loop {
         let limit = deadline.saturating_duration_since(Instant::now()).max(SHORTEST_ATTEMPT);
-        let failure = match tokio::time::timeout(limit, source.read_signed(&path)).await {
-            Ok(Ok(bytes)) => return (source, Ok(bytes)),
+        let failure = match tokio::time::timeout(limit, client.read_signed(&path)).await {
+            Ok(Ok(bytes)) => return (client, Ok(bytes)),
             Ok(Err(failure)) => failure,
             Err(_) => {
-                let why = format!("origin {} is too slow: {path} has not arrived", source.origin);
-                return (source, Err(why));
+                let why = format!("origin {} is too slow: {path} has not arrived", client.origin);
+                return (client, Err(why));
             }
         };
         let (reason, retry_after) = match failure {
             // A folder that is not there is far more often misspelt than away.
-            FetchFailure::Away { reason, retry_after } if !source.is_folder() => {
+            FetchFailure::Away { reason, retry_after } if !client.is_folder() => {
                 (reason, retry_after)
             }
             FetchFailure::Away { reason, .. } | FetchFailure::Lacks { reason } => {
-                return (source, Err(reason));
+                return (client, Err(reason));
             }
         };
         let pause =
             back_off.mul_f32(0.5 + fastrand::f32() / 2.0).max(retry_after.unwrap_or_default());
         if pause >= deadline.saturating_duration_since(Instant::now()) {
-            return (source, Err(reason));
+            return (client, Err(reason));
         }
         tokio::time::sleep(pause).await;
         back_off = (back_off * 2).min(LONGEST_BACK_OFF);

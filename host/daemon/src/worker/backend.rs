@@ -15,9 +15,8 @@ use tokio::runtime::Handle;
 use tokio::task::AbortHandle;
 
 use super::parts::ContentFile;
-use crate::admission::Release;
+use crate::admission::{OriginClient, Release};
 use crate::lock;
-use crate::origins::OriginClient;
 use crate::state::{State, content_id};
 
 /// On a fast link a fetch ends sooner, and is unpacked in one piece.

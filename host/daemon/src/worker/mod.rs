@@ -11,9 +11,8 @@ use rekindle_disk::worker::{Client, Mailbox, WorkerKey, WorkerPool};
 use tokio::runtime::Handle;
 
 use self::backend::DaemonBackend;
-use crate::admission::Release;
+use crate::admission::{OriginClient, Release};
 use crate::disk_file::DiskFile;
-use crate::origins::OriginClient;
 use crate::state::State;
 
 /// An admitted client, and all that a worker for it would need.

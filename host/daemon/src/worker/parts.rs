@@ -12,14 +12,11 @@ use rekindle_disk::repairer::{Journal, RepairerParts};
 use rekindle_disk::space::{Account, Area, Item};
 use rekindle_format::{Digest, Stream};
 
-use crate::admission::Release;
-use crate::cache::{Content, Displaced};
+use crate::admission::{OriginClient, Release};
 use crate::disk_file::DiskFile;
-use crate::journal::FileJournal;
-use crate::known_disks;
-use crate::origins::OriginClient;
-use crate::state::{DomainState, State, content_id};
-use crate::state_path::StatePath;
+use crate::state::cache::{Content, Displaced};
+use crate::state::journal::FileJournal;
+use crate::state::{DomainState, State, StatePath, content_id, known_disks};
 
 pub(super) type ContentFile = fn(&DomainState, Digest) -> StatePath;
 

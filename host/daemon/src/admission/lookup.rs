@@ -1,0 +1,263 @@
+//! Finds an image's releases, in the state folder or at the origins, and checks them.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rekindle_disk::protocol::{OpenRequest, Refusal};
+use rekindle_disk::space::{Area, Priority};
+use rekindle_format::{
+    BLOCK_BYTES, Digest, Document, FormatError, ImageName, Manifest, Selector, Signed, Stream,
+    layout,
+};
+use rekindle_trust::{Domain, PolicyError, Subject, Table, Verified};
+use tokio::task::block_in_place;
+
+use super::fetch;
+use super::origins::OriginClient;
+use super::tenants::Tenant;
+use crate::now;
+use crate::state::{DomainState, State, floors_refusal, journal};
+
+/// How long the origins get to offer something newer than what the host has.
+pub(super) const SHORT_WAIT: Duration = Duration::from_secs(2);
+
+pub(crate) struct Release {
+    pub(crate) id: Digest,
+    pub(crate) signed: Signed<Manifest>,
+    pub(crate) manifest: Manifest,
+    pub(crate) disk: Stream,
+    pub(crate) domain: Domain,
+    pub(crate) state: DomainState,
+}
+
+/// One image's name, and where to look for it.
+#[derive(Clone)]
+pub(crate) struct Lookup {
+    pub(crate) state: Arc<State>,
+    pub(crate) tenant: Arc<Tenant>,
+    /// Those of the tenant's that the request allows.
+    pub(crate) domains: Vec<Domain>,
+    pub(crate) origins: Vec<OriginClient>,
+    pub(crate) name: ImageName,
+}
+
+impl Lookup {
+    /// Raises the floor to the `min_version` of a release that is being started. That is at most
+    /// its version, so a release that is refused raises nothing.
+    pub(crate) fn raise_floor(&self, release: &Release) -> Result<(), Refusal> {
+        check_floor(&release.manifest, self.raise(self.image(), release.manifest.min_version)?)
+    }
+
+    /// It may have been evicted since it was found, and a drive that reconnects needs it.
+    pub(crate) fn store_again(&self, release: &Release) {
+        let file = release.state.signed(&layout::release(&self.name, release.manifest.version));
+        if !file.path.exists() {
+            let _ = file.replace(release.signed.as_bytes());
+        }
+    }
+
+    /// The origins that `request` names itself, without their credentials.
+    pub(crate) fn own_origins(&self, request: &OpenRequest) -> Vec<String> {
+        let own = self.origins.iter().filter(|_| !request.origins.is_empty());
+        own.map(|client| client.origin.to_string()).collect()
+    }
+
+    /// Why a release that the host has admitted would be refused now.
+    pub(crate) fn revocation(
+        &self,
+        signed: &Signed<Manifest>,
+        version: u64,
+        floors: &Table,
+    ) -> Option<Refusal> {
+        // The stored copy may have gained a signature.
+        let path = layout::release(&self.name, version);
+        let stored = self.stored(&self.domains, &path, |found| {
+            self.check_release(found, version, Some(signed.id()))
+        });
+        let release = stored.map_or_else(|| self.verify(signed.as_bytes(), &self.domains), Ok);
+        release.and_then(|release| self.check_against(&release, floors.get(self.image()))).err()
+    }
+
+    /// Fetches a release that the host knows again, for the signatures that it may have gained.
+    pub(crate) async fn renew(
+        &self,
+        domains: &[Domain],
+        version: u64,
+        id: Digest,
+    ) -> Option<Verified<Manifest>> {
+        let fetch = self.fetch_release(domains, version, Some(id), Duration::ZERO);
+        let release = tokio::time::timeout(SHORT_WAIT, fetch).await.ok()?.ok()?;
+        self.store(&release, &layout::release(&self.name, version));
+        Some(release)
+    }
+
+    /// Whether its disk file in the state folder is.
+    pub(crate) fn is_whole(&self, release: &Verified<Manifest>) -> bool {
+        let disk = release.document.main_stream();
+        disk.is_some_and(|disk| journal::is_whole(&self.state_of(&release.domain), disk))
+    }
+
+    /// The release of a drive that is reconnecting. A revoked key stops starts, not running guests;
+    /// and such a drive checks each block against the root hash that it started with.
+    pub(super) fn running(&self, request: &OpenRequest) -> Option<Verified<Manifest>> {
+        let (true, Selector::Version(version), [domain]) =
+            (request.is_reconnection(), &request.image.selector, &self.domains[..])
+        else {
+            return None;
+        };
+        let stored = self.state_of(domain).signed(&layout::release(&self.name, *version));
+        Verified::by_anyone(&stored.read()?, domain).filter(|found: &Verified<Manifest>| {
+            let disk = found.document.main_stream();
+            self.check_release(found, *version, None).is_ok()
+                && disk.map(|disk| disk.root_hash) == request.root_hash
+        })
+    }
+
+    pub(super) fn open(
+        &self,
+        release: Verified<Manifest>,
+        request: &OpenRequest,
+    ) -> Result<Release, Refusal> {
+        let Verified { signed, document: manifest, domain } = release;
+        let version = manifest.version;
+        let stream = request.stream.as_deref().unwrap_or(manifest.kind().main_stream());
+        let disk = manifest.streams.get(stream).cloned();
+        let disk =
+            disk.ok_or_else(|| Refusal::failed(format!("version {version} has no {stream}")))?;
+        if request.root_hash.is_some_and(|expected| expected != disk.root_hash) {
+            return Err(Refusal::failed("it is another release, with other content"));
+        }
+        let state = self.state_of(&domain);
+        Ok(Release { id: signed.id(), signed, manifest, disk, domain, state })
+    }
+
+    pub(super) fn check_usable(&self, release: &Verified<Manifest>) -> Result<(), Refusal> {
+        self.check_against(release, self.floor(self.image())?)
+    }
+
+    fn check_against(&self, release: &Verified<Manifest>, floor: u64) -> Result<(), Refusal> {
+        self.tenant.policy.permits(release, now()).map_err(Refusal::trust)?;
+        check_floor(&release.document, floor)
+    }
+
+    fn image(&self) -> Subject<'_> {
+        Subject::Image(&self.tenant.policy.domains, &self.name)
+    }
+
+    pub(super) fn confirm_floors(&self) -> Result<(), Refusal> {
+        block_in_place(|| self.state.confirm_floors()).map(drop).map_err(floors_refusal)
+    }
+
+    pub(super) fn floor(&self, subject: Subject) -> Result<u64, Refusal> {
+        block_in_place(|| self.state.floors.get(subject)).map_err(floors_refusal)
+    }
+
+    /// Returns what the floor was before.
+    pub(super) fn raise(&self, subject: Subject, value: u64) -> Result<u64, Refusal> {
+        block_in_place(|| self.state.floors.raise(subject, value)).map_err(floors_refusal)
+    }
+
+    pub(super) fn state_of(&self, domain: &Domain) -> DomainState {
+        block_in_place(|| self.state.domain(domain))
+    }
+
+    /// The stored release, or else the origins'. A version stands for one manifest for ever.
+    pub(super) async fn release(
+        &self,
+        domains: &[Domain],
+        version: u64,
+        id: Option<Digest>,
+        timeout: Duration,
+    ) -> Result<Verified<Manifest>, Refusal> {
+        let path = layout::release(&self.name, version);
+        match self.stored(domains, &path, |found| self.check_release(found, version, None)) {
+            Some(stored) if id.is_none_or(|id| id == stored.signed.id()) => Ok(stored),
+            Some(_) => Err(Refusal::trust(format!(
+                "the host knows another manifest for version {version}; publish under a new version"
+            ))),
+            None => self.fetch_release(domains, version, id, timeout).await,
+        }
+    }
+
+    async fn fetch_release(
+        &self,
+        domains: &[Domain],
+        version: u64,
+        id: Option<Digest>,
+        timeout: Duration,
+    ) -> Result<Verified<Manifest>, Refusal> {
+        let accept = |bytes: &[u8]| {
+            let found = self.verify(bytes, domains)?;
+            self.check_release(&found, version, id).map(|()| found)
+        };
+        fetch::signed(&self.origins, &layout::release(&self.name, version), timeout, accept).await
+    }
+
+    pub(super) fn check_release(
+        &self,
+        found: &Verified<Manifest>,
+        version: u64,
+        id: Option<Digest>,
+    ) -> Result<(), Refusal> {
+        let Manifest { name, version: signed_as, .. } = &found.document;
+        if (name, *signed_as) != (&self.name, version) {
+            return Err(Refusal::trust(format!("the release was signed as {name}:{signed_as}")));
+        }
+        if id.is_some_and(|id| id != found.signed.id()) {
+            return Err(Refusal::trust("the release is not the one that its channel names"));
+        }
+        Ok(())
+    }
+
+    /// Of the domains that have a good copy of `path`, the one that stored it last.
+    pub(super) fn stored<T: Document>(
+        &self,
+        domains: &[Domain],
+        path: &str,
+        check: impl Fn(&Verified<T>) -> Result<(), Refusal>,
+    ) -> Option<Verified<T>> {
+        let copy = |domain| {
+            let file = self.state_of(domain).signed(path);
+            let found = self.verify(&file.read()?, std::slice::from_ref(domain)).ok()?;
+            let stored_at = file.path.metadata().and_then(|file| file.modified()).ok();
+            check(&found).ok().map(|()| (stored_at, found))
+        };
+        let latest = domains.iter().filter_map(copy).max_by_key(|(stored_at, _)| *stored_at);
+        latest.map(|(_, found)| found)
+    }
+
+    pub(super) fn store<T: Document>(&self, found: &Verified<T>, path: &str) {
+        let file = self.state_of(&found.domain).signed(path);
+        if !file.path.exists() {
+            // It has idle content make way, and is stored even if there is none.
+            let size = (found.signed.as_bytes().len() as u64).next_multiple_of(BLOCK_BYTES);
+            let cache = &self.state.cache;
+            let _ = block_in_place(|| {
+                cache.charge(Instant::now(), Priority::Background, Area::Cache, size)
+            });
+        }
+        if let Err(error) = file.replace(found.signed.as_bytes()) {
+            tracing::warn!("{path} could not be stored: {}", error.kind());
+        }
+    }
+
+    pub(super) fn verify<T: Document>(
+        &self,
+        bytes: &[u8],
+        domains: &[Domain],
+    ) -> Result<Verified<T>, Refusal> {
+        Verified::new(bytes, domains, &self.name, now()).map_err(|error| match error {
+            PolicyError::Format(FormatError::Unsupported { .. }) => Refusal::failed(error),
+            _ => Refusal::trust(error),
+        })
+    }
+}
+
+fn check_floor(&Manifest { version, .. }: &Manifest, floor: u64) -> Result<(), Refusal> {
+    match version < floor {
+        true => Err(Refusal::trust(format!(
+            "version {version} is below this host's floor of {floor}; use a newer release"
+        ))),
+        false => Ok(()),
+    }
+}

@@ -1,0 +1,97 @@
+//! The state folder as the [policy for space](rekindle_disk::space) sees it: what it takes, and the
+//! items that it consists of. Only this part knows their files.
+
+mod content;
+mod files;
+mod records;
+mod spools;
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rekindle_disk::os::HostFile;
+use rekindle_disk::space::{Item, Store};
+
+pub(crate) use self::content::Content;
+use self::files::walk;
+pub(crate) use self::records::Displaced;
+use self::records::{Catalog, Leftovers, StoredRelease, UnusedName};
+pub(crate) use self::spools::Spools;
+use crate::state::kept_overlays::{self, Sweeper};
+use crate::state::{DomainState, StatePath, content_id, known_disks};
+
+/// A temporary file that is older was left by a process that died.
+const MAX_TEMPORARY_AGE: Duration = Duration::from_secs(3600);
+
+pub(crate) struct StateStore {
+    pub(crate) root: StatePath,
+    pub(crate) keep_free: Option<u64>,
+    pub(crate) sweeper: Arc<Sweeper>,
+}
+
+impl Store for StateStore {
+    fn used(&self) -> u64 {
+        let mut total = 0;
+        walk(&self.root.path, 0, &mut |_, found| total += found.blocks() * 512);
+        total
+    }
+
+    /// A file system that cannot be asked is left to refuse writes itself.
+    fn room(&self) -> u64 {
+        let folder = self.root.path.ancestors().find_map(|path| File::open(path).ok());
+        let room = folder.map(|folder| HostFile::new(folder).room_above(self.keep_free));
+        room.and_then(Result::ok).unwrap_or(u64::MAX)
+    }
+
+    fn items(&self, limit: u64) -> Vec<Box<dyn Item>> {
+        self.sweeper.sweep();
+        let mut items = spools::items(&self.root);
+        for domain in DomainState::all(&self.root) {
+            add_domain(&domain, limit, &mut items);
+        }
+        let mut abandoned = Vec::new();
+        walk(&self.root.path, 0, &mut |path, found| {
+            let is_temporary =
+                path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b".tmp"));
+            let age = found.modified().ok().and_then(|time| time.elapsed().ok());
+            if is_temporary && age.is_some_and(|age| age > MAX_TEMPORARY_AGE) {
+                abandoned.push(path.to_owned());
+            }
+        });
+        items.push(Box::new(Leftovers(abandoned)));
+        items
+    }
+}
+
+fn add_domain(domain: &DomainState, limit: u64, items: &mut Vec<Box<dyn Item>>) {
+    let releases = domain.releases();
+    let mut retained = BTreeSet::new();
+    for (_, manifest) in &releases {
+        let main = manifest.main_stream().map(content_id);
+        if main.is_some_and(|main| kept_overlays::on(domain, main).next().is_some()) {
+            retained.extend(Content::ids_of(manifest));
+        }
+    }
+    for id in domain.content_ids() {
+        items.push(Box::new(Content::new(domain, id).retained_if(retained.contains(&id))));
+    }
+    for (file, manifest) in releases {
+        if !manifest.main_stream().is_some_and(|main| retained.contains(&content_id(main))) {
+            let contents = Content::ids_of(&manifest).map(|id| Content::new(domain, id)).collect();
+            items.push(Box::new(StoredRelease { file, contents }));
+        }
+    }
+    items.extend(
+        domain.names().into_iter().filter_map(UnusedName::find).map(|it| Box::new(it) as _),
+    );
+    let mut held = 0;
+    for id in domain.known_disk_ids() {
+        let size = known_disks::disk_size(domain, id);
+        held += size.unwrap_or(0);
+        items.push(Box::new(Displaced::new(domain, id, size.is_none())));
+    }
+    items.extend(Catalog::if_stale(domain.catalog(), held, limit).map(|it| Box::new(it) as _));
+}

@@ -1,0 +1,78 @@
+//! The disk files of a trust domain, by the numbers under which its catalog knows them.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rekindle_disk::SharedStorage;
+use rekindle_disk::os::TimeoutStorage;
+use rekindle_disk::repairer::{BlockStore, DiskId, LocalDisk, OtherDisks};
+use rekindle_disk::space::{Account, Area};
+use rekindle_format::{Digest, MAX_STREAM_SIZE};
+
+use crate::state::{DomainState, StateFile};
+
+/// Two paths with one number only miss each other's blocks.
+pub(crate) fn id_of(path: &Path) -> DiskId {
+    Digest::of(path.as_os_str().as_bytes()).words()[0] as DiskId
+}
+
+/// Enters `disk` among the holders, and returns its view of them.
+pub(crate) fn join(
+    state: &DomainState,
+    path: &Path,
+    disk: SharedStorage,
+    account: &Arc<Account>,
+) -> io::Result<BlockStore> {
+    let id = id_of(path);
+    let cache = state.disk_record(id, "cache").open()?;
+    // It shows that the holder's files are in use.
+    let _ = cache.file().try_lock_shared();
+    // Without this entry others fetch its blocks again, no more.
+    let _ = state.disk_record(id, "path").replace(path.as_os_str().as_bytes());
+    let own =
+        LocalDisk { disk: TimeoutStorage::wrap(disk), cache: account.meter(cache, Area::Cache) };
+    let catalog = account.meter(state.catalog().open()?, Area::Cache);
+    Ok(BlockStore::new(catalog, id, own, Box::new(Others(state.clone()))))
+}
+
+pub(crate) fn path(state: &DomainState, id: DiskId) -> Option<PathBuf> {
+    state.disk_record(id, "path").read().map(|bytes| OsString::from_vec(bytes).into())
+}
+
+/// `None` if its disk file is gone. A device counts as large.
+pub(crate) fn disk_size(state: &DomainState, id: DiskId) -> Option<u64> {
+    let found = path(state, id)?.metadata().ok()?;
+    Some(if found.is_file() { found.len() } else { MAX_STREAM_SIZE })
+}
+
+/// The view of one who writes no disk and needs no block.
+pub(crate) fn none(state: &DomainState) -> io::Result<BlockStore> {
+    let nothing = StateFile::read_only(None)?;
+    let own = LocalDisk { disk: nothing.clone(), cache: nothing.clone() };
+    Ok(BlockStore::new(nothing, 0, own, Box::new(Others(state.clone()))))
+}
+
+struct Others(DomainState);
+
+impl OtherDisks for Others {
+    fn exists(&self, id: DiskId) -> bool {
+        path(&self.0, id).is_some_and(|path| path.exists())
+    }
+
+    fn open(&self, id: DiskId) -> Option<LocalDisk> {
+        let path = path(&self.0, id)?;
+        // The path is a hint, and merely opening some devices does something.
+        let kind = path.metadata().ok()?.file_type();
+        let disk = (kind.is_file() || kind.is_block_device())
+            .then(|| File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok());
+        Some(LocalDisk {
+            disk: TimeoutStorage::wrap(StateFile::read_only(disk.flatten()).ok()?),
+            cache: StateFile::read_only(self.0.disk_record(id, "cache").open_existing()).ok()?,
+        })
+    }
+}
