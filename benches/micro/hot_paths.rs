@@ -24,7 +24,8 @@ fn blocks() -> Vec<Block> {
 }
 
 fn hashing(criterion: &mut Criterion) {
-    let (blocks, mut digests) = (blocks(), [Digest::ZERO_BLOCK; BLOCKS]);
+    let blocks = blocks();
+    let mut digests = [Digest::ZERO_BLOCK; BLOCKS];
     let mut group = criterion.benchmark_group("hash");
     group.throughput(Throughput::Bytes(FANOUT * BLOCK_BYTES));
     for method in HashMethod::all() {
@@ -44,7 +45,8 @@ fn frames(criterion: &mut Criterion) {
     let mut compressor = Compressor::new(3, dictionary.as_ref()).unwrap();
     let mut decompressor = Decompressor::new(dictionary.as_ref()).unwrap();
     let mut pack = || Vec::from_iter(blocks.iter().map(|block| compressor.frame(block).unwrap()));
-    let (frames, mut block) = (pack(), [0; BLOCK_SIZE]);
+    let frames = pack();
+    let mut block = [0; BLOCK_SIZE];
     let mut group = criterion.benchmark_group("frames");
     group.throughput(Throughput::Bytes(FANOUT * BLOCK_BYTES));
     group.bench_function("pack", |bench| bench.iter(&mut pack));
@@ -61,7 +63,9 @@ fn file(bytes: &[u8]) -> Arc<HostFile> {
 
 /// From the request to the guest's buffer, with the disk file in the page cache.
 fn requests(criterion: &mut Criterion) {
-    let (blocks, mut leaf, size) = (blocks(), HashBlock::default(), FANOUT * BLOCK_BYTES);
+    let blocks = blocks();
+    let mut leaf = HashBlock::default();
+    let size = FANOUT * BLOCK_BYTES;
     blocks.iter().enumerate().for_each(|(slot, block)| leaf.set(slot, Digest::of(block)));
     let files = ImageFiles { disk: file(blocks.as_flattened()), tree: file(&leaf.0) };
     let root_hash = Digest::of(&leaf.0);
@@ -94,7 +98,8 @@ fn requests(criterion: &mut Criterion) {
             };
             (Buffered(op, vec![1; len as usize]), Ok(()))
         };
-        let (mut waiting, mut done) = (Vec::from_iter((0..count).map(request)), Vec::new());
+        let mut waiting = Vec::from_iter((0..count).map(request));
+        let mut done = Vec::new();
         group.throughput(Throughput::Bytes(count * len)).bench_function(name, |bench| {
             bench.iter(|| {
                 let now = Instant::now();

@@ -8,6 +8,7 @@ use rekindle_e2e::lab::{self, Lab};
 use rekindle_e2e::network;
 use serde_json::{Value, json};
 
+use crate::fixtures;
 use crate::measure::{Samples, in_turns, long_rounds, time};
 use crate::table::{Goal, Table};
 
@@ -23,7 +24,7 @@ pub fn run() -> Table {
         println!("{}", measure(&Lab(folder.into())));
         std::process::exit(0);
     }
-    let scratch = crate::world();
+    let scratch = fixtures::world();
     let lab = Lab(scratch.path("lab"));
     fs::create_dir(&lab.0).unwrap();
     attested::prepare(&lab);
@@ -31,7 +32,8 @@ pub fn run() -> Table {
     let [plain_boot, boot, plain_rate, rate] =
         serde_json::from_value::<[Vec<f64>; 4]>(figures).unwrap().map(Samples);
 
-    let (mut table, label) = (Table::default(), if is_emulated { ", under emulation" } else { "" });
+    let mut table = Table::default();
+    let label = if is_emulated { ", under emulation" } else { "" };
     table.compare(
         &format!("Throughput of an attested nginx{label}"),
         &rate,
@@ -50,7 +52,8 @@ pub fn run() -> Table {
 fn rate(web: &Web, period: Duration) -> f64 {
     web.vm.set_state("Resumed").done();
     web.fetch_page();
-    let (began, mut pages) = (Instant::now(), 0.0);
+    let began = Instant::now();
+    let mut pages = 0.0;
     while began.elapsed() < period {
         web.fetch_page();
         pages += 1.0;
@@ -66,7 +69,8 @@ fn measure(lab: &Lab) -> Value {
     let host = lab.world();
     let policy = write_policy(&host, "policy", "");
     host.host("heal", WHOLE, &host.repo).limit(crate::measure::TIME_LIMIT).ok();
-    let (mut vms, mut number) = ([None, None], 0);
+    let mut vms = [None, None];
+    let mut number = 0;
     let [plain_boot, boot] = in_turns(long_rounds(), |is_attested| {
         (vms[is_attested], number) = (None, number + 1);
         let began = Instant::now();

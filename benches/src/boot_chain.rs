@@ -9,6 +9,7 @@ use rekindle_e2e::lab::{self, Guest, Kernel, Lab};
 use rekindle_e2e::{Api, World, guest, project_root};
 use serde_json::{Value, json};
 
+use crate::fixtures;
 use crate::table::Table;
 
 const STARTS: usize = 101;
@@ -37,15 +38,15 @@ pub fn run() -> Table {
         let [with, without] = load_times(&guest::file(kernel), false);
         let added = with.saturating_sub(without);
         let case = format!("KASLR, {label} kernel");
-        let (ours, beside) =
-            (format!("+{}", ms(added)), format!("{} to load it without", ms(without)));
+        let ours = format!("+{}", ms(added));
+        let beside = format!("{} to load it without", ms(without));
         match has_goal {
             true => table.row(&case, ours, beside, "≤ 2 ms", added <= MAX_ADDED_US),
             false => table.report(&case, ours, beside),
         }
     }
 
-    let publisher = crate::world();
+    let publisher = fixtures::world();
     publisher.publish_command(guest::file("bootable"), "debian").limit(guest::LIMIT).ok();
     let mut command = Command::new(project_root().join("scripts/with-kvm"));
     command.arg(std::env::current_exe().unwrap()).env(COLD_BOOT_VARIABLE, publisher.scratch.root());
@@ -63,12 +64,12 @@ pub fn run() -> Table {
 }
 
 fn shuffling(table: &mut Table) {
-    let scratch = crate::world();
+    let scratch = fixtures::world();
     let lab = Lab(scratch.scratch.root().to_owned());
     lab.make_guest("small", Kernel::Small, &[], &[]);
     let [with, without] = load_times(&lab.path("small.vmlinux"), true);
-    let (added, beside) =
-        (with.saturating_sub(without), format!("{} with no randomization", ms(without)));
+    let added = with.saturating_sub(without);
+    let beside = format!("{} with no randomization", ms(without));
     table.row(
         "Shuffling and KASLR, host time",
         format!("+{}", ms(added)),
@@ -79,8 +80,8 @@ fn shuffling(table: &mut Table) {
 
     let (times, is_emulated) = lab::with_kvm(&lab, LAB_VARIABLE, "boot-chain");
     let [with, without] = serde_json::from_value::<[u64; 2]>(times).unwrap();
-    let (ratio, label) =
-        (with as f64 / without as f64, if is_emulated { ", under emulation" } else { "" });
+    let ratio = with as f64 / without as f64;
+    let label = if is_emulated { ", under emulation" } else { "" };
     let case = format!("Shuffling and KASLR, time to guest init{label}");
     let beside = format!("{} ms with no randomization", without / 1000);
     table.row(&case, format!("{ratio:.2}×"), beside, "≤ 1.15×", ratio <= 1.15);
@@ -111,7 +112,7 @@ fn boot_times(lab: &Lab) -> [u64; 2] {
 /// so this runs on the machine's own KVM. With none, the time is that of the whole request, which is
 /// refused right after the kernel has been loaded.
 fn load_times(kernel: &Path, is_shuffled: bool) -> [u64; 2] {
-    let world = crate::world();
+    let world = fixtures::world();
     let mut times = [Vec::new(), Vec::new()];
     for turn in 0..2 * STARTS {
         let source = json!({"kernel_image_path": kernel, "boot_args": (["", "nokaslr"][turn % 2])});

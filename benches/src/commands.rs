@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use rekindle_e2e::{World, image};
 
+use crate::fixtures;
 use crate::large;
 use crate::measure::{
     Samples, TIME_LIMIT, cool, in_turns, long_rounds, mib, remove, seconds, time, warm,
@@ -17,7 +18,9 @@ const PARTS: usize = 10;
 const COMMANDS: [&str; 4] = ["`publish`", "`heal`", "`check`", "A second `check`"];
 
 pub fn run() -> Table {
-    let (mut table, world, a) = (Table::default(), crate::world(), crate::guest_image("a"));
+    let mut table = Table::default();
+    let world = fixtures::world();
+    let a = fixtures::guest_image("a");
     let [ours, casync] = in_turns(3, |who| {
         remove(&[world.repo.clone(), world.path("store")][who]);
         warm(&a);
@@ -60,7 +63,8 @@ pub fn scaling() -> Table {
             }
         }
     }
-    let (mut table, most) = (Table::default(), PARTS as f64 * TOLERANCE);
+    let mut table = Table::default();
+    let most = PARTS as f64 * TOLERANCE;
     for (name, [small, large]) in COMMANDS.iter().zip(&costs) {
         let [slower, larger] = [0, 1].map(|cost| large[cost].median() / small[cost].median());
         let show = |[work, peak]: &[Samples; 2]| format!("{}, {}", work.show(time), peak.show(mib));

@@ -11,6 +11,7 @@ use std::time::Instant;
 use fastrand::Rng;
 use rekindle_e2e::{Cmd, Link, MIB, Release};
 
+use crate::fixtures;
 use crate::large::{Large, WITH_PROFILE, WITHOUT_PROFILE, name_of, replay, start_blk, trace};
 use crate::measure::{Samples, TIME_LIMIT, remove, time};
 use crate::plot;
@@ -29,12 +30,15 @@ struct Bench {
 }
 
 pub fn run(link: Link) -> Table {
-    let (large, mut table) = (Large::new(link), Table::default());
-    let (download, trace) = (large.downloads(), trace(&large.folder, 2));
+    let large = Large::new(link);
+    let mut table = Table::default();
+    let download = large.downloads();
+    let trace = trace(&large.folder, 2);
     let both = trace.iter().copied().chain(crate::large::trace(&large.folder, 1));
     let touched = both.flat_map(|(at, len)| at / MIB..=(at + len as u64 + REACH) / MIB).collect();
     let bench = Bench { large, trace, touched };
-    let (large, name) = (&bench.large, name_of(link));
+    let large = &bench.large;
+    let name = name_of(link);
     Cmd::new("cp").arg(&large.source).arg(large.world.path("disk")).limit(TIME_LIMIT).ok();
     // The first fetches the tree.
     let sound = Samples(Vec::from_iter((0..=ROUNDS).map(|_| bench.boot(WITH_PROFILE)).skip(1)));
@@ -53,7 +57,8 @@ pub fn run(link: Link) -> Table {
             };
             Samples((0..rounds).map(once).collect())
         };
-        let (ours, without) = (added(WITH_PROFILE, ROUNDS), added(WITHOUT_PROFILE, 1));
+        let ours = added(WITH_PROFILE, ROUNDS);
+        let without = added(WITHOUT_PROFILE, 1);
         let case = format!("Delay added to the boot, {percent}% damage, {name} link");
         table.compare(&case, &ours, ("download and gunzip", &download), time, Goal::Faster(50.0));
         table.report("The same without a boot profile", without.show(time), String::new());
@@ -76,9 +81,10 @@ pub fn run(link: Link) -> Table {
 impl Bench {
     /// Seconds from the start of the process to the end of the last read, with the healer on.
     fn boot(&self, release: &str) -> f64 {
-        let (large, disk) = (&self.large, self.large.world.path("disk"));
+        let large = &self.large;
+        let disk = self.large.world.path("disk");
         // Sound or damaged, what the boot reads is in the page cache.
-        self.trace.iter().for_each(|&(offset, len)| drop(crate::io::read(&disk, offset, len)));
+        self.trace.iter().for_each(|&(offset, len)| drop(fixtures::read(&disk, offset, len)));
         let began = Instant::now();
         let _blk = start_blk(&large.world, release, &large.proxy.url);
         let took = (replay(&large.world, &large.source, &self.trace) - began).as_secs_f64();
@@ -96,9 +102,11 @@ impl Bench {
     fn damage(&self, percent: u64, mibs: impl Iterator<Item = u64>) {
         let disk =
             File::options().read(true).write(true).open(self.large.world.path("disk")).unwrap();
-        let (size, mut bytes) = (disk.metadata().unwrap().len(), vec![0; MIB as usize]);
+        let size = disk.metadata().unwrap().len();
+        let mut bytes = vec![0; MIB as usize];
         for offset in mibs.map(|mib| mib * MIB).filter(|offset| *offset < size) {
-            let (mut choice, mut noise) = (Rng::with_seed(offset), Rng::with_seed(!offset));
+            let mut choice = Rng::with_seed(offset);
+            let mut noise = Rng::with_seed(!offset);
             let hit = Vec::from_iter((0..MIB / BLOCK).map(|_| choice.u64(..100) < percent));
             let mut at = offset;
             for run in hit.chunk_by(|one, next| one == next) {

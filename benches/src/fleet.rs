@@ -3,6 +3,7 @@
 use rekindle_e2e::fleet::{Host, space_taken};
 use rekindle_e2e::{KIB, MIB};
 
+use crate::fixtures;
 use crate::table::Table;
 
 const CLIENTS: usize = 200;
@@ -12,24 +13,23 @@ const CLIENTS_OF_SMALL_CACHE: usize = 8;
 
 pub fn run() -> Table {
     let mut table = Table::default();
-    let source = crate::guest_image("a");
-    let (size, data) = (source.metadata().unwrap().len(), space_taken(&source));
+    let source = fixtures::guest_image("a");
+    let size = source.metadata().unwrap().len();
+    let data = space_taken(&source);
     // Like a boot: 24 MiB in scattered runs, the same for every guest.
     let boot: Vec<_> = (0..96)
         .map(|run| run * 37 % 96 * (data / 96 / MIB) * MIB)
         .map(|at| at..at + 256 * KIB)
         .collect();
 
-    let mut host = Host::new(crate::world(), &source, "");
+    let mut host = Host::new(fixtures::world(), &source, "");
     let one = host.cold_start(&source, 1, &boot, &[], true);
     host.start_afresh("");
     let kill_at: Vec<_> = (1..=KILLS).map(|kill| one.origin_bytes * kill / (KILLS + 4)).collect();
     let all = host.cold_start(&source, CLIENTS, &boot, &kill_at, true);
     let ratio = all.origin_bytes as f64 / one.origin_bytes as f64;
-    let (ours, beside) = (
-        format!("{} ({ratio:.3}×)", mb(all.origin_bytes)),
-        format!("one client {}", mb(one.origin_bytes)),
-    );
+    let ours = format!("{} ({ratio:.3}×)", mb(all.origin_bytes));
+    let beside = format!("one client {}", mb(one.origin_bytes));
     table.row(
         &format!("Origin traffic, {CLIENTS} clients"),
         ours,
@@ -56,7 +56,8 @@ pub fn run() -> Table {
         &[],
         false,
     );
-    let (ours, beside) = (mb(tight.peak_bytes), format!("working set {}", mb(data)));
+    let ours = mb(tight.peak_bytes);
+    let beside = format!("working set {}", mb(data));
     table.row(
         "Peak of the state folder, small cache",
         ours,

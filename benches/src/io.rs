@@ -1,14 +1,15 @@
 //! Reads and writes through the real device, over vhost-user, beside `qemu-storage-daemon`.
 
 use std::fs::{self, File};
-use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use rekindle_e2e::blk::{Client, Load};
 use rekindle_e2e::{MIB, Process, Server, World, project_root, wait_until};
 
+use crate::fixtures::{self, read};
 use crate::measure::{Samples, TIME_LIMIT, in_turns, remove, warm};
 use crate::table::{Goal, Table};
 
@@ -46,7 +47,8 @@ pub fn writes() -> Table {
 }
 
 fn beside_qemu(case: &str, load: Load, least: f64) -> Table {
-    let (mut bench, mut table) = (Bench::new(), Table::default());
+    let mut bench = Bench::new();
+    let mut table = Table::default();
     let offsets = bench.offsets(load.len, usize::MAX);
     let [ours, peers @ ..]: [Samples; 1 + PEER_SETTINGS.len()] = in_turns(ROUNDS, |who| {
         warm(&bench.world.path("disk"));
@@ -64,22 +66,27 @@ fn beside_qemu(case: &str, load: Load, least: f64) -> Table {
 
 /// The guest reads the first third of the data, while the healer fetches the rest.
 pub fn beside_the_healer() -> Table {
-    let (mut bench, mut table) = (Bench::new(), Table::default());
+    let mut bench = Bench::new();
+    let mut table = Table::default();
     let all = bench.offsets(BLOCK, usize::MAX);
     let sound = all[all.len() / 3];
-    let (offsets, disk) = (bench.offsets(BLOCK, sound as usize), bench.world.path("disk"));
-    let (load, mut rates) = (Load { len: BLOCK, depth: 32, writes: false }, Samples::default());
+    let offsets = bench.offsets(BLOCK, sound as usize);
+    let disk = bench.world.path("disk");
+    let load = Load { len: BLOCK, depth: 32, writes: false };
+    let mut rates = Samples::default();
     let [healing, idle] = in_turns(HEALER_ROUNDS, |who| {
         let file = File::options().write(true).open(&disk).unwrap();
         file.set_len(sound).and_then(|()| file.set_len(bench.bytes.len() as u64)).unwrap();
         warm(&disk);
         let held = || file.metadata().unwrap().blocks() * 512;
-        let (before, _server) = (held(), bench.blk(["on", "off"][who]));
+        let before = held();
+        let _server = bench.blk(["on", "off"][who]);
         let mut client = bench.connect();
         wait_until("the first repairs", TIME_LIMIT, || who == 1 || held() > before + MIB);
         // What the healer asked for while the guest was idle arrives meanwhile.
         bench.rate(&mut client, load, &offsets, WARM_UP);
-        let (before, began) = (held(), Instant::now());
+        let before = held();
+        let began = Instant::now();
         let rate = bench.rate(&mut client, load, &offsets, 3 * RUN);
         if who == 0 {
             assert!(held() > before, "the healer made no progress");
@@ -98,7 +105,7 @@ pub fn beside_the_healer() -> Table {
 
 impl Bench {
     fn new() -> Self {
-        let source = crate::guest_image("a");
+        let source = fixtures::guest_image("a");
         // The image's folder is named by its recipe.
         let folder =
             project_root().join("target/bench").join(source.parent().unwrap().file_name().unwrap());
@@ -133,7 +140,8 @@ impl Bench {
 
     /// It reads the very file that Rekindle does, and as a raw disk unless it has to keep writes.
     fn peer(&self, setting: usize, writes: bool) -> Process {
-        let (world, (aio, thread)) = (&self.world, PEER_SETTINGS[setting]);
+        let world = &self.world;
+        let (aio, thread) = PEER_SETTINGS[setting];
         ["overlay", "socket", "pid"].iter().for_each(|name| remove(&world.path(name)));
         let file = |name| format!("driver=file,node-name={name},filename={name},aio={aio}");
         let mut daemon = world.command("qemu-storage-daemon").flag("--object", "iothread,id=io");
@@ -179,10 +187,4 @@ impl Bench {
         }
         rate
     }
-}
-
-pub fn read(path: &Path, offset: u64, len: usize) -> Vec<u8> {
-    let mut bytes = vec![0; len];
-    File::open(path).unwrap().read_exact_at(&mut bytes, offset).unwrap();
-    bytes
 }

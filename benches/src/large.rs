@@ -3,12 +3,13 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Instant;
 
 use rekindle_e2e::blk::Client;
 use rekindle_e2e::{Cmd, Link, Process, Proxy, Release, Server, World, image, project_root};
 
+use crate::fixtures;
 use crate::measure::{Samples, TIME_LIMIT, in_turns, long_rounds, remove, seconds, time};
 use crate::table::{Goal, Table};
 
@@ -41,7 +42,8 @@ pub fn name_of(link: Link) -> &'static str {
 }
 
 pub fn heal(link: Link) -> Table {
-    let (large, mut table) = (Large::new(link), Table::default());
+    let large = Large::new(link);
+    let mut table = Table::default();
     let [ours, peer] = in_turns(long_rounds(), |who| match who {
         0 => {
             large.forget_everything();
@@ -53,7 +55,7 @@ pub fn heal(link: Link) -> Table {
     let case = format!("Healing the large image from nothing, {} link", name_of(link));
     let goal = Goal::AtMost(if link == Link::FAST { 0.7 } else { 1.1 });
     table.compare(&case, &ours, ("download and gunzip", &peer), time, goal);
-    DOWNLOADS.lock().unwrap_or_else(PoisonError::into_inner).push((link, peer));
+    DOWNLOADS.lock().unwrap().push((link, peer));
     table
 }
 
@@ -61,7 +63,8 @@ impl Large {
     /// The repository is kept beside the disk, and is made by the first run that needs it.
     pub fn new(link: Link) -> Self {
         let folder = make_disk(&["10", "boots"]);
-        let (world, source) = (publisher(&folder), folder.join("disk"));
+        let world = publisher(&folder);
+        let source = folder.join("disk");
         if !world.repo.join(ARCHIVE).exists() {
             complete(&world, &folder);
         }
@@ -72,7 +75,7 @@ impl Large {
     }
 
     pub fn downloads(&self) -> Samples {
-        let known = DOWNLOADS.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = DOWNLOADS.lock().unwrap();
         let known =
             known.iter().find(|(link, _)| *link == self.link).map(|(_, times)| times.clone());
         known.unwrap_or_else(|| Samples((0..long_rounds()).map(|_| self.download()).collect()))
@@ -101,7 +104,7 @@ impl Large {
 /// A host, with the repository and the keys that are kept in a disk's `folder`.
 pub fn publisher(folder: &Path) -> World {
     let [key, public_key, repo] = ["key", "key.pub", "repo"].map(|name| folder.join(name));
-    let world = World { key, public_key, repo, ..crate::world() };
+    let world = World { key, public_key, repo, ..fixtures::world() };
     if !world.key.exists() {
         world.rekindle("keygen").arg(&world.key).ok();
     }
@@ -117,7 +120,8 @@ pub fn publish_command(world: &World, folder: &Path) -> Cmd {
     // The root hash is not known yet, which costs only a warning.
     let mut recording = format!("rekindle-profile 1\ndisk {:064}\n", 0);
     for (offset, len) in trace(folder, 1) {
-        let (first, end) = (offset / 4096, (offset + len as u64).div_ceil(4096));
+        let first = offset / 4096;
+        let end = (offset + len as u64).div_ceil(4096);
         recording += &format!("{first} {}\n", end - first);
     }
     fs::write(world.path("profile"), recording).unwrap();
@@ -159,7 +163,7 @@ pub fn replay(world: &World, source: &Path, trace: &[(u64, usize)]) -> Instant {
     let got = Vec::from_iter(trace.iter().map(|&(offset, len)| client.read(offset, len).unwrap()));
     let ended = Instant::now();
     for (&(offset, len), data) in trace.iter().zip(got) {
-        assert!(data == crate::io::read(source, offset, len), "wrong bytes at {offset}");
+        assert!(data == fixtures::read(source, offset, len), "wrong bytes at {offset}");
     }
     ended
 }

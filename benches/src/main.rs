@@ -7,6 +7,7 @@ mod attest;
 mod boot_chain;
 mod commands;
 mod delay;
+mod fixtures;
 mod fleet;
 mod io;
 mod large;
@@ -21,11 +22,9 @@ mod soak;
 mod table;
 mod traffic;
 
-use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Duration;
 
-use rekindle_e2e::{Cmd, Link, Scratch, World, binary, project_root};
+use rekindle_e2e::Link;
 
 use crate::table::Table;
 
@@ -88,14 +87,4 @@ fn main() -> ExitCode {
         }
     }
     if all_met { ExitCode::SUCCESS } else { ExitCode::FAILURE }
-}
-
-/// Beside the binaries, since `/tmp` may be memory.
-fn world() -> World {
-    World::inside(Scratch::inside(binary("rekindle").parent().unwrap()))
-}
-
-fn guest_image(name: &str) -> PathBuf {
-    let make = Cmd::new(project_root().join("images/guests/make")).arg(name);
-    make.limit(Duration::from_secs(3600)).ok().stdout.trim_end().into()
 }

@@ -4,6 +4,7 @@ use std::fs;
 
 use rekindle_e2e::{GIB, KIB, MIB, Process, image};
 
+use crate::fixtures;
 use crate::measure::{self, TIME_LIMIT, work_and_peak};
 use crate::table::Table;
 
@@ -13,8 +14,9 @@ pub fn run() -> Table {
     let mib = |bytes: u64| measure::mib(bytes as f64);
     let mut table = Table::default();
     for gibibytes in [1, 10] {
-        let world = crate::world();
-        let (source, disk) = (world.path("source"), world.path("disk"));
+        let world = fixtures::world();
+        let source = world.path("source");
+        let disk = world.path("disk");
         image::noise(&source, gibibytes * GIB, gibibytes);
         world.publish_command(&source, "noise").limit(TIME_LIMIT).ok();
         let expected = image::sha256(&source);

@@ -38,7 +38,8 @@ pub fn run() -> Table {
         return table;
     }
     let world = World::new();
-    let (programs, socket) = (programs(&world), world.path("api"));
+    let programs = programs(&world);
+    let socket = world.path("api");
     let [ours, stock] = in_turns(STARTS, |who| time_to_api(&programs[who], &socket));
     let case = "Process start to API ready";
     table.compare(case, &ours, ("Firecracker", &stock), time, Goal::AtMost(1.0));
@@ -121,7 +122,9 @@ pub fn boot_guests(files: &str) {
     world.publish_command(&disk, "tiny").limit(guest::LIMIT).ok();
     world.host("heal", "tiny", &world.repo).limit(guest::LIMIT).ok();
     let (_daemon, daemon_socket) = world.daemon(&world.repo);
-    let (programs, socket, config) = (programs(&world), world.path("api"), world.path("config"));
+    let programs = programs(&world);
+    let socket = world.path("api");
+    let config = world.path("config");
     let mut memory = [(); 3].map(|()| Vec::new());
     let times: [Samples; 3] = in_turns(BOOTS, |who| {
         let mut drive = json!({"drive_id": "root", "is_root_device": true, "is_read_only": true});

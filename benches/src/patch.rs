@@ -5,6 +5,7 @@ use std::fs;
 use rekindle_e2e::lab::{self, Guest, Kernel, Lab};
 use serde_json::{Value, json};
 
+use crate::fixtures;
 use crate::table::Table;
 
 /// Makes this program measure in that lab, where KVM works, and print the figures.
@@ -19,7 +20,7 @@ pub fn run() -> Table {
         println!("{}", measure(&Lab(folder.into())));
         std::process::exit(0);
     }
-    let scratch = crate::world();
+    let scratch = fixtures::world();
     let lab = Lab(scratch.path("lab"));
     fs::create_dir(&lab.0).unwrap();
     lab.make_web_guest("debian", Kernel::Debian6_1, &[]);
@@ -29,7 +30,8 @@ pub fn run() -> Table {
     let (figures, is_emulated) = lab::with_kvm(&lab, LAB_VARIABLE, "patch");
     let [bare, patch, plain, share] = serde_json::from_value::<[f64; 4]>(figures).unwrap();
 
-    let (mut table, label) = (Table::default(), if is_emulated { ", under emulation" } else { "" });
+    let mut table = Table::default();
+    let label = if is_emulated { ", under emulation" } else { "" };
     table.row(
         &format!("Pause for a 4 KB kernel patch{label}"),
         format!("{patch:.0} µs, {:.2}×", patch / bare),
@@ -55,7 +57,8 @@ fn median(mut values: Vec<f64>) -> f64 {
 fn measure(lab: &Lab) -> Value {
     let host = lab.world();
     let (_daemon, _) = host.daemon(&host.repo);
-    let (mut guest, metrics) = (Guest::launch(&host, "vm"), host.path("metrics"));
+    let mut guest = Guest::launch(&host, "vm");
+    let metrics = host.path("metrics");
     guest.put("/metrics", json!({"metrics_path": metrics}));
     guest.put("/rekindle/patching", json!({}));
     guest.boot(Guest::source(lab, "debian", ""), 2, false);

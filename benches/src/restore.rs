@@ -8,6 +8,7 @@ use rekindle_e2e::function::{self, Vm};
 use rekindle_e2e::{Link, Proxy, World, binary, guest, suite};
 use serde_json::{Value, json};
 
+use crate::fixtures;
 use crate::measure::{Samples, TIME_LIMIT, in_turns, long_rounds, remove, time};
 use crate::table::{Goal, Table};
 
@@ -19,7 +20,8 @@ const LOADS: usize = 15;
 const ARCHIVE: &str = "warm/packs/0000000000000000000000000000000000000000000000000000000000000000";
 
 pub fn run() -> Table {
-    let (mut table, world) = (Table::default(), crate::world());
+    let mut table = Table::default();
+    let world = fixtures::world();
     function::make_root(&world.path("root"));
     std::os::unix::fs::symlink(guest::file("small-vmlinux"), world.path("kernel")).unwrap();
     world.publish(world.path("root"), "root");
@@ -101,7 +103,8 @@ fn take(host: &World, folder: &Path) -> Vec<Samples> {
         vm.boot(&folder.join("kernel"), root, 1, false);
         vm.save("Full", state).done();
     };
-    let (ours, _daemon) = (binary("rekindle-vmm"), host.daemon(&host.repo));
+    let ours = binary("rekindle-vmm");
+    let _daemon = host.daemon(&host.repo);
     save(
         &ours,
         json!({"image": {"name": "root", "ephemeral": true, "heal": "off"}}),
@@ -110,13 +113,14 @@ fn take(host: &World, folder: &Path) -> Vec<Samples> {
     let Some(stock) = std::env::var_os("FIRECRACKER_BIN").filter(|path| !path.is_empty()) else {
         return Vec::new();
     };
-    let (programs, states) =
-        ([ours, PathBuf::from(stock)], [host.path("ours"), host.path("stock")]);
+    let programs = [ours, PathBuf::from(stock)];
+    let states = [host.path("ours"), host.path("stock")];
     for (program, state) in programs.iter().zip(&states) {
         save(program, json!({"path_on_host": folder.join("root"), "is_read_only": true}), state);
     }
     let samples = in_turns::<2>(LOADS, |who| {
-        let (vm, began) = (launch(host, &programs[who]), Instant::now());
+        let vm = launch(host, &programs[who]);
+        let began = Instant::now();
         vm.load(&states[who], Value::Null).done();
         assert_eq!(vm.hello().0, 2);
         began.elapsed().as_secs_f64()
@@ -131,7 +135,8 @@ fn load_published(vm: &Vm, image: Value) {
 
 /// Lists the pages that one resume touches, for the release's profile.
 fn record(host: &World, folder: &Path) -> Vec<Samples> {
-    let (_daemon, vm) = (host.daemon(&host.repo), launch(host, &binary("rekindle-vmm")));
+    let _daemon = host.daemon(&host.repo);
+    let vm = launch(host, &binary("rekindle-vmm"));
     load_published(
         &vm,
         json!({"name": "warm", "heal": "off", "record_profile": folder.join("profile")}),
@@ -148,7 +153,8 @@ fn fetch(host: &World, link: Link) -> Vec<Samples> {
     let mut bytes = [Samples::default(), Samples::default()];
     let times = in_turns::<2>(long_rounds(), |who| {
         remove(&host.state);
-        let (_daemon, vm) = (host.daemon(&proxy.url), launch(host, &binary("rekindle-vmm")));
+        let _daemon = host.daemon(&proxy.url);
+        let vm = launch(host, &binary("rekindle-vmm"));
         proxy.take_traffic();
         let began = Instant::now();
         if who == 0 {

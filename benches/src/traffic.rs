@@ -9,6 +9,7 @@ use std::time::Duration;
 use rekindle_e2e::blk::Client;
 use rekindle_e2e::{Cmd, GIB, KIB, MIB, Proxy, Traffic, World, image};
 
+use crate::fixtures;
 use crate::peers;
 use crate::table::Table;
 
@@ -22,8 +23,8 @@ struct Bench {
 }
 
 pub fn run() -> Table {
-    let [a, b] = ["a", "b"].map(crate::guest_image);
-    let world = crate::world();
+    let [a, b] = ["a", "b"].map(fixtures::guest_image);
+    let world = fixtures::world();
     for image in [&a, &b] {
         world.publish_command(image, "debian").limit(TIME_LIMIT).ok();
     }
@@ -42,7 +43,8 @@ pub fn run() -> Table {
 
 impl Bench {
     fn damage(&mut self, a: &Path, percent: u64) {
-        let (damaged, disk) = (self.world.path("damaged"), self.world.path("disk"));
+        let damaged = self.world.path("damaged");
+        let disk = self.world.path("disk");
         image::copy(a, &damaged);
         image::damage(&damaged, percent, SEED);
         let rdiff = peers::rdiff(&self.world, &damaged, a);

@@ -68,7 +68,8 @@ pub fn run(site: &Site, number: u64, mut rng: Rng) {
 
 impl Drive<'_> {
     fn attach(&self, number: u64, overlay: &std::path::Path) -> (Process, Client) {
-        let (site, socket) = (self.site, self.site.world.path(&format!("blk-{number}")));
+        let site = self.site;
+        let socket = self.site.world.path(&format!("blk-{number}"));
         loop {
             let fullness = site.fullness.load(Ordering::SeqCst);
             let blk = site
@@ -89,8 +90,8 @@ impl Drive<'_> {
     }
 
     fn step(&mut self, client: &mut Client, rng: &mut Rng) {
-        let (blocks, fullness) =
-            (self.release.1.len() / BLOCK, self.site.fullness.load(Ordering::SeqCst));
+        let blocks = self.release.1.len() / BLOCK;
+        let fullness = self.site.fullness.load(Ordering::SeqCst);
         let first = rng.usize(..blocks);
         let outcome = match rng.u8(..10) {
             0..6 => {
@@ -102,7 +103,8 @@ impl Drive<'_> {
                 );
             }
             6..9 => {
-                let (number, seed) = (first / WRITE_EVERY * WRITE_EVERY, rng.u64(..));
+                let number = first / WRITE_EVERY * WRITE_EVERY;
+                let seed = rng.u64(..);
                 let outcome = client.write((number * BLOCK) as u64, &bytes(seed));
                 let block = self
                     .written

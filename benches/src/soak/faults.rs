@@ -18,7 +18,8 @@ pub const NAMES: &[&str] =
 pub fn run(site: &Site, mut rng: Rng, pause: Duration) {
     while !site.is_over() {
         sleep(pause.mul_f64(0.5 + rng.f64()));
-        let (name, lasts) = (NAMES[rng.usize(..NAMES.len())], Duration::from_secs(rng.u64(2..12)));
+        let name = NAMES[rng.usize(..NAMES.len())];
+        let lasts = Duration::from_secs(rng.u64(2..12));
         match name {
             "updates" => site.publish(&mut rng),
             "damaged disks" => {
@@ -38,7 +39,8 @@ pub fn run(site: &Site, mut rng: Rng, pause: Duration) {
             "full disks" => {
                 site.fullness.fetch_add(1, Ordering::SeqCst);
                 let path = site.small.join("filler");
-                let (filler, mut size) = (File::create(&path).unwrap(), 0);
+                let filler = File::create(&path).unwrap();
+                let mut size = 0;
                 for step in [16 << 20, 1 << 18, 1 << 12] {
                     while rustix::fs::fallocate(
                         &filler,

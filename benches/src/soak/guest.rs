@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
-use super::GUEST_DIR;
 use super::site::Site;
+
+pub const GUEST_DIR: &str = "REKINDLE_GUEST_DIR";
 
 const ROUNDS: &str = r#"
 b=/bin/busybox
@@ -36,8 +37,9 @@ pub fn run(site: &Site, number: u64, mut rng: Rng) {
         ]);
         let run = run.env(GUEST_DIR, std::env::var_os(GUEST_DIR).unwrap());
         let mut vm = site.spawn(run.env("TMPDIR", site.world.scratch.root()));
-        let (mut rounds, mut last, wanted) =
-            (0, Instant::now(), if number == 0 { usize::MAX } else { rng.usize(4..12) });
+        let mut rounds = 0;
+        let mut last = Instant::now();
+        let wanted = if number == 0 { usize::MAX } else { rng.usize(4..12) };
         while !site.is_over() && rounds < wanted && vm.is_running() {
             sleep(Duration::from_secs(5));
             let now = vm.stdout().matches("round ").count();

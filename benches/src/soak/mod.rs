@@ -17,19 +17,17 @@ use std::{env, fs, thread};
 use fastrand::Rng;
 use rekindle_e2e::{Scratch, project_root};
 
-use self::site::Site;
+use self::guest::GUEST_DIR;
+use self::site::{Counts, Site};
 use crate::table::Table;
 
 /// Makes this program run one host, as `CLIENTS GUESTS`, and print its counts.
 pub const HOST_VARIABLE: &str = "REKINDLE_SOAK_HOST";
-const GUEST_DIR: &str = "REKINDLE_GUEST_DIR";
 const CLIENTS: u64 = 100;
 const GUESTS: u64 = 3;
 /// Of each kind of process, the growth that still counts as flat.
 const MEMORY_SLACK: f64 = 1.1;
 const DESCRIPTOR_SLACK: f64 = 1.1;
-
-type Counts = BTreeMap<String, u64>;
 
 fn setting(name: &str, default: u64) -> u64 {
     env::var(name).map_or(default, |text| text.parse().expect(name))
@@ -144,10 +142,8 @@ fn watch(site: &Site, length: Duration) {
                 let process = Path::new("/proc").join(pid.to_string());
                 let status = fs::read_to_string(process.join("status")).unwrap();
                 let mut words = status.split_whitespace().skip_while(|word| *word != "RssAnon:");
-                let (kib, descriptors) = (
-                    words.nth(1).unwrap().parse().unwrap(),
-                    fs::read_dir(process.join("fd")).unwrap().count(),
-                );
+                let kib = words.nth(1).unwrap().parse().unwrap();
+                let descriptors = fs::read_dir(process.join("fd")).unwrap().count();
                 for (what, value) in [("KiB", kib), ("descriptors", descriptors as u64)] {
                     samples.entry(format!("{kind} {what} {when}")).or_default().push(value);
                 }

@@ -10,12 +10,11 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use rekindle_e2e::{Cmd, Process, Proxy, Server, World, guest, image};
 
-use super::Counts;
-
 const FILES: u64 = 8;
 /// The daemon's memory follows the number of releases in use, so growth shows only while that is steady.
 const RELEASES_IN_USE: u64 = 8;
 
+pub type Counts = BTreeMap<String, u64>;
 /// A version, and its disk.
 pub type Release = (u64, Arc<Vec<u8>>);
 
@@ -55,16 +54,15 @@ impl Site {
         fs::write(world.path("rekindle.toml"), format!("{settings}origins = ['{}']", proxy.url))
             .unwrap();
         let watched = Mutex::new([("origin", server.process.id())].into());
-        let (counts, fullness, releases, daemon) = Default::default();
         let mut site = Self {
             began: Instant::now(),
             length,
-            counts,
+            counts: Mutex::default(),
             watched,
-            fullness,
+            fullness: AtomicU64::default(),
             small,
-            releases,
-            daemon,
+            releases: Mutex::default(),
+            daemon: Mutex::default(),
             proxy,
             _server: server,
             world,
@@ -111,7 +109,8 @@ impl Site {
 
     /// A fresh file system, in which one file has changed.
     pub fn publish(&self, rng: &mut Rng) {
-        let (tree, disk) = (self.world.path("tree"), self.world.path("disk"));
+        let tree = self.world.path("tree");
+        let disk = self.world.path("disk");
         image::mixed(&tree.join(format!("data-{}", rng.u64(..FILES))), 512 << 10, rng.u64(..));
         let make = "sha256sum data-* >sums; rm -f ../disk; mke2fs -qt ext4 -b 4096 -O ^has_journal -d . ../disk 12M";
         Cmd::new("sh").args(["-ec", make]).current_dir(tree).ok();

@@ -23,7 +23,7 @@ const MAX_COMMAND_LINE_FILE: usize = 64 << 10;
 const ROOT_MARKS: [&str; 3] = ["/etc/os-release", "/usr/lib/os-release", "/sbin/init"];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Found {
+pub struct BootFiles {
     /// The one that holds the kernel and the initrd.
     pub partition: Option<u32>,
     pub kernel: Option<String>,
@@ -34,15 +34,17 @@ pub struct Found {
 }
 
 /// Finds nothing on a disk that holds no ext4, bare or in a GPT partition.
-pub fn find(disk: &Rc<dyn Disk>) -> Result<Found, Error> {
+pub fn find(disk: &Rc<dyn Disk>) -> Result<BootFiles, Error> {
     let mut places = Vec::from([(None, 0)]);
     if !Volume::starts_at(&**disk, 0) {
         let partitions = partitions::list(&**disk)?.into_iter();
         places = partitions.map(|at| (Some((at.number, at.uuid)), at.offset)).collect();
     }
-    let (mut found, mut has_root) = (Found::default(), false);
+    let mut found = BootFiles::default();
+    let mut has_root = false;
     for (partition, offset) in places.into_iter().filter(|at| Volume::starts_at(&**disk, at.1)) {
-        let (volume, (number, uuid)) = (Volume::at(disk.clone(), offset)?, partition.unzip());
+        let volume = Volume::at(disk.clone(), offset)?;
+        let (number, uuid) = partition.unzip();
         if found.kernel.is_none()
             && let Some(kernel) = find_kernel(&volume)?
         {

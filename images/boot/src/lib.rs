@@ -14,17 +14,24 @@ mod volume;
 mod walk;
 
 use alloc::string::String;
+use alloc::sync::Arc;
 
-pub use find::{Found, find};
+pub use find::{BootFiles, find};
 pub use partitions::{Partition, read_gpt};
 pub use unpack::unpack_kernel;
-pub use volume::Volume;
-pub use walk::{Visitor, walk};
+pub use volume::{FileVisitor, Volume};
+pub use walk::walk;
 
 /// What a disk is read through.
 pub trait Disk {
     /// Fills `bytes`, or says why not.
     fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<(), String>;
+}
+
+impl<T: Disk> Disk for Arc<T> {
+    fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<(), String> {
+        T::read(self, offset, bytes)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -1,8 +1,10 @@
 //! The GUID partition table. Its checksums add nothing on a disk whose every block is signed.
 
-use alloc::format;
-use alloc::string::String;
+use alloc::string::{String, ToString as _};
 use alloc::vec::Vec;
+
+use byteorder::{ByteOrder as _, LE};
+use uuid::Uuid;
 
 use crate::{Disk, Error};
 
@@ -35,32 +37,22 @@ pub fn read_gpt(disk: &dyn Disk, sector_size: u64, sector: u64) -> Result<Vec<Pa
     if !header.starts_with(b"EFI PART") {
         return Ok(partitions);
     }
-    let (table, entry_size) = (number(&header[72..80]), number(&header[84..88]));
-    for index in 0..MAX_ENTRIES.min(number(&header[80..84]) as u32) {
+    let table = LE::read_uint(&header[72..], 8);
+    let entry_size = LE::read_uint(&header[84..], 4);
+    for index in 0..MAX_ENTRIES.min(LE::read_uint(&header[80..], 4) as u32) {
         let at = bytes(table).saturating_add(u64::from(index) * entry_size);
         let mut entry = [0; 48];
         disk.read(at, &mut entry).map_err(Error::Disk)?;
-        let (kind, id) = (&entry[..16], &entry[16..32]);
-        if kind != [0; 16] {
+        let uuid = |at: usize| Uuid::from_bytes_le(entry.as_chunks().0[at]).to_string();
+        if entry[..16] != [0; 16] {
             partitions.push(Partition {
                 number: index + 1,
-                offset: bytes(number(&entry[32..40])),
-                end: bytes(number(&entry[40..]).saturating_add(1)),
-                type_uuid: uuid(kind),
-                uuid: uuid(id),
+                offset: bytes(LE::read_uint(&entry[32..], 8)),
+                end: bytes(LE::read_uint(&entry[40..], 8).saturating_add(1)),
+                type_uuid: uuid(0),
+                uuid: uuid(1),
             });
         }
     }
     Ok(partitions)
-}
-
-/// Its first three groups are stored as little-endian numbers.
-fn uuid(id: &[u8]) -> String {
-    let hex = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
-    let (first, second, third) = (number(&id[..4]), number(&id[4..6]), number(&id[6..8]));
-    format!("{first:08x}-{second:04x}-{third:04x}-{}-{}", hex(&id[8..10]), hex(&id[10..]))
-}
-
-pub(crate) fn number(bytes: &[u8]) -> u64 {
-    bytes.iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte))
 }

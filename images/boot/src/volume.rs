@@ -7,9 +7,10 @@ use alloc::vec;
 use alloc::vec::Vec;
 use core::cell::Cell;
 
+use byteorder::{ByteOrder as _, LE};
 use ext4_view::{Ext4, Ext4Error, Ext4Read, File, PathBuf};
 
-use crate::{Disk, Error, Visitor, partitions};
+use crate::{Disk, Error, partitions};
 
 /// Enough for the group descriptors of the largest disk, and for a full journal.
 const METADATA_ALLOWANCE: u64 = 256 << 20;
@@ -29,6 +30,13 @@ const MAX_LOG_BLOCK_KIB: u64 = 6;
 const MAX_GROUPS: u64 = 1 << 20;
 const SUPERBLOCK: u64 = 1024;
 const MAGIC: (u64, [u8; 2]) = (1080, [0x53, 0xef]);
+
+/// Takes the contents of one file after another.
+pub trait FileVisitor {
+    fn part(&mut self, bytes: &[u8]);
+
+    fn end_of_file(&mut self);
+}
 
 pub struct Volume {
     files: Ext4,
@@ -96,7 +104,8 @@ impl Volume {
     fn follow_links(&self, path: &str) -> Result<PathBuf, Ext4Error> {
         let backwards =
             |path: &[u8]| Vec::from_iter(path.rsplit(|&byte| byte == b'/').map(Vec::from));
-        let (mut left, mut links) = (backwards(path.as_bytes()), 0);
+        let mut left = backwards(path.as_bytes());
+        let mut links = 0;
         let mut names = Vec::new();
         let join = |names: &[Vec<u8>]| {
             PathBuf::try_from([&b"/"[..], &names.join(&b'/')].concat())
@@ -128,8 +137,9 @@ impl Volume {
         Err(Ext4Error::Io(LOOPS.into()))
     }
 
-    pub(crate) fn walk(&self, limit: usize, visitor: &mut impl Visitor) -> Result<(), Error> {
-        let (mut folders, mut entries) = (vec![PathBuf::new("/")], 0);
+    pub(crate) fn walk(&self, limit: usize, visitor: &mut impl FileVisitor) -> Result<(), Error> {
+        let mut folders = vec![PathBuf::new("/")];
+        let mut entries = 0;
         let mut buffer = vec![0; 1 << 16];
         let mut visit_folder = |folder: &PathBuf, folders: &mut Vec<PathBuf>| {
             for entry in self.files.read_dir(folder)? {
@@ -182,8 +192,10 @@ impl Volume {
 fn check_geometry(disk: &dyn Disk, offset: u64) -> Result<(), Error> {
     let mut superblock = [0; 0x154];
     disk.read(offset.saturating_add(SUPERBLOCK), &mut superblock).map_err(Error::Disk)?;
-    let word = |at: usize| partitions::number(&superblock[at..at + 4]);
-    let (blocks, log_block_kib, per_group) = (word(0x150) << 32 | word(4), word(24), word(32));
+    let word = |at: usize| LE::read_uint(&superblock[at..], 4);
+    let blocks = word(0x150) << 32 | word(4);
+    let log_block_kib = word(24);
+    let per_group = word(32);
     match log_block_kib <= MAX_LOG_BLOCK_KIB && blocks / per_group.max(1) <= MAX_GROUPS {
         true => Ok(()),
         false => Err(Error::FileSystem("its blocks are too large, or its groups too many".into())),

@@ -2,18 +2,15 @@
 
 use alloc::rc::Rc;
 
-use crate::{Disk, Error, Volume, partitions};
-
-/// Takes the contents of one file after another.
-pub trait Visitor {
-    fn part(&mut self, bytes: &[u8]);
-
-    fn end_of_file(&mut self);
-}
+use crate::{Disk, Error, FileVisitor, Volume, partitions};
 
 /// Visits the regular files of each ext4 file system, bare or in a GPT partition. Returns how many
 /// file systems it found. One with more than `limit` entries is refused, as one that loops is.
-pub fn walk(disk: &Rc<dyn Disk>, limit: usize, visitor: &mut impl Visitor) -> Result<usize, Error> {
+pub fn walk(
+    disk: &Rc<dyn Disk>,
+    limit: usize,
+    visitor: &mut impl FileVisitor,
+) -> Result<usize, Error> {
     let mut offsets = alloc::vec![0];
     if !Volume::starts_at(&**disk, 0) {
         offsets = partitions::list(&**disk)?.into_iter().map(|at| at.offset).collect();

@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 use std::rc::Rc;
 
-use rekindle_boot::{Disk, Error, Found, Volume, find, unpack_kernel};
+use rekindle_boot::{BootFiles, Disk, Error, Volume, find, unpack_kernel};
 
 /// Runs `script` beside a file `in`, and returns the file `out`.
 fn shell(input: &[u8], script: &str) -> Vec<u8> {
@@ -64,7 +64,8 @@ fn each_format_unpacks_into_exactly_enough_room() {
 
 #[test]
 fn damage_never_panics() {
-    let (kernel, mut rng) = (kernel(3000), fastrand::Rng::with_seed(2));
+    let kernel = kernel(3000);
+    let mut rng = fastrand::Rng::with_seed(2);
     for (_, script) in PACKERS {
         let image = bzimage(&shell(&kernel, script), kernel.len());
         let refusals = (0..300).filter(|_| {
@@ -128,7 +129,7 @@ fn the_files_of_common_distributions_are_found() {
         let found = find(&ext4(fill)).unwrap();
         assert_eq!((found.kernel.as_deref(), found.initrd.as_deref()), (kernel, initrd), "{fill}");
     }
-    assert_eq!(find(&(Rc::new(Bytes(vec![1; 8192])) as _)), Ok(Found::default()));
+    assert_eq!(find(&(Rc::new(Bytes(vec![1; 8192])) as _)), Ok(BootFiles::default()));
 }
 
 #[test]
@@ -143,7 +144,7 @@ fn boot_and_root_may_be_partitions_of_their_own() {
         mke2fs -qFt ext4 -E offset=2097152 -d b out 4M; mke2fs -qFt ext4 -E offset=6291456 -d r out 4M"
     );
     let disk: Rc<dyn Disk> = Rc::new(Bytes(shell(&[], &script)));
-    let expected = Found {
+    let expected = BootFiles {
         partition: Some(2),
         kernel: Some("/vmlinuz-1".into()),
         initrd: None,

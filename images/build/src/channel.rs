@@ -2,12 +2,13 @@
 //! when it would say something else.
 
 use std::path::PathBuf;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use rekindle_format::{Channel, ChannelName, Digest, ImageName, Manifest, Signed};
 use rekindle_repo::{ImageWriter, OriginOptions, Repository};
 use serde::Serialize;
 
-use crate::{BuildError, Signer, has_expired};
+use crate::{BuildError, Signer};
 
 #[derive(Clone, Debug)]
 pub struct PromoteOptions {
@@ -94,4 +95,9 @@ pub(crate) fn point(
     };
     writer.set_channel(current, (&key.sign(&new)?, &new))?;
     Ok((new, true))
+}
+
+pub(crate) fn has_expired(expires: Option<u64>) -> bool {
+    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+    expires.is_some_and(|expires| expires <= now)
 }

@@ -1,45 +1,32 @@
-//! The publisher's side: a disk, a folder, a container image, a snapshot or a patch in, a signed release out.
-//! Every call blocks.
+//! The publisher's side: a disk, a folder, a container image, a snapshot or a patch in, a signed
+//! release out. Every call blocks.
+//!
+//! Start at `publish`. It has `source` turn the input into a disk (by way of [`container`] and
+//! [`ext4`], if it is files), `boot` choose the kernel, `pack` hash and compress, `signing` sign, and
+//! `channel` point to the result. [`patch`] builds live patches, and [`shuffle_plan`] prepares a
+//! kernel for having its functions shuffled.
 
 pub mod container;
 pub mod ext4;
 pub mod patch;
 pub mod shuffle_plan;
 
-mod attestable;
 mod boot;
 mod channel;
-mod contents;
-mod cosign;
-mod cpio;
-mod dictionary;
+mod compression;
 mod error;
-mod key_finder;
-mod keys;
+mod files;
+mod options;
 mod output_file;
-mod packs;
-mod profile;
+mod pack;
 mod publish;
-mod signer;
-mod snapshot;
+mod signing;
 mod source;
-mod stream;
-mod watch;
 
-use std::time::{SystemTime, UNIX_EPOCH};
-
-pub use boot::BootOptions;
 pub use channel::{PromoteOptions, PromoteReport, promote};
-pub use contents::PATCH_MAGIC;
-pub use cosign::{SignOptions, SignReport, sign};
 pub use error::BuildError;
-pub use keys::{KeygenReport, keygen, read_secret_key};
+pub use options::{BootOptions, FreeBlocks, Progress, PublishOptions};
 pub use output_file::OutputFile;
-pub use publish::{Progress, PublishOptions, PublishReport, publish};
-pub use signer::Signer;
-pub use source::{FreeBlocks, data_blocks};
-
-fn has_expired(expires: Option<u64>) -> bool {
-    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
-    expires.is_some_and(|expires| expires <= now)
-}
+pub use publish::{PATCH_MAGIC, PublishReport, publish};
+pub use signing::{KeygenReport, SignOptions, SignReport, Signer, keygen, read_secret_key, sign};
+pub use source::data_blocks;

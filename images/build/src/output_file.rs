@@ -4,7 +4,7 @@
 //! command that is killed leaves nothing behind.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat};
 
 use crate::BuildError;
+use crate::files::read_head;
 
 pub struct OutputFile {
     path: PathBuf,
@@ -120,10 +121,7 @@ fn fill(mut file: File, bytes: &[u8]) -> io::Result<File> {
 }
 
 fn is_own(path: &Path, magic: &[u8]) -> bool {
-    let mut head = Vec::new();
-    let read =
-        File::open(path).and_then(|file| file.take(magic.len() as u64).read_to_end(&mut head));
-    read.is_ok() && (head.is_empty() || head == magic)
+    read_head(path, magic.len() as u64).is_ok_and(|head| head.is_empty() || head == magic)
 }
 
 fn cannot_write(path: &Path, cause: io::Error) -> BuildError {

@@ -164,7 +164,8 @@ fn holes_and_long_files_read_back() {
 
 #[test]
 fn any_size_gives_a_sound_file_system_or_a_refusal() {
-    let (mut rng, group) = (fastrand::Rng::with_seed(1), 128 << 20);
+    let mut rng = fastrand::Rng::with_seed(1);
+    let group = 128 << 20;
     let edges = [0, 4096, 1 << 20, 5 << 20, group, group + 4096, group + (1 << 19), 130 * group];
     for size in edges.into_iter().chain((0..8).map(|_| rng.u64(..10 * group))) {
         let mut tree = tree();

@@ -113,7 +113,8 @@ fn pax_records_hold_any_bytes_and_large_numbers() {
 
 #[test]
 fn a_root_file_system_has_no_whiteouts_and_must_be_whole() {
-    let (tar, mut tree) = (archive(&["a", ".wh.a"]), empty());
+    let tar = archive(&["a", ".wh.a"]);
+    let mut tree = empty();
     add_root(&mut tree, &tar[..]).unwrap();
     assert_eq!(leaves(&tree, Tree::ROOT), [".wh.a", "a"]);
     for length in (0..tar.len() - 512).step_by(128) {

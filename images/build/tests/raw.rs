@@ -182,8 +182,10 @@ fn only_promote_moves_a_channel_back() {
     assert!(!publisher.publish(|options| options.version = Some(1)).unwrap().changed);
     assert_eq!(latest(&publisher), (2, 2));
 
-    let (repo, name) = (publisher.path("repo"), "os".parse().unwrap());
-    let (access, channel) = Default::default();
+    let repo = publisher.path("repo");
+    let name = "os".parse().unwrap();
+    let access = Default::default();
+    let channel = Default::default();
     let options = PromoteOptions { repo, access, name, version: 1, channel };
     let stranger =
         promote(&options, &rekindle_build::Signer::Key(SecretKey::from_seed([2; 32]))).unwrap_err();

@@ -1,11 +1,10 @@
 //! How a release boots: where its kernel and initrd are, and what they must unpack to.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Digest, FormatError, Stream};
+use crate::Digest;
 
 /// The stream of boot files that are not on the disk. It is an ext4 file system too.
 pub const BOOT_STREAM: &str = "boot";
@@ -94,10 +93,5 @@ impl Boot {
             (self.root.iter().all(is_word), "the root device must be one word"),
         ];
         rules.iter().find(|(holds, _)| !holds).map_or(Ok(()), |(_, rule)| Err(rule))
-    }
-
-    pub(crate) fn validate(&self, streams: &BTreeMap<String, Stream>) -> Result<(), FormatError> {
-        let has_stream = streams.get(&self.stream).ok_or("the stream of its boot files is missing");
-        has_stream.and_then(|_| self.check()).map_err(|why| FormatError::malformed("release", why))
     }
 }

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{FormatError, Hasher};
+use crate::FormatError;
 
 pub const BLOCK_SIZE: usize = 4096;
 /// [`BLOCK_SIZE`], for arithmetic on file offsets.
@@ -30,22 +30,6 @@ impl Digest {
         0x02, 0x4f, 0x58, 0x05, 0xff, 0x7c, 0xb4, 0x7c, 0x7a, 0x85, 0xda, 0xbd, 0x8b, 0x48, 0x89,
         0x2c, 0xa7,
     ]);
-
-    pub fn of(bytes: &[u8]) -> Self {
-        Self::of_parts(&[bytes])
-    }
-
-    /// The digest of `parts` laid end to end.
-    pub fn of_parts(parts: &[&[u8]]) -> Self {
-        let mut hasher = Hasher::default();
-        parts.iter().for_each(|part| hasher.update(part));
-        hasher.finish()
-    }
-
-    /// Like [`Digest::of`], but quick for a block of zeros.
-    pub fn of_block(block: &Block) -> Self {
-        if is_zero(block) { Self::ZERO_BLOCK } else { Self::of(block) }
-    }
 
     /// The digest as four evenly distributed numbers, for hash tables.
     pub fn words(&self) -> [u64; 4] {
@@ -76,16 +60,3 @@ impl FromStr for Digest {
 }
 
 crate::names::string_conversions!(Digest);
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_zero_shortcut_agrees_with_hashing() {
-        let mut block = [0; BLOCK_SIZE];
-        assert_eq!(Digest::of(&block), Digest::ZERO_BLOCK);
-        block[BLOCK_SIZE - 1] = 1;
-        assert_eq!(Digest::of_block(&block), Digest::of(&block));
-    }
-}

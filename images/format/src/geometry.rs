@@ -5,7 +5,7 @@
 
 use std::ops::{BitAnd, BitOr, Not, Range};
 
-use crate::{BLOCK_BYTES, Digest, FormatError, HashBlock};
+use crate::{BLOCK_BYTES, BLOCK_SIZE, Block, Digest, FormatError};
 
 /// Digests in a hash block.
 pub const FANOUT: u64 = 128;
@@ -133,6 +133,30 @@ impl Not for Slots {
     type Output = Self;
     fn not(self) -> Self {
         Self(!self.0)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HashBlock(pub Block);
+
+impl Default for HashBlock {
+    fn default() -> Self {
+        Self([0; BLOCK_SIZE])
+    }
+}
+
+impl HashBlock {
+    pub fn get(&self, slot: usize) -> Digest {
+        Digest(self.0.as_chunks().0[slot])
+    }
+
+    pub fn set(&mut self, slot: usize, digest: Digest) {
+        self.0.as_chunks_mut().0[slot] = digest.0;
+    }
+
+    /// Those of a leaf's `slots` that name a block of zeros.
+    pub fn zero_blocks(&self, slots: Slots) -> Slots {
+        slots.iter().filter(|&slot| self.get(slot) == Digest::ZERO_BLOCK).collect()
     }
 }
 

@@ -83,7 +83,8 @@ impl fmt::Display for PublicKey {
 /// The one section with this label, in strict form, whatever an editor did to its white space.
 fn pem_section(bytes: &[u8], label: &str, what: &'static str) -> Result<String, FormatError> {
     let text = String::from_utf8_lossy(bytes);
-    let (begin, end) = (format!("-----BEGIN {label}-----"), format!("-----END {label}-----"));
+    let begin = format!("-----BEGIN {label}-----");
+    let end = format!("-----END {label}-----");
     let Some((body, rest)) = text.split_once(&begin).and_then(|(_, rest)| rest.split_once(&end))
     else {
         let why = if text.contains("BEGIN ENCRYPTED") {

@@ -6,7 +6,7 @@ use crate::{ChannelName, Digest, ImageName};
 /// The first bytes of every pack: its magic and version.
 pub const PACK_HEADER: &[u8; 16] = b"rekindle-pack 1\n";
 
-/// The first line of a lease, and of the note by which a lock's holder names itself.
+/// The first line of a lease, and of the note by which a lock's owner names itself.
 pub const LOCK_HEADER: &str = "rekindle-lock 1\n";
 /// The whole of a pin.
 pub const PIN: &str = "rekindle-pin 1\n";

@@ -29,14 +29,14 @@ pub use digest::{BLOCK_BYTES, BLOCK_SIZE, Block, Digest, is_zero};
 pub use error::FormatError;
 pub use files::{FILES_STREAM, FileList, Permit};
 pub use frame::{Compressor, Decompressor, Dictionary};
-pub use geometry::{FANOUT, Geometry, MAX_STREAM_SIZE, NodeId, Slots};
+pub use geometry::{FANOUT, Geometry, HashBlock, MAX_STREAM_SIZE, NodeId, Slots};
 pub use hash::{HashMethod, Hasher, hash_blocks};
 pub use keys::{PublicKey, SecretKey, Signature};
 pub use manifest::{
     Base, Channel, DISK_STREAM, Manifest, PATCH_STREAM, Pack, Packs, Pointer, ReleaseKind, Stream,
 };
 pub use names::{ChannelName, ImageName, ImageRef, MAX_VERSION, Selector};
-pub use node::{Child, HashBlock, Index, Location, Node};
+pub use node::{Child, Index, Location, Node};
 pub use packer::{FrameSink, Packer};
 pub use process::Process;
 pub use profile::{BootProfile, Recording};

@@ -183,7 +183,12 @@ impl Document for Manifest {
                 }
             }
         }
-        self.boot.as_ref().map_or(Ok(()), |boot| boot.validate(&self.streams))?;
+        if let Some(boot) = &self.boot {
+            if !self.streams.contains_key(&boot.stream) {
+                return refuse("the stream of its boot files is missing");
+            }
+            boot.check().or_else(refuse)?;
+        }
         self.process.as_ref().map_or(Ok(()), Process::validate)
     }
 }

@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{BLOCK_SIZE, Block, Digest, FANOUT, FormatError, Geometry, NodeId, Slots};
+use crate::{BLOCK_SIZE, Digest, FANOUT, FormatError, Geometry, HashBlock, NodeId, Slots};
 
 const DIGEST_SIZE: usize = size_of::<Digest>();
 const BITMAP_SIZE: usize = size_of::<Slots>();
@@ -25,30 +25,6 @@ impl Location {
 
     pub fn end(self) -> u64 {
         self.offset.saturating_add(self.length.into())
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct HashBlock(pub Block);
-
-impl Default for HashBlock {
-    fn default() -> Self {
-        Self([0; BLOCK_SIZE])
-    }
-}
-
-impl HashBlock {
-    pub fn get(&self, slot: usize) -> Digest {
-        Digest(self.0.as_chunks().0[slot])
-    }
-
-    pub fn set(&mut self, slot: usize, digest: Digest) {
-        self.0.as_chunks_mut().0[slot] = digest.0;
-    }
-
-    /// Those of a leaf's `slots` that name a block of zeros.
-    pub fn zero_blocks(&self, slots: Slots) -> Slots {
-        slots.iter().filter(|&slot| self.get(slot) == Digest::ZERO_BLOCK).collect()
     }
 }
 

@@ -17,7 +17,7 @@ pub trait FrameSink {
 }
 
 /// A finished node that waits for its siblings before it is written.
-struct Unwritten {
+struct PendingNode {
     id: NodeId,
     digest: Digest,
     index_digest: Digest,
@@ -31,7 +31,7 @@ pub struct Packer<'a, S> {
     profile: BootProfile,
     leaf: Option<(NodeId, Node)>,
     /// By height less one: children of the one unfinished node above.
-    unwritten: Vec<Vec<Unwritten>>,
+    unwritten: Vec<Vec<PendingNode>>,
     /// By height and digest, since a data block may equal a hash block.
     stored: HashMap<(u8, Digest), Location>,
 }
@@ -39,7 +39,8 @@ pub struct Packer<'a, S> {
 impl<'a, S: FrameSink> Packer<'a, S> {
     pub fn new(geometry: Geometry, sink: &'a mut S) -> Self {
         let unwritten = (0..geometry.root().height).map(|_| Vec::new()).collect();
-        let (profile, stored) = Default::default();
+        let profile = Default::default();
+        let stored = Default::default();
         Self { sink, geometry, next_block: 0, profile, leaf: None, unwritten, stored }
     }
 
@@ -137,7 +138,7 @@ impl<'a, S: FrameSink> Packer<'a, S> {
         }
         let (frame, index_digest) = node.encode();
         let digest = self.geometry.digest_of(&node.hashes);
-        self.unwritten[level].push(Unwritten { id, digest, index_digest, frame });
+        self.unwritten[level].push(PendingNode { id, digest, index_digest, frame });
         Ok(())
     }
 
@@ -147,7 +148,7 @@ impl<'a, S: FrameSink> Packer<'a, S> {
             return Ok(());
         };
         let mut parent = Node::zero(&self.geometry, parent_id);
-        for Unwritten { id, digest, index_digest, frame } in children {
+        for PendingNode { id, digest, index_digest, frame } in children {
             let location = self.store(height, digest, || Ok(frame))?;
             parent.hashes.set(id.slot(), digest);
             parent.index.push(id.slot(), Child { location, index_digest: Some(index_digest) });

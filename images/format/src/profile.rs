@@ -27,9 +27,12 @@ impl BootProfile {
 
     /// Returns whether any of `blocks` was new.
     pub fn add(&mut self, blocks: Range<u64>) -> bool {
-        let (mut first, end, mut is_new) = (blocks.start, blocks.end.min(MAX_BLOCKS), false);
+        let mut first = blocks.start;
+        let end = blocks.end.min(MAX_BLOCKS);
+        let mut is_new = false;
         while first < end {
-            let (span, base) = (first / FANOUT, first / FANOUT * FANOUT);
+            let span = first / FANOUT;
+            let base = first / FANOUT * FANOUT;
             let slots = Slots::range((first - base) as usize..(end - base).min(FANOUT) as usize);
             first = base + FANOUT;
             if let Some(&at) = self.positions.get(&span) {
@@ -102,10 +105,12 @@ impl Recording {
         lines.next().filter(|line| *line == MAGIC.trim_end()).ok_or_else(unknown)?;
         let named = lines.next().and_then(|line| line.split_once(' '));
         let (stream, root_hash) = named.ok_or_else(|| bad("it names no stream and root hash"))?;
-        let (mut profile, mut spans) = (BootProfile::default(), 0);
+        let mut profile = BootProfile::default();
+        let mut spans = 0;
         for (number, line) in (3..).zip(lines).filter(|(_, line)| !line.is_empty()) {
             let blocks = line.split_once(' ').and_then(|(first, count)| {
-                let (first, count): (u64, u64) = (first.parse().ok()?, count.parse().ok()?);
+                let first: u64 = first.parse().ok()?;
+                let count: u64 = count.parse().ok()?;
                 Some(first..first.checked_add(count).filter(|end| *end <= MAX_BLOCKS)?)
             });
             let blocks = blocks
@@ -147,7 +152,8 @@ mod tests {
 
     #[test]
     fn the_largest_profile_fits_its_frame() {
-        let (mut profile, mut rng) = (BootProfile::default(), fastrand::Rng::with_seed(1));
+        let mut profile = BootProfile::default();
+        let mut rng = fastrand::Rng::with_seed(1);
         profile.add(0..u64::MAX);
         profile.entries.iter_mut().for_each(|entry| entry.1 = Slots(rng.u128(..)));
         let frame = profile.encode().unwrap();

@@ -50,7 +50,8 @@ impl<T: Document> Signed<T> {
         key: PublicKey,
         signature: Signature,
     ) -> Result<Self, FormatError> {
-        let (text, signature) = (self.text.trim_end_matches('\n'), hex::encode(signature));
+        let text = self.text.trim_end_matches('\n');
+        let signature = hex::encode(signature);
         Self::parse(format!("{text}\n{ALGORITHM} {key} {signature}\n").as_bytes())
     }
 

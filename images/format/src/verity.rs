@@ -3,7 +3,8 @@
 use crate::{BLOCK_BYTES, BLOCK_SIZE, Block, Digest, FANOUT, Geometry, NodeId};
 
 pub fn superblock(geometry: &Geometry, root_hash: &Digest) -> Block {
-    let (one, block_size) = (1_u32.to_le_bytes(), (BLOCK_SIZE as u32).to_le_bytes());
+    let one = 1_u32.to_le_bytes();
+    let block_size = (BLOCK_SIZE as u32).to_le_bytes();
     let fields: [(usize, &[u8]); 8] = [
         (0, b"verity"),
         (8, &one),                // superblock version

@@ -51,10 +51,14 @@ impl Elf {
         let table = head.get(usize::try_from(field(32, 8)?).ok()?..)?;
         (field(54, 2)? == PROGRAM_HEADER_SIZE).then_some(())?;
         let mut file_end = field(40, 8)?.checked_add(field(58, 2)? * field(60, 2)?)?;
-        let (mut segments, mut memory_end, mut plan) = (Vec::new(), 0, None);
+        let mut segments = Vec::new();
+        let mut memory_end = 0;
+        let mut plan = None;
         for index in 0..field(56, 2)? {
             let field = |at, size| number(table, index * PROGRAM_HEADER_SIZE + at, size);
-            let (offset, address, stored) = (field(8, 8)?, field(24, 8)?, field(32, 8)?);
+            let offset = field(8, 8)?;
+            let address = field(24, 8)?;
+            let stored = field(32, 8)?;
             let size = stored.max(field(40, 8)?);
             if field(0, 4)? == LOAD && size > 0 {
                 let file = offset..offset.checked_add(stored)?;

@@ -112,7 +112,8 @@ fn tokens(image: &[u8], digits: usize) -> Option<(Vec<String>, Range<usize>)> {
 
 /// Where the names lie, if `count` of them start at `start` and their markers follow.
 fn names(image: &[u8], start: usize, count: usize) -> Option<Range<usize>> {
-    let (mut end, mut markers) = (start, Vec::new());
+    let mut end = start;
+    let mut markers = Vec::new();
     for symbol in 0..count {
         if symbol % MARKER_EVERY == 0 {
             markers.extend(((end - start) as u32).to_le_bytes());

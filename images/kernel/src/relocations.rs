@@ -44,7 +44,8 @@ impl<'a> Relocations<'a> {
         offset: u64,
         mut moved: impl FnMut(u32) -> u32,
     ) -> Result<(), Error> {
-        let (base, short) = (KERNEL_MAP.wrapping_add(linked_at) as u32, offset as u32);
+        let base = KERNEL_MAP.wrapping_add(linked_at) as u32;
+        let short = offset as u32;
         let mut find = |place: u32| moved(place.wrapping_sub(base)) as usize;
         patch(image, &mut find, self.wide, |old| {
             u64::from_le_bytes(old).wrapping_add(offset).to_le_bytes()

@@ -53,7 +53,8 @@ pub struct Shuffle<'a> {
 impl<'a> Shuffle<'a> {
     /// For an image of `size` bytes. `random` has a word for each piece.
     pub fn new(plan: Plan<'a>, size: usize, random: &[u32]) -> Result<Self, Error> {
-        let (header, count) = (plan.header, plan.header.pieces as usize);
+        let header = plan.header;
+        let count = plan.header.pieces as usize;
         let mut order = Vec::from_iter(0..count as u16);
         // With under 2^16 pieces, no order is favoured by more than one part in 2^16 at any step.
         for (last, &word) in (0..count).zip(random) {
@@ -75,7 +76,8 @@ impl<'a> Shuffle<'a> {
         if spans.iter().any(|span| span.end > size.min(u32::MAX as usize)) {
             return Err(Error::StrayPlan);
         }
-        let (mut linked, mut distances) = (vec![header.text], vec![0]);
+        let mut linked = vec![header.text];
+        let mut distances = vec![0];
         for (index, place) in places.iter().enumerate() {
             distances.push(place[TEXT].wrapping_sub(linked[index]));
             linked.push(linked[index] + sizes(plan.piece(index))[TEXT] as u32);
@@ -92,7 +94,8 @@ impl<'a> Shuffle<'a> {
     ) -> Result<(), E> {
         let mut tables: [usize; TABLES] = std::array::from_fn(|table| table);
         tables.sort_by_key(|&table| self.spans[table].start);
-        let (mut at, mut buffer) = (segment.start, Vec::new());
+        let mut at = segment.start;
+        let mut buffer = Vec::new();
         for table in tables {
             let span = &self.spans[table];
             if span.start < at || span.end > segment.end {
@@ -102,8 +105,8 @@ impl<'a> Shuffle<'a> {
             at = span.start;
             let mut held = 0..0;
             for (index, place) in self.places.iter().enumerate() {
-                let (mut to, mut left) =
-                    (place[table] as usize, sizes(self.plan.piece(index))[table]);
+                let mut to = place[table] as usize;
+                let mut left = sizes(self.plan.piece(index))[table];
                 while left > 0 {
                     if held.is_empty() {
                         buffer.resize(CHUNK.min(span.end - at), 0);
@@ -185,7 +188,8 @@ impl<'a> Shuffle<'a> {
     fn fix_runs(&self, image: &mut [u8]) {
         let mut linked = self.plan.header.orc_addresses;
         for (index, place) in self.places.iter().enumerate() {
-            let (sizes, distance) = (sizes(self.plan.piece(index)), self.distances[index + 1]);
+            let sizes = sizes(self.plan.piece(index));
+            let distance = self.distances[index + 1];
             // These are distances, from fields that have moved too.
             let change = distance.wrapping_sub(place[ORC_ADDRESSES].wrapping_sub(linked));
             let run = &mut image[place[ORC_ADDRESSES] as usize..][..sizes[ORC_ADDRESSES]];

@@ -176,7 +176,8 @@ impl Patch {
         if let Some((_, limit)) = limits.iter().find(|(holds, _)| !holds) {
             return Err(Error::TooLarge(limit));
         }
-        let (sites, is_kernel) = (&self.sites, self.is_for_kernel());
+        let sites = &self.sites;
+        let is_kernel = self.is_for_kernel();
         let fits = |it: &Fixup| it.at as usize + it.field.size() <= self.part(it.part).len();
         let is_name = |name: &str| name.len() <= 512 && name.bytes().all(|c| c.is_ascii_graphic());
         let is_alone = |(at, site): (usize, &Site)| !sites[..at].iter().any(|it| it.overlaps(site));

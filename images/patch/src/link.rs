@@ -24,7 +24,8 @@ impl Patch {
     pub fn link(&self, places: &Places) -> Result<Linked, Error> {
         self.check()?;
         let start = |part| if part == Part::Code { places.code } else { places.data };
-        let (mut code, mut data) = (self.code.clone(), self.data.clone());
+        let mut code = self.code.clone();
+        let mut data = self.data.clone();
         for fixup in &self.fixups {
             let referent = match fixup.to {
                 Referent::Own(part) => start(part),

@@ -1,11 +1,12 @@
-//! Why a repository could not be read or changed. Each message is one line, and shows no credential.
+//! Why an origin or a repository could not be read or changed. Each message is one line, and shows no credential.
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use rekindle_format::{FormatError, ImageName};
 
-use crate::{FetchError, OriginError};
+use crate::address::redact;
 
 #[derive(Debug, thiserror::Error)]
 pub enum RepositoryError {
@@ -27,8 +28,8 @@ pub enum RepositoryError {
     Missing { repository: String, what: String },
     #[error("another writer got in the way of a change to {0}; repeat the command")]
     Overtaken(ImageName),
-    #[error("{name} is locked by {holder}, which {why}, and repeat the command")]
-    Locked { name: ImageName, holder: String, why: String },
+    #[error("{name} is locked by {owner}, which {why}, and repeat the command")]
+    Locked { name: ImageName, owner: String, why: String },
 }
 
 impl RepositoryError {
@@ -45,3 +46,54 @@ fn advice(cause: &FetchError) -> &'static str {
 }
 
 pub(crate) type Result<T> = std::result::Result<T, RepositoryError>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum OriginError {
+    #[error(
+        "cannot use the origin {address:?}: {why}; name a folder, or an http(s)://, s3:// or oci:// URL"
+    )]
+    Address { address: String, why: String },
+    #[error("cannot use the CA certificate {path:?}: {why}; name a PEM file of certificates")]
+    Certificate { path: PathBuf, why: String },
+    #[error("cannot set up an HTTP client: {0}")]
+    Client(String),
+}
+
+impl OriginError {
+    pub(crate) fn address(address: &str, why: impl ToString) -> Self {
+        Self::Address { address: redact(address), why: why.to_string() }
+    }
+}
+
+/// Why a read failed. A reason names the file; the caller names the origin.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum FetchError {
+    /// Worth waiting for.
+    #[error("{reason}")]
+    Away { reason: String, retry_after: Option<Duration> },
+    /// Waiting will not help.
+    #[error("{reason}")]
+    Lacks { reason: String },
+}
+
+impl FetchError {
+    pub(crate) fn away(why: impl ToString) -> Self {
+        Self::Away { reason: why.to_string(), retry_after: None }
+    }
+
+    pub(crate) fn lacks(why: impl ToString) -> Self {
+        Self::Lacks { reason: why.to_string() }
+    }
+
+    pub(crate) fn too_large(limit: u64) -> Self {
+        Self::lacks(format!("it is larger than {limit} bytes"))
+    }
+
+    pub(crate) fn about(mut self, subject: &str) -> Self {
+        let (Self::Away { reason, .. } | Self::Lacks { reason }) = &mut self;
+        // An origin has a say in some reasons, and must not be able to forge a line of a log.
+        let why: String = reason.chars().filter(|c| !c.is_control()).take(400).collect();
+        *reason = format!("{subject}: {why}");
+        self
+    }
+}

@@ -28,7 +28,7 @@ pub struct MirrorReport {
 struct Mirror<'a, F> {
     from: &'a Repository,
     to: &'a Repository,
-    tell: F,
+    progress: F,
     report: MirrorReport,
 }
 
@@ -39,9 +39,9 @@ pub fn mirror(
     from: &Repository,
     to: &Repository,
     named: &[ImageName],
-    tell: impl FnMut(Activity),
+    progress: impl FnMut(Activity),
 ) -> Result<MirrorReport> {
-    let mut mirror = Mirror { from, to, tell, report: MirrorReport::default() };
+    let mut mirror = Mirror { from, to, progress, report: MirrorReport::default() };
     from.images(named)?.iter().try_for_each(|name| mirror.image(name))?;
     Ok(mirror.report)
 }
@@ -88,7 +88,9 @@ impl<F: FnMut(Activity)> Mirror<'_, F> {
     }
 
     fn release(&mut self, (signed, manifest): &Release) -> Result<()> {
-        let (name, version, packs) = (&manifest.name, manifest.version, &manifest.packs);
+        let name = &manifest.name;
+        let version = manifest.version;
+        let packs = &manifest.packs;
         let to = self.to;
         let lacking = || -> Result<(bool, Vec<Pack>)> {
             let mut lacking = Vec::new();
@@ -107,12 +109,18 @@ impl<F: FnMut(Activity)> Mirror<'_, F> {
         }
         let writer = self.lock(name)?;
         let (is_new, lacking) = lacking()?;
-        let (mut done, total) = (0, lacking.iter().map(|pack| pack.size).sum());
+        let mut done = 0;
+        let total = lacking.iter().map(|pack| pack.size).sum();
         for pack in lacking {
             let path = layout::pack(name, &pack.sha256);
             let mut copy = writer.start_pack()?;
             while copy.size() < pack.size {
-                (self.tell)(Activity::Copying { name, version, done: done + copy.size(), total });
+                (self.progress)(Activity::Copying {
+                    name,
+                    version,
+                    done: done + copy.size(),
+                    total,
+                });
                 let range = copy.size()..pack.size.min(copy.size() + PIECE);
                 match self.from.store.read_range(&path, range)? {
                     piece if piece.is_empty() => break,
@@ -168,7 +176,7 @@ impl<F: FnMut(Activity)> Mirror<'_, F> {
     }
 
     fn lock(&mut self, name: &ImageName) -> Result<ImageWriter> {
-        self.to.lock(name, || (self.tell)(Activity::Waiting(name)))
+        self.to.lock(name, || (self.progress)(Activity::Waiting(name)))
     }
 }
 

@@ -23,7 +23,7 @@ pub struct PruneOptions {
 #[derive(Clone, Debug, Serialize)]
 pub struct PruneReport {
     pub name: ImageName,
-    pub kept: Vec<Kept>,
+    pub kept: Vec<KeptRelease>,
     /// Versions.
     pub removed: Vec<u64>,
     pub removed_packs: u64,
@@ -33,7 +33,7 @@ pub struct PruneReport {
 }
 
 #[derive(Clone, Copy, Debug, Serialize)]
-pub struct Kept {
+pub struct KeptRelease {
     pub version: u64,
     pub why: Keep,
 }
@@ -55,17 +55,18 @@ pub fn prune(
     repository: &Repository,
     named: &[ImageName],
     options: PruneOptions,
-    mut tell: impl FnMut(Activity),
+    mut progress: impl FnMut(Activity),
 ) -> Result<Vec<PruneReport>> {
     let mut reports = Vec::new();
     for name in dependents_first(repository, repository.begun_images(named)?)? {
-        let lock = || repository.lock(&name, || tell(Activity::Waiting(&name)));
+        let lock = || repository.lock(&name, || progress(Activity::Waiting(&name)));
         let writer = (!options.dry_run).then(lock).transpose()?;
         let inventory = repository.inventory(&name)?;
         // What a dry run would have removed is still there.
         let pretended = if options.dry_run { &reports[..] } else { &[] };
         let bases = bases_of_others(repository, &name, pretended)?;
-        let (kept, removed) = judge(&inventory, bases, options.keep_retired, crate::now());
+        let (kept, removed) =
+            select_releases(&inventory, bases, options.keep_retired, crate::os::now());
         let packs = unnamed_packs(repository, &inventory, &removed)?;
         if let Some(writer) = writer {
             carry_out(repository, &writer, &inventory, &removed, &packs)?;
@@ -124,13 +125,14 @@ fn bases_of_others(
 }
 
 /// What stays and what goes, each oldest first.
-fn judge(
+fn select_releases(
     inventory: &Inventory,
     mut bases: BTreeSet<u64>,
     keep_retired: Duration,
     now: u64,
-) -> (Vec<Kept>, Vec<u64>) {
-    let (mut kept, mut removed) = (Vec::new(), Vec::new());
+) -> (Vec<KeptRelease>, Vec<u64>) {
+    let mut kept = Vec::new();
+    let mut removed = Vec::new();
     // Within an image, a base is older than what is built on it.
     for (newer, release) in inventory.releases.iter().rev().enumerate() {
         let ListedRelease { version, retired, .. } = *release;
@@ -146,7 +148,7 @@ fn judge(
             removed.push(version);
             continue;
         };
-        kept.push(Kept { version, why });
+        kept.push(KeptRelease { version, why });
         let base = release.base.as_ref().filter(|base| base.name == inventory.name);
         bases.extend(base.map(|base| base.version));
     }
@@ -191,7 +193,7 @@ fn carry_out(
         staying.insert(release.version);
         // Nothing says when it was last in use, so its time starts now.
         if release.channels.is_empty() && !release.pinned && release.retired.is_none() {
-            writer.retire(release.version, crate::now())?;
+            writer.retire(release.version, crate::os::now())?;
         }
     }
     for version in repository.numbers(&layout::retirements(name))? {

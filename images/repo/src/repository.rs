@@ -7,23 +7,19 @@ use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use rekindle_format::{
     Channel, ChannelName, Document, FormatError, ImageName, MAX_VERSION, Manifest, Signed, layout,
 };
 
+use crate::address::{redact, scheme};
 use crate::error::{RepositoryError, Result};
-use crate::origin::{redact, scheme};
-use crate::store::{Folder, Remote, Store};
-use crate::{ImageWriter, Origin, OriginOptions};
-
-/// For a writer that is at work. One that is dead or stopped is found out far sooner.
-const LOCK_WAIT: Duration = Duration::from_secs(3600);
+use crate::store::{Folder, LockingStore, Remote};
+use crate::{Origin, OriginOptions};
 
 #[derive(Clone)]
 pub struct Repository {
-    pub(crate) store: Arc<dyn Store>,
+    pub(crate) store: Arc<dyn LockingStore>,
 }
 
 impl Repository {
@@ -31,7 +27,7 @@ impl Repository {
     pub fn new(address: impl AsRef<Path>, options: &OriginOptions) -> Result<Self> {
         let text = address.as_ref().to_string_lossy();
         let refuse = || RepositoryError::Address(redact(&text));
-        let store: Arc<dyn Store> = match scheme(&text).as_deref() {
+        let store: Arc<dyn LockingStore> = match scheme(&text).as_deref() {
             None if !text.is_empty() => Arc::new(Folder(address.as_ref().to_owned())),
             Some("s3" | "oci" | "oci+http") => {
                 Arc::new(Remote::new(Origin::new(&text, options)?)?.ok_or_else(refuse)?)
@@ -101,11 +97,6 @@ impl Repository {
         self.read_signed(&layout::channel(name, channel), |found: &Channel| {
             found.name == *name && found.channel == *channel
         })
-    }
-
-    /// Takes the right to change `name`. If another writer has it, calls `waiting`, and waits.
-    pub fn lock(&self, name: &ImageName, waiting: impl FnOnce()) -> Result<ImageWriter> {
-        ImageWriter::new(self, name, LOCK_WAIT, waiting)
     }
 
     pub fn channels(&self, name: &ImageName) -> Result<Vec<(Signed<Channel>, Channel)>> {

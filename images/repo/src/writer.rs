@@ -12,9 +12,11 @@ use rekindle_format::{
 };
 
 use crate::error::{RepositoryError, Result};
-use crate::store::{Lock, Waiter};
+use crate::store::{Lock, LockWait};
 use crate::{PackWriter, Repository, StagedPack};
 
+/// For a writer that is at work. One that is dead or stopped is found out far sooner.
+const LOCK_WAIT: Duration = Duration::from_secs(3600);
 /// Two writers that each build on the other's image would otherwise wait for ever.
 const BASE_WAIT: Duration = Duration::from_secs(600);
 
@@ -24,14 +26,21 @@ pub struct ImageWriter {
     lock: Box<dyn Lock>,
 }
 
+impl Repository {
+    /// Takes the right to change `name`. If another writer has it, calls `waiting`, and waits.
+    pub fn lock(&self, name: &ImageName, waiting: impl FnOnce()) -> Result<ImageWriter> {
+        ImageWriter::new(self, name, LOCK_WAIT, waiting)
+    }
+}
+
 impl ImageWriter {
-    pub(crate) fn new(
+    fn new(
         repository: &Repository,
         name: &ImageName,
         limit: Duration,
         waiting: impl FnOnce(),
     ) -> Result<Self> {
-        let lock = repository.store.lock(name, &mut Waiter::new(name, limit, waiting))?;
+        let lock = repository.store.lock(name, &mut LockWait::new(name, limit, waiting))?;
         Ok(Self { repository: repository.clone(), name: name.clone(), lock })
     }
 
@@ -67,7 +76,8 @@ impl ImageWriter {
     /// Fails if the version is another release's, or if the release's base is not there.
     pub fn add_release(&self, (signed, manifest): (&Signed<Manifest>, &Manifest)) -> Result<()> {
         let _base = manifest.base.as_ref().map(|base| self.hold_base(base)).transpose()?;
-        let (name, version) = (self.name.clone(), manifest.version);
+        let name = self.name.clone();
+        let version = manifest.version;
         let path = layout::release(&name, version);
         match self.swap(&path, None, signed.as_bytes(), &manifest.packs.0)? {
             true => Ok(()),
@@ -82,7 +92,8 @@ impl ImageWriter {
         (signed, manifest): (&Signed<Manifest>, &Manifest),
     ) -> Result<()> {
         assert_eq!(old.id(), signed.id(), "a version stands for one manifest for ever");
-        let (path, packs) = (layout::release(&self.name, manifest.version), &manifest.packs.0);
+        let path = layout::release(&self.name, manifest.version);
+        let packs = &manifest.packs.0;
         let swapped = self.swap(&path, Some(old.as_bytes()), signed.as_bytes(), packs)?;
         swapped.then_some(()).ok_or_else(|| RepositoryError::Overtaken(self.name.clone()))
     }
@@ -95,7 +106,7 @@ impl ImageWriter {
     ) -> Result<()> {
         // First, so that no crash leaves a release just out of use beside an old date.
         if let Some((_, old)) = old.filter(|(_, old)| old.version != new.version) {
-            self.retire(old.version, crate::now())?;
+            self.retire(old.version, crate::os::now())?;
         }
         let old = old.map(|(signed, _)| signed.as_bytes());
         self.replace(&layout::channel(&self.name, &new.channel), old, signed.as_bytes())
@@ -106,7 +117,7 @@ impl ImageWriter {
         let path = layout::pin(&self.name, version);
         let was_pinned = self.repository.store.read(&path)?.is_some();
         if was_pinned && !pinned {
-            self.retire(version, crate::now())?;
+            self.retire(version, crate::os::now())?;
             self.delete(&path)?;
         } else if self.release(version)?.is_none() {
             return Err(self.repository.missing(format!("{}:{version}", self.name)));

@@ -33,11 +33,13 @@ type Log = Arc<Mutex<Vec<(usize, String)>>>;
 fn server(answer: impl Fn(usize, &TcpStream) -> bool + Send + Sync + 'static) -> (String, Log) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap().to_string();
-    let (log, answer) = (Log::default(), Arc::new(answer));
+    let log = Log::default();
+    let answer = Arc::new(answer);
     let shared = log.clone();
     thread::spawn(move || {
         for (connection, socket) in listener.incoming().flatten().enumerate() {
-            let (log, answer) = (shared.clone(), answer.clone());
+            let log = shared.clone();
+            let answer = answer.clone();
             thread::spawn(move || {
                 let mut lines = BufReader::new(&socket).lines().map_while(Result::ok).peekable();
                 while lines.peek().is_some() {

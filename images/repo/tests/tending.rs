@@ -9,7 +9,7 @@ use tempfile::TempDir;
 
 const DAY: Duration = Duration::from_secs(86_400);
 
-struct Shelf(TempDir, Repository);
+struct TestRepo(TempDir, Repository);
 
 fn name(text: &str) -> ImageName {
     text.parse().unwrap()
@@ -19,7 +19,7 @@ fn key() -> SecretKey {
     SecretKey::from_seed([1; 32])
 }
 
-impl Shelf {
+impl TestRepo {
     fn new() -> Self {
         let root = tempfile::tempdir().unwrap();
         let repository = Repository::new(root.path(), &Default::default()).unwrap();
@@ -38,7 +38,8 @@ impl Shelf {
         letters: &str,
         base: Option<&Base>,
     ) -> Result<Base, RepositoryError> {
-        let (writer, mut packs) = (self.1.lock(&name(image), || {})?, Packs::default());
+        let writer = self.1.lock(&name(image), || {})?;
+        let mut packs = Packs::default();
         for letter in letters.bytes() {
             let mut pack = writer.start_pack()?;
             pack.append(&[letter])?;
@@ -57,10 +58,13 @@ impl Shelf {
     }
 
     fn point(&self, Base { name, version, release }: &Base) {
-        let (writer, channel) = (self.1.lock(name, || {}).unwrap(), Default::default());
+        let writer = self.1.lock(name, || {}).unwrap();
+        let channel = Default::default();
         let old = writer.channel(&channel).unwrap();
         let sequence = old.as_ref().map_or(1, |(_, old)| old.sequence + 1);
-        let (name, version, release) = (name.clone(), *version, *release);
+        let name = name.clone();
+        let version = *version;
+        let release = *release;
         let new = Channel { name, channel, sequence, version, release };
         writer.set_channel(old.as_ref(), (&Signed::sign(&new, &key()).unwrap(), &new)).unwrap();
     }
@@ -89,74 +93,75 @@ impl Shelf {
 
 #[test]
 fn a_pack_stays_while_any_release_names_it() {
-    let shelf = Shelf::new();
-    shelf.add("os", 1, "ab", None);
-    shelf.add("os", 2, "bc", None);
-    assert!(shelf.try_add("os", 2, "z", None).is_err());
-    assert_eq!(shelf.prune(&[], Duration::ZERO, true), ["os:1"]);
-    assert_eq!(shelf.packs("os"), "abcz");
-    assert_eq!(shelf.prune(&[], Duration::ZERO, false), ["os:1"]);
-    assert_eq!(shelf.packs("os"), "bc");
+    let repo = TestRepo::new();
+    repo.add("os", 1, "ab", None);
+    repo.add("os", 2, "bc", None);
+    assert!(repo.try_add("os", 2, "z", None).is_err());
+    assert_eq!(repo.prune(&[], Duration::ZERO, true), ["os:1"]);
+    assert_eq!(repo.packs("os"), "abcz");
+    assert_eq!(repo.prune(&[], Duration::ZERO, false), ["os:1"]);
+    assert_eq!(repo.packs("os"), "bc");
 }
 
 #[test]
 fn retirement_counts_from_the_last_use() {
-    let shelf = Shelf::new();
-    let releases = [1, 2, 3].map(|version| shelf.add("os", version, "a", None));
-    shelf.point(&releases[0]);
-    shelf.point(&releases[2]);
+    let repo = TestRepo::new();
+    let releases = [1, 2, 3].map(|version| repo.add("os", version, "a", None));
+    repo.point(&releases[0]);
+    repo.point(&releases[2]);
     // Version 2 was never in a channel, so its time starts with the first prune.
-    assert!(shelf.prune(&[], DAY, false).is_empty());
-    assert!(shelf.1.inventory(&name("os")).unwrap().releases[1].retired.is_some());
+    assert!(repo.prune(&[], DAY, false).is_empty());
+    assert!(repo.1.inventory(&name("os")).unwrap().releases[1].retired.is_some());
 
     for version in [1, 2] {
-        shelf.write(&format!("os/retired/{version}"), "rekindle-retired 1\n1000\n");
+        repo.write(&format!("os/retired/{version}"), "rekindle-retired 1\n1000\n");
     }
-    assert_eq!(shelf.prune(&[], DAY, true), ["os:1", "os:2"]);
-    shelf.point(&releases[0]);
-    shelf.point(&releases[2]);
-    assert_eq!(shelf.prune(&[], DAY, false), ["os:2"]);
-    assert!(!shelf.0.path().join("os/retired/2").exists());
+    assert_eq!(repo.prune(&[], DAY, true), ["os:1", "os:2"]);
+    repo.point(&releases[0]);
+    repo.point(&releases[2]);
+    assert_eq!(repo.prune(&[], DAY, false), ["os:2"]);
+    assert!(!repo.0.path().join("os/retired/2").exists());
 }
 
 #[test]
 fn a_base_stays_as_long_as_what_is_built_on_it() {
-    let shelf = Shelf::new();
-    let first = shelf.add("os", 1, "a", None);
-    let second = shelf.add("os", 2, "b", Some(&first));
-    shelf.add("os", 3, "c", None);
-    shelf.add("warm", 1, "d", Some(&second));
+    let repo = TestRepo::new();
+    let first = repo.add("os", 1, "a", None);
+    let second = repo.add("os", 2, "b", Some(&first));
+    repo.add("os", 3, "c", None);
+    repo.add("warm", 1, "d", Some(&second));
     let options = PruneOptions { keep_retired: Duration::ZERO, dry_run: false };
-    let report = prune(&shelf.1, &[name("os")], options, |_| {}).unwrap();
+    let report = prune(&repo.1, &[name("os")], options, |_| {}).unwrap();
     let reasons: Vec<_> = report[0].kept.iter().map(|kept| kept.why).collect();
     assert_eq!(reasons, [Keep::Base, Keep::Base, Keep::Newest]);
 
-    shelf.add("warm", 2, "e", None);
-    assert!(shelf.prune(&[name("os")], Duration::ZERO, false).is_empty());
+    repo.add("warm", 2, "e", None);
+    assert!(repo.prune(&[name("os")], Duration::ZERO, false).is_empty());
     for dry_run in [true, false] {
-        assert_eq!(shelf.prune(&[], Duration::ZERO, dry_run), ["os:1", "os:2", "warm:1"]);
+        assert_eq!(repo.prune(&[], Duration::ZERO, dry_run), ["os:1", "os:2", "warm:1"]);
     }
-    let refusal = shelf.try_add("warm", 3, "f", Some(&second)).unwrap_err().to_string();
+    let refusal = repo.try_add("warm", 3, "f", Some(&second)).unwrap_err().to_string();
     assert!(refusal.contains("has no os:2"), "{refusal}");
 }
 
 #[test]
 fn nothing_is_deleted_beside_a_file_that_is_not_understood() {
     for path in ["os/channels/latest", "os/releases/2"] {
-        let shelf = Shelf::new();
-        shelf.point(&shelf.add("os", 1, "a", None));
-        shelf.add("os", 2, "b", None);
-        shelf.write(path, "rekindle-release 2\n");
+        let repo = TestRepo::new();
+        repo.point(&repo.add("os", 1, "a", None));
+        repo.add("os", 2, "b", None);
+        repo.write(path, "rekindle-release 2\n");
         let options = PruneOptions { keep_retired: Duration::ZERO, dry_run: false };
-        let refusal = prune(&shelf.1, &[], options, |_| {}).unwrap_err().to_string();
+        let refusal = prune(&repo.1, &[], options, |_| {}).unwrap_err().to_string();
         assert!(refusal.contains(path), "{refusal}");
-        assert_eq!(shelf.packs("os"), "ab");
+        assert_eq!(repo.packs("os"), "ab");
     }
 }
 
 #[test]
 fn a_mirror_brings_bases_mends_packs_and_never_goes_back() {
-    let (from, to) = (Shelf::new(), Shelf::new());
+    let from = TestRepo::new();
+    let to = TestRepo::new();
     let base = from.add("os", 1, "a", None);
     from.add("os", 2, "b", None);
     let warm = from.add("warm", 1, "c", Some(&base));
@@ -176,7 +181,8 @@ fn a_mirror_brings_bases_mends_packs_and_never_goes_back() {
 
 #[test]
 fn a_damaged_pack_is_not_mirrored() {
-    let (from, to) = (Shelf::new(), Shelf::new());
+    let from = TestRepo::new();
+    let to = TestRepo::new();
     from.add("os", 1, "a", None);
     let pack = from.1.release(&name("os"), 1).unwrap().unwrap().1.packs.0[0];
     for damage in ["rekindle-pack 1\nb", "rekindle-pack 1\n"] {

@@ -19,7 +19,8 @@ fn lock(root: &Path) -> ImageWriter {
 }
 
 fn release(version: u64, min_version: u64) -> (Signed<Manifest>, Manifest) {
-    let (streams, packs) = (Default::default(), Packs::default());
+    let streams = Default::default();
+    let packs = Packs::default();
     let manifest = Manifest {
         name: name(),
         version,

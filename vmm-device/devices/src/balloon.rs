@@ -9,7 +9,7 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
 use crate::queue::{Broken, Buffer, Queues};
-use crate::service::{Service, Wake, sooner};
+use crate::service::{NextTurn, Service, sooner};
 use crate::virtio::{GuestRam, has_feature};
 
 const PAGE: u64 = 4096;
@@ -77,7 +77,8 @@ pub struct Balloon {
 
 impl Balloon {
     pub fn new(settings: Settings) -> Self {
-        let (statistics, counters) = Default::default();
+        let statistics = Default::default();
+        let counters = Default::default();
         Self { settings, accepted: 0, actual_pages: [0; 4], statistics, held: None, counters }
     }
 
@@ -94,7 +95,8 @@ impl Balloon {
 
     /// The balloon's size, and whatever the guest has reported.
     pub fn statistics(&self) -> Map<String, Value> {
-        let (target, actual) = (self.target_pages(), u32::from_le_bytes(self.actual_pages));
+        let target = self.target_pages();
+        let actual = u32::from_le_bytes(self.actual_pages);
         let sizes = [
             ("target_pages", target),
             ("actual_pages", actual),
@@ -139,7 +141,7 @@ impl Balloon {
         }
     }
 
-    fn poll_statistics(&mut self, queues: &mut Queues, now: Instant) -> Result<Wake, Broken> {
+    fn poll_statistics(&mut self, queues: &mut Queues, now: Instant) -> Result<NextTurn, Broken> {
         let every = self.settings.statistics_every;
         if let Some((buffer, _)) = self.held.take_if(|(_, since)| *since + every <= now) {
             queues.answer(STATISTICS, buffer, &[])?;
@@ -230,7 +232,7 @@ impl Service for Balloon {
     }
 
     /// One buffer of each queue, since freeing pages is slow.
-    fn serve(&mut self, queues: &mut Queues, now: Instant) -> Result<Wake, Broken> {
+    fn serve(&mut self, queues: &mut Queues, now: Instant) -> Result<NextTurn, Broken> {
         // Drivers number only the queues that they use.
         let has_statistics = has_feature(self.accepted, F_STATISTICS);
         let reporting = STATISTICS + usize::from(has_statistics);

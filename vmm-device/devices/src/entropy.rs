@@ -7,7 +7,7 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
 
 use crate::limiter::{Limiter, Limits};
 use crate::queue::{Broken, Queues};
-use crate::service::{Service, TURN, Wake};
+use crate::service::{NextTurn, Service, TURN};
 
 /// A driver takes what it gets, and asks again.
 const MAX_ANSWER_BYTES: usize = 4096;
@@ -39,7 +39,7 @@ impl Service for Entropy {
         vec![256]
     }
 
-    fn serve(&mut self, queues: &mut Queues, now: Instant) -> Result<Wake, Broken> {
+    fn serve(&mut self, queues: &mut Queues, now: Instant) -> Result<NextTurn, Broken> {
         let mut bytes = [0; MAX_ANSWER_BYTES];
         for _ in 0..TURN {
             if let Some(later) = self.limiter.blocked_until(now) {
@@ -91,16 +91,18 @@ mod tests {
 
     #[test]
     fn a_pool_serves_nothing_while_paused_and_survives_a_broken_queue() {
-        let (mut pool, mut guest) = (Pool::new().unwrap(), Guest::new());
+        let mut pool = Pool::new().unwrap();
+        let mut guest = Guest::new();
         let mut device = pool.add(Entropy::new(None)).unwrap();
         pool.start().unwrap();
-        let (kick, interrupts) =
-            (EventFd::new(EFD_NONBLOCK).unwrap(), Arc::<Interrupts>::default());
+        let kick = EventFd::new(EFD_NONBLOCK).unwrap();
+        let interrupts = Arc::<Interrupts>::default();
         let mut restart = |guest: &Guest| {
             device.reset();
             let queues =
                 vec![ActiveQueue { queue: Guest::queue(0), kick: kick.try_clone().unwrap() }];
-            let (memory, interrupt) = (guest.memory.clone(), interrupts.clone());
+            let memory = guest.memory.clone();
+            let interrupt = interrupts.clone();
             device.activate(Activation { memory, features: 0, queues, interrupt }).unwrap();
         };
         restart(&guest);

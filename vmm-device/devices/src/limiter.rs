@@ -39,7 +39,8 @@ pub struct Limits {
 impl Limits {
     /// `old`, with the rates that `change` names. `None` if nothing is limited then.
     pub fn merge(old: Option<Self>, change: Option<Self>) -> Option<Self> {
-        let (old, change) = (old.unwrap_or_default(), change.unwrap_or_default());
+        let old = old.unwrap_or_default();
+        let change = change.unwrap_or_default();
         let bandwidth = change.bandwidth.or(old.bandwidth).and_then(Rate::in_effect);
         let ops = change.ops.or(old.ops).and_then(Rate::in_effect);
         Some(Self { bandwidth, ops }).filter(|limits| *limits != Self::default())
@@ -47,7 +48,7 @@ impl Limits {
 }
 
 #[derive(Debug)]
-struct Bucket {
+struct TokenBucket {
     /// One token is `period` units, and each nanosecond adds `size` units, so nothing is rounded.
     level: i128,
     size: i128,
@@ -56,7 +57,7 @@ struct Bucket {
     filled_at: Option<Instant>,
 }
 
-impl Bucket {
+impl TokenBucket {
     fn new(rate: Rate) -> Option<Self> {
         let rate = rate.in_effect()?;
         let size = i128::from(rate.size.min(MAX_TOKENS));
@@ -83,8 +84,8 @@ impl Bucket {
 
 #[derive(Debug, Default)]
 pub struct Limiter {
-    bytes: Option<Bucket>,
-    ops: Option<Bucket>,
+    bytes: Option<TokenBucket>,
+    ops: Option<TokenBucket>,
 }
 
 impl Limiter {
@@ -98,7 +99,7 @@ impl Limiter {
     pub fn update(&mut self, change: Limits) {
         for (bucket, rate) in [(&mut self.bytes, change.bandwidth), (&mut self.ops, change.ops)] {
             if let Some(rate) = rate {
-                *bucket = Bucket::new(rate);
+                *bucket = TokenBucket::new(rate);
             }
         }
     }
@@ -126,8 +127,10 @@ mod tests {
 
     /// How many requests of `bytes` pass in ten seconds, for a device that waits as it is told.
     fn passed(limits: Limits, bytes: u64) -> u64 {
-        let (mut limiter, start) = (Limiter::new(Some(limits)), Instant::now());
-        let (mut now, mut count) = (start, 0);
+        let mut limiter = Limiter::new(Some(limits));
+        let start = Instant::now();
+        let mut now = start;
+        let mut count = 0;
         while now <= start + Duration::from_secs(10) && count < 100_000 {
             match limiter.blocked_until(now) {
                 Some(later) => now = later,

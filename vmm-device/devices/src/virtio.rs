@@ -13,10 +13,10 @@ use serde_json::Value;
 use virtio_queue::Queue;
 use vmm_sys_util::eventfd::EventFd;
 
-use crate::written::Written;
+use crate::written::DirtyBitmap;
 
 /// The guest's RAM.
-pub type GuestRam = vm_memory::GuestMemoryMmap<Written>;
+pub type GuestRam = vm_memory::GuestMemoryMmap<DirtyBitmap>;
 
 /// How a device gets the driver's attention. Called from the device's own threads, so it must not
 /// wait for a lock that the transport holds while it calls the device.
@@ -63,7 +63,7 @@ pub enum ActivateError {
 
 /// How far an active device has come with a queue.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Position {
+pub struct QueuePosition {
     pub used: u16,
     /// Heads that were taken, and are to be started again.
     pub unfinished: Vec<u16>,
@@ -73,7 +73,7 @@ pub struct Position {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DeviceState {
     /// By queue; none unless the device is active.
-    pub positions: Vec<Position>,
+    pub positions: Vec<QueuePosition>,
     pub own: Value,
 }
 

@@ -11,9 +11,9 @@ const PAGE: usize = 4096;
 
 /// A bit for each page of one region, as in KVM's log.
 #[derive(Debug, Default)]
-pub struct Written(OnceLock<Box<[AtomicU64]>>);
+pub struct DirtyBitmap(OnceLock<Box<[AtomicU64]>>);
 
-impl Written {
+impl DirtyBitmap {
     pub fn start(&self, region_bytes: usize) {
         self.0.get_or_init(|| (0..region_bytes.div_ceil(64 * PAGE)).map(|_| 0.into()).collect());
     }
@@ -36,11 +36,11 @@ impl Written {
     }
 }
 
-impl<'a> WithBitmapSlice<'a> for Written {
-    type S = Part<'a>;
+impl<'a> WithBitmapSlice<'a> for DirtyBitmap {
+    type S = DirtySlice<'a>;
 }
 
-impl Bitmap for Written {
+impl Bitmap for DirtyBitmap {
     fn mark_dirty(&self, offset: usize, len: usize) {
         self.slice_at(0).mark_dirty(offset, len);
     }
@@ -50,30 +50,30 @@ impl Bitmap for Written {
     }
 
     #[inline]
-    fn slice_at(&self, start: usize) -> Part<'_> {
-        Part { whole: self, start }
+    fn slice_at(&self, start: usize) -> DirtySlice<'_> {
+        DirtySlice { whole: self, start }
     }
 }
 
-impl NewBitmap for Written {
+impl NewBitmap for DirtyBitmap {
     fn with_len(_: usize) -> Self {
         Self::default()
     }
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Part<'a> {
-    whole: &'a Written,
+pub struct DirtySlice<'a> {
+    whole: &'a DirtyBitmap,
     start: usize,
 }
 
-impl WithBitmapSlice<'_> for Part<'_> {
+impl WithBitmapSlice<'_> for DirtySlice<'_> {
     type S = Self;
 }
 
-impl BitmapSlice for Part<'_> {}
+impl BitmapSlice for DirtySlice<'_> {}
 
-impl Bitmap for Part<'_> {
+impl Bitmap for DirtySlice<'_> {
     #[inline]
     fn mark_dirty(&self, offset: usize, len: usize) {
         let Some(words) = self.whole.0.get() else { return };

@@ -7,12 +7,12 @@ use serde::Deserialize;
 use sha2::digest::DynDigest;
 use sha2::{Sha256, Sha512};
 
-use crate::container::invalid;
+use super::invalid;
 
 /// `sha256:` or `sha512:`, then hexadecimal. So it is safe in a path, a URL and a message.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
-pub(crate) struct BlobDigest(String);
+pub(super) struct BlobDigest(String);
 
 impl TryFrom<String> for BlobDigest {
     type Error = &'static str;
@@ -33,12 +33,12 @@ impl fmt::Display for BlobDigest {
 }
 
 /// Hashes what is read through it, if there is a digest to hold it to.
-pub(crate) struct Checked<'a, R> {
+pub(super) struct DigestReader<'a, R> {
     data: R,
     expected: Option<(&'a BlobDigest, Box<dyn DynDigest>)>,
 }
 
-impl<'a, R: Read> Checked<'a, R> {
+impl<'a, R: Read> DigestReader<'a, R> {
     pub fn new(data: R, expected: Option<&'a BlobDigest>) -> Self {
         let hasher = |digest: &BlobDigest| -> Box<dyn DynDigest> {
             match digest.0.starts_with("sha256:") {
@@ -60,7 +60,7 @@ impl<'a, R: Read> Checked<'a, R> {
     }
 }
 
-impl<R: Read> Read for Checked<'_, R> {
+impl<R: Read> Read for DigestReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.data.read(buffer)?;
         if let Some((_, hasher)) = &mut self.expected {

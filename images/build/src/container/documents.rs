@@ -7,18 +7,18 @@ use std::fmt;
 use rekindle_format::Process;
 use serde::Deserialize;
 
-use crate::container::digests::BlobDigest;
+use super::digests::BlobDigest;
 
 /// An index has `manifests`. An image's manifest has `config` and `layers`.
 #[derive(Deserialize)]
-pub(crate) struct Manifest {
+pub(super) struct Manifest {
     pub manifests: Option<Vec<Descriptor>>,
     pub config: Option<Descriptor>,
     pub layers: Option<Vec<Descriptor>>,
 }
 
 #[derive(Deserialize)]
-pub(crate) struct Descriptor {
+pub(super) struct Descriptor {
     pub digest: BlobDigest,
     pub size: u64,
     pub platform: Option<Platform>,
@@ -33,7 +33,7 @@ impl Descriptor {
 }
 
 #[derive(Deserialize)]
-pub(crate) struct Platform {
+pub(super) struct Platform {
     os: String,
     architecture: String,
     variant: Option<String>,
@@ -59,14 +59,14 @@ impl fmt::Display for Platform {
 /// An element of the `manifest.json` of `docker save`.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub(crate) struct Saved {
+pub(super) struct DockerSaveManifest {
     pub config: String,
     pub repo_tags: Option<Vec<String>>,
     pub layers: Option<Vec<String>>,
 }
 
 #[derive(Deserialize)]
-pub(crate) struct Config {
+pub(super) struct Config {
     #[serde(flatten)]
     pub platform: Platform,
     pub config: Option<RunConfig>,
@@ -74,14 +74,14 @@ pub(crate) struct Config {
 }
 
 #[derive(Deserialize)]
-pub(crate) struct RootFs {
+pub(super) struct RootFs {
     /// The digests of the layers, without their compression.
     pub diff_ids: Option<Vec<BlobDigest>>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub(crate) struct RunConfig {
+pub(super) struct RunConfig {
     entrypoint: Option<Vec<String>>,
     cmd: Option<Vec<String>>,
     env: Option<Vec<String>>,

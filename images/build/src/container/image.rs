@@ -10,14 +10,15 @@ use std::path::Path;
 use rekindle_format::Process;
 use serde::de::DeserializeOwned;
 
-use crate::container::digests::{BlobDigest, Checked};
-use crate::container::documents::{Config, Descriptor, Manifest, Platform, Saved};
-use crate::container::local::Files;
-use crate::container::{about, add_layer, decompress, invalid};
+use super::digests::{BlobDigest, DigestReader};
+use super::documents::{Config, Descriptor, DockerSaveManifest, Manifest, Platform};
+use super::local::Files;
+use super::{about, add_layer, invalid};
+use crate::compression::decompress;
 use crate::ext4::{MAX_BYTES, Tree};
 
 /// What to accept from a registry.
-pub const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
+pub(crate) const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
     application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, \
     application/vnd.docker.distribution.manifest.v2+json";
@@ -49,13 +50,13 @@ impl Store for Files {
 }
 
 /// A part, as it is stored.
-struct Part {
+struct Blob {
     name: String,
     digest: Option<BlobDigest>,
     max_size: u64,
 }
 
-impl Part {
+impl Blob {
     fn described(descriptor: Descriptor) -> Self {
         let Descriptor { digest, size, .. } = descriptor;
         Self { name: digest.to_string(), digest: Some(digest), max_size: size.min(MAX_BYTES) }
@@ -68,7 +69,7 @@ impl Part {
 
     fn parse<T: DeserializeOwned>(&self, data: io::Result<impl Read>) -> io::Result<T> {
         let parse = || {
-            let mut data = Checked::new(data?.take(self.max_size), self.digest.as_ref());
+            let mut data = DigestReader::new(data?.take(self.max_size), self.digest.as_ref());
             let mut bytes = Vec::new();
             if data.by_ref().take(MAX_DOCUMENT + 1).read_to_end(&mut bytes)? as u64 > MAX_DOCUMENT {
                 return Err(invalid("it is larger than 4 MiB"));
@@ -83,14 +84,14 @@ impl Part {
 pub struct Image {
     store: Box<dyn Store>,
     /// Each with the digest of its tar archive.
-    layers: Vec<(Part, BlobDigest)>,
+    layers: Vec<(Blob, BlobDigest)>,
     process: Process,
 }
 
 impl Image {
     /// `reference` is a tag or a digest.
     pub fn in_registry(registry: impl Store + 'static, reference: &str) -> io::Result<Self> {
-        Self::from_manifest(Box::new(registry), Part::named(reference))
+        Self::from_manifest(Box::new(registry), Blob::named(reference))
     }
 
     /// `None` if the folder is not an OCI layout. `tag` chooses among several images.
@@ -102,8 +103,8 @@ impl Image {
     pub fn in_archive(archive: File, tag: Option<&str>) -> io::Result<Option<Self>> {
         let Some(files) = Files::of_archive(archive)? else { return Ok(None) };
         // A root file system may have a file of that name too, with something else in it.
-        let list = Part::named("manifest.json");
-        let saved: Vec<Saved> = list.parse(files.open(&list.name)).unwrap_or_default();
+        let list = Blob::named("manifest.json");
+        let saved: Vec<DockerSaveManifest> = list.parse(files.open(&list.name)).unwrap_or_default();
         if saved.is_empty() {
             return Self::from_layout(files, tag);
         }
@@ -114,8 +115,8 @@ impl Image {
         // The configuration is named after its digest, and holds those of the layers.
         let stem = image.config.rsplit('/').next().unwrap_or_default().trim_end_matches(".json");
         let digest = format!("sha256:{stem}").try_into().ok();
-        let config = Part { digest, ..Part::named(&image.config) };
-        let layers = image.layers.iter().flatten().map(|path| Part::named(path)).collect();
+        let config = Blob { digest, ..Blob::named(&image.config) };
+        let layers = image.layers.iter().flatten().map(|path| Blob::named(path)).collect();
         Self::new(Box::new(files), &config, layers).map(Some)
     }
 
@@ -134,13 +135,13 @@ impl Image {
     fn unpack_layer(
         &self,
         tree: &mut Tree,
-        part: &Part,
+        part: &Blob,
         tar_digest: &BlobDigest,
     ) -> io::Result<()> {
         let stored = self.store.blob(&part.name)?.take(part.max_size);
-        let mut stored = Checked::new(stored, part.digest.as_ref());
+        let mut stored = DigestReader::new(stored, part.digest.as_ref());
         let outcome = decompress(&mut stored).and_then(|tar| {
-            let mut tar = Checked::new(tar.take(MAX_BYTES), Some(tar_digest));
+            let mut tar = DigestReader::new(tar.take(MAX_BYTES), Some(tar_digest));
             add_layer(tree, &mut tar)?;
             tar.finish()
         });
@@ -152,20 +153,20 @@ impl Image {
         if files.open("oci-layout").is_err() {
             return Ok(None);
         }
-        let index = Part::named("index.json");
+        let index = Blob::named("index.json");
         let index: Manifest = index.parse(files.open(&index.name))?;
         let entries = choose(index.manifests.unwrap_or_default(), tag, Descriptor::names)?;
         Self::from_manifest(Box::new(files), for_our_platform(entries)?).map(Some)
     }
 
-    fn from_manifest(store: Box<dyn Store>, mut part: Part) -> io::Result<Self> {
+    fn from_manifest(store: Box<dyn Store>, mut part: Blob) -> io::Result<Self> {
         for _ in 0..=MAX_NESTED_INDEXES {
             let manifest: Manifest = part.parse(store.manifest(&part.name))?;
             match manifest {
                 Manifest { manifests: Some(entries), .. } => part = for_our_platform(entries)?,
                 Manifest { config: Some(config), layers, .. } => {
-                    let layers = layers.into_iter().flatten().map(Part::described).collect();
-                    return Self::new(store, &Part::described(config), layers);
+                    let layers = layers.into_iter().flatten().map(Blob::described).collect();
+                    return Self::new(store, &Blob::described(config), layers);
                 }
                 _ => return Err(invalid("its manifest is of a kind that is obsolete or unknown")),
             }
@@ -173,7 +174,7 @@ impl Image {
         Err(invalid("its indexes are nested too deeply"))
     }
 
-    fn new(store: Box<dyn Store>, config: &Part, layers: Vec<Part>) -> io::Result<Self> {
+    fn new(store: Box<dyn Store>, config: &Blob, layers: Vec<Blob>) -> io::Result<Self> {
         let config: Config = config.parse(store.blob(&config.name))?;
         if !config.platform.is_ours() {
             return Err(other_platforms([&config.platform].into_iter()));
@@ -215,14 +216,14 @@ fn choose<T>(
 }
 
 /// The first that runs on any amd64 host, or else on some. An entry with no platform may be ours.
-fn for_our_platform(mut entries: Vec<Descriptor>) -> io::Result<Part> {
+fn for_our_platform(mut entries: Vec<Descriptor>) -> io::Result<Blob> {
     let rank = |(index, entry): (usize, &Descriptor)| match &entry.platform {
         Some(platform) if platform.is_ours() => Some((u8::from(platform.is_demanding()), index)),
         Some(_) => None,
         None => Some((2, index)),
     };
     match entries.iter().enumerate().filter_map(rank).min() {
-        Some((_, index)) => Ok(Part::described(entries.swap_remove(index))),
+        Some((_, index)) => Ok(Blob::described(entries.swap_remove(index))),
         None => Err(other_platforms(entries.iter().filter_map(|entry| entry.platform.as_ref()))),
     }
 }

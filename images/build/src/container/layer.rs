@@ -6,8 +6,8 @@
 use std::collections::{HashMap, HashSet};
 use std::io::{self, Read};
 
-use crate::container::about;
-use crate::container::tar::{Archive, Member, Type, cut_short};
+use super::about;
+use super::tar::{Archive, Member, Type, cut_short};
 use crate::ext4::{Attributes, Error, Kind, NodeId, Tree, Xattrs};
 
 const WHITEOUT: &[u8] = b".wh.";
@@ -100,7 +100,9 @@ impl<'a> Layer<'a> {
     /// The folder at `path`. To `make` it is to create what is missing, and claim the way there.
     fn resolve(&mut self, path: &[&[u8]], make: bool) -> Result<Option<NodeId>, Error> {
         let mut ahead: Vec<Vec<u8>> = path.iter().rev().map(|name| name.to_vec()).collect();
-        let (mut here, mut above, mut symlinks) = (Tree::ROOT, Vec::new(), 0);
+        let mut here = Tree::ROOT;
+        let mut above = Vec::new();
+        let mut symlinks = 0;
         while let Some(name) = ahead.pop() {
             if name == b".." {
                 here = above.pop().unwrap_or(Tree::ROOT);
@@ -172,7 +174,7 @@ fn names(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
 }
 
 /// The names along a path, with each `..` undone by its spelling alone.
-pub(crate) fn clean(path: &[u8]) -> Vec<&[u8]> {
+pub(super) fn clean(path: &[u8]) -> Vec<&[u8]> {
     let mut kept = Vec::new();
     for name in names(path) {
         if name == b".." {

@@ -7,20 +7,20 @@ use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use crate::container::invalid;
-use crate::container::layer::clean;
-use crate::container::tar::{Archive, Type};
+use super::invalid;
+use super::layer::clean;
+use super::tar::{Archive, Type};
 
 /// An archive with more is a root file system.
 const MAX_MEMBERS: usize = 20_000;
 const MAX_LINKS: usize = 8;
 
-pub(crate) enum Files {
+pub(super) enum Files {
     Folder(PathBuf),
-    Archive(File, HashMap<Vec<u8>, Place>),
+    Archive(File, HashMap<Vec<u8>, FileLocation>),
 }
 
-pub(crate) enum Place {
+pub(super) enum FileLocation {
     Data {
         offset: u64,
         size: u64,
@@ -36,10 +36,10 @@ impl Files {
         let mut archive = Archive::new(BufReader::new(&file));
         while let Some(member) = archive.next()? {
             let place = match member.kind {
-                Type::File => Place::Data { offset: archive.skip()?, size: member.size },
-                Type::HardLink => Place::Link(key(&member.link)),
+                Type::File => FileLocation::Data { offset: archive.skip()?, size: member.size },
+                Type::HardLink => FileLocation::Link(key(&member.link)),
                 Type::Symlink => {
-                    Place::Link(key(&[&member.path[..], b"/../", &member.link].concat()))
+                    FileLocation::Link(key(&[&member.path[..], b"/../", &member.link].concat()))
                 }
                 _ => continue,
             };
@@ -65,8 +65,8 @@ impl Files {
             Self::Archive(file, places) => {
                 for _ in 0..MAX_LINKS {
                     match places.get(path) {
-                        Some(Place::Link(target)) => path = target,
-                        Some(&Place::Data { offset, size }) => {
+                        Some(FileLocation::Link(target)) => path = target,
+                        Some(&FileLocation::Data { offset, size }) => {
                             let mut file = file;
                             file.seek(SeekFrom::Start(offset))?;
                             return Ok(Box::new(file.take(size)));

@@ -3,7 +3,6 @@
 //! All input is hostile. No path from a layer is ever used on the host, every digest is checked,
 //! and memory is bounded. An error's message is one line, and holds its whole cause.
 
-mod compression;
 mod digests;
 mod documents;
 mod image;
@@ -14,8 +13,8 @@ mod tar;
 use std::fmt::Display;
 use std::io;
 
-pub use compression::{Compression, decompress};
-pub use image::{Image, MANIFEST_TYPES, Store};
+pub(crate) use image::MANIFEST_TYPES;
+pub use image::{Image, Store};
 pub use layer::{add_layer, add_root};
 pub use tar::is_tar;
 

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 
-use crate::container::invalid;
+use super::invalid;
 use crate::ext4::{MAX_BYTES, Time};
 
 const RECORD: usize = 512;
@@ -18,7 +18,7 @@ type Header = [u8; RECORD];
 type Pairs = BTreeMap<Vec<u8>, Vec<u8>>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Type {
+pub(super) enum Type {
     File,
     HardLink,
     Symlink,
@@ -28,7 +28,7 @@ pub(crate) enum Type {
     Fifo,
 }
 
-pub(crate) struct Member {
+pub(super) struct Member {
     pub path: Vec<u8>,
     pub kind: Type,
     /// The target of a link.
@@ -56,7 +56,7 @@ pub fn is_tar(head: &[u8]) -> bool {
 }
 
 /// Reading from it gives the data of the member that `next` has returned.
-pub(crate) struct Archive<R> {
+pub(super) struct Archive<R> {
     data: io::Take<R>,
     padding: u64,
     has_end_mark: bool,
@@ -73,7 +73,8 @@ impl<R: Read> Archive<R> {
     }
 
     pub fn next(&mut self) -> io::Result<Option<Member>> {
-        let (mut pax, mut budget) = (Pairs::new(), MAX_EXTENSIONS);
+        let mut pax = Pairs::new();
+        let mut budget = MAX_EXTENSIONS;
         while let Some(header) = self.header()? {
             let flag = header[156];
             if !b"xgLKV".contains(&flag) {
@@ -141,7 +142,7 @@ impl<R: Read> Read for Archive<R> {
     }
 }
 
-pub(crate) fn cut_short() -> io::Error {
+pub(super) fn cut_short() -> io::Error {
     io::Error::new(ErrorKind::UnexpectedEof, "the archive is cut short; copy or make it again")
 }
 

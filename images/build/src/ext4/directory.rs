@@ -1,7 +1,7 @@
 //! The blocks of a folder. One that needs several gets a hashed index, so that a guest reads, and
 //! a host fetches, at most three of them to find a name.
 
-use crate::ext4::{BLOCK_SIZE, Error, Fields};
+use super::{BLOCK_SIZE, Error, PutLe};
 
 const ENTRY_HEADER: usize = 8;
 /// Where the pointers start in the index's root, and in its other blocks.
@@ -13,10 +13,10 @@ const TYPE_FOLDER: u8 = 2;
 
 type Block = [u8; BLOCK_SIZE];
 /// The lowest hash that a block holds, and its number in the folder.
-type Pointer = (u32, u32);
+type IndexEntry = (u32, u32);
 
 #[derive(Clone, Copy)]
-pub(crate) struct Entry<'a> {
+pub(super) struct Entry<'a> {
     pub name: &'a [u8],
     pub inode: u32,
     pub file_type: u8,
@@ -29,7 +29,7 @@ impl Entry<'_> {
 }
 
 /// The result has an index exactly if it is more than one block.
-pub(crate) fn blocks(own: u32, parent: u32, mut entries: Vec<Entry>) -> Result<Vec<Block>, Error> {
+pub(super) fn blocks(own: u32, parent: u32, mut entries: Vec<Entry>) -> Result<Vec<Block>, Error> {
     let dots = [(&b"."[..], own), (b"..", parent)];
     let dots = dots.map(|(name, inode)| Entry { name, inode, file_type: TYPE_FOLDER });
     if dots.iter().chain(&entries).map(Entry::size).sum::<usize>() <= BLOCK_SIZE {
@@ -39,7 +39,8 @@ pub(crate) fn blocks(own: u32, parent: u32, mut entries: Vec<Entry>) -> Result<V
     entries.sort_by_cached_key(|entry| hash(entry.name));
     let mut blocks = vec![leaf(&dots)];
     let mut pointers = Vec::new();
-    let (mut rest, mut last_hash) = (&entries[..], None);
+    let mut rest = &entries[..];
+    let mut last_hash = None;
     while let Some(first) = rest.first() {
         let mut used = 0;
         let fitting = rest.iter().take_while(|entry| {
@@ -57,7 +58,7 @@ pub(crate) fn blocks(own: u32, parent: u32, mut entries: Vec<Entry>) -> Result<V
 
     let has_nodes = pointers.len() > capacity(ROOT_POINTERS);
     if has_nodes {
-        let node = |pointers: &[Pointer]| {
+        let node = |pointers: &[IndexEntry]| {
             let mut block = leaf(&[Entry { name: b"", inode: 0, file_type: 0 }]);
             put_pointers(&mut block, NODE_POINTERS, pointers);
             blocks.push(block);
@@ -76,7 +77,8 @@ pub(crate) fn blocks(own: u32, parent: u32, mut entries: Vec<Entry>) -> Result<V
 
 /// The last entry stretches to the end of the block.
 fn leaf(entries: &[Entry]) -> Block {
-    let (mut block, mut at) = ([0; BLOCK_SIZE], 0);
+    let mut block = [0; BLOCK_SIZE];
+    let mut at = 0;
     for (index, entry) in entries.iter().enumerate() {
         let size = if index + 1 == entries.len() { BLOCK_SIZE - at } else { entry.size() };
         block.put32(at, entry.inode);
@@ -92,7 +94,7 @@ fn capacity(start: usize) -> usize {
     (BLOCK_SIZE - start) / POINTER_SIZE
 }
 
-fn put_pointers(block: &mut Block, start: usize, pointers: &[Pointer]) {
+fn put_pointers(block: &mut Block, start: usize, pointers: &[IndexEntry]) {
     for (index, &(hash, target)) in pointers.iter().enumerate() {
         block.put32(start + index * POINTER_SIZE, hash);
         block.put32(start + index * POINTER_SIZE + 4, target);

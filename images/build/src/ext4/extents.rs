@@ -1,10 +1,10 @@
 //! The tree that maps a file's blocks to the disk's.
 
-use crate::ext4::{BLOCK_SIZE, Error, Fields};
+use super::{BLOCK_SIZE, Error, PutLe};
 
-pub(crate) const ROOT_SIZE: usize = 60;
+pub(super) const ROOT_SIZE: usize = 60;
 /// Longer ones would mean blocks that are allocated but not written.
-pub(crate) const MAX_LENGTH: u32 = 1 << 15;
+pub(super) const MAX_LENGTH: u32 = 1 << 15;
 const MAGIC: u16 = 0xf30a;
 /// Of a node's header too.
 const ENTRY_SIZE: usize = 12;
@@ -12,14 +12,14 @@ const ENTRY_SIZE: usize = 12;
 type Entry = [u8; ENTRY_SIZE];
 
 #[derive(Clone, Copy)]
-pub(crate) struct Extent {
+pub(super) struct Extent {
     pub in_file: u32,
     pub on_disk: u32,
     pub length: u32,
 }
 
 /// Returns the root, for the inode. `store` writes each other node, and returns its block.
-pub(crate) fn tree(
+pub(super) fn tree(
     extents: &[Extent],
     mut store: impl FnMut(&[u8]) -> Result<u32, Error>,
 ) -> Result<[u8; ROOT_SIZE], Error> {
@@ -30,7 +30,8 @@ pub(crate) fn tree(
         entry.put32(8, extent.on_disk);
         entry
     };
-    let (mut entries, mut depth): (Vec<Entry>, _) = (extents.iter().map(leaf_entry).collect(), 0);
+    let mut entries: Vec<Entry> = extents.iter().map(leaf_entry).collect();
+    let mut depth = 0;
     while entries.len() > capacity(ROOT_SIZE) {
         let parent_entry = |children: &[Entry]| {
             let mut entry = [0; ENTRY_SIZE];

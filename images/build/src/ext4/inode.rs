@@ -1,17 +1,17 @@
 //! The bytes of one inode.
 
-use crate::ext4::extents::ROOT_SIZE;
-use crate::ext4::{Attributes, BLOCK_BYTES, Fields, Kind, Time};
+use super::extents::ROOT_SIZE;
+use super::{Attributes, BLOCK_BYTES, Kind, PutLe, Time};
 
-pub(crate) const SIZE: usize = 256;
+pub(super) const SIZE: usize = 256;
 /// The fields beyond the first 128 bytes. Extended attributes may follow them.
-pub(crate) const EXTRA_SIZE: u16 = 32;
-pub(crate) const TYPE_FILE: u16 = 0o100_000;
-pub(crate) const FLAG_INDEXED: u32 = 0x1000;
-pub(crate) const FLAG_EXTENTS: u32 = 0x8_0000;
+pub(super) const EXTRA_SIZE: u16 = 32;
+pub(super) const TYPE_FILE: u16 = 0o100_000;
+pub(super) const FLAG_INDEXED: u32 = 0x1000;
+pub(super) const FLAG_EXTENTS: u32 = 0x8_0000;
 
 /// What an inode says about its content.
-pub(crate) struct Body {
+pub(super) struct InodeData {
     pub size: u64,
     pub blocks: u64,
     pub flags: u32,
@@ -19,7 +19,7 @@ pub(crate) struct Body {
     pub map: [u8; ROOT_SIZE],
 }
 
-impl Body {
+impl InodeData {
     pub fn inline(size: usize, bytes: &[u8]) -> Self {
         let mut map = [0; ROOT_SIZE];
         map.put(0, bytes);
@@ -36,7 +36,7 @@ impl Body {
 }
 
 /// The type as an inode's mode has it, and as a folder's entry has it.
-pub(crate) fn types(kind: &Kind) -> (u16, u8) {
+pub(super) fn types(kind: &Kind) -> (u16, u8) {
     match kind {
         Kind::File(_) => (TYPE_FILE, 1),
         Kind::Folder => (0o040_000, 2),
@@ -49,11 +49,11 @@ pub(crate) fn types(kind: &Kind) -> (u16, u8) {
 }
 
 /// `store` writes a block, and returns its number.
-pub(crate) fn encode<E>(
+pub(super) fn encode<E>(
     file_type: u16,
     attributes: &Attributes,
     links: u16,
-    body: &Body,
+    body: &InodeData,
     store: impl FnOnce(&[u8]) -> Result<u32, E>,
 ) -> Result<[u8; SIZE], E> {
     let mut inode = [0; SIZE];

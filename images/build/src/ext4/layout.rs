@@ -7,13 +7,13 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use crate::ext4::extents::MAX_LENGTH;
-use crate::ext4::inode::{self, Body};
-use crate::ext4::{BLOCK_BYTES, BLOCK_SIZE, Error, Fields, MAX_BYTES};
+use super::extents::MAX_LENGTH;
+use super::inode::{self, InodeData};
+use super::{BLOCK_BYTES, BLOCK_SIZE, Error, MAX_BYTES, PutLe};
 
-pub(crate) const ROOT_INODE: u32 = 2;
-pub(crate) const JOURNAL_INODE: u32 = 8;
-pub(crate) const FIRST_INODE: u32 = 11;
+pub(super) const ROOT_INODE: u32 = 2;
+pub(super) const JOURNAL_INODE: u32 = 8;
+pub(super) const FIRST_INODE: u32 = 11;
 /// The bits of one bitmap block: the blocks of a group, and the most inodes that it can have.
 const GROUP: u32 = 8 * BLOCK_SIZE as u32;
 const DESCRIPTOR_SIZE: usize = 32;
@@ -37,7 +37,7 @@ struct Group {
     folders: u16,
 }
 
-pub(crate) struct Layout {
+pub(super) struct Layout {
     blocks: u32,
     inodes_per_group: u32,
     used_inodes: u32,
@@ -73,13 +73,15 @@ impl Layout {
         let header_blocks = 1 + (count as usize * DESCRIPTOR_SIZE).div_ceil(BLOCK_SIZE) as u32;
         let starts = (0..count).filter(|&group| has_header(group)).map(|group| group * GROUP);
         let headers = starts.map(|start| start..start + header_blocks).collect();
-        let (groups, taken) = (Vec::new(), Vec::new());
+        let groups = Vec::new();
+        let taken = Vec::new();
         let mut layout = Self { blocks, inodes_per_group, used_inodes, groups, headers, taken };
 
         let bitmaps = layout.take_whole(2 * count)?;
         for group in 0..count {
             let inode_table = layout.take_whole(inodes_per_group / INODES_PER_BLOCK)?;
-            let (block_bitmap, inode_bitmap) = (bitmaps + group, bitmaps + count + group);
+            let block_bitmap = bitmaps + group;
+            let inode_bitmap = bitmaps + count + group;
             layout.groups.push(Group { block_bitmap, inode_bitmap, inode_table, folders: 0 });
         }
         Ok(layout)
@@ -126,7 +128,7 @@ impl Layout {
     }
 
     /// Writes the bitmaps, and each copy of the superblock and the descriptors.
-    pub fn finish(&self, disk: &File, uuid: [u8; 16], journal: &Body) -> Result<(), Error> {
+    pub fn finish(&self, disk: &File, uuid: [u8; 16], journal: &InodeData) -> Result<(), Error> {
         let mut descriptors = vec![0; self.groups.len() * DESCRIPTOR_SIZE];
         let mut free_blocks = 0;
         for ((number, group), descriptor) in
@@ -158,7 +160,7 @@ impl Layout {
         Ok(())
     }
 
-    fn superblock(&self, free_blocks: u32, uuid: [u8; 16], journal: &Body) -> [u8; 1024] {
+    fn superblock(&self, free_blocks: u32, uuid: [u8; 16], journal: &InodeData) -> [u8; 1024] {
         let mut block = [0; 1024];
         let inodes = self.inodes_per_group * self.groups.len() as u32;
         block.put32(0x0, inodes);
@@ -196,7 +198,7 @@ impl Layout {
     }
 }
 
-pub(crate) fn offset(block: u32) -> u64 {
+pub(super) fn offset(block: u32) -> u64 {
     u64::from(block) * BLOCK_BYTES
 }
 

@@ -13,14 +13,13 @@ mod tree;
 mod writer;
 mod xattrs;
 
+use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, MAX_STREAM_SIZE};
 pub use spool::Content;
 pub use tree::{Attributes, Kind, NodeId, Time, Tree};
 pub use xattrs::Xattrs;
 
-const BLOCK_SIZE: usize = 4096;
-const BLOCK_BYTES: u64 = BLOCK_SIZE as u64;
 /// The most that a file system, and all the files that went into it, may hold.
-pub const MAX_BYTES: u64 = 1 << 40;
+pub(crate) const MAX_BYTES: u64 = MAX_STREAM_SIZE;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -36,7 +35,7 @@ pub enum Error {
 }
 
 /// Sets little-endian fields in a structure.
-trait Fields {
+trait PutLe {
     fn put(&mut self, at: usize, bytes: &[u8]);
 
     fn put16(&mut self, at: usize, value: u16) {
@@ -48,7 +47,7 @@ trait Fields {
     }
 }
 
-impl Fields for [u8] {
+impl PutLe for [u8] {
     fn put(&mut self, at: usize, bytes: &[u8]) {
         self[at..at + bytes.len()].copy_from_slice(bytes);
     }

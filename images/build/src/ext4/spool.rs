@@ -6,7 +6,7 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use crate::ext4::{BLOCK_BYTES, BLOCK_SIZE, Error, MAX_BYTES};
+use super::{BLOCK_BYTES, BLOCK_SIZE, Error, MAX_BYTES};
 
 const CHUNK_BYTES: u64 = 1 << 20;
 /// An extent numbers a file's blocks in 32 bits.
@@ -15,19 +15,19 @@ const MAX_FILE_BYTES: u64 = u32::MAX as u64 * BLOCK_BYTES;
 /// The data of one file.
 #[derive(Debug)]
 pub struct Content {
-    pub(crate) size: u64,
+    pub(super) size: u64,
     /// The file's blocks that are not zeros. They follow one another in the spool, from `start`.
-    pub(crate) runs: Vec<Range<u32>>,
-    pub(crate) start: u64,
+    pub(super) runs: Vec<Range<u32>>,
+    pub(super) start: u64,
 }
 
 impl Content {
-    pub(crate) fn blocks(&self) -> u64 {
+    pub(super) fn blocks(&self) -> u64 {
         self.runs.iter().map(|run| run.len() as u64).sum()
     }
 }
 
-pub(crate) struct Spool {
+pub(super) struct Spool {
     file: File,
     end: u64,
     /// Zeros included, since they take time to read.

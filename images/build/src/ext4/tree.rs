@@ -8,8 +8,8 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::ops::Range;
 
-use crate::ext4::spool::Spool;
-use crate::ext4::{BLOCK_SIZE, Content, Error, Xattrs};
+use super::spool::Spool;
+use super::{BLOCK_SIZE, Content, Error, Xattrs};
 
 /// Enough for about four million files.
 const MAX_MEMORY: usize = 1 << 30;
@@ -17,7 +17,7 @@ const MAX_NAME: usize = 255;
 const LINK_MEMORY: usize = 96;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct NodeId(pub(crate) usize);
+pub struct NodeId(pub(super) usize);
 
 /// Since 1970, UTC.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -54,15 +54,15 @@ pub enum Kind {
     Socket,
 }
 
-pub(crate) struct Node {
+pub(super) struct Node {
     pub kind: Kind,
     pub attributes: Attributes,
     pub children: BTreeMap<Box<[u8]>, NodeId>,
 }
 
 pub struct Tree {
-    pub(crate) nodes: Vec<Node>,
-    pub(crate) spool: Spool,
+    pub(super) nodes: Vec<Node>,
+    pub(super) spool: Spool,
     memory: usize,
 }
 

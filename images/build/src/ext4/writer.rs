@@ -8,11 +8,11 @@ use std::os::unix::fs::FileExt;
 
 use sha2::{Digest, Sha256};
 
-use crate::ext4::directory::{self, Entry};
-use crate::ext4::extents::{self, Extent, ROOT_SIZE};
-use crate::ext4::inode::{self, Body};
-use crate::ext4::layout::{FIRST_INODE, JOURNAL_INODE, Layout, ROOT_INODE, offset};
-use crate::ext4::{Attributes, BLOCK_BYTES, BLOCK_SIZE, Error, Fields, Kind, NodeId, Tree};
+use super::directory::{self, Entry};
+use super::extents::{self, Extent, ROOT_SIZE};
+use super::inode::{self, InodeData};
+use super::layout::{FIRST_INODE, JOURNAL_INODE, Layout, ROOT_INODE, offset};
+use super::{Attributes, BLOCK_BYTES, BLOCK_SIZE, Error, Kind, NodeId, PutLe, Tree};
 
 /// Added to a quarter of the contents: room for the journal, the inodes and the guest.
 const SPARE_BYTES: u64 = 256 << 20;
@@ -20,7 +20,7 @@ const MAX_LINKS: u32 = 65_000;
 const LOST_AND_FOUND: &[u8] = b"lost+found";
 
 /// The nodes that can be reached from the root.
-struct Census {
+struct Reachable {
     /// Each node, and the inode of the folder that it was found in.
     order: Vec<(NodeId, u32)>,
     /// By node.
@@ -29,11 +29,13 @@ struct Census {
     last_inode: u32,
 }
 
-impl Census {
+impl Reachable {
     fn of(tree: &Tree) -> Self {
-        let (mut inodes, mut links) = (vec![0; tree.nodes.len()], vec![0; tree.nodes.len()]);
+        let mut inodes = vec![0; tree.nodes.len()];
+        let mut links = vec![0; tree.nodes.len()];
         (inodes[Tree::ROOT.0], links[Tree::ROOT.0]) = (ROOT_INODE, 1);
-        let (mut order, mut last_inode) = (vec![(Tree::ROOT, ROOT_INODE)], FIRST_INODE - 1);
+        let mut order = vec![(Tree::ROOT, ROOT_INODE)];
+        let mut last_inode = FIRST_INODE - 1;
         let mut folders = vec![Tree::ROOT];
         while let Some(folder) = folders.pop() {
             // Its own dot.
@@ -58,7 +60,7 @@ impl Census {
 impl Tree {
     /// A size that holds the files, with room for the guest. Free space costs a release nothing.
     pub fn ample_size(&self) -> u64 {
-        let census = Census::of(self);
+        let reachable = Reachable::of(self);
         let bytes = |&(node, _): &(NodeId, u32)| {
             let content = match self.kind(node) {
                 Kind::File(content) => content.blocks() + content.runs.len() as u64 / 5,
@@ -69,9 +71,9 @@ impl Tree {
             let names: usize = self.children(node).map(|(name, _)| 12 + name.len()).sum();
             blocks * BLOCK_BYTES + (names + inode::SIZE) as u64
         };
-        let bytes: u64 = census.order.iter().map(bytes).sum();
+        let bytes: u64 = reachable.order.iter().map(bytes).sum();
         let size =
-            (bytes + bytes / 4 + SPARE_BYTES).max(Layout::size_for_inodes(census.last_inode));
+            (bytes + bytes / 4 + SPARE_BYTES).max(Layout::size_for_inodes(reachable.last_inode));
         size.next_multiple_of(1 << 20)
     }
 
@@ -82,12 +84,13 @@ impl Tree {
             let attributes = Attributes { mode: 0o700, ..Attributes::default() };
             self.create(Self::ROOT, LOST_AND_FOUND, Kind::Folder, attributes)?;
         }
-        let census = Census::of(&self);
-        let layout = Layout::new(size, census.last_inode)?;
+        let reachable = Reachable::of(&self);
+        let layout = Layout::new(size, reachable.last_inode)?;
         disk.set_len(size)?;
-        let mut writer = Writer { tree: &self, census: &census, disk, layout, seen: Sha256::new() };
+        let mut writer =
+            Writer { tree: &self, reachable: &reachable, disk, layout, seen: Sha256::new() };
         let (journal, journal_start) = writer.journal()?;
-        for &(node, parent) in &census.order {
+        for &(node, parent) in &reachable.order {
             writer.node(node, parent)?;
         }
 
@@ -101,7 +104,7 @@ impl Tree {
 
 struct Writer<'a> {
     tree: &'a Tree,
-    census: &'a Census,
+    reachable: &'a Reachable,
     disk: &'a File,
     layout: Layout,
     /// All inodes and folders. The UUID comes from this, so that two file systems rarely share one.
@@ -110,7 +113,7 @@ struct Writer<'a> {
 
 impl Writer<'_> {
     /// Returns its first block too.
-    fn journal(&mut self) -> Result<(Body, u32), Error> {
+    fn journal(&mut self) -> Result<(InodeData, u32), Error> {
         let blocks = self.layout.journal_blocks();
         let extents = self.allocate(std::iter::once(0..blocks))?;
         let body = self.body(offset(blocks), &extents)?;
@@ -122,7 +125,8 @@ impl Writer<'_> {
     }
 
     fn node(&mut self, node: NodeId, parent: u32) -> Result<(), Error> {
-        let (tree, number) = (self.tree, self.census.inodes[node.0]);
+        let tree = self.tree;
+        let number = self.reachable.inodes[node.0];
         let body = match tree.kind(node) {
             Kind::Folder => self.folder(node, parent)?,
             Kind::File(content) => {
@@ -139,27 +143,31 @@ impl Writer<'_> {
                 }
                 self.body(content.size, &extents)?
             }
-            Kind::Symlink(target) if target.len() < ROOT_SIZE => Body::inline(target.len(), target),
+            Kind::Symlink(target) if target.len() < ROOT_SIZE => {
+                InodeData::inline(target.len(), target)
+            }
             Kind::Symlink(target) => self.bytes(target)?,
             Kind::CharDevice { major, minor } | Kind::BlockDevice { major, minor } => {
-                Body::device(*major, *minor)
+                InodeData::device(*major, *minor)
             }
-            Kind::Fifo | Kind::Socket => Body::inline(0, &[]),
+            Kind::Fifo | Kind::Socket => InodeData::inline(0, &[]),
         };
-        let links = match self.census.links[node.0] {
+        let links = match self.reachable.links[node.0] {
             links @ ..=MAX_LINKS => links as u16,
             // For a folder, one means too many to count.
             _ if tree.is_folder(node) => 1,
             _ => return Err(Error::Unfit("a file has more than 65,000 hard links")),
         };
-        let (file_type, attributes) = (inode::types(tree.kind(node)).0, tree.attributes(node));
+        let file_type = inode::types(tree.kind(node)).0;
+        let attributes = tree.attributes(node);
         let inode = inode::encode(file_type, attributes, links, &body, |data| self.block(data))?;
         self.seen.update(inode);
         Ok(self.disk.write_all_at(&inode, self.layout.place_inode(number, tree.is_folder(node)))?)
     }
 
-    fn folder(&mut self, node: NodeId, parent: u32) -> Result<Body, Error> {
-        let (tree, inodes) = (self.tree, &self.census.inodes);
+    fn folder(&mut self, node: NodeId, parent: u32) -> Result<InodeData, Error> {
+        let tree = self.tree;
+        let inodes = &self.reachable.inodes;
         let entries = tree.children(node).map(|(name, child)| Entry {
             name,
             inode: inodes[child.0],
@@ -173,7 +181,7 @@ impl Writer<'_> {
         Ok(body)
     }
 
-    fn bytes(&mut self, bytes: &[u8]) -> Result<Body, Error> {
+    fn bytes(&mut self, bytes: &[u8]) -> Result<InodeData, Error> {
         self.seen.update(bytes);
         let extents = self.allocate(std::iter::once(0..bytes.len().div_ceil(BLOCK_SIZE) as u32))?;
         for extent in &extents {
@@ -197,13 +205,13 @@ impl Writer<'_> {
         Ok(extents)
     }
 
-    fn body(&mut self, size: u64, extents: &[Extent]) -> Result<Body, Error> {
+    fn body(&mut self, size: u64, extents: &[Extent]) -> Result<InodeData, Error> {
         let mut blocks = extents.iter().map(|extent| u64::from(extent.length)).sum();
         let map = extents::tree(extents, |node| {
             blocks += 1;
             self.block(node)
         })?;
-        Ok(Body { size, blocks, flags: inode::FLAG_EXTENTS, map })
+        Ok(InodeData { size, blocks, flags: inode::FLAG_EXTENTS, map })
     }
 
     fn block(&mut self, data: &[u8]) -> Result<u32, Error> {
@@ -215,7 +223,11 @@ impl Writer<'_> {
 
 /// That of an empty journal. Unlike all else in ext4, it is big-endian.
 fn journal_header(blocks: u32, uuid: [u8; 16]) -> [u8; 1024] {
-    let (magic, version_2, first_block, first_sequence, users) = (0xc03b_3998, 4, 1, 1, 1_u32);
+    let magic = 0xc03b_3998;
+    let version_2 = 4;
+    let first_block = 1;
+    let first_sequence = 1;
+    let users = 1_u32;
     let fields = [magic, version_2, 0, BLOCK_SIZE as u32, blocks, first_block, first_sequence];
     let mut header = [0; 1024];
     header.put(0, fields.map(u32::to_be_bytes).as_flattened());

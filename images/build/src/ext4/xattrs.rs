@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::ext4::{BLOCK_SIZE, Error, Fields};
+use super::{BLOCK_SIZE, Error, PutLe};
 
 const MAGIC: u32 = 0xea02_0000;
 const BLOCK_HEADER: usize = 32;
@@ -36,17 +36,17 @@ impl Xattrs {
         Ok(())
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
+    pub(super) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
     /// Roughly; a map's smallest node is large.
-    pub(crate) fn memory(&self) -> usize {
+    pub(super) fn memory(&self) -> usize {
         if self.is_empty() { 0 } else { 640 + 128 * self.0.len() + self.stored_size() }
     }
 
     /// Returns false if they do not fit in the end of an inode.
-    pub(crate) fn put_in_inode(&self, space: &mut [u8]) -> bool {
+    pub(super) fn put_in_inode(&self, space: &mut [u8]) -> bool {
         let (magic, rest) = space.split_at_mut(4);
         let fits = self.stored_size() <= rest.len();
         if fits && !self.is_empty() {
@@ -56,10 +56,11 @@ impl Xattrs {
         fits
     }
 
-    pub(crate) fn block(&self) -> [u8; BLOCK_SIZE] {
+    pub(super) fn block(&self) -> [u8; BLOCK_SIZE] {
         let mut block = [0; BLOCK_SIZE];
         let hash = self.put(&mut block, BLOCK_HEADER);
-        let (references, blocks) = (1, 1);
+        let references = 1;
+        let blocks = 1;
         for (index, field) in [MAGIC, references, blocks, hash].into_iter().enumerate() {
             block.put32(4 * index, field);
         }
@@ -73,7 +74,8 @@ impl Xattrs {
 
     /// Entries grow up from `at`, and values down from the end. Returns the hash of all.
     fn put(&self, space: &mut [u8], mut at: usize) -> u32 {
-        let (mut value_at, mut all) = (space.len(), 0_u32);
+        let mut value_at = space.len();
+        let mut all = 0_u32;
         for ((index, length, name), value) in &self.0 {
             value_at -= padded(value);
             space.put(value_at, value);

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use rekindle_patch::{ALIGNMENT, Field, Fixup, Part, Patch, Referent, Site, Target};
 
-use crate::patch::unit::{Item, Key, Reference, Unit};
-use crate::patch::{Error, fail};
+use super::unit::{Item, Key, Reference, Unit};
+use super::{Error, fail};
 
 /// `int3`.
 const TRAP: u8 = 0xcc;
@@ -27,8 +27,8 @@ pub struct Assembly<'a> {
 
 impl<'a> Assembly<'a> {
     pub fn new(unit: &'a Unit, target: Target, build_id: Vec<u8>) -> Self {
-        let (code, data, fixups, sites) = Default::default();
-        let patch = Patch { target, build_id, code, data, fixups, sites };
+        let patch =
+            Patch { target, build_id, code: vec![], data: vec![], fixups: vec![], sites: vec![] };
         Self { unit, patch, placed: BTreeMap::new(), unresolved: Vec::new() }
     }
 
@@ -45,7 +45,8 @@ impl<'a> Assembly<'a> {
         resolve: impl Fn(&Reference) -> Result<Resolved, Error>,
     ) -> Result<Patch, Error> {
         while let Some(key) = self.unresolved.pop() {
-            let (item, (part, start)) = (&self.unit.0[key], self.placed[key]);
+            let item = &self.unit.0[key];
+            let (part, start) = self.placed[key];
             let mut references = Vec::from_iter(&item.references);
             adapt(item, &mut self.part(part)[start..][..item.bytes.len()], &mut references)?;
             for reference in references {
@@ -66,8 +67,8 @@ impl<'a> Assembly<'a> {
                         fail!("{} holds the address of {name}, which is another file's", key.name);
                     }
                 };
-                let (at, addend) =
-                    (start + reference.at, offset + reference.offset - reference.bias);
+                let at = start + reference.at;
+                let addend = offset + reference.offset - reference.bias;
                 self.patch.fixups.push(Fixup { part, at: at as u32, field, to, addend });
             }
         }
@@ -107,7 +108,8 @@ impl<'a> Assembly<'a> {
         if !is_indirect {
             return (to, addend);
         }
-        let (part, at) = (Part::Code, self.append(Part::Code, &[0; 8], 8) as u32);
+        let part = Part::Code;
+        let at = self.append(Part::Code, &[0; 8], 8) as u32;
         self.patch.fixups.push(Fixup { part, at, field: Field::Absolute64, to, addend });
         (Referent::Own(part), at.into())
     }

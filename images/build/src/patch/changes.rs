@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use crate::patch::unit::{Item, Key, Kind, Unit, stem};
-use crate::patch::{Error, fail};
+use super::unit::{Item, Key, Kind, Unit, stem};
+use super::{Error, fail};
 
+#[derive(Default)]
 pub struct Changes {
     /// The functions whose entries get a jump.
     pub replaced: Vec<Key>,
@@ -42,10 +43,10 @@ pub fn between(Unit(original): &Unit, Unit(fixed): &Unit) -> Result<Changes, Err
         }
     }
 
-    let (replaced, carried, warnings) = Default::default();
-    let mut changes = Changes { replaced, carried, warnings };
+    let mut changes = Changes::default();
     for key in changed {
-        let (item, name) = (&fixed[key], &key.name);
+        let item = &fixed[key];
+        let name = &key.name;
         let is_former_self = |(key, old): (&Key, &Item)| {
             old.is_writable && !fixed.contains_key(key) && stem(&old.symbol) == stem(&item.symbol)
         };

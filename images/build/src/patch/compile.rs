@@ -5,7 +5,7 @@ use std::path::{self, Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{fs, io};
 
-use crate::patch::{Error, fail, read};
+use super::{Error, fail, read};
 
 const SECTIONS: [&str; 3] = ["-ffunction-sections", "-fdata-sections", "-g0"];
 
@@ -33,7 +33,8 @@ pub fn with_kbuild(
     };
     let name = PathBuf::from(file.file_name().unwrap_or_default());
     let folder = tempfile::tempdir().map_err(failed)?;
-    let (work, object) = (folder.path(), name.with_extension("o"));
+    let work = folder.path();
+    let object = name.with_extension("o");
     fs::copy(&source, work.join(&name)).map_err(failed)?;
 
     // Links spare `make` any spaces, and the maps keep the trees' names out of `__FILE__`.
@@ -42,7 +43,8 @@ pub fn with_kbuild(
         let link = work.join(format!("tree{index}"));
         symlink(path::absolute(tree).map_err(failed)?, &link).map_err(failed)?;
         let beside = link.join(file.parent().unwrap_or(Path::new("")));
-        let (link, beside) = (link.display(), beside.display());
+        let link = link.display();
+        let beside = beside.display();
         search += &format!(" -fmacro-prefix-map={link}/= -iquote {beside}");
         search += &format!(" -I{link}/arch/x86/include -I{link}/include");
     }

@@ -4,11 +4,11 @@ use std::path::PathBuf;
 
 use rekindle_patch::{JUMP, Referent, Site, Target};
 
-use crate::patch::assembly::{Assembly, Resolved};
-use crate::patch::machine_code::{self, NOP_2, NOP_5};
-use crate::patch::unit::{Item, Kind, Reference, Unit};
-use crate::patch::vmlinux::Vmlinux;
-use crate::patch::{Error, Made, changes, compile, fail, read};
+use super::assembly::{Assembly, Resolved};
+use super::machine_code::{self, NOP_2, NOP_5};
+use super::unit::{Item, Kind, Reference, Unit};
+use super::vmlinux::Vmlinux;
+use super::{Error, Made, changes, compile, fail, read};
 
 const FTRACE_HOOK: &str = "__fentry__";
 const BUG_TABLE: &str = "__bug_table";
@@ -55,7 +55,8 @@ impl KernelPatch {
         let config = String::from_utf8_lossy(&config);
         let has = |option| config.lines().any(|line| line == format!("CONFIG_{option}=y"));
 
-        let (mut original, mut fixed) = (Unit::default(), Unit::default());
+        let mut original = Unit::default();
+        let mut fixed = Unit::default();
         for (index, file) in self.files.iter().enumerate() {
             let compile = |trees| compile::with_kbuild(&self.headers, trees, file, &self.flags);
             let trees = [self.fixed.as_path(), &self.original];
@@ -80,7 +81,8 @@ impl KernelPatch {
         }
 
         let resolve = |reference: &Reference| {
-            let (key, item) = (&reference.to, fixed.0.get(&reference.to));
+            let key = &reference.to;
+            let item = fixed.0.get(&reference.to);
             let is_part = |it: &Item| it.kind == Kind::Constant || it.symbol.ends_with(".cold");
             // A function's address stays the old one, which leads to the newest code.
             let is_interior = changes.replaced.contains(key) && reference.offset != 0;
@@ -117,15 +119,19 @@ impl KernelPatch {
 }
 
 fn site(item: &Item, kernel: &Vmlinux, address: u64, is_preemptible: bool) -> Result<Site, Error> {
-    let (name, code) = (&item.symbol, kernel.code_at(address));
+    let name = &item.symbol;
+    let code = kernel.code_at(address);
     let site = machine_code::site(name, address, code, code.len(), true)?;
     let skip = usize::from(site.skip);
     if item.references.iter().any(|it| it.at == skip + 1 && it.to.name == FTRACE_HOOK) {
         // The kernel has made that call a no-op, unless the function is being traced.
         return Ok(Site { expected: NOP_5.map(Some), ..site });
     }
-    let mut marks = item.marks.iter().filter(|it| (skip..skip + JUMP).contains(&it.at));
-    if marks.any(|it| it.table != ".orc_unwind_ip" && (it.at > 0 || is_code_table(&it.table))) {
+    let mut table_entries =
+        item.table_entries.iter().filter(|it| (skip..skip + JUMP).contains(&it.at));
+    if table_entries
+        .any(|it| it.table != ".orc_unwind_ip" && (it.at > 0 || is_code_table(&it.table)))
+    {
         fail!("{name} cannot be replaced: the kernel itself rewrites its first bytes");
     }
     if is_preemptible && !site.is_one_instruction {
@@ -146,7 +152,7 @@ fn check_movable(item: &Item) -> Result<(), Error> {
     if item.section.starts_with(".data..percpu") {
         fail!("{name} is a new per-CPU variable; that takes an update");
     }
-    for mark in item.marks.iter().filter(|_| item.kind == Kind::Function) {
+    for mark in item.table_entries.iter().filter(|_| item.kind == Kind::Function) {
         let table = mark.table.as_str();
         if let Some((_, what)) = VITAL_TABLES.iter().find(|(vital, _)| *vital == table) {
             fail!("{name} has {what} ({table}); that takes an update");
@@ -164,7 +170,7 @@ fn silence_warnings(item: &Item, code: &mut [u8], flags_at: usize) -> bool {
     const IS_WARNING: u8 = 1;
     const UD2: [u8; 2] = [0x0f, 0x0b];
     let mut any = false;
-    for mark in item.marks.iter().filter(|it| it.table == BUG_TABLE) {
+    for mark in item.table_entries.iter().filter(|it| it.table == BUG_TABLE) {
         let is_warning = mark.entry.get(flags_at).is_some_and(|flags| flags & IS_WARNING != 0);
         if let Some(trap) =
             code.get_mut(mark.at..mark.at + 2).filter(|it| is_warning && **it == UD2)

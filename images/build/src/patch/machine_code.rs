@@ -1,10 +1,9 @@
-//! What must be known of instructions: where a jump may go, and whether two functions are the same.
+//! What must be known of instructions: where they branch to, and where a jump may be put.
 
 use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic, OpKind};
-use rekindle_patch::{Field, JUMP, Site, is_inside};
+use rekindle_patch::{JUMP, Site, is_inside};
 
-use crate::patch::unit::{Item, Key, Kind};
-use crate::patch::{Error, fail};
+use super::{Error, fail};
 
 pub const NOP_5: [u8; JUMP] = [0x0f, 0x1f, 0x44, 0, 0];
 pub const NOP_2: [u8; 2] = [0x66, 0x90];
@@ -19,7 +18,7 @@ pub fn branch_target(instruction: &Instruction) -> Option<u64> {
     (instruction.op0_kind() == OpKind::NearBranch64).then(|| instruction.near_branch64())
 }
 
-fn is_padding(instruction: &Instruction) -> bool {
+pub fn is_padding(instruction: &Instruction) -> bool {
     matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3)
 }
 
@@ -45,7 +44,8 @@ pub fn site(
     let mut count = 0;
     while decoder.position() < JUMP {
         let instruction = decoder.decode();
-        let (start, end) = (instruction.ip() as usize, instruction.next_ip() as usize);
+        let start = instruction.ip() as usize;
+        let end = instruction.next_ip() as usize;
         if skip + start >= size && !is_padding(&instruction) || instruction.is_invalid() {
             fail!("{function} is too short to hold a jump");
         }
@@ -68,47 +68,9 @@ pub fn site(
     if targets.any(|target| is_inside(skip as u64, target)) {
         fail!("{function} cannot be replaced: it jumps back into its first {JUMP} bytes");
     }
-    let (function, skip) = (function.to_owned(), skip as u8);
+    let function = function.to_owned();
+    let skip = skip as u8;
     Ok(Site { function, symbol, skip, expected, is_one_instruction: count == 1, entry: 0 })
-}
-
-/// If `item` is the function whose `code` is at `address`, the addresses of what it refers to.
-///
-/// Padding and plain jumps are left out: their form depends on the layout, and Linux's build turns some
-/// of the one into the other.
-pub fn compare<'a>(item: &'a Item, code: &[u8], address: u64) -> Option<Vec<(&'a Key, u64)>> {
-    let counts = |it: &Instruction| {
-        let is_plain_jump = it.mnemonic() == Mnemonic::Jmp && branch_target(it).is_some();
-        !is_padding(it) && !is_plain_jump && it.mnemonic() != Mnemonic::Endbr64
-    };
-    (item.kind == Kind::Function).then_some(())?;
-    let mut linked = decode(code).filter(counts);
-    let mut learnt = Vec::new();
-    for ours in decode(&item.bytes).filter(counts) {
-        let theirs = linked.next().filter(|it| it.mnemonic() == ours.mnemonic())?;
-        let span = ours.ip() as usize..ours.next_ip() as usize;
-        let references = item.references.iter().filter(|it| span.contains(&it.at));
-        if branch_target(&ours).is_some() {
-            let target = address.wrapping_add(branch_target(&theirs)?);
-            learnt.extend(references.map(|it| (&it.to, target.wrapping_add_signed(-it.offset))));
-            continue;
-        }
-        let mut bytes = code[theirs.ip() as usize..theirs.next_ip() as usize].to_vec();
-        for reference in references {
-            let field = reference.field?;
-            let stored = bytes.get_mut(reference.at - span.start..)?.get_mut(..field.size())?;
-            let value = match field {
-                Field::Absolute64 => u64::from_le_bytes(*stored.first_chunk()?),
-                _ => i32::from_le_bytes(*stored.first_chunk()?) as u64,
-            };
-            let base = if field == Field::Relative32 { address + theirs.next_ip() } else { 0 };
-            let target = base.wrapping_add(value).wrapping_add_signed(-reference.offset);
-            learnt.push((&reference.to, target));
-            stored.fill(0);
-        }
-        (bytes == item.bytes[span]).then_some(())?;
-    }
-    Some(learnt)
 }
 
 #[cfg(test)]

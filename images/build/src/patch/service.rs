@@ -10,9 +10,9 @@ use object::{
 };
 use rekindle_patch::{Referent, Target};
 
-use crate::patch::assembly::{Assembly, Resolved};
-use crate::patch::unit::{Item, Kind, Reference, Unit};
-use crate::patch::{Error, Made, compile, fail, machine_code, read};
+use super::assembly::{Assembly, Resolved};
+use super::unit::{Item, Kind, Reference, Unit};
+use super::{Error, Made, compile, fail, machine_code, read};
 
 type File<'a> = ElfFile64<'a, LittleEndian>;
 
@@ -35,7 +35,8 @@ struct Symbol {
 
 impl ServicePatch {
     pub fn make(&self) -> Result<Made, Error> {
-        let (name, bytes) = (self.program.display(), read(&self.program)?);
+        let name = self.program.display();
+        let bytes = read(&self.program)?;
         let Ok(program) = File::parse(&bytes[..]) else { fail!("{name} is not a 64-bit ELF file") };
         let Some(build_id) = program.build_id()? else { fail!("{name} has no build ID") };
         let mut symbols = HashMap::new();

@@ -13,8 +13,8 @@ use object::{
 };
 use rekindle_patch::Field;
 
-use crate::patch::machine_code::{branch_target, decode};
-use crate::patch::{Error, fail};
+use super::machine_code::{branch_target, decode};
+use super::{Error, fail};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Key {
@@ -47,7 +47,7 @@ pub struct Reference {
 }
 
 /// A table of the kernel's names a place in a function.
-pub struct Mark {
+pub struct TableEntry {
     pub at: usize,
     pub table: String,
     /// The table's bytes, from the field that names it.
@@ -64,7 +64,7 @@ pub struct Item {
     pub alignment: usize,
     pub bytes: Vec<u8>,
     pub references: Vec<Reference>,
-    pub marks: Vec<Mark>,
+    pub table_entries: Vec<TableEntry>,
 }
 
 impl Item {
@@ -94,8 +94,8 @@ struct Reader<'a> {
 
 impl Unit {
     pub fn add(&mut self, file: usize, object: &[u8]) -> Result<(), Error> {
-        let (items, places) = Default::default();
-        let mut reader = Reader { elf: File::parse(object)?, file, items, places };
+        let elf = File::parse(object)?;
+        let mut reader = Reader { elf, file, items: BTreeMap::new(), places: HashMap::new() };
         reader.read_symbols()?;
         reader.read_relocations()?;
         self.0.extend(without_serial_numbers(reader.items));
@@ -130,7 +130,7 @@ impl Reader<'_> {
             alignment: section.align().max(1) as usize,
             bytes: stored.map_or_else(|| vec![0; (range.end - range.start) as usize], Vec::from),
             references: Vec::new(),
-            marks: Vec::new(),
+            table_entries: Vec::new(),
         })
     }
 
@@ -162,7 +162,9 @@ impl Reader<'_> {
         }
         // Such as a switch's table.
         for section in self.elf.sections() {
-            let (name, index, range) = (section.name()?, section.index(), 0..section.size());
+            let name = section.name()?;
+            let index = section.index();
+            let range = 0..section.size();
             let is_constant = name.starts_with(".rodata") || name.starts_with(".data.rel.ro");
             if is_constant
                 && !has_flag(&section, elf::SHF_STRINGS)
@@ -215,8 +217,10 @@ impl Reader<'_> {
                 Some((key, at)) if field == Some(Field::Relative32) => bias(&self.items[key], *at),
                 _ => 0,
             };
-            let (symbol, addend) = (self.elf.symbol_by_index(symbol)?, relocation.addend() + bias);
-            let (name, value) = (symbol.name()?.to_owned(), symbol.address() as i64);
+            let symbol = self.elf.symbol_by_index(symbol)?;
+            let addend = relocation.addend() + bias;
+            let name = symbol.name()?.to_owned();
+            let value = symbol.address() as i64;
             let (to, offset) = match (symbol.section_index(), symbol.kind()) {
                 (None, _) => (Key { name, file: None }, addend),
                 (Some(section), SymbolKind::Section) => self.locate(section, addend)?,
@@ -230,7 +234,11 @@ impl Reader<'_> {
             } else if let (Some(item), Ok(place)) = (self.items.get_mut(&to), offset.try_into()) {
                 let table = self.elf.section_by_index(index)?;
                 let entry = table.data()?.iter().skip(at as usize).take(16).copied().collect();
-                item.marks.push(Mark { at: place, table: table.name()?.to_owned(), entry });
+                item.table_entries.push(TableEntry {
+                    at: place,
+                    table: table.name()?.to_owned(),
+                    entry,
+                });
             }
         }
         self.items.values_mut().for_each(|item| item.references.sort_by_key(|it| it.at));
@@ -272,7 +280,8 @@ fn without_serial_numbers(items: BTreeMap<Key, Item>) -> BTreeMap<Key, Item> {
         items.get(key).is_some_and(|it| it.kind != Kind::Function && stem(&it.symbol) != it.symbol)
             && !key.name.starts_with('.')
     };
-    let (mut names, mut counts) = (BTreeMap::<Key, Key>::new(), HashMap::<String, usize>::new());
+    let mut names = BTreeMap::<Key, Key>::new();
+    let mut counts = HashMap::<String, usize>::new();
     let mut users: Vec<_> = items.keys().filter(|key| !is_numbered(key)).rev().collect();
     while let Some(user) = users.pop() {
         let user_name = names.get(user).unwrap_or(user).name.clone();

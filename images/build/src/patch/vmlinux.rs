@@ -3,13 +3,15 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
+use iced_x86::{Instruction, Mnemonic};
 use object::read::elf::ElfFile64;
 use object::{LittleEndian, Object, ObjectSection};
 use rekindle_kernel::kallsyms::Kallsyms;
+use rekindle_patch::Field;
 
-use crate::patch::machine_code::compare;
-use crate::patch::unit::{Item, Key, Unit};
-use crate::patch::{Error, fail, read};
+use super::machine_code::{branch_target, decode, is_padding};
+use super::unit::{Item, Key, Kind, Unit};
+use super::{Error, fail, read};
 
 const MAX_UNPACKED: usize = 1 << 30;
 
@@ -37,7 +39,8 @@ impl Vmlinux {
             Some(section) => Ok((section.data()?, section.address())),
             None => fail!("{name} has no section {wanted}"),
         };
-        let ((text, text_at), (constants, _)) = (section(".text")?, section(".rodata")?);
+        let (text, text_at) = section(".text")?;
+        let (constants, _) = section(".rodata")?;
         let (notes, notes_at) = section(".notes")?;
         let build_id = elf.build_id()?.unwrap_or_default();
         let Some(offset) = notes.windows(build_id.len().max(1)).position(|it| it == build_id)
@@ -47,12 +50,14 @@ impl Vmlinux {
         let Some(table) = Kallsyms::find(constants) else {
             fail!("{name} has no table of its symbols; it needs CONFIG_KALLSYMS_ALL");
         };
-        let (mut symbols, mut addresses) = (HashMap::<_, Vec<_>>::new(), Vec::new());
+        let mut symbols = HashMap::<_, Vec<_>>::new();
+        let mut addresses = Vec::new();
         for symbol in table.symbols(constants) {
             symbols.entry(symbol.name).or_default().push(symbol.address);
             addresses.push(symbol.address);
         }
-        let (build_id, build_id_at) = (build_id.to_vec(), notes_at + offset as u64);
+        let build_id = build_id.to_vec();
+        let build_id_at = notes_at + offset as u64;
         Ok(Self { build_id, build_id_at, text: text.to_vec(), text_at, symbols, addresses })
     }
 
@@ -99,4 +104,43 @@ impl Vmlinux {
         }
         found
     }
+}
+
+/// If `item` is the function whose `code` is at `address`, the addresses of what it refers to.
+///
+/// Padding and plain jumps are left out: their form depends on the layout, and Linux's build turns some
+/// of the one into the other.
+fn compare<'a>(item: &'a Item, code: &[u8], address: u64) -> Option<Vec<(&'a Key, u64)>> {
+    let counts = |it: &Instruction| {
+        let is_plain_jump = it.mnemonic() == Mnemonic::Jmp && branch_target(it).is_some();
+        !is_padding(it) && !is_plain_jump && it.mnemonic() != Mnemonic::Endbr64
+    };
+    (item.kind == Kind::Function).then_some(())?;
+    let mut linked = decode(code).filter(counts);
+    let mut learnt = Vec::new();
+    for ours in decode(&item.bytes).filter(counts) {
+        let theirs = linked.next().filter(|it| it.mnemonic() == ours.mnemonic())?;
+        let span = ours.ip() as usize..ours.next_ip() as usize;
+        let references = item.references.iter().filter(|it| span.contains(&it.at));
+        if branch_target(&ours).is_some() {
+            let target = address.wrapping_add(branch_target(&theirs)?);
+            learnt.extend(references.map(|it| (&it.to, target.wrapping_add_signed(-it.offset))));
+            continue;
+        }
+        let mut bytes = code[theirs.ip() as usize..theirs.next_ip() as usize].to_vec();
+        for reference in references {
+            let field = reference.field?;
+            let stored = bytes.get_mut(reference.at - span.start..)?.get_mut(..field.size())?;
+            let value = match field {
+                Field::Absolute64 => u64::from_le_bytes(*stored.first_chunk()?),
+                _ => i32::from_le_bytes(*stored.first_chunk()?) as u64,
+            };
+            let base = if field == Field::Relative32 { address + theirs.next_ip() } else { 0 };
+            let target = base.wrapping_add(value).wrapping_add_signed(-reference.offset);
+            learnt.push((&reference.to, target));
+            stored.fill(0);
+        }
+        (bytes == item.bytes[span]).then_some(())?;
+    }
+    Some(learnt)
 }

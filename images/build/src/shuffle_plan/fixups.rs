@@ -4,10 +4,10 @@ use object::read::elf::{Rela, SectionHeader, Sym};
 use object::{LittleEndian as LE, Object, ObjectSection, SectionKind, SymbolIndex, elf};
 use rekindle_kernel::plan::ABSOLUTE;
 
-use crate::shuffle_plan::pieces::Pieces;
-use crate::shuffle_plan::{EXCEPTIONS, Error, Kernel, ORC_ADDRESSES, unfit};
+use super::kernel::{EXCEPTIONS, Error, Kernel, ORC_ADDRESSES, unfit};
+use super::pieces::Pieces;
 
-pub struct Reference {
+pub(super) struct Reference {
     /// Of the field: as linked, and in the image.
     pub address: u64,
     offset: u32,
@@ -16,8 +16,9 @@ pub struct Reference {
     kind: u32,
 }
 
-pub fn read(kernel: &Kernel) -> Result<Vec<Reference>, Error> {
-    let (file, mut references) = (&kernel.file, Vec::new());
+pub(super) fn read(kernel: &Kernel) -> Result<Vec<Reference>, Error> {
+    let file = &kernel.file;
+    let mut references = Vec::new();
     for header in file.elf_section_table().iter() {
         let Some((relocations, _)) = header.rela(LE, file.data())? else { continue };
         let section = file.section_by_index(header.info_link(LE))?;
@@ -25,7 +26,8 @@ pub fn read(kernel: &Kernel) -> Result<Vec<Reference>, Error> {
         let is_sorted = [EXCEPTIONS, ORC_ADDRESSES].contains(&section.name()?);
         let Some(place) = kernel.place(&section).filter(|_| !is_sorted) else { continue };
         for relocation in relocations {
-            let (address, kind) = (relocation.r_offset(LE), relocation.r_type(LE, false));
+            let address = relocation.r_offset(LE);
+            let kind = relocation.r_type(LE, false);
             if kind == elf::R_X86_64_NONE {
                 continue;
             }
@@ -51,10 +53,11 @@ pub fn read(kernel: &Kernel) -> Result<Vec<Reference>, Error> {
 }
 
 /// As the words of a plan's groups.
-pub fn encode(references: &[Reference], pieces: &Pieces) -> Result<Vec<u32>, Error> {
+pub(super) fn encode(references: &[Reference], pieces: &Pieces) -> Result<Vec<u32>, Error> {
     let mut fixups = Vec::new();
     for &Reference { address, offset, target, kind } in references {
-        let (own, target) = (pieces.number_at(address), pieces.number_at(target));
+        let own = pieces.number_at(address);
+        let target = pieces.number_at(target);
         match kind {
             elf::R_X86_64_64 | elf::R_X86_64_32 | elf::R_X86_64_32S if target == 0 => {}
             elf::R_X86_64_64 | elf::R_X86_64_32 | elf::R_X86_64_32S => {
@@ -72,7 +75,8 @@ pub fn encode(references: &[Reference], pieces: &Pieces) -> Result<Vec<u32>, Err
         }
     }
     fixups.sort_unstable();
-    let (mut words, mut rest) = (Vec::new(), &fixups[..]);
+    let mut words = Vec::new();
+    let mut rest = &fixups[..];
     while let Some(&(own, flag, base, _)) = rest.first() {
         let belongs =
             |it: &&(u16, u16, u32, u16)| (it.0, it.1) == (own, flag) && it.2 - base < 1 << 16;

@@ -2,71 +2,21 @@
 //! symbols and relocation sections into one that has a plan in their place.
 
 mod fixups;
+mod kernel;
 mod pieces;
 
+use object::Object;
 use object::read::elf::ElfFile64;
-use object::{LittleEndian, Object, ObjectSection, ObjectSymbol};
 use rekindle_kernel::kallsyms::{Kallsyms, name_size};
 use rekindle_kernel::plan::{self, Header, PIECE_UNIT, Piece, Plan};
 use rekindle_kernel::{Elf, Relocations};
 
-use crate::shuffle_plan::pieces::Pieces;
+pub use self::kernel::Error;
+use self::kernel::{EXCEPTIONS, Kernel, ORC_ADDRESSES, unfit};
+use self::pieces::Pieces;
 
 const PROGRAM_HEADER: usize = 56;
 const PAGE: usize = 4096;
-const ORC_ADDRESSES: &str = ".orc_unwind_ip";
-const EXCEPTIONS: &str = "__ex_table";
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("{0}")]
-    Kernel(#[from] rekindle_kernel::Error),
-    #[error("its ELF file is damaged")]
-    Damaged,
-    #[error("its functions cannot be shuffled: {0}")]
-    Unfit(String),
-}
-
-impl From<object::Error> for Error {
-    fn from(_: object::Error) -> Self {
-        Self::Damaged
-    }
-}
-
-fn unfit(why: impl Into<String>) -> Error {
-    Error::Unfit(why.into())
-}
-
-struct Kernel<'a> {
-    file: ElfFile64<'a, LittleEndian>,
-    elf: Elf,
-}
-
-/// A section's bytes, its linked address, and its offset in the loaded image.
-struct Section<'a> {
-    bytes: &'a [u8],
-    address: u64,
-    offset: u32,
-}
-
-impl<'a> Kernel<'a> {
-    fn place(&self, section: &impl ObjectSection<'a>) -> Option<Section<'a>> {
-        let (start, _) = section.file_range()?;
-        let segment = self.elf.segments.iter().find(|segment| segment.file.contains(&start))?;
-        let offset = segment.address - self.elf.memory.start + (start - segment.file.start);
-        let bytes = section.data().ok().filter(|bytes| offset + (bytes.len() as u64) < 1 << 30)?;
-        Some(Section { bytes, address: section.address(), offset: offset as u32 })
-    }
-
-    fn section(&self, name: &str) -> Result<Section<'a>, Error> {
-        let section = self.file.section_by_name(name).and_then(|section| self.place(&section));
-        section.ok_or_else(|| unfit(format!("it has no section {name}")))
-    }
-
-    fn symbol(&self, name: &str) -> Option<u64> {
-        self.file.symbol_by_name(name).map(|symbol| symbol.address())
-    }
-}
 
 /// The kernel with a plan, or `None` if it was not built to be shuffled. Both are ELF files that are
 /// followed by their relocations.
@@ -96,7 +46,8 @@ pub fn plan(bytes: &[u8]) -> Result<Option<Vec<u8>>, Error> {
         return Err(unfit("its unwinder's table is not sorted"));
     }
     let references = fixups::read(&kernel)?;
-    let pieces = Pieces::find(&kernel, start..end, &unwound, &references)?;
+    let relocated = references.iter().map(|it| it.address).collect();
+    let pieces = Pieces::find(&kernel, start..end, &unwound, &relocated)?;
     let (header, runs) = tables(&kernel, &pieces, &unwound)?;
     let plan = Plan::encode(header, &runs, &fixups::encode(&references, &pieces)?);
     Ok(Some([&with_plan(bytes, &kernel.elf, &plan)?, relocations].concat()))
@@ -107,7 +58,8 @@ fn tables(
     pieces: &Pieces,
     unwound: &[u64],
 ) -> Result<(Header, Vec<Piece>), Error> {
-    let (text, constants) = (kernel.section(".text")?, kernel.section(".rodata")?);
+    let text = kernel.section(".text")?;
+    let constants = kernel.section(".rodata")?;
     let table = Kallsyms::find(constants.bytes).ok_or_else(|| unfit("it lacks CONFIG_KALLSYMS"))?;
     let sequence = table.sequence.ok_or_else(|| unfit("it is older than Linux 6.4"))?;
     let symbols = table.symbols(constants.bytes);
@@ -139,7 +91,8 @@ fn tables(
     let runs: Vec<_> =
         runs.collect::<Option<_>>().ok_or_else(|| unfit("a function is too large"))?;
 
-    let ([units, orc, symbol, name], exceptions) = (bounds[0], kernel.section(EXCEPTIONS)?);
+    let [units, orc, symbol, name] = bounds[0];
+    let exceptions = kernel.section(EXCEPTIONS)?;
     let in_constants = |offset: usize| constants.offset + offset as u32;
     let header = Header {
         pieces: runs.len() as u32,

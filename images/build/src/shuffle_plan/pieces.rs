@@ -7,21 +7,21 @@ use iced_x86::{Decoder, DecoderOptions, OpKind};
 use object::{Object, ObjectSymbol, SymbolKind};
 use rekindle_kernel::plan::PIECE_UNIT;
 
-use crate::shuffle_plan::fixups::Reference;
-use crate::shuffle_plan::{Error, Kernel, unfit};
+use super::kernel::{Error, Kernel, unfit};
 
-pub struct Pieces {
+pub(super) struct Pieces {
     /// The linked address of each, and then the end of the last.
     pub bounds: Vec<u64>,
 }
 
 impl Pieces {
-    /// `unwound` has the address of each of the unwinder's entries.
+    /// `unwound` has the address of each of the unwinder's entries, and `relocated` of each field
+    /// that has a relocation.
     pub fn find(
         kernel: &Kernel,
         region: Range<u64>,
         unwound: &[u64],
-        references: &[Reference],
+        relocated: &HashSet<u64>,
     ) -> Result<Self, Error> {
         let text = kernel.section(".text")?;
         let code = |range: Range<u64>| {
@@ -48,7 +48,6 @@ impl Pieces {
                 bounds.remove(&bound);
             }
         };
-        let relocated = HashSet::<_>::from_iter(references.iter().map(|it| it.address));
         for function in functions {
             let bytes = code(function.clone()).ok_or(Error::Damaged)?;
             join(function.start, function.end.saturating_sub(1).max(function.start));

@@ -6,14 +6,15 @@ use std::os::unix::fs::FileExt;
 
 use rekindle_format::{MAX_STREAM_SIZE, is_zero};
 
-use crate::container::decompress;
+use crate::compression::decompress;
 
 const CHUNK_BYTES: u64 = 64 << 10;
 
 pub(super) fn unpack(compressed: File, to: &File) -> io::Result<()> {
     let cannot_write = |why| io::Error::other(format!("cannot write a temporary file: {why}"));
     let mut data = decompress(compressed)?;
-    let (mut chunk, mut size) = (Vec::new(), 0);
+    let mut chunk = Vec::new();
+    let mut size = 0;
     while data.by_ref().take(CHUNK_BYTES).read_to_end(&mut chunk).map_err(damaged)? > 0 {
         if !is_zero(&chunk) {
             to.write_all_at(&chunk, size).map_err(cannot_write)?;

@@ -11,11 +11,11 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{FileType, OFlags, lgetxattr, llistxattr, major, minor};
 use rustix::io::Errno;
 
+use super::changes::ChangeDetector;
 use super::extents::data_extents;
 use crate::PublishOptions;
 use crate::ext4::{Attributes, Content, Kind, NodeId, Time, Tree, Xattrs};
-use crate::key_finder::KeyFinder;
-use crate::watch::Watch;
+use crate::signing::KeyFinder;
 
 /// Linux's limit for a value, and for a list of names.
 const XATTR_BYTES: usize = 64 << 10;
@@ -25,7 +25,7 @@ pub(super) struct Folder {
 }
 
 impl Folder {
-    pub fn open(options: &PublishOptions, watch: &mut Watch) -> io::Result<Self> {
+    pub fn open(options: &PublishOptions, changes: &mut ChangeDetector) -> io::Result<Self> {
         let path = options.source.canonicalize()?;
         let repo = std::path::absolute(&options.repo)?;
         let nearest = repo.ancestors().find_map(|folder| folder.canonicalize().ok());
@@ -33,7 +33,7 @@ impl Folder {
         if !is_url && nearest.is_some_and(|repo| repo.starts_with(&path)) {
             return Err(io::Error::other("the repository lies inside it; put it elsewhere"));
         }
-        watch.add_folder(&path)?;
+        changes.add_folder(&path)?;
         Ok(Self { path })
     }
 
@@ -63,8 +63,8 @@ struct Walk<'a> {
 
 impl Walk<'_> {
     fn add(&mut self, path: &Path, parent: NodeId) -> io::Result<NodeId> {
-        let (name, metadata) =
-            (path.file_name().unwrap_or_default().as_bytes(), path.symlink_metadata()?);
+        let name = path.file_name().unwrap_or_default().as_bytes();
+        let metadata = path.symlink_metadata()?;
         let identity = (metadata.dev(), metadata.ino());
         if let Some(&node) = self.linked.get(&identity) {
             return self.tree.link(parent, name, node).map(|()| node).map_err(io::Error::other);
@@ -85,7 +85,8 @@ impl Walk<'_> {
     }
 
     fn kind(&mut self, path: &Path, metadata: &Metadata) -> io::Result<Kind> {
-        let (major, minor) = (major(metadata.rdev()), minor(metadata.rdev()));
+        let major = major(metadata.rdev());
+        let minor = minor(metadata.rdev());
         Ok(match FileType::from_raw_mode(metadata.mode()) {
             FileType::RegularFile => Kind::File(self.content(path, metadata.len())?),
             FileType::Directory => Kind::Folder,
@@ -115,7 +116,8 @@ impl Walk<'_> {
 }
 
 fn xattrs(path: &Path) -> io::Result<Xattrs> {
-    let (mut xattrs, mut names) = (Xattrs::default(), Vec::with_capacity(XATTR_BYTES));
+    let mut xattrs = Xattrs::default();
+    let mut names = Vec::with_capacity(XATTR_BYTES);
     match llistxattr(path, rustix::buffer::spare_capacity(&mut names)) {
         Ok(_) | Err(Errno::NOTSUP) => {}
         Err(why) => return Err(why.into()),

@@ -4,9 +4,9 @@
 use std::io;
 use std::path::Path;
 
-use crate::container::Compression;
+use crate::compression::Compression;
 
-enum Remedy {
+enum Conversion {
     /// The format's name to `qemu-img`.
     Convert(&'static str),
     /// The program that unpacks it.
@@ -14,17 +14,17 @@ enum Remedy {
 }
 
 /// A name, and a magic with its offset.
-const FORMATS: [(&str, usize, &[u8], Remedy); 10] = [
-    ("qcow2", 0, b"QFI\xfb", Remedy::Convert("qcow2")),
-    ("VMDK", 0, b"KDMV", Remedy::Convert("vmdk")),
-    ("VMDK", 0, b"COWD", Remedy::Convert("vmdk")),
-    ("VMDK", 0, b"# Disk DescriptorFile", Remedy::Convert("vmdk")),
-    ("VHDX", 0, b"vhdxfile", Remedy::Convert("vhdx")),
-    ("VHD", 0, b"conectix", Remedy::Convert("vpc")),
-    ("VDI", 64, b"\x7f\x10\xda\xbe", Remedy::Convert("vdi")),
-    ("bzip2", 4, b"1AY&SY", Remedy::Unpack("bzip2 -dc")),
-    ("LZ4", 0, b"\x04\x22\x4d\x18", Remedy::Unpack("lz4 -dc")),
-    ("zip", 0, b"PK\x03\x04", Remedy::Unpack("unzip -p")),
+const FORMATS: [(&str, usize, &[u8], Conversion); 10] = [
+    ("qcow2", 0, b"QFI\xfb", Conversion::Convert("qcow2")),
+    ("VMDK", 0, b"KDMV", Conversion::Convert("vmdk")),
+    ("VMDK", 0, b"COWD", Conversion::Convert("vmdk")),
+    ("VMDK", 0, b"# Disk DescriptorFile", Conversion::Convert("vmdk")),
+    ("VHDX", 0, b"vhdxfile", Conversion::Convert("vhdx")),
+    ("VHD", 0, b"conectix", Conversion::Convert("vpc")),
+    ("VDI", 64, b"\x7f\x10\xda\xbe", Conversion::Convert("vdi")),
+    ("bzip2", 4, b"1AY&SY", Conversion::Unpack("bzip2 -dc")),
+    ("LZ4", 0, b"\x04\x22\x4d\x18", Conversion::Unpack("lz4 -dc")),
+    ("zip", 0, b"PK\x03\x04", Conversion::Unpack("unzip -p")),
 ];
 
 /// `head` is the start of the file at `path`, once the `outer` compression is undone.
@@ -37,10 +37,10 @@ pub(super) fn refuse(head: &[u8], path: &Path, outer: Option<Compression>) -> io
         None => (String::new(), format!("{path:?}")),
     };
     let (name, command) = match (found, Compression::of(head)) {
-        (Some((name, .., Remedy::Convert(format))), _) => {
+        (Some((name, .., Conversion::Convert(format))), _) => {
             (*name, format!("qemu-img convert -f {format} -O raw {input} disk.raw"))
         }
-        (Some((name, .., Remedy::Unpack(program))), _) => {
+        (Some((name, .., Conversion::Unpack(program))), _) => {
             (*name, format!("{program} {input} > unpacked"))
         }
         (None, Some(inner)) => {

@@ -2,6 +2,7 @@
 //!
 //! A source's kind is told from its content, never from its name.
 
+mod changes;
 mod compressed;
 mod disk;
 mod extents;
@@ -11,20 +12,21 @@ mod free;
 mod registry;
 
 use std::fs::File;
-use std::io::{self, BufReader, Read, Seek};
+use std::io::{self, BufReader, Seek};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use rekindle_format::{Geometry, Process};
 
+pub(crate) use self::changes::ChangeDetector;
 pub(crate) use self::disk::Disk;
 use self::folder::Folder;
-pub use self::free::FreeBlocks;
-use crate::container::{Compression, Image, add_root, decompress, is_tar};
+use crate::compression::{Compression, decompress};
+use crate::container::{Image, add_root, is_tar};
 use crate::ext4::Tree;
-use crate::key_finder::KeyFinder;
-use crate::watch::Watch;
-use crate::{BuildError, Progress, PublishOptions};
+use crate::files::{head, temporary};
+use crate::signing::KeyFinder;
+use crate::{BuildError, FreeBlocks, Progress, PublishOptions};
 
 /// Enough to recognize any format by.
 const HEAD_BYTES: u64 = 512;
@@ -51,9 +53,12 @@ enum Files {
 
 impl<'a> Source<'a> {
     /// Refuses what it can at once, before a repository is touched.
-    pub fn open(options: &'a PublishOptions, watch: &mut Watch) -> Result<Self, BuildError> {
+    pub fn open(
+        options: &'a PublishOptions,
+        changes: &mut ChangeDetector,
+    ) -> Result<Self, BuildError> {
         let refuse = |why: io::Error| BuildError::bad_source(&options.source, why);
-        let kind = match recognize(options, watch).map_err(refuse)? {
+        let kind = match recognize(options, changes).map_err(refuse)? {
             Some(kind) => kind,
             None => {
                 Kind::Disk(Box::new(prepare(Disk::open(&options.source)?, options.free_blocks)?))
@@ -128,7 +133,7 @@ impl Files {
 }
 
 /// `None` is anything that can only be a raw disk.
-fn recognize(options: &PublishOptions, watch: &mut Watch) -> io::Result<Option<Kind>> {
+fn recognize(options: &PublishOptions, changes: &mut ChangeDetector) -> io::Result<Option<Kind>> {
     if let Some(image) = registry::open(options)? {
         return Ok(Some(Kind::Files(Files::Container(image))));
     }
@@ -136,21 +141,22 @@ fn recognize(options: &PublishOptions, watch: &mut Watch) -> io::Result<Option<K
     if path.is_dir() {
         return Ok(Some(Kind::Files(match Image::in_folder(&path, tag)? {
             Some(image) => Files::Container(image),
-            None => Files::Folder(untagged(tag).and_then(|()| Folder::open(options, watch))?),
+            None => Files::Folder(untagged(tag).and_then(|()| Folder::open(options, changes))?),
         })));
     }
     if !path.exists() && path.to_string_lossy().contains(':') {
         let why = "there is no such file; an image in a registry is docker://HOST/NAME:TAG";
         return Err(io::Error::other(why));
     }
-    watch.add_file(&path);
+    changes.add_file(&path);
     if !path.is_file() {
         return Ok(None);
     }
     let mut file = File::open(&path)?;
-    let compression = Compression::of(&head(&file)?);
+    let compression = Compression::of(&head(&file, HEAD_BYTES)?);
     file.rewind()?;
-    let content = decompress(&file).and_then(head).map_err(compressed::damaged)?;
+    let content = decompress(&file).and_then(|data| head(data, HEAD_BYTES));
+    let content = content.map_err(compressed::damaged)?;
     file.rewind()?;
     Ok(match (compression, is_tar(&content)) {
         (None, true) => Some(Kind::Files(Files::in_tar(file, tag)?)),
@@ -180,12 +186,6 @@ fn untagged(tag: Option<&str>) -> io::Result<()> {
     })
 }
 
-fn head(data: impl Read) -> io::Result<Vec<u8>> {
-    let mut head = Vec::new();
-    data.take(HEAD_BYTES).read_to_end(&mut head)?;
-    Ok(head)
-}
-
 fn write_ext4(tree: Tree, disk: &File, size: Option<u64>) -> io::Result<()> {
     let ample = tree.ample_size();
     tree.write(disk, size.unwrap_or(ample)).map_err(|why| match why {
@@ -194,11 +194,6 @@ fn write_ext4(tree: Tree, disk: &File, size: Option<u64>) -> io::Result<()> {
         }
         _ => io::Error::other(why),
     })
-}
-
-fn temporary(scratch: &Path) -> io::Result<File> {
-    tempfile::tempfile_in(scratch)
-        .map_err(|why| io::Error::other(format!("cannot write to {scratch:?}: {why}")))
 }
 
 /// The runs of blocks that publishing the raw disk at `path` reads. All others count as zeros.

@@ -13,17 +13,15 @@ pub(super) fn open(options: &PublishOptions) -> io::Result<Option<Image>> {
     let Some(image) = image else { return Ok(None) };
     let pull = ImagePull::new(image, &options.access)?;
     let reference = pull.reference().to_owned();
-    Image::in_registry(Registry(pull), &reference).map(Some)
+    Image::in_registry(pull, &reference).map(Some)
 }
 
-struct Registry(ImagePull);
-
-impl Store for Registry {
+impl Store for ImagePull {
     fn blob(&self, digest: &str) -> io::Result<Box<dyn Read + '_>> {
-        self.0.blob(digest)
+        ImagePull::blob(self, digest)
     }
 
     fn manifest(&self, reference: &str) -> io::Result<Box<dyn Read + '_>> {
-        self.0.manifest(reference, MANIFEST_TYPES)
+        ImagePull::manifest(self, reference, MANIFEST_TYPES)
     }
 }

@@ -82,7 +82,8 @@ impl Publisher {
         while let Some((id, location, digest, index)) = nodes.pop() {
             let (node, _) = Node::decode(&read(location), &geometry, id, &digest, &index).unwrap();
             for slot in node.index.stored().iter() {
-                let (child, digest) = (node.index.get(slot).unwrap(), node.hashes.get(slot));
+                let child = node.index.get(slot).unwrap();
+                let digest = node.hashes.get(slot);
                 if let Some(index) = child.index_digest {
                     nodes.push((id.child(slot), child.location, digest, index));
                 } else {

@@ -3,66 +3,74 @@
 //! One message is a chain of rounds that leaves most of a core idle, so blocks are hashed several
 //! at once. No list of features tells which way is the fastest, so each is timed once per process.
 
+mod method;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-use std::hint::black_box;
 use std::sync::LazyLock;
-use std::time::{Duration, Instant};
 
 use sha2::{Digest as _, Sha256};
 
+pub use self::method::HashMethod;
+use self::method::MAX_LANES;
 use crate::{BLOCK_SIZE, Block, Digest, is_zero};
 
-const MAX_LANES: usize = 16;
-
 /// Takes the digest of bytes that come in parts.
-pub struct Hasher(Stream);
+pub struct Hasher(Backend);
 
-enum Stream {
+enum Backend {
     /// With the SHA extensions, if there are any.
-    Library(Sha256),
+    Sha2(Sha256),
     #[cfg(target_arch = "x86_64")]
-    Avx2(x86::Solo),
+    Avx2(x86::SingleStream),
 }
 
 impl Default for Hasher {
     fn default() -> Self {
         #[cfg(target_arch = "x86_64")]
         if !is_x86_feature_detected!("sha")
-            && let Some(solo) = x86::Solo::new()
+            && let Some(single) = x86::SingleStream::new()
         {
-            return Self(Stream::Avx2(solo));
+            return Self(Backend::Avx2(single));
         }
-        Self(Stream::Library(Sha256::new()))
+        Self(Backend::Sha2(Sha256::new()))
     }
 }
 
 impl Hasher {
     pub fn update(&mut self, bytes: &[u8]) {
         match &mut self.0 {
-            Stream::Library(hasher) => hasher.update(bytes),
+            Backend::Sha2(hasher) => hasher.update(bytes),
             #[cfg(target_arch = "x86_64")]
-            Stream::Avx2(hasher) => hasher.update(bytes),
+            Backend::Avx2(hasher) => hasher.update(bytes),
         }
     }
 
     pub fn finish(self) -> Digest {
         match self.0 {
-            Stream::Library(hasher) => Digest(hasher.finalize().into()),
+            Backend::Sha2(hasher) => Digest(hasher.finalize().into()),
             #[cfg(target_arch = "x86_64")]
-            Stream::Avx2(hasher) => hasher.finish(),
+            Backend::Avx2(hasher) => hasher.finish(),
         }
     }
 }
 
-/// A way to hash blocks that this processor has.
-#[derive(Clone, Copy)]
-pub struct HashMethod {
-    pub name: &'static str,
-    /// It takes as long for this many blocks as for one.
-    pub lanes: usize,
-    run: fn(&[&Block], &mut [Digest]),
+impl Digest {
+    pub fn of(bytes: &[u8]) -> Self {
+        Self::of_parts(&[bytes])
+    }
+
+    /// The digest of `parts` laid end to end.
+    pub fn of_parts(parts: &[&[u8]]) -> Self {
+        let mut hasher = Hasher::default();
+        parts.iter().for_each(|part| hasher.update(part));
+        hasher.finish()
+    }
+
+    /// Like [`Digest::of`], but quick for a block of zeros.
+    pub fn of_block(block: &Block) -> Self {
+        if is_zero(block) { Self::ZERO_BLOCK } else { Self::of(block) }
+    }
 }
 
 impl HashMethod {
@@ -77,24 +85,6 @@ impl HashMethod {
         #[cfg(target_arch = "x86_64")]
         methods.extend(x86::methods());
         methods
-    }
-
-    /// `blocks` and `digests` are equally long.
-    pub fn hash(&self, blocks: &[&Block], digests: &mut [Digest]) {
-        assert_eq!(blocks.len(), digests.len());
-        for (blocks, digests) in blocks.chunks(self.lanes).zip(digests.chunks_mut(self.lanes)) {
-            (self.run)(blocks, digests);
-        }
-    }
-
-    /// How long it takes for `blocks`, if it gets `expected`. That is the least of a few tries, since
-    /// the first wakes the vector unit and any may be interrupted.
-    fn time(&self, blocks: &[&Block], expected: &[Digest]) -> Option<Duration> {
-        (0..4).try_fold(Duration::MAX, |least, _| {
-            let (mut digests, began) = ([Digest::ZERO_BLOCK; MAX_LANES], Instant::now());
-            self.hash(black_box(&blocks[..self.lanes]), &mut digests[..self.lanes]);
-            (digests[..self.lanes] == expected[..self.lanes]).then(|| least.min(began.elapsed()))
-        })
     }
 }
 
@@ -123,7 +113,8 @@ pub fn hash_blocks<'a>(
 ) {
     let mut blocks = blocks.into_iter();
     loop {
-        let (mut batch, mut positions) = ([&[0; BLOCK_SIZE]; MAX_LANES], [0; MAX_LANES]);
+        let mut batch = [&[0; BLOCK_SIZE]; MAX_LANES];
+        let mut positions = [0; MAX_LANES];
         let mut count = 0;
         while count < MAX_LANES
             && let Some((position, block)) = blocks.next()
@@ -157,6 +148,14 @@ mod tests {
 
     fn portable(bytes: &[u8]) -> Digest {
         Digest(Sha256::digest(bytes).into())
+    }
+
+    #[test]
+    fn the_zero_shortcut_agrees_with_hashing() {
+        let mut block = [0; BLOCK_SIZE];
+        assert_eq!(Digest::of(&block), Digest::ZERO_BLOCK);
+        block[BLOCK_SIZE - 1] = 1;
+        assert_eq!(Digest::of_block(&block), Digest::of(&block));
     }
 
     #[test]
@@ -197,12 +196,13 @@ mod tests {
 
     #[test]
     fn a_stream_may_have_any_length_and_be_cut_anywhere() {
-        let (blocks, mut rng) = (noise(2), fastrand::Rng::with_seed(2));
+        let blocks = noise(2);
+        let mut rng = fastrand::Rng::with_seed(2);
         for length in (0..1200).chain([BLOCK_SIZE, 2 * BLOCK_SIZE]) {
             let bytes = &blocks.as_flattened()[..length];
             let mut hashers = vec![Hasher::default()];
             #[cfg(target_arch = "x86_64")]
-            hashers.extend(x86::Solo::new().map(|solo| Hasher(Stream::Avx2(solo))));
+            hashers.extend(x86::SingleStream::new().map(|single| Hasher(Backend::Avx2(single))));
             for mut hasher in hashers {
                 bytes.chunks(rng.usize(1..=length + 1)).for_each(|part| hasher.update(part));
                 assert_eq!(hasher.finish(), portable(bytes), "{length} bytes");

@@ -9,7 +9,8 @@ use std::path::Path;
 use rustix::mount::{MountFlags, mount, mount_move, mount_remount};
 use rustix::termios::{self, OptionalActions, OutputModes};
 
-use crate::{about, system};
+use crate::context::about;
+use crate::system;
 
 const ROOT_DRIVE: &str = "/dev/vda";
 const RESOLVER: &str = "/etc/resolv.conf";
@@ -82,9 +83,11 @@ pub fn enter_root() -> io::Result<()> {
 fn grow() -> io::Result<()> {
     /// A file system may end this far before its drive, where a last group would be too small.
     const SLACK: u64 = 16 << 20;
-    let (mut drive, mut count) = (File::open(ROOT_DRIVE)?, [0; 4]);
+    let mut drive = File::open(ROOT_DRIVE)?;
+    let mut count = [0; 4];
     drive.read_exact_at(&mut count, 1024 + 4)?;
-    let (size, block) = (drive.seek(SeekFrom::End(0))?, rustix::fs::statvfs("/root")?.f_bsize);
+    let size = drive.seek(SeekFrom::End(0))?;
+    let block = rustix::fs::statvfs("/root")?.f_bsize;
     match size > u64::from(u32::from_le_bytes(count)) * block + SLACK {
         true => system::resize_ext4(&File::open("/root")?, size / block),
         false => Ok(()),

@@ -2,11 +2,11 @@
 //! the mailbox, leaves the outcome there, and powers off. It lives in an initrd, so that the image
 //! holds nothing of ours.
 
+mod context;
 mod machine;
 mod system;
 mod user;
 
-use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::{FileExt, fchown};
@@ -18,6 +18,7 @@ use rustix::io::Errno;
 use rustix::process::{self, Pid, WaitOptions};
 use rustix::system::{RebootCommand, reboot};
 
+use crate::context::about;
 use crate::user::User;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -45,7 +46,7 @@ fn serve() -> io::Result<()> {
     let mut bytes = Vec::new();
     mailbox.read_to_end(&mut bytes)?;
     let job = Job::decode(&bytes).ok_or_else(|| io::Error::other("it is of another version"));
-    let (outcome, copier) =
+    let (outcome, output_thread) =
         match job.map_err(about("cannot read the job")).and_then(|job| run(&job)) {
             Ok(ended) => ended,
             Err(why) => (failure(SETUP_FAILED, why.to_string()), None),
@@ -55,7 +56,7 @@ fn serve() -> io::Result<()> {
     report(&mailbox, &Outcome { is_flushing: true, ..outcome.clone() })?;
     while !matches!(process::wait(WaitOptions::empty()), Err(Errno::CHILD)) {}
     machine::close_root();
-    copier.map(JoinHandle::join);
+    output_thread.map(JoinHandle::join);
     machine::drain_console();
     report(&mailbox, &outcome)
 }
@@ -70,10 +71,10 @@ fn failure(status: u8, why: String) -> Outcome {
 }
 
 /// The thread that takes the program's output to the console.
-type Copier = JoinHandle<io::Result<()>>;
+type OutputThread = JoinHandle<io::Result<()>>;
 
 /// Returns when the program has ended. What it has started may still run.
-fn run(job: &Job) -> io::Result<(Outcome, Option<Copier>)> {
+fn run(job: &Job) -> io::Result<(Outcome, Option<OutputThread>)> {
     machine::enter_root()?;
     let read = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
     let user = User::find(&job.user, &read("/etc/passwd"), &read("/etc/group"));
@@ -90,7 +91,7 @@ fn run(job: &Job) -> io::Result<(Outcome, Option<Copier>)> {
 
     // The user must own its output, or it could not open it again as /dev/stdout.
     let console = machine::open_console()?;
-    let copier = if job.terminal {
+    let output_thread = if job.terminal {
         fchown(&console, Some(user.uid), None)?;
         command.stdin(console.try_clone()?).stdout(console.try_clone()?).stderr(console);
         None
@@ -107,7 +108,7 @@ fn run(job: &Job) -> io::Result<(Outcome, Option<Copier>)> {
             failure(status, format!("cannot run {program:?}: {why}"))
         }
     };
-    Ok((outcome, copier))
+    Ok((outcome, output_thread))
 }
 
 /// Not `io::copy`, whose `splice` holds the pipe's lock while the slow console takes the bytes.
@@ -130,9 +131,4 @@ fn wait_for(child: Pid) -> io::Result<u8> {
             return Ok(how.exit_status().or(signalled).unwrap_or(1) as u8);
         }
     }
-}
-
-/// For `map_err`: says what failed.
-fn about<E: Into<io::Error>>(what: impl Display) -> impl FnOnce(E) -> io::Error {
-    move |why| io::Error::other(format!("{what}: {}", why.into()))
 }

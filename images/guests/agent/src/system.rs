@@ -16,7 +16,8 @@ use crate::user::User;
 /// Starts a new session, which takes standard input as its controlling `terminal` if asked.
 pub fn spawn_as(mut command: Command, user: &User, terminal: bool) -> io::Result<Pid> {
     let groups: Vec<_> = user.groups.iter().copied().map(Gid::from_raw).collect();
-    let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
+    let uid = Uid::from_raw(user.uid);
+    let gid = Gid::from_raw(user.gid);
     let hook = move || {
         process::setsid()?;
         if terminal {

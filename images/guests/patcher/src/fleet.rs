@@ -5,8 +5,8 @@ use std::io;
 
 use rekindle_patch::orders::{Order, Report};
 
-use crate::process::{self, Process, Stamp};
-use crate::surgery;
+use crate::injection;
+use crate::process::{self, MapsStamp, Process};
 
 /// A process may fork before its turn. Forks that are still missed after these are caught next time.
 const MAX_PASSES: usize = 16;
@@ -22,7 +22,7 @@ enum Verdict {
 
 #[derive(Default)]
 pub struct Fleet {
-    known: BTreeMap<i32, (Option<Stamp>, Verdict)>,
+    known: BTreeMap<i32, (Option<MapsStamp>, Verdict)>,
     has_begun: bool,
     /// Why the order could not be carried out at first. It is not tried again.
     refusal: Option<String>,
@@ -99,7 +99,7 @@ impl Fleet {
     }
 }
 
-fn is_same(one: Option<Stamp>, other: Option<Stamp>) -> bool {
+fn is_same(one: Option<MapsStamp>, other: Option<MapsStamp>) -> bool {
     one.map(|it| it.program) == other.map(|it| it.program)
 }
 
@@ -116,7 +116,7 @@ fn treat(
         if !order.patch.sites.iter().all(|site| process.is_code(bias.wrapping_add(site.symbol))) {
             return Ok(None);
         }
-        *changed |= surgery::set(&process, bias, order, is_wanted)?;
+        *changed |= injection::set(&process, bias, order, is_wanted)?;
     }
     Ok(Some(if is_wanted && !copies.is_empty() { Verdict::Has } else { Verdict::Lacks }))
 }

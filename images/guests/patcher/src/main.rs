@@ -3,9 +3,9 @@
 //! It keeps nothing that it could not find out again: a process's own memory says what it has.
 
 mod fleet;
+mod injection;
 mod process;
 mod stopped;
-mod surgery;
 mod system;
 
 use std::collections::HashMap;
@@ -61,7 +61,8 @@ fn once(path: &std::path::Path, is_wanted: bool) -> io::Result<()> {
         return Err(io::Error::other("it is for a kernel"));
     }
     // It only has to tell this file from others.
-    let (mut hasher, mut id) = (DefaultHasher::new(), [0; 32]);
+    let mut hasher = DefaultHasher::new();
+    let mut id = [0; 32];
     bytes.hash(&mut hasher);
     id[..8].copy_from_slice(&hasher.finish().to_le_bytes());
     let report = Fleet::default().carry_out(&Order { id, generation: 0, is_wanted, patch });
@@ -78,7 +79,8 @@ fn serve() -> io::Result<()> {
         orders.sort_by_key(|order| order.is_wanted);
         fleets.retain(|key, _| orders.iter().any(|order| order.generation == *key));
         loop {
-            let (began, mut is_routine) = (processor_time(), true);
+            let began = processor_time();
+            let mut is_routine = true;
             for order in &orders {
                 let (fleet, last) = fleets.entry(order.generation).or_default();
                 let report = fleet.carry_out(order);

@@ -15,7 +15,7 @@ const BUILD_ID_NOTE: &[u8] = b"\x03\0\0\0GNU\0";
 
 /// It changes when the process loads a library or runs another program.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Stamp {
+pub struct MapsStamp {
     /// When it started, and where its code and its stack are.
     pub program: [u64; 3],
     size: u64,
@@ -61,10 +61,10 @@ pub fn has_ended(pid: i32, thread: i32) -> bool {
 }
 
 /// `None` for a thread of the kernel's.
-pub fn stamp(pid: i32) -> io::Result<Option<Stamp>> {
+pub fn stamp(pid: i32) -> io::Result<Option<MapsStamp>> {
     let (_, fields) = living_thread(pid)?;
     let field = |number: usize| fields.get(number - 3).and_then(|it| it.parse().ok()).unwrap_or(0);
-    let stamp = Stamp { program: [field(22), field(26), field(28)], size: field(23) };
+    let stamp = MapsStamp { program: [field(22), field(26), field(28)], size: field(23) };
     match stamp.size {
         _ if field(9) & KERNEL_THREAD != 0 => Ok(None),
         0 => Err(io::ErrorKind::NotFound.into()),

@@ -19,7 +19,7 @@ enum Stop {
     Ended,
 }
 
-pub struct Stopped {
+pub struct StoppedThreads {
     pid: i32,
     threads: BTreeSet<i32>,
 }
@@ -27,16 +27,17 @@ pub struct Stopped {
 /// Runs `work` while the process stands still.
 pub fn with<T: Send>(
     pid: i32,
-    work: impl FnOnce(&Stopped) -> io::Result<T> + Send,
+    work: impl FnOnce(&StoppedThreads) -> io::Result<T> + Send,
 ) -> io::Result<T> {
     // Only the end of its tracer lets go of a thread that has failed to stop.
-    let trace = || work(&Stopped::new(pid)?);
+    let trace = || work(&StoppedThreads::new(pid)?);
     std::thread::scope(|scope| scope.spawn(trace).join().expect("the tracer has panicked"))
 }
 
-impl Stopped {
+impl StoppedThreads {
     fn new(pid: i32) -> io::Result<Self> {
-        let (mut stopped, mut seen) = (Self { pid, threads: BTreeSet::new() }, BTreeSet::new());
+        let mut stopped = Self { pid, threads: BTreeSet::new() };
+        let mut seen = BTreeSet::new();
         // Until all stand still, one may start another.
         loop {
             let all = process::numbers_in(&format!("/proc/{pid}/task"))?;
@@ -62,7 +63,8 @@ impl Stopped {
     }
 
     fn wait(&self, thread: i32) -> io::Result<Stop> {
-        let (began, mut nap) = (Instant::now(), Duration::from_micros(20));
+        let began = Instant::now();
+        let mut nap = Duration::from_micros(20);
         let status = loop {
             match system::status(thread)? {
                 Some(status) => break status,
@@ -115,9 +117,11 @@ impl Stopped {
                 "it has a seccomp filter that this kernel cannot suspend",
             ));
         }
-        let (saved, rip) = (system::registers(thread)?, find_system_call(process)?);
+        let saved = system::registers(thread)?;
+        let rip = find_system_call(process)?;
         let [rdi, rsi, rdx, r10, r8, r9] = arguments;
-        let (rax, orig_rax) = (number as u64, u64::MAX);
+        let rax = number as u64;
+        let orig_rax = u64::MAX;
         let mask = system::block_signals(thread, u64::MAX)?;
         let call = Registers { rip, rax, orig_rax, rdi, rsi, rdx, r10, r8, r9, ..saved };
         let result = system::set_registers(thread, call).and_then(|()| self.run_call(thread));
@@ -131,7 +135,8 @@ impl Stopped {
 
     fn run_call(&self, thread: i32) -> io::Result<u64> {
         // It stops on the way in and on the way out.
-        let (mut stops, mut signal) = (0, 0);
+        let mut stops = 0;
+        let mut signal = 0;
         while stops < 2 {
             system::request(thread, Request::ToSystemCall(std::mem::take(&mut signal)))?;
             match self.wait(thread)? {
@@ -150,7 +155,7 @@ impl Stopped {
     }
 }
 
-impl Drop for Stopped {
+impl Drop for StoppedThreads {
     fn drop(&mut self) {
         for &thread in &self.threads {
             let _ = system::request(thread, Request::Detach);

@@ -3,6 +3,7 @@
 //!
 //! If the machine has a TPM and measuring cannot begin, nothing else runs: it could forge measurements.
 
+mod context;
 mod service;
 
 use std::fs;
@@ -13,6 +14,8 @@ use std::process::{Command, ExitCode};
 
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 use rustix::system::{RebootCommand, reboot};
+
+use crate::context::about;
 
 const SYS: &str = "/.witness-sys";
 const DEV: &str = "/.witness-dev";
@@ -78,9 +81,4 @@ fn with_mount<T>(kind: &str, at: &str, work: impl FnOnce(&Path) -> io::Result<T>
     let outcome = work(Path::new(at))?;
     unmount(at, UnmountFlags::DETACH)?;
     fs::remove_dir(at).map(|()| outcome)
-}
-
-/// For `map_err`: says what failed.
-fn about(what: &str) -> impl FnOnce(io::Error) -> io::Error {
-    move |why| io::Error::other(format!("{what}: {why}"))
 }

@@ -18,7 +18,7 @@ use rekindle_witness::{HEADER_BYTES, MAX_BODY, NamedFile, Question, message};
 use rustix::net::netlink::{self, SocketAddrNetlink};
 use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType};
 
-use crate::about;
+use crate::context::about;
 
 /// The `@` has systemd spare it when it leaves an initrd.
 pub const NAME: &str = "@rekindle-witness";
@@ -56,7 +56,8 @@ pub fn start(dev: &Path) -> io::Result<()> {
 }
 
 fn listen_to_audit() -> io::Result<OwnedFd> {
-    let (family, flags) = (AddressFamily::NETLINK, SocketFlags::CLOEXEC);
+    let family = AddressFamily::NETLINK;
+    let flags = SocketFlags::CLOEXEC;
     let socket = net::socket_with(family, SocketType::RAW, flags, Some(netlink::AUDIT))?;
     net::bind(&socket, &SocketAddrNetlink::new(0, AUDIT_READERS))?;
     net::sockopt::set_socket_recv_buffer_size_force(&socket, 4 << 20)?;
@@ -94,7 +95,9 @@ fn relay(mut client: UnixStream) -> io::Result<()> {
 
 /// Waits for a record, and reports the files in it and in those that soon follow.
 fn report_names() -> io::Result<()> {
-    let (mut record, mut body, mut flags) = ([0; 9000], Vec::new(), RecvFlags::empty());
+    let mut record = [0; 9000];
+    let mut body = Vec::new();
+    let mut flags = RecvFlags::empty();
     let send =
         |body: &mut Vec<u8>| drop(ask(Path::new("."), Question::Names, &std::mem::take(body)));
     loop {

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use object_store::aws::AwsCredential;
 use tokio::sync::Mutex;
 
-use super::aws_services::Service;
+use super::aws_services::{KeyService, Keys};
 use super::{Credentials, in_home, read, variable};
 use crate::FetchError;
 use crate::net::Client;
@@ -23,8 +23,6 @@ const ANONYMOUS_TIME: Duration = Duration::from_secs(5);
 const UNSUPPORTED: [&str; 4] = ["role_arn", "sso_session", "sso_start_url", "credential_process"];
 
 type Profile = HashMap<String, String>;
-/// `None` if requests go unsigned.
-pub(crate) type Keys = Option<Arc<AwsCredential>>;
 
 pub(crate) struct Account {
     pub region: String,
@@ -82,7 +80,7 @@ impl Account {
         let tenant = self.tenant.clone();
         let stored = tokio::task::spawn_blocking(move || stored_keys(tenant.as_ref()));
         let keys = match stored.await.map_err(FetchError::away)?.map_err(FetchError::lacks)? {
-            None if self.tenant.is_none() => match Service::choose() {
+            None if self.tenant.is_none() => match KeyService::choose() {
                 Some(service) => service.ask(client, &self.region).await?,
                 None => None,
             },
@@ -100,7 +98,9 @@ impl Account {
 fn stored_keys(tenant: Option<&Credentials>) -> Result<Option<AwsCredential>, String> {
     let Some(tenant) = tenant else {
         return match keys_from(|key| variable(&key.to_uppercase()))? {
-            None if Service::choose() != Some(Service::WebIdentity) => keys_in(&own_profile()?),
+            None if KeyService::choose() != Some(KeyService::WebIdentity) => {
+                keys_in(&own_profile()?)
+            }
             keys => Ok(keys),
         };
     };
@@ -150,7 +150,8 @@ fn own_profile() -> Result<Profile, String> {
 
 /// The settings under `[name]` or `[profile name]`.
 fn section(text: &str, name: &str) -> Profile {
-    let (mut profile, mut inside) = (Profile::new(), false);
+    let mut profile = Profile::new();
+    let mut inside = false;
     for line in text.lines().map(str::trim).filter(|line| !line.starts_with(['#', ';'])) {
         if let Some((title, _)) = line.strip_prefix('[').and_then(|line| line.split_once(']')) {
             inside = title.strip_prefix("profile ").unwrap_or(title).trim() == name;

@@ -1,16 +1,16 @@
 //! The services that hand a process temporary AWS keys. `object_store` speaks their protocols, over
 //! our client; which one to ask is decided here, so that nothing falls through to another.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Key};
+use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Key, AwsCredential};
 use object_store::client::{
     HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpService,
 };
 use object_store::{ClientOptions, RetryConfig};
 use reqwest::header::HeaderMap;
 
-use super::aws::Keys;
 use super::variable;
 use crate::FetchError;
 use crate::net::{self, Call, Client};
@@ -25,14 +25,17 @@ const ROLE: &str = "AWS_ROLE_ARN";
 const RELATIVE_URI: &str = "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI";
 const FULL_URI: &str = "AWS_CONTAINER_CREDENTIALS_FULL_URI";
 
+/// `None` if requests go unsigned.
+pub(crate) type Keys = Option<Arc<AwsCredential>>;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Service {
+pub(super) enum KeyService {
     WebIdentity,
     Container,
     Instance,
 }
 
-impl Service {
+impl KeyService {
     pub fn choose() -> Option<Self> {
         let is_set = |name| variable(name).is_some();
         if is_set(TOKEN_FILE) && is_set(ROLE) {

@@ -3,7 +3,7 @@
 //! Only the names of files are kept here, so a configuration can be printed. The files are read when
 //! a server first asks, and again when it refuses, so a secret can be replaced under a running daemon.
 
-pub(crate) mod aws;
+mod aws;
 mod aws_services;
 mod docker;
 
@@ -12,6 +12,8 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
+pub(crate) use self::aws::Account;
+pub(crate) use self::aws_services::Keys;
 pub use self::docker::{RegistryLogin, registry_login};
 
 const MAX_FILE_SIZE: u64 = 1 << 20;
@@ -56,7 +58,7 @@ fn in_home(path: &str) -> Option<PathBuf> {
 fn read(path: &Path, is_optional: bool) -> Result<Option<String>, String> {
     let read = || -> io::Result<String> {
         let mut text = String::new();
-        crate::open(path)?.take(MAX_FILE_SIZE).read_to_string(&mut text)?;
+        crate::os::open(path)?.take(MAX_FILE_SIZE).read_to_string(&mut text)?;
         Ok(text)
     };
     match read() {

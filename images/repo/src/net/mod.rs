@@ -5,7 +5,9 @@
 //! a request for each block, so requests carry no header that they can do without.
 
 mod failure;
+mod response;
 mod scripted;
+mod timeouts;
 pub(crate) mod tls;
 mod upload;
 
@@ -18,39 +20,22 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
-use reqwest::header::{AsHeaderName, CONTENT_LENGTH, HeaderMap, HeaderValue, LOCATION, RANGE};
+use reqwest::header::{CONTENT_LENGTH, HeaderMap, HeaderValue, LOCATION, RANGE};
 use reqwest::{Method, Request, Response, StatusCode, Url, redirect};
 use tokio::time::timeout;
 
-pub(crate) use self::failure::{Refusal, causes, success};
+pub(crate) use self::failure::causes;
+pub(crate) use self::response::{ErrorResponse, body, chunk, header, success};
 pub use self::scripted::Script;
+pub(crate) use self::timeouts::{READ_TIMEOUT, UPLOAD_TIMEOUT, time_limit, within};
 pub(crate) use self::upload::Payload;
 use crate::{FetchError, OriginError};
 
-/// How long an origin may be silent, while connecting or within a reply.
-pub(crate) const SILENCE: Duration = Duration::from_secs(10);
-/// The same for a pack's upload, which a server may copy or hash before it answers.
-pub(crate) const UPLOAD_SILENCE: Duration = Duration::from_secs(120);
-/// In bytes a second.
-const SLOWEST_RATE: u64 = 32 << 10;
 /// Some CDNs and firewalls refuse a request without one.
 const USER_AGENT: &str = concat!("rekindle/", env!("CARGO_PKG_VERSION"));
 const IDLE_CONNECTIONS: usize = 16;
 const IDLE_TIME: Duration = Duration::from_secs(15);
 const MAX_REDIRECTS: usize = 5;
-
-/// How long a call that moves `bytes` may take in all.
-pub(crate) fn time_limit(bytes: u64) -> Duration {
-    SILENCE + Duration::from_secs(bytes / SLOWEST_RATE)
-}
-
-pub(crate) async fn within<T>(
-    limit: Duration,
-    call: impl Future<Output = Result<T, FetchError>>,
-) -> Result<T, FetchError> {
-    let late = |_| Err(FetchError::away(format!("no whole answer in {} s", limit.as_secs())));
-    timeout(limit, call).await.unwrap_or_else(late)
-}
 
 /// A request without its credentials. It can be sent more than once.
 pub(crate) struct Call {
@@ -107,7 +92,7 @@ impl Client {
             let builder = reqwest::Client::builder()
                 .tls_backend_preconfigured(tls.clone())
                 .user_agent(USER_AGENT)
-                .connect_timeout(SILENCE)
+                .connect_timeout(READ_TIMEOUT)
                 .pool_idle_timeout(IDLE_TIME)
                 .pool_max_idle_per_host(idle_connections)
                 .redirect(redirect::Policy::none());
@@ -115,7 +100,8 @@ impl Client {
             builder.build().map_err(|error| OriginError::Client(failure::root_cause(&error)))
         };
         let route = |is_direct| {
-            let (pooled, unpooled) = (client(is_direct, IDLE_CONNECTIONS)?, client(is_direct, 0)?);
+            let pooled = client(is_direct, IDLE_CONNECTIONS)?;
+            let unpooled = client(is_direct, 0)?;
             Ok(Arc::new(Route { pooled, unpooled }))
         };
         Ok(Self::Network { proxied: route(false)?, direct: route(true)? })
@@ -171,13 +157,14 @@ impl Client {
                 request.headers_mut().insert(CONTENT_LENGTH, call.body.size().into());
                 *request.body_mut() = Some(call.body.open(&sent));
             }
-            let silence = call.body.silence();
-            let (mut reply, mut seen) = (pin!(client.execute(request)), 0);
+            let read_timeout = call.body.read_timeout();
+            let mut reply = pin!(client.execute(request));
+            let mut seen = 0;
             loop {
-                match timeout(silence, &mut reply).await {
+                match timeout(read_timeout, &mut reply).await {
                     Ok(reply) => return Ok(reply),
                     Err(_) if sent.get() > seen => seen = sent.get(),
-                    Err(_) => return Err(failure::silent(silence)),
+                    Err(_) => return Err(timeouts::timed_out(read_timeout)),
                 }
             }
         };
@@ -190,28 +177,6 @@ impl Client {
         }
         .map_err(failure::classify)
     }
-}
-
-/// The next piece of a reply's body.
-pub(crate) async fn chunk(reply: &mut Response) -> Result<Option<Bytes>, FetchError> {
-    let chunk = timeout(SILENCE, reply.chunk()).await.map_err(|_| failure::silent(SILENCE))?;
-    chunk.map_err(failure::classify)
-}
-
-/// The whole body, which is refused if it has more than `limit` bytes.
-pub(crate) async fn body(mut reply: Response, limit: u64) -> Result<Vec<u8>, FetchError> {
-    let mut bytes = Vec::new();
-    while let Some(chunk) = chunk(&mut reply).await? {
-        if (bytes.len() + chunk.len()) as u64 > limit {
-            return Err(FetchError::too_large(limit));
-        }
-        bytes.extend_from_slice(&chunk);
-    }
-    Ok(bytes)
-}
-
-pub(crate) fn header(reply: &Response, name: impl AsHeaderName) -> Option<&str> {
-    reply.headers().get(name)?.to_str().ok()
 }
 
 /// The HTTP URL that a server means by `reference`.

@@ -13,7 +13,7 @@ use bytes::Bytes;
 use hyper::body::{Body, Frame, SizeHint};
 use rekindle_format::{Digest, Pack};
 
-use super::{SILENCE, UPLOAD_SILENCE};
+use super::timeouts::{READ_TIMEOUT, UPLOAD_TIMEOUT};
 
 const PIECE: u64 = 256 << 10;
 
@@ -44,11 +44,11 @@ impl Payload {
         }
     }
 
-    pub(super) fn silence(&self) -> Duration {
-        if matches!(self, Self::Pack(..)) { UPLOAD_SILENCE } else { SILENCE }
+    pub(super) fn read_timeout(&self) -> Duration {
+        if matches!(self, Self::Pack(..)) { UPLOAD_TIMEOUT } else { READ_TIMEOUT }
     }
 
-    pub(super) fn open(&self, sent: &Arc<Sent>) -> reqwest::Body {
+    pub(super) fn open(&self, sent: &Arc<BytesSent>) -> reqwest::Body {
         match self {
             Self::Bytes(bytes) => bytes.clone().into(),
             Self::Pack(Pack { size, .. }, file) => {
@@ -60,9 +60,9 @@ impl Payload {
 
 /// How much of a pack the connection has taken.
 #[derive(Default)]
-pub(super) struct Sent(AtomicU64);
+pub(super) struct BytesSent(AtomicU64);
 
-impl Sent {
+impl BytesSent {
     pub fn get(&self) -> u64 {
         self.0.load(Ordering::Relaxed)
     }
@@ -71,7 +71,7 @@ impl Sent {
 struct Upload {
     file: Arc<File>,
     size: u64,
-    sent: Arc<Sent>,
+    sent: Arc<BytesSent>,
 }
 
 impl Body for Upload {

@@ -2,15 +2,26 @@
 
 use std::fmt;
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use tokio::sync::Semaphore;
 
-use super::{FetchError, Part};
+use crate::FetchError;
 
 /// A read that hangs keeps its thread past the deadline, so a folder gets no more than these.
 const MAX_THREADS: usize = 8;
+
+/// What to read of a file.
+#[derive(Clone, Debug)]
+pub(super) enum FilePart {
+    Whole {
+        limit: u64,
+    },
+    /// Not empty.
+    Range(Range<u64>),
+}
 
 pub(super) struct Folder {
     root: PathBuf,
@@ -23,9 +34,10 @@ impl Folder {
         Ok(Self { root, threads: Arc::new(Semaphore::new(MAX_THREADS)) })
     }
 
-    pub async fn read(&self, path: &str, part: Part) -> Result<Vec<u8>, FetchError> {
+    pub async fn read(&self, path: &str, part: FilePart) -> Result<Vec<u8>, FetchError> {
         let permit = self.threads.clone().acquire_owned().await.map_err(FetchError::away)?;
-        let (root, path) = (self.root.clone(), self.root.join(path));
+        let root = self.root.clone();
+        let path = self.root.join(path);
         let work = move || {
             let _permit = permit;
             read(&path, part).unwrap_or_else(|error| Err(classify(&root, &error)))
@@ -40,18 +52,18 @@ impl fmt::Display for Folder {
     }
 }
 
-fn read(path: &Path, part: Part) -> io::Result<Result<Vec<u8>, FetchError>> {
-    let mut file = crate::open(path)?;
+fn read(path: &Path, part: FilePart) -> io::Result<Result<Vec<u8>, FetchError>> {
+    let mut file = crate::os::open(path)?;
     let metadata = file.metadata()?;
     let size = metadata.len();
     let range = match part {
         _ if !metadata.is_file() => return Ok(Err(FetchError::lacks("it is not a plain file"))),
-        Part::Whole { limit } if size > limit => return Ok(Err(FetchError::too_large(limit))),
-        Part::Whole { .. } => 0..size,
-        Part::Range(range) if range.start >= size => {
+        FilePart::Whole { limit } if size > limit => return Ok(Err(FetchError::too_large(limit))),
+        FilePart::Whole { .. } => 0..size,
+        FilePart::Range(range) if range.start >= size => {
             return Ok(Err(FetchError::lacks(format!("it is cut short, at {size} bytes"))));
         }
-        Part::Range(range) => range.start..range.end.min(size),
+        FilePart::Range(range) => range.start..range.end.min(size),
     };
     let length = range.end - range.start;
     let mut bytes = Vec::with_capacity(length as usize);

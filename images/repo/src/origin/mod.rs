@@ -3,118 +3,29 @@
 //! A call makes one attempt, and never holds more bytes than were asked for. One that returns bytes
 //! ends by a deadline that is fixed when it starts. Retries and fail-over are the caller's. No message shows a credential.
 
-pub(crate) mod bucket;
 mod folder;
 mod ranges;
-pub(crate) mod registry;
-mod server;
+mod sink;
 mod spool;
 
 use std::fmt;
 use std::ops::Range;
-use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 
-use self::folder::Folder;
-use self::ranges::Ranges;
-pub(crate) use self::server::Server;
+use self::folder::{FilePart, Folder};
+use self::ranges::RangeReader;
+pub use self::sink::Arrival;
+use self::sink::{Sink, appending_to};
 pub use self::spool::SpoolStore;
-use crate::{Credentials, net};
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct OriginOptions {
-    /// PEM files of certificates to trust, beside the system's.
-    pub ca_certs: Vec<PathBuf>,
-    /// `None` for the process's own: the usual AWS chain, and Docker's `config.json`.
-    pub credentials: Option<Credentials>,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum OriginError {
-    #[error(
-        "cannot use the origin {address:?}: {why}; name a folder, or an http(s)://, s3:// or oci:// URL"
-    )]
-    Address { address: String, why: String },
-    #[error("cannot use the CA certificate {path:?}: {why}; name a PEM file of certificates")]
-    Certificate { path: PathBuf, why: String },
-    #[error("cannot set up an HTTP client: {0}")]
-    Client(String),
-}
-
-impl OriginError {
-    pub(crate) fn address(address: &str, why: impl ToString) -> Self {
-        Self::Address { address: redact(address), why: why.to_string() }
-    }
-}
-
-/// Why a read failed. A reason names the file; the caller names the origin.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum FetchError {
-    /// Worth waiting for.
-    #[error("{reason}")]
-    Away { reason: String, retry_after: Option<Duration> },
-    /// Waiting will not help.
-    #[error("{reason}")]
-    Lacks { reason: String },
-}
-
-impl FetchError {
-    pub(crate) fn away(why: impl ToString) -> Self {
-        Self::Away { reason: why.to_string(), retry_after: None }
-    }
-
-    pub(crate) fn lacks(why: impl ToString) -> Self {
-        Self::Lacks { reason: why.to_string() }
-    }
-
-    pub(crate) fn too_large(limit: u64) -> Self {
-        Self::lacks(format!("it is larger than {limit} bytes"))
-    }
-
-    pub(crate) fn about(mut self, subject: &str) -> Self {
-        let (Self::Away { reason, .. } | Self::Lacks { reason }) = &mut self;
-        // An origin has a say in some reasons, and must not be able to forge a line of a log.
-        let why: String = reason.chars().filter(|c| !c.is_control()).take(400).collect();
-        *reason = format!("{subject}: {why}");
-        self
-    }
-}
-
-/// What to read of a file.
-#[derive(Clone, Debug)]
-enum Part {
-    Whole {
-        limit: u64,
-    },
-    /// Not empty.
-    Range(Range<u64>),
-}
-
-/// Takes a reply's bytes as they arrive.
-type Sink<'a> = &'a mut (dyn FnMut(Arrival) + Send);
-
-fn appending_to(body: &mut Vec<u8>) -> impl FnMut(Arrival) + Send {
-    |arrival| {
-        if let Arrival::Bytes(bytes) = arrival {
-            body.extend_from_slice(bytes);
-        }
-    }
-}
-
-/// What comes of a request for a range.
-#[derive(Clone, Copy)]
-pub enum Arrival<'a> {
-    Bytes(&'a [u8]),
-    /// So many that lie before the range, from a server that sends more than it is asked for.
-    Skipped(u64),
-}
+use crate::address::scheme;
+use crate::backend::Server;
+use crate::{Credentials, FetchError, OriginError, OriginOptions, net};
 
 enum Backend {
     Folder(Folder),
-    Server(Box<Server>, Ranges),
+    Server(Box<Server>, RangeReader),
 }
 
 /// Clones share their connections.
@@ -132,7 +43,7 @@ impl Origin {
             Some(scheme) => {
                 let client = net::Client::new(&options.ca_certs)?;
                 let server = Server::new(&scheme, address, client, options.credentials.as_ref())?;
-                Backend::Server(Box::new(server), Ranges::default())
+                Backend::Server(Box::new(server), RangeReader::default())
             }
         };
         Ok(Self(Arc::new(backend)))
@@ -151,7 +62,7 @@ impl Origin {
         // Boxed, because a request's state is large and callers hold many of these.
         let attempt = Box::pin(async {
             match &*self.0 {
-                Backend::Folder(folder) => folder.read(path, Part::Whole { limit }).await,
+                Backend::Folder(folder) => folder.read(path, FilePart::Whole { limit }).await,
                 Backend::Server(server, _) => {
                     let found = server.read_file(path, limit).await?;
                     found.ok_or_else(|| FetchError::lacks("not found (HTTP 404)"))
@@ -200,7 +111,7 @@ impl Origin {
         match &*self.0 {
             _ if range.is_empty() => Ok(()),
             Backend::Folder(folder) => {
-                folder.read(path, Part::Range(range)).await.map(|it| sink(Arrival::Bytes(&it)))
+                folder.read(path, FilePart::Range(range)).await.map(|it| sink(Arrival::Bytes(&it)))
             }
             Backend::Server(server, ranges) => {
                 Box::pin(ranges.read(server, path, range, sink)).await
@@ -217,9 +128,10 @@ impl Origin {
         tenant: Credentials,
         script: net::Script,
     ) -> Result<Self, OriginError> {
-        let (scheme, client) = (scheme(address).unwrap_or_default(), net::Client::Scripted(script));
+        let scheme = scheme(address).unwrap_or_default();
+        let client = net::Client::Scripted(script);
         let server = Server::new(&scheme, address, client, Some(&tenant))?;
-        Ok(Self(Arc::new(Backend::Server(Box::new(server), Ranges::default()))))
+        Ok(Self(Arc::new(Backend::Server(Box::new(server), RangeReader::default()))))
     }
 
     /// One attempt at one page of a listing. Returns where the next begins.
@@ -250,19 +162,4 @@ impl fmt::Debug for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
     }
-}
-
-/// In lower case. `None` for a folder.
-pub(crate) fn scheme(address: &str) -> Option<String> {
-    let (scheme, _) = address.split_once("://")?;
-    let valid = scheme.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+-".contains(&byte));
-    valid.then(|| scheme.to_ascii_lowercase())
-}
-
-/// Drops whatever may be a credential from a URL that need not be valid.
-pub(crate) fn redact(address: &str) -> String {
-    let Some((scheme, rest)) = address.split_once("://") else { return address.to_owned() };
-    let query = rest.find('?').unwrap_or(rest.len());
-    let host = rest.rfind('@').map_or(0, |at| at + 1);
-    format!("{scheme}://{}", rest.get(host..query).unwrap_or("..."))
 }

@@ -1,50 +1,51 @@
 //! Reads a range from a server that may get ranges wrong.
 //!
 //! The caller verifies every byte, so a reply is passed on whenever it may hold what was asked for,
-//! whatever its headers say. Each kind of oddity is logged once for an origin. A reply that cannot
+//! whatever its headers say. Each kind of quirk is logged once for an origin. A reply that cannot
 //! hold it fails, with what was wrong.
 
 use std::collections::HashSet;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use reqwest::header::{CONTENT_RANGE, CONTENT_TYPE};
 use reqwest::{Response, StatusCode};
 
-use super::server::compression;
-use super::spool::Spools;
-use super::{Arrival, FetchError, Server, Sink, SpoolStore, appending_to};
-use crate::{lock, net};
+use super::sink::{Arrival, Sink, appending_to};
+use super::spool::{SpoolStore, Spools};
+use crate::backend::{Server, compression};
+use crate::{FetchError, net};
 
 /// A whole file this small is cheaper to fetch again than to keep. Error pages are among them.
 const MIN_SPOOLED: u64 = 64 << 10;
 /// How long the first request to an origin holds back the others, to learn whether it honours ranges.
-const FIRST_LOOK: Duration = Duration::from_millis(250);
+const PROBE_TIMEOUT: Duration = Duration::from_millis(250);
 /// Room for the headers inside a multipart body.
 const MAX_PART_HEAD: u64 = 1024;
 
 const IGNORES_RANGES: &str = "it ignores ranges, so whole packs are downloaded";
 
 #[derive(Default)]
-pub(super) struct Ranges {
+pub(super) struct RangeReader {
     /// Whether the last reply was a range.
     honoured: AtomicBool,
-    oddities: Mutex<HashSet<&'static str>>,
+    quirks: Mutex<HashSet<&'static str>>,
     spools: Spools,
 }
 
 /// What the body of a reply is taken to be.
-enum Content {
+enum BodyKind {
     /// These bytes of a file of this size.
     Range(Range<u64>, Option<u64>),
     WholeFile,
     Multipart,
 }
 
-impl Ranges {
+impl RangeReader {
     pub fn spool_in(&self, store: Arc<dyn SpoolStore>) {
         self.spools.store.get_or_init(|| store);
     }
@@ -60,8 +61,8 @@ impl Ranges {
         // can start a download for all.
         let mut turn = None;
         if !self.honoured.load(Relaxed) {
-            let ignores = lock(&self.oddities).contains(IGNORES_RANGES);
-            let timeout = if ignores { net::SILENCE } else { FIRST_LOOK };
+            let ignores = self.quirks.lock().contains(IGNORES_RANGES);
+            let timeout = if ignores { net::READ_TIMEOUT } else { PROBE_TIMEOUT };
             turn = tokio::time::timeout(timeout, self.spools.turn(path)).await.ok();
             turn.take_if(|_| self.honoured.load(Relaxed));
         }
@@ -81,7 +82,7 @@ impl Ranges {
             let reply = server.get(path, Some(&wanted)).await?;
             let mut reply = reply.ok_or_else(|| FetchError::lacks("not found (HTTP 404)"))?;
             let content = self.interpret(server, &reply, &wanted)?;
-            let is_whole = matches!(content, Content::WholeFile);
+            let is_whole = matches!(content, BodyKind::WholeFile);
             self.honoured.store(!is_whole, Relaxed);
             let is_large = |size| size > MIN_SPOOLED && size > wanted.start;
             if is_whole && reply.content_length().is_none_or(is_large) {
@@ -98,20 +99,20 @@ impl Ranges {
             }
             turn = None;
             match content {
-                Content::Range(sent, size) => {
+                BodyKind::Range(sent, size) => {
                     let keep = wanted.start - sent.start..wanted.end.min(sent.end) - sent.start;
                     if !pass_on(&mut reply, keep, sink).await? {
                         return Err(FetchError::away("the reply was cut short"));
                     }
                     if sent.end <= wanted.end {
                         // The connection is reused only once the end of a chunked body is read.
-                        let _ = tokio::time::timeout(FIRST_LOOK, reply.chunk()).await;
+                        let _ = tokio::time::timeout(PROBE_TIMEOUT, reply.chunk()).await;
                     }
                     wanted = sent.end..wanted.end.min(size.unwrap_or(sent.end));
                     continue;
                 }
-                Content::WholeFile => drop(pass_on(&mut reply, wanted, sink).await?),
-                Content::Multipart => sink(Arrival::Bytes(&first_part(reply, &wanted).await?)),
+                BodyKind::WholeFile => drop(pass_on(&mut reply, wanted, sink).await?),
+                BodyKind::Multipart => sink(Arrival::Bytes(&first_part(reply, &wanted).await?)),
             }
             break;
         }
@@ -123,13 +124,13 @@ impl Ranges {
         server: &Server,
         reply: &Response,
         wanted: &Range<u64>,
-    ) -> Result<Content, FetchError> {
+    ) -> Result<BodyKind, FetchError> {
         let length = reply.content_length();
         let fits = length == Some(wanted.end - wanted.start);
         let is_excess = |sent: &Range<u64>| sent.start < wanted.start || sent.end > wanted.end;
-        let as_asked = |oddity| {
-            self.note(server, oddity);
-            Ok(Content::Range(wanted.clone(), None))
+        let as_asked = |quirk| {
+            self.note(server, quirk);
+            Ok(BodyKind::Range(wanted.clone(), None))
         };
         if let Some(complaint) = compression(reply) {
             if !fits {
@@ -145,10 +146,10 @@ impl Ranges {
             (_, Some((sent, size)))
                 if sent.start == 0 && Some(sent.end) == size && is_excess(&sent) =>
             {
-                Ok(Content::WholeFile)
+                Ok(BodyKind::WholeFile)
             }
             (_, Some((sent, size))) if sent.contains(&wanted.start) => {
-                Ok(Content::Range(if fits { wanted.clone() } else { sent }, size))
+                Ok(BodyKind::Range(if fits { wanted.clone() } else { sent }, size))
             }
             (_, Some((sent, _))) => Err(FetchError::lacks(format!(
                 "the reply holds another range ({sent:?}) than was asked for ({wanted:?})"
@@ -156,10 +157,10 @@ impl Ranges {
             (StatusCode::OK, None) if fits && wanted.start > 0 => {
                 as_asked("it answers a range with status 200")
             }
-            (StatusCode::OK, None) => Ok(Content::WholeFile),
+            (StatusCode::OK, None) => Ok(BodyKind::WholeFile),
             (StatusCode::PARTIAL_CONTENT, None) if kind.starts_with("multipart/byteranges") => {
                 self.note(server, "it answers one range with a multipart body");
-                Ok(Content::Multipart)
+                Ok(BodyKind::Multipart)
             }
             (StatusCode::PARTIAL_CONTENT, None) if fits || length.is_none() => {
                 as_asked("its replies have no usable Content-Range")
@@ -171,9 +172,9 @@ impl Ranges {
         }
     }
 
-    fn note(&self, server: &Server, oddity: &'static str) {
-        if lock(&self.oddities).insert(oddity) {
-            tracing::warn!("origin {server}: {oddity}");
+    fn note(&self, server: &Server, quirk: &'static str) {
+        if self.quirks.lock().insert(quirk) {
+            tracing::warn!("origin {server}: {quirk}");
         }
     }
 }
@@ -204,7 +205,8 @@ async fn pass_on(
 }
 
 async fn first_part(mut reply: Response, wanted: &Range<u64>) -> Result<Vec<u8>, FetchError> {
-    let (length, mut body) = (wanted.end - wanted.start, Vec::new());
+    let length = wanted.end - wanted.start;
+    let mut body = Vec::new();
     let keep = 0..length.saturating_add(MAX_PART_HEAD);
     pass_on(&mut reply, keep, &mut appending_to(&mut body)).await?;
     let head = body.windows(4).position(|window| window == b"\r\n\r\n");

@@ -3,7 +3,7 @@
 //! A pack goes to a file that its [`SpoolStore`] may take back at any time. The download is a task
 //! of its own: it outlives the read that started it, and reads are served as their bytes arrive.
 //! All spools of a process share one budget. A download that fails is forgotten at once, and one that
-//! does not match the pack's name soon after, so that an origin that was mended is asked again.
+//! does not match the pack's name soon after, so that an origin that was repaired is asked again.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -11,9 +11,10 @@ use std::io::{self, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use rekindle_format::Digest;
 use reqwest::Response;
 use reqwest::header::CONTENT_TYPE;
@@ -21,8 +22,8 @@ use sha2::{Digest as _, Sha256};
 use tokio::sync::{OwnedMutexGuard, watch};
 use tokio::task::spawn_blocking;
 
-use super::{Arrival, FetchError, Sink};
-use crate::{lock, net};
+use super::sink::{Arrival, Sink};
+use crate::{FetchError, net};
 
 /// For the whole process. The largest pack fits.
 const BUDGET: u64 = 5 << 30;
@@ -37,7 +38,7 @@ const SUSPECT_TIME: Duration = Duration::from_secs(10);
 
 static RESERVED: AtomicU64 = AtomicU64::new(0);
 
-type Kept = Mutex<HashMap<String, Arc<Spool>>>;
+type SpoolMap = Mutex<HashMap<String, Arc<Spool>>>;
 
 /// Where spools are kept.
 pub trait SpoolStore: Send + Sync {
@@ -55,7 +56,7 @@ struct TemporaryFolder;
 
 impl SpoolStore for TemporaryFolder {
     fn create(&self, size: Option<u64>) -> Option<File> {
-        let file = tempfile::tempfile_in(crate::scratch_folder()).ok()?;
+        let file = tempfile::tempfile_in(crate::os::scratch_folder()).ok()?;
         let system = rustix::fs::fstatvfs(&file).ok()?;
         let free = system.f_bavail.saturating_mul(system.f_frsize);
         (size.unwrap_or(UNSTATED_SIZE) <= free / 2).then_some(file)
@@ -65,7 +66,7 @@ impl SpoolStore for TemporaryFolder {
 #[derive(Default)]
 pub(super) struct Spools {
     pub store: OnceLock<Arc<dyn SpoolStore>>,
-    kept: Arc<Kept>,
+    kept: Arc<SpoolMap>,
     /// When a file last failed, or was taken back.
     lost_at: Arc<Mutex<Option<Instant>>>,
     turns: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
@@ -93,7 +94,7 @@ impl Spools {
     /// Waits until nobody else has the turn for `path`.
     pub async fn turn(&self, path: &str) -> OwnedMutexGuard<()> {
         let turn = {
-            let mut turns = lock(&self.turns);
+            let mut turns = self.turns.lock();
             turns.retain(|_, turn| turn.strong_count() > 0);
             let turn = turns.get(path).and_then(Weak::upgrade).unwrap_or_default();
             turns.insert(path.to_owned(), Arc::downgrade(&turn));
@@ -103,14 +104,14 @@ impl Spools {
     }
 
     pub fn find(&self, path: &str) -> Option<Arc<Spool>> {
-        lock(&self.kept).get(path).filter(|spool| spool.is_usable()).cloned()
+        self.kept.lock().get(path).filter(|spool| spool.is_usable()).cloned()
     }
 
     /// Starts to keep `reply`, which is the whole of `path`. Gives it back if there is no room.
     pub async fn adopt(&self, path: &str, reply: Response) -> Result<Arc<Spool>, Box<Response>> {
         let stated = reply.content_length();
         let size = stated.unwrap_or(UNSTATED_SIZE);
-        if size > BUDGET || lock(&self.lost_at).is_some_and(|at| at.elapsed() < PAUSE_AFTER_LOSS) {
+        if size > BUDGET || self.lost_at.lock().is_some_and(|at| at.elapsed() < PAUSE_AFTER_LOSS) {
             return Err(reply.into());
         }
         let store = self.store.get_or_init(|| Arc::new(TemporaryFolder)).clone();
@@ -123,13 +124,13 @@ impl Spools {
         let Ok(Some((file, store))) = spawn_blocking(create).await else {
             return Err(reply.into());
         };
-        let mut kept = lock(&self.kept);
+        let mut kept = self.kept.lock();
         kept.retain(|_, spool| spool.is_usable());
         if let Some(spool) = kept.get(path) {
             return Ok(spool.clone());
         }
         while kept.len() >= MAX_SPOOLS || !reserve(size) {
-            let oldest = kept.iter().min_by_key(|(_, spool)| *lock(&spool.last_used));
+            let oldest = kept.iter().min_by_key(|(_, spool)| *spool.last_used.lock());
             let Some(oldest) = oldest.map(|(path, _)| path.clone()) else {
                 return Err(reply.into());
             };
@@ -146,8 +147,9 @@ impl Spools {
             last_used: Instant::now().into(),
         });
         kept.insert(path.to_owned(), spool.clone());
-        let (kept, own) = (Arc::downgrade(&self.kept), Arc::downgrade(&spool));
-        tokio::spawn(tend(kept, own, path.to_owned(), reply, report));
+        let kept = Arc::downgrade(&self.kept);
+        let own = Arc::downgrade(&spool);
+        tokio::spawn(fill_and_expire(kept, own, path.to_owned(), reply, report));
         Ok(spool)
     }
 }
@@ -159,7 +161,7 @@ fn reserve(size: u64) -> bool {
 
 impl Spool {
     pub async fn read(&self, range: Range<u64>, sink: Sink<'_>) -> Result<(), FetchError> {
-        *lock(&self.last_used) = Instant::now();
+        *self.last_used.lock() = Instant::now();
         let mut progress = self.progress.clone();
         let mut seen = progress.borrow().length;
         let is_enough = |now: &Progress| {
@@ -190,7 +192,7 @@ impl Spool {
         let result = spawn_blocking(move || work(&file)).await.map_err(FetchError::away)?;
         if result.is_err() {
             self.is_lost.store(true, Relaxed);
-            *lock(&self.lost_at) = Some(Instant::now());
+            *self.lost_at.lock() = Some(Instant::now());
         }
         result.map_err(|why| FetchError::away(format!("cannot keep the whole pack: {why}")))
     }
@@ -205,8 +207,8 @@ impl Drop for Spool {
 }
 
 /// Fills a spool, and removes it when its time is up. Does not keep it alive.
-async fn tend(
-    kept: Weak<Kept>,
+async fn fill_and_expire(
+    kept: Weak<SpoolMap>,
     spool: Weak<Spool>,
     path: String,
     reply: Response,
@@ -219,7 +221,7 @@ async fn tend(
     report.send_modify(|progress| progress.end = Some(outcome.clone().map(drop)));
     match outcome {
         Ok(digest) if path.ends_with(&digest.to_string()) => {
-            let idle = || Some(lock(&spool.upgrade()?.last_used).elapsed());
+            let idle = || Some(spool.upgrade()?.last_used.lock().elapsed());
             while let Some(left) = idle().and_then(|idle| IDLE_TIME.checked_sub(idle)) {
                 tokio::time::sleep(left).await;
             }
@@ -228,7 +230,7 @@ async fn tend(
         _ => {}
     }
     if let Some(kept) = kept.upgrade() {
-        lock(&kept).retain(|_, other| Arc::as_ptr(other) != spool.as_ptr());
+        kept.lock().retain(|_, other| Arc::as_ptr(other) != spool.as_ptr());
     }
 }
 
@@ -252,7 +254,7 @@ async fn download(
         if length > reserved {
             return Err(FetchError::too_large(reserved));
         }
-        if lock(&spool.last_used).elapsed() > IDLE_TIME {
+        if spool.last_used.lock().elapsed() > IDLE_TIME {
             return Err(FetchError::away("nobody needs it"));
         }
         hasher.update(&chunk);

@@ -1,7 +1,7 @@
-//! The lock on an image in a folder. It is the kernel's, and dies with its holder.
+//! The lock on an image in a folder. It is the kernel's, and dies with its owner.
 //!
-//! The holder has `NAME/.unfinished` for its files, and the next one drops what it finds there. An
-//! image that holds nothing goes away with its lock. A stopped holder may go on at any moment, so
+//! The owner has `NAME/.unfinished` for its files, and the next one drops what it finds there. An
+//! image that holds nothing goes away with its lock. A stopped owner may go on at any moment, so
 //! its lock is never taken from it: a waiter gives up, and names it.
 
 use std::fs::{self, File, TryLockError};
@@ -13,21 +13,20 @@ use std::time::Duration;
 
 use rekindle_format::{ImageName, layout};
 
-use super::folder::{create_folder, if_present, sync};
+use super::folder::{UNFINISHED, create_folder, if_present, sync};
 use super::heartbeat::Heartbeat;
-use super::waiter::{Waiter, holder_note};
-use super::{Folder, Lock, Store};
+use super::lock_wait::{LockWait, owner_note};
+use super::{Folder, Lock, LockingStore, Store};
 use crate::error::{RepositoryError as Error, Result};
 use crate::{PackWriter, staging};
 
-pub(super) const UNFINISHED: &str = ".unfinished";
-const HOLDER: &str = "holder";
+const OWNER_NOTE: &str = "holder";
 const POLL: Duration = Duration::from_millis(20);
 const BEAT_EVERY: Duration = Duration::from_secs(1);
 /// Long enough for a beat that waits behind a busy disk.
 const STALLED_AFTER: Duration = Duration::from_secs(30);
 
-pub(super) struct FileLock {
+struct FileLock {
     folder: PathBuf,
     unfinished: PathBuf,
     path: PathBuf,
@@ -37,38 +36,41 @@ pub(super) struct FileLock {
     _file: File,
 }
 
-impl FileLock {
-    pub fn take(store: &Folder, name: &ImageName, waiter: &mut Waiter) -> Result<Self> {
-        let folder = store.0.join(name.as_str());
-        let path = store.0.join(layout::lock(name));
+impl LockingStore for Folder {
+    fn lock(&self, name: &ImageName, wait: &mut LockWait) -> Result<Box<dyn Lock>> {
+        let folder = self.0.join(name.as_str());
+        let path = self.0.join(layout::lock(name));
         let owns_folder = !folder.exists() || path.exists();
         let file = loop {
             if let Some(file) = try_lock(&folder, &path)? {
                 break file;
             }
-            let note = store.read(&format!("{name}/{UNFINISHED}/{HOLDER}")).ok().flatten();
-            if waiter.observe(note.as_deref()) >= STALLED_AFTER {
-                return Err(waiter.refusal(format!(
+            let note = self.read(&format!("{name}/{UNFINISHED}/{OWNER_NOTE}")).ok().flatten();
+            if wait.observe(note.as_deref()) >= STALLED_AFTER {
+                return Err(wait.refusal(format!(
                     "has given no sign of life for {STALLED_AFTER:?} while it holds {path:?}; \
                      resume it (kill -CONT) or end it"
                 )));
             }
-            waiter.keep_waiting()?;
+            wait.keep_waiting()?;
             thread::sleep(POLL);
         };
         // The last writer may have died between a change and its sync.
         for folder in [layout::packs(name), layout::releases(name), layout::channels(name)] {
-            let folder = store.0.join(folder);
+            let folder = self.0.join(folder);
             if_present(sync(&folder)).map_err(Error::io("sync", &folder))?;
         }
         let unfinished = folder.join(UNFINISHED);
         let heartbeat = if_present(fs::remove_dir_all(&unfinished))
             .and_then(|_| fs::create_dir(&unfinished))
-            .and_then(|()| start_heartbeat(&unfinished.join(HOLDER)))
+            .and_then(|()| start_heartbeat(&unfinished.join(OWNER_NOTE)))
             .map_err(Error::io("create", &unfinished))?;
-        Ok(Self { folder, unfinished, path, owns_folder, heartbeat: Some(heartbeat), _file: file })
+        let heartbeat = Some(heartbeat);
+        Ok(Box::new(FileLock { folder, unfinished, path, owns_folder, heartbeat, _file: file }))
     }
+}
 
+impl FileLock {
     fn clean_up(&self) -> io::Result<()> {
         fs::remove_dir_all(&self.unfinished)?;
         let rest = fs::read_dir(&self.folder)?.map(|entry| entry.map(|entry| entry.path()));
@@ -108,13 +110,13 @@ fn try_lock(folder: &Path, path: &Path) -> Result<Option<File>> {
 
 fn start_heartbeat(path: &Path) -> io::Result<Heartbeat> {
     let file = File::create(path)?;
-    let holder = fastrand::u128(..);
+    let owner = fastrand::u128(..);
     let mut count = 0;
-    file.write_all_at(&holder_note(holder, count), 0)?;
+    file.write_all_at(&owner_note(owner, count), 0)?;
     Heartbeat::start(BEAT_EVERY, move || {
         count += 1;
         // Only waiters need it.
-        let _ = file.write_all_at(&holder_note(holder, count), 0);
+        let _ = file.write_all_at(&owner_note(owner, count), 0);
     })
 }
 

@@ -10,14 +10,17 @@ use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use rekindle_format::{Digest, ImageName, Pack};
+use rekindle_format::{Digest, Pack};
 use sha2::{Digest as _, Sha256};
 use tempfile::TempPath;
 
-use super::file_lock::{FileLock, UNFINISHED};
-use super::{Lock, MAX_FILE_SIZE, Store, Waiter};
+use super::Store;
+use crate::backend::MAX_FILE_SIZE;
 use crate::error::{RepositoryError as Error, Result};
-use crate::{StagedPack, open, staging};
+use crate::os::open;
+use crate::{StagedPack, staging};
+
+pub(super) const UNFINISHED: &str = ".unfinished";
 
 pub(crate) struct Folder(pub PathBuf);
 
@@ -49,10 +52,6 @@ impl Store for Folder {
             }
             names => names.map_err(Error::io("list", &path)),
         }
-    }
-
-    fn lock(&self, name: &ImageName, waiter: &mut Waiter) -> Result<Box<dyn Lock>> {
-        Ok(Box::new(FileLock::take(self, name, waiter)?))
     }
 
     /// A file is created once, even where the file system does not honour the lock.
@@ -105,7 +104,8 @@ pub(super) fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 }
 
 fn read(path: &Path, range: Range<u64>) -> io::Result<Vec<u8>> {
-    let (mut file, mut bytes) = (open(path)?, Vec::new());
+    let mut file = open(path)?;
+    let mut bytes = Vec::new();
     file.seek(SeekFrom::Start(range.start))?;
     file.take(range.end - range.start).read_to_end(&mut bytes)?;
     Ok(bytes)

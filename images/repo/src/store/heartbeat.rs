@@ -1,4 +1,4 @@
-//! The thread by which a lock's holder shows that it is neither dead nor stopped.
+//! The thread by which a lock's owner shows that it is neither dead nor stopped.
 
 use std::io;
 use std::sync::mpsc::{self, RecvTimeoutError};

@@ -1,24 +1,25 @@
-//! The lock on an image in a bucket or a registry: a small file that its holder keeps rewriting.
+//! The lock on an image in a bucket or a registry: a small file that its owner keeps rewriting.
 //!
 //! A waiter takes over a lock that it has watched stand still for [`EXPIRY`], so a killed writer
-//! needs no clean-up, and no two clocks are ever compared. The holder makes a change only within
+//! needs no clean-up, and no two clocks are ever compared. The owner makes a change only within
 //! [`FRESH`] of the start of a rewrite that succeeded. What is left of the expiry covers the change.
 //!
 //! A registry has no conditional write, so a write that comes late can hand the lock to two. There
-//! the holder reads the lock back around each change, and reserves a version before it writes it.
+//! the owner reads the lock back around each change, and reserves a version before it writes it.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use rekindle_format::{Digest, ImageName, layout};
 
 use super::heartbeat::Heartbeat;
-use super::waiter::{Waiter, holder_note};
-use super::{Lock, Remote, Store};
+use super::lock_wait::{LockWait, owner_note};
+use super::{Lock, LockingStore, Remote, Store};
+use crate::PackWriter;
 use crate::error::{RepositoryError, Result};
-use crate::{PackWriter, lock};
 
 const RENEW_EVERY: Duration = Duration::from_secs(10);
 const FRESH: Duration = Duration::from_secs(20);
@@ -28,7 +29,7 @@ const POLL: Duration = Duration::from_millis(500);
 const SETTLE: Duration = Duration::from_secs(1);
 const FREE: &[u8] = b"rekindle-lock 1\nfree\n";
 
-pub(super) struct Lease {
+struct Lease {
     claim: Arc<Mutex<Claim>>,
     renewer: Option<Heartbeat>,
     scratch: PathBuf,
@@ -37,7 +38,7 @@ pub(super) struct Lease {
 struct Claim {
     store: Remote,
     name: ImageName,
-    holder: u128,
+    owner: u128,
     count: u64,
     /// No later than when the file last changed.
     written: Instant,
@@ -45,13 +46,13 @@ struct Claim {
     tried: Option<Instant>,
 }
 
-impl Lease {
-    pub fn take(store: &Remote, name: &ImageName, waiter: &mut Waiter) -> Result<Self> {
-        let claim = Arc::new(Mutex::new(Claim::win(store, name, waiter)?));
+impl LockingStore for Remote {
+    fn lock(&self, name: &ImageName, wait: &mut LockWait) -> Result<Box<dyn Lock>> {
+        let claim = Arc::new(Mutex::new(Claim::win(self, name, wait)?));
         let shared = claim.clone();
         // If a renewal fails, or the thread does, `confirm` tries again, and reports.
-        let renewer = Heartbeat::start(RENEW_EVERY, move || drop(lock(&shared).renew())).ok();
-        Ok(Self { claim, renewer, scratch: crate::scratch_folder() })
+        let renewer = Heartbeat::start(RENEW_EVERY, move || drop(shared.lock().renew())).ok();
+        Ok(Box::new(Lease { claim, renewer, scratch: crate::os::scratch_folder() }))
     }
 }
 
@@ -67,7 +68,7 @@ impl Lock for Lease {
     }
 
     fn confirm(&self) -> Result<()> {
-        let mut claim = lock(&self.claim);
+        let mut claim = self.claim.lock();
         // The first rewrite may only learn that an old one arrived.
         for _ in 0..2 {
             if claim.written.elapsed() >= FRESH {
@@ -83,7 +84,7 @@ impl Lock for Lease {
     /// that wrote the lock later would have found the other's mark.
     fn reserve(&self, version: u64, release: Digest) -> Result<bool> {
         // Held throughout: a renewal in between would hide another writer's claim.
-        let claim = lock(&self.claim);
+        let claim = self.claim.lock();
         let Claim { store, name, .. } = &*claim;
         let taken = format!("{version}");
         let won = format!("{version} {release}");
@@ -103,7 +104,7 @@ impl Lock for Lease {
     fn remove(mut self: Box<Self>) {
         self.renewer = None;
         if self.confirm().is_ok() {
-            let claim = lock(&self.claim);
+            let claim = self.claim.lock();
             // A registry may forbid it. Then the lock is freed, as ever.
             let _ = claim.store.delete(&layout::lock(&claim.name));
         }
@@ -114,29 +115,32 @@ impl Drop for Lease {
     fn drop(&mut self) {
         self.renewer = None;
         // If this fails, the lock expires.
-        let claim = lock(&self.claim);
-        let (path, own) = (layout::lock(&claim.name), claim.text(claim.count));
-        let _ = claim.store.hasty().swap(&path, Some(&own), FREE, &[]);
+        let claim = self.claim.lock();
+        let path = layout::lock(&claim.name);
+        let own = claim.text(claim.count);
+        let _ = claim.store.with_short_deadline().swap(&path, Some(&own), FREE, &[]);
     }
 }
 
 impl Claim {
-    fn win(store: &Remote, name: &ImageName, waiter: &mut Waiter) -> Result<Self> {
+    fn win(store: &Remote, name: &ImageName, wait: &mut LockWait) -> Result<Self> {
         let path = layout::lock(name);
         loop {
             let held = store.read(&path)?;
-            let unchanged_for = waiter.observe(held.as_deref());
+            let unchanged_for = wait.observe(held.as_deref());
             if held.as_deref().is_none_or(|held| held == FREE) || unchanged_for >= EXPIRY {
-                let (holder, written) = (fastrand::u128(..), Instant::now());
-                let (store, name) = (store.clone(), name.clone());
-                let claim = Self { store, name, holder, count: 0, written, tried: None };
+                let owner = fastrand::u128(..);
+                let written = Instant::now();
+                let store = store.clone();
+                let name = name.clone();
+                let claim = Self { store, name, owner, count: 0, written, tried: None };
                 if claim.store.swap(&path, held.as_deref(), &claim.text(0), &[])?
                     && claim.stands()?
                 {
                     return Ok(claim);
                 }
             }
-            waiter.keep_waiting()?;
+            wait.keep_waiting()?;
             thread::sleep(POLL.mul_f32(0.5 + fastrand::f32()));
         }
     }
@@ -164,7 +168,8 @@ impl Claim {
 
     fn renew(&mut self) -> Result<()> {
         let tried = *self.tried.get_or_insert_with(Instant::now);
-        let (old, new) = (self.text(self.count), self.text(self.count + 1));
+        let old = self.text(self.count);
+        let new = self.text(self.count + 1);
         if !self.store.swap(&layout::lock(&self.name), Some(&old), &new, &[])? {
             return Err(self.overtaken());
         }
@@ -173,6 +178,6 @@ impl Claim {
     }
 
     fn text(&self, count: u64) -> Vec<u8> {
-        holder_note(self.holder, count)
+        owner_note(self.owner, count)
     }
 }

@@ -6,32 +6,20 @@ mod file_lock;
 mod folder;
 mod heartbeat;
 mod lease;
+mod lock_wait;
 mod remote;
-mod waiter;
 
 use std::fmt::Display;
 use std::ops::Range;
 use std::path::Path;
 
-use rekindle_format::{Digest, ImageName, MAX_SIGNED_SIZE, Pack};
+use rekindle_format::{Digest, ImageName, Pack};
 
 pub(crate) use self::folder::Folder;
+pub(crate) use self::lock_wait::LockWait;
 pub(crate) use self::remote::Remote;
-pub(crate) use self::waiter::Waiter;
 use crate::error::Result;
 use crate::{PackWriter, StagedPack};
-
-/// Of any file but a pack. One more than a valid one has, so that its parser names the fault.
-pub(crate) const MAX_FILE_SIZE: u64 = MAX_SIGNED_SIZE as u64 + 1;
-pub(crate) const MAX_PAGE_SIZE: u64 = 8 << 20;
-
-/// A part of a server's listing.
-#[derive(Default)]
-pub(crate) struct Page {
-    pub names: Vec<String>,
-    /// What to ask for next, unless this is the last page.
-    pub next: Option<String>,
-}
 
 pub(crate) trait Store: Display + Send + Sync {
     fn read(&self, path: &str) -> Result<Option<Vec<u8>>>;
@@ -43,8 +31,6 @@ pub(crate) trait Store: Display + Send + Sync {
 
     /// All the names in `folder`, which is empty for the root.
     fn list(&self, folder: &str) -> Result<Vec<String>>;
-
-    fn lock(&self, name: &ImageName, waiter: &mut Waiter) -> Result<Box<dyn Lock>>;
 
     /// Writes `new` if the file holds `old`, or is absent and `old` is `None`. Returns whether it
     /// now holds `new`. `packs` are those that `new` names.
@@ -58,6 +44,11 @@ pub(crate) trait Store: Display + Send + Sync {
 
     /// Whether packs that no release names are the server's to delete.
     fn collects_packs(&self) -> bool;
+}
+
+/// A store whose writers take turns.
+pub(crate) trait LockingStore: Store {
+    fn lock(&self, name: &ImageName, wait: &mut LockWait) -> Result<Box<dyn Lock>>;
 }
 
 /// The right to change one image. The defaults are for a lock that cannot be lost.

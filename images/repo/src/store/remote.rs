@@ -10,13 +10,10 @@ use bytes::Bytes;
 use rekindle_format::{Digest, ImageName, Pack, layout};
 use tokio::runtime::Runtime;
 
-use super::lease::Lease;
-use super::{Lock, MAX_FILE_SIZE, MAX_PAGE_SIZE, Store, Waiter};
+use super::Store;
+use crate::backend::{Bucket, MAX_FILE_SIZE, MAX_PAGE_SIZE, Registry, Server};
 use crate::error::{RepositoryError, Result};
-use crate::net::{self, Payload, SILENCE, UPLOAD_SILENCE, time_limit};
-use crate::origin::Server;
-use crate::origin::bucket::Bucket;
-use crate::origin::registry::Registry;
+use crate::net::{self, Payload, READ_TIMEOUT, UPLOAD_TIMEOUT, time_limit};
 use crate::{FetchError, Origin, OriginError, StagedPack};
 
 const ATTEMPTS: u32 = 6;
@@ -25,7 +22,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 /// For a look and a small write.
 const SWAP_TIME: Duration = Duration::from_secs(20);
 /// How long a change that rests on the lock alone is tried, so that it cannot outlast the lock.
-const HASTE: Duration = Duration::from_secs(4);
+const SHORT_DEADLINE: Duration = Duration::from_secs(4);
 const MAX_PAGES: usize = 10_000;
 const MAX_LISTED_BYTES: usize = 64 << 20;
 
@@ -33,7 +30,7 @@ const MAX_LISTED_BYTES: usize = 64 << 20;
 pub(crate) struct Remote {
     origin: Origin,
     runtime: Arc<Runtime>,
-    give_up: Option<Instant>,
+    deadline: Option<Instant>,
 }
 
 enum Kind<'a> {
@@ -50,7 +47,7 @@ impl Remote {
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
         let runtime = runtime.map_err(|why| OriginError::Client(why.to_string()))?.into();
-        Ok(Some(Self { origin, runtime, give_up: None }))
+        Ok(Some(Self { origin, runtime, deadline: None }))
     }
 
     /// Whether no writer can come between the look and the write of a swap.
@@ -59,8 +56,8 @@ impl Remote {
     }
 
     /// The same store, for one call that is soon given up.
-    pub fn hasty(&self) -> Self {
-        Self { give_up: Some(Instant::now() + HASTE), ..self.clone() }
+    pub fn with_short_deadline(&self) -> Self {
+        Self { deadline: Some(Instant::now() + SHORT_DEADLINE), ..self.clone() }
     }
 
     /// A mark is a blob that nothing names. Once set it cannot be replaced, and it goes when the
@@ -117,7 +114,7 @@ impl Remote {
             let back_off = (FIRST_BACK_OFF * (1 << failures)).mul_f32(0.5 + fastrand::f32() / 2.0);
             let pause = back_off.max(retry_after.unwrap_or_default());
             failures += 1;
-            let is_late = self.give_up.is_some_and(|end| Instant::now() + pause > end);
+            let is_late = self.deadline.is_some_and(|end| Instant::now() + pause > end);
             if failures == ATTEMPTS || pause > LONGEST_PAUSE || is_late {
                 break error;
             }
@@ -140,14 +137,16 @@ impl Store for Remote {
     }
 
     fn size(&self, path: &str) -> Result<Option<u64>> {
-        self.run(("read", path), SILENCE, async || match self.kind() {
+        self.run(("read", path), READ_TIMEOUT, async || match self.kind() {
             Kind::Bucket(bucket) => bucket.size(path).await,
             Kind::Registry(registry) => registry.size(path).await,
         })
     }
 
     fn list(&self, folder: &str) -> Result<Vec<String>> {
-        let (mut names, mut bytes, mut next) = (Vec::new(), 0, None::<String>);
+        let mut names = Vec::new();
+        let mut bytes = 0;
+        let mut next = None::<String>;
         for _ in 0..MAX_PAGES {
             let list = async || match self.kind() {
                 Kind::Bucket(bucket) => bucket.list(folder, next.as_deref()).await,
@@ -167,10 +166,6 @@ impl Store for Remote {
         Err(RepositoryError::Remote { action: "list", cause })
     }
 
-    fn lock(&self, name: &ImageName, waiter: &mut Waiter) -> Result<Box<dyn Lock>> {
-        Ok(Box::new(Lease::take(self, name, waiter)?))
-    }
-
     fn swap(&self, path: &str, old: Option<&[u8]>, new: &[u8], packs: &[Pack]) -> Result<bool> {
         self.run(("write", path), SWAP_TIME, async || match self.kind() {
             Kind::Bucket(bucket) => {
@@ -187,11 +182,11 @@ impl Store for Remote {
             return Ok(());
         }
         let body = Payload::Pack(pack, staged.file.into());
-        self.upload(path, &body, UPLOAD_SILENCE + time_limit(pack.size))
+        self.upload(path, &body, UPLOAD_TIMEOUT + time_limit(pack.size))
     }
 
     fn delete(&self, path: &str) -> Result<()> {
-        self.hasty().run(("delete", path), SILENCE, async || match self.kind() {
+        self.with_short_deadline().run(("delete", path), READ_TIMEOUT, async || match self.kind() {
             Kind::Bucket(bucket) => bucket.delete(path).await,
             Kind::Registry(registry) => registry.delete(path).await,
         })

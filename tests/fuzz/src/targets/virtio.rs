@@ -139,7 +139,7 @@ impl Guest {
         let disk = CheckingDisk { read_only: flags & 1 == 1, held: held.clone() };
         let settings = Settings { serial: "fuzz".into(), cache: Cache::Writeback };
         let mut engine = Engine::new(Box::new(disk), &settings, 1);
-        let features = if flags & 2 == 2 { engine.profile().features() } else { 0 };
+        let features = if flags & 2 == 2 { engine.properties().features() } else { 0 };
         engine.set_features(features);
         engine.set_memory(memory.clone());
         engine.start(0, Ring::new(layout.try_into().ok()?, features, &memory)?);

@@ -13,8 +13,8 @@ use rekindle_disk::os::threads::{self, Kind};
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
-use super::events::{Events, Nobody, Source};
-use super::{BlockDisk, Counters, Engine, Profile, Ring, Settings};
+use super::events::{EventLoop, EventSource, NoInterrupt};
+use super::{BlockDisk, Counters, DiskProperties, Engine, Ring, Settings};
 use crate::limiter::Limits;
 use crate::lock;
 use crate::virtio::{
@@ -41,19 +41,19 @@ struct Driver {
 /// Its clones are the same device. Dropping the last stops the thread and drops the disk.
 #[derive(Clone)]
 pub struct Block {
-    profile: Arc<Mutex<Profile>>,
+    properties: Arc<Mutex<DiskProperties>>,
     counters: Arc<Counters>,
-    link: Arc<Mutex<Link>>,
+    link: Arc<Mutex<WorkerHandle>>,
 }
 
-struct Link {
+struct WorkerHandle {
     commands: SyncSender<Command>,
     replies: Receiver<io::Result<()>>,
     doorbell: EventFd,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Link {
+impl WorkerHandle {
     /// Returns once the thread has carried out `command`.
     fn command(&self, command: Command) -> io::Result<()> {
         let gone = || io::Error::other("it has ended");
@@ -66,18 +66,23 @@ impl Link {
 impl Block {
     pub fn new(disk: BlockDisk, settings: &Settings) -> io::Result<Self> {
         let engine = Engine::new(disk, settings, QUEUE_SIZES.len() as u16);
-        let (profile, counters) =
-            (Arc::new(Mutex::new(engine.profile().clone())), engine.counters());
+        let properties = Arc::new(Mutex::new(engine.properties().clone()));
+        let counters = engine.counters();
         let doorbell = EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?;
-        let events = Events::new(&engine)?;
-        events.watch(doorbell.as_raw_fd(), Source::Doorbell)?;
+        let events = EventLoop::new(&engine)?;
+        events.watch(doorbell.as_raw_fd(), EventSource::Doorbell)?;
         let (commands, inbox) = mpsc::sync_channel(1);
         let (outbox, replies) = mpsc::sync_channel(1);
-        let worker =
-            Worker { engine, events, profile: profile.clone(), driver: None, is_paused: false };
+        let worker = Worker {
+            engine,
+            events,
+            properties: properties.clone(),
+            driver: None,
+            is_paused: false,
+        };
         let thread = Some(threads::spawn(Kind::Block, move || worker.run(&inbox, &outbox))?);
-        let link = Arc::new(Mutex::new(Link { commands, replies, doorbell, thread }));
-        Ok(Self { profile, counters, link })
+        let link = Arc::new(Mutex::new(WorkerHandle { commands, replies, doorbell, thread }));
+        Ok(Self { properties, counters, link })
     }
 
     pub fn counters(&self) -> Arc<Counters> {
@@ -129,7 +134,7 @@ impl VirtioDevice for Block {
     }
 
     fn features(&self) -> u64 {
-        lock(&self.profile).features()
+        lock(&self.properties).features()
     }
 
     fn queue_sizes(&self) -> &[u16] {
@@ -137,7 +142,7 @@ impl VirtioDevice for Block {
     }
 
     fn read_config(&self, offset: u64, data: &mut [u8]) {
-        lock(&self.profile).read_config(offset, data);
+        lock(&self.properties).read_config(offset, data);
     }
 
     fn activate(&mut self, activation: Activation) -> Result<(), ActivateError> {
@@ -158,11 +163,11 @@ impl VirtioDevice for Block {
     fn save(&self) -> io::Result<DeviceState> {
         let positions =
             self.visit(|engine| engine.rings().map(|ring| ring.position()).collect())?;
-        Ok(DeviceState { positions, own: lock(&self.profile).capacity().into() })
+        Ok(DeviceState { positions, own: lock(&self.properties).capacity().into() })
     }
 
     fn restore(&mut self, DeviceState { positions, own }: DeviceState) -> io::Result<()> {
-        let capacity = lock(&self.profile).capacity();
+        let capacity = lock(&self.properties).capacity();
         if own.as_u64().is_none_or(|saved| capacity < saved) {
             return Err(io::Error::other(format!("its disk had {own} bytes, and has {capacity}")));
         }
@@ -174,7 +179,7 @@ impl VirtioDevice for Block {
     }
 }
 
-impl Drop for Link {
+impl Drop for WorkerHandle {
     fn drop(&mut self) {
         let _ = self.command(Command::Exit);
         if let Some(thread) = self.thread.take() {
@@ -185,8 +190,8 @@ impl Drop for Link {
 
 struct Worker {
     engine: Engine,
-    events: Events,
-    profile: Arc<Mutex<Profile>>,
+    events: EventLoop,
+    properties: Arc<Mutex<DiskProperties>>,
     driver: Option<Driver>,
     is_paused: bool,
 }
@@ -198,12 +203,14 @@ impl Worker {
             match command {
                 Command::Activate { driver, ring, memory, features } => {
                     self.reset();
-                    reply = self.events.watch(driver.kick.as_raw_fd(), Source::Kick(0)).map(|()| {
-                        self.driver = Some(driver);
-                        self.engine.set_features(features);
-                        self.engine.set_memory(memory);
-                        self.engine.start(0, ring);
-                    });
+                    reply = self.events.watch(driver.kick.as_raw_fd(), EventSource::Kick(0)).map(
+                        |()| {
+                            self.driver = Some(driver);
+                            self.engine.set_features(features);
+                            self.engine.set_memory(memory);
+                            self.engine.start(0, ring);
+                        },
+                    );
                 }
                 Command::Reset => self.reset(),
                 Command::SetPaused(is_paused) => self.is_paused = is_paused,
@@ -211,7 +218,7 @@ impl Worker {
                 Command::ReplaceDisk(disk) => {
                     self.engine.replace_disk(disk);
                     reply = self.events.watch_disk(&self.engine);
-                    *lock(&self.profile) = self.engine.profile().clone();
+                    *lock(&self.properties) = self.engine.properties().clone();
                     self.driver.iter().for_each(|driver| driver.interrupt.config_changed());
                 }
                 Command::Visit(work) => work(&mut self.engine),
@@ -224,7 +231,8 @@ impl Worker {
     /// Serves the guest until there is one.
     fn next_command(&mut self, inbox: &Receiver<Command>) -> Option<Command> {
         while !self.is_paused {
-            let interrupt = self.driver.as_ref().map_or(&Nobody as _, |driver| &*driver.interrupt);
+            let interrupt =
+                self.driver.as_ref().map_or(&NoInterrupt as _, |driver| &*driver.interrupt);
             if let Err(error) = self.events.run(&mut self.engine, interrupt) {
                 tracing::error!("a drive has stopped, since it cannot wait for events: {error}");
                 interrupt.needs_reset();

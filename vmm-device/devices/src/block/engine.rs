@@ -11,8 +11,8 @@ use std::time::Instant;
 use rekindle_disk::{Completed, Op, Throttle};
 use virtio_bindings::virtio_blk::VIRTIO_BLK_F_FLUSH;
 
-use super::request::{self, BlockRequest, Failure, Parsed};
-use super::{BlockDisk, Cache, Counters, Profile, Settings};
+use super::request::{self, BlockRequest, ParsedRequest, RequestError};
+use super::{BlockDisk, Cache, Counters, DiskProperties, Settings};
 use crate::limiter::{Limiter, Limits};
 use crate::queue::{Broken, Chain, Ring};
 use crate::virtio::{GuestRam, Interrupt, has_feature};
@@ -26,7 +26,7 @@ const TURN_BYTES: u64 = 512 << 10;
 
 pub struct Engine {
     disk: BlockDisk,
-    profile: Profile,
+    properties: DiskProperties,
     name: String,
     memory: Arc<GuestRam>,
     write_through: bool,
@@ -47,7 +47,7 @@ pub struct Engine {
 impl Engine {
     pub fn new(disk: BlockDisk, settings: &Settings, queues: u16) -> Self {
         Self {
-            profile: Profile::new(&disk, settings, queues),
+            properties: DiskProperties::new(disk.size(), disk.read_only(), settings, queues),
             disk,
             name: settings.serial.clone(),
             memory: Arc::default(),
@@ -63,8 +63,8 @@ impl Engine {
         }
     }
 
-    pub fn profile(&self) -> &Profile {
-        &self.profile
+    pub fn properties(&self) -> &DiskProperties {
+        &self.properties
     }
 
     pub fn counters(&self) -> Arc<Counters> {
@@ -79,7 +79,7 @@ impl Engine {
     /// Takes note of the features that the driver accepted.
     pub fn set_features(&mut self, features: u64) {
         self.write_through =
-            self.profile.cache == Cache::Writeback && !has_feature(features, VIRTIO_BLK_F_FLUSH);
+            self.properties.cache == Cache::Writeback && !has_feature(features, VIRTIO_BLK_F_FLUSH);
     }
 
     /// Changes the rates that `limits` names.
@@ -97,7 +97,7 @@ impl Engine {
     pub fn replace_disk(&mut self, disk: BlockDisk) {
         self.abandon();
         self.rings.iter_mut().flatten().for_each(Ring::retry_all);
-        self.profile.capacity = disk.size();
+        self.properties.capacity = disk.size();
         self.disk = disk;
         self.counters.update_count.add(1);
     }
@@ -200,8 +200,8 @@ impl Engine {
                 self.warn("a request was refused", error);
                 continue;
             }
-            match request::parse(&chain, &self.memory, &self.profile) {
-                Ok(Parsed::ForDisk(op)) => {
+            match request::parse(&chain, &self.memory, &self.properties) {
+                Ok(ParsedRequest::ForDisk(op)) => {
                     bytes += match op {
                         Op::Read { len, .. } | Op::Write { len, .. } | Op::Zero { len, .. } => len,
                         Op::Flush => TURN_BYTES,
@@ -217,7 +217,9 @@ impl Engine {
                     self.disk.enqueue(request, &mut self.done);
                     self.finish_done()?;
                 }
-                Ok(Parsed::Answered(written)) => self.finish(queue, head, chain, Ok(written))?,
+                Ok(ParsedRequest::Answered(written)) => {
+                    self.finish(queue, head, chain, Ok(written))?
+                }
                 Err(failure) => self.finish(queue, head, chain, Err(failure))?,
             }
         }
@@ -233,7 +235,7 @@ impl Engine {
                 continue;
             }
             self.in_flight -= 1;
-            let outcome = outcome.map(|()| self.count(&request)).map_err(Failure::Disk);
+            let outcome = outcome.map(|()| self.count(&request)).map_err(RequestError::Disk);
             self.finish(request.queue, request.head, request.chain, outcome)?;
         }
         Ok(())
@@ -264,13 +266,13 @@ impl Engine {
         queue: usize,
         head: u16,
         chain: Chain,
-        outcome: Result<u64, Failure>,
+        outcome: Result<u64, RequestError>,
     ) -> Result<(), Broken> {
         let len = request::answer(&chain, &self.memory, &outcome);
         self.spare.push(chain);
         match outcome {
             Ok(_) => {}
-            Err(Failure::Disk(error)) => {
+            Err(RequestError::Disk(error)) => {
                 self.counters.execute_fails.add(1);
                 self.warn("the guest gets an I/O error", error);
             }

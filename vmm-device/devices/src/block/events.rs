@@ -18,12 +18,12 @@ const OWNER: u64 = u64::MAX - 1;
 
 /// How long an idle loop looks for the next event before it sleeps. Waking a core that has halted
 /// takes longer than serving a request does.
-const LINGER: Duration = Duration::from_micros(60);
+const BUSY_POLL: Duration = Duration::from_micros(60);
 /// After looking in vain, it sleeps at once the next time, then twice, and so on up to this.
 const MOST_SKIPPED: u8 = 128;
 
 #[derive(Clone, Copy)]
-pub(crate) enum Source {
+pub(crate) enum EventSource {
     /// An eventfd by which the driver notifies this queue.
     Kick(u16),
     /// An eventfd that calls the loop's owner.
@@ -33,21 +33,21 @@ pub(crate) enum Source {
 }
 
 /// Stands in for the driver while there is none.
-pub(crate) struct Nobody;
+pub(crate) struct NoInterrupt;
 
-impl Interrupt for Nobody {
+impl Interrupt for NoInterrupt {
     fn queue_used(&self, _queue: usize) {}
     fn config_changed(&self) {}
     fn needs_reset(&self) {}
 }
 
-pub(crate) struct Events {
+pub(crate) struct EventLoop {
     epoll: Epoll,
     /// How many waits are to sleep at once, and how many after the next look in vain.
     skips: Cell<(u8, u8)>,
 }
 
-impl Events {
+impl EventLoop {
     pub fn new(engine: &Engine) -> io::Result<Self> {
         let events = Self { epoll: Epoll::new()?, skips: Cell::new((0, 1)) };
         events.watch_disk(engine)?;
@@ -62,12 +62,12 @@ impl Events {
             .map_or(Ok(()), |fd| self.epoll.ctl(ControlOperation::Add, fd.as_raw_fd(), event))
     }
 
-    pub fn watch(&self, fd: RawFd, source: Source) -> io::Result<()> {
+    pub fn watch(&self, fd: RawFd, source: EventSource) -> io::Result<()> {
         let edge = EventSet::IN | EventSet::EDGE_TRIGGERED;
         let event = match source {
-            Source::Kick(queue) => EpollEvent::new(edge, queue.into()),
-            Source::Doorbell => EpollEvent::new(edge, OWNER),
-            Source::Socket => EpollEvent::new(EventSet::IN, OWNER),
+            EventSource::Kick(queue) => EpollEvent::new(edge, queue.into()),
+            EventSource::Doorbell => EpollEvent::new(edge, OWNER),
+            EventSource::Socket => EpollEvent::new(EventSet::IN, OWNER),
         };
         self.epoll.ctl(ControlOperation::Add, fd, event)
     }
@@ -108,7 +108,7 @@ impl Events {
             _ if timeout >= 0 => {}
             (0, next) => {
                 let began = Instant::now();
-                while began.elapsed() < LINGER {
+                while began.elapsed() < BUSY_POLL {
                     let count = self.epoll.wait(0, events)?;
                     if count > 0 {
                         self.skips.set((0, (next / 2).max(1)));

@@ -14,7 +14,7 @@ use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_T_WRITE_ZEROES, VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP,
 };
 
-use super::{MAX_TRANSFER_BYTES, MAX_ZERO_BYTES, Profile, SECTOR};
+use super::properties::{DiskProperties, MAX_TRANSFER_BYTES, MAX_ZERO_BYTES, SECTOR};
 use crate::queue::Chain;
 use crate::virtio::GuestRam;
 
@@ -23,7 +23,7 @@ const ZERO_RANGE_BYTES: u64 = 16;
 
 /// Why a request gets a status other than success.
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Failure {
+pub(super) enum RequestError {
     #[error("{0}")]
     Invalid(&'static str),
     #[error("its type, {0}, is not supported")]
@@ -34,18 +34,22 @@ pub(super) enum Failure {
     Disk(#[from] DiskError),
 }
 
-pub(super) enum Parsed {
+pub(super) enum ParsedRequest {
     ForDisk(Op),
     /// The device has answered by itself, and has written this many bytes.
     Answered(u64),
 }
 
-pub(super) fn parse(chain: &Chain, memory: &GuestRam, drive: &Profile) -> Result<Parsed, Failure> {
-    const OUTSIDE: Failure = Failure::Invalid("a buffer lies outside the guest's memory");
+pub(super) fn parse(
+    chain: &Chain,
+    memory: &GuestRam,
+    drive: &DiskProperties,
+) -> Result<ParsedRequest, RequestError> {
+    const OUTSIDE: RequestError = RequestError::Invalid("a buffer lies outside the guest's memory");
     if !chain.lies_in(memory) {
         return Err(OUTSIDE);
     }
-    let short = Failure::Invalid("its header is cut short");
+    let short = RequestError::Invalid("its header is cut short");
     let given = chain.readable().end.checked_sub(HEADER_BYTES).ok_or(short)?;
     let wanted = chain.writable().end - chain.writable().start;
     let read = |at| {
@@ -53,7 +57,8 @@ pub(super) fn parse(chain: &Chain, memory: &GuestRam, drive: &Profile) -> Result
         chain.read(memory, at, &mut bytes).map(|()| u128::from_le_bytes(bytes)).or(Err(OUTSIDE))
     };
     let header = read(0)?;
-    let (kind, sector) = (header as u32, (header >> 64) as u64);
+    let kind = header as u32;
+    let sector = (header >> 64) as u64;
 
     let op = match kind {
         VIRTIO_BLK_T_IN if given == 0 => {
@@ -63,19 +68,20 @@ pub(super) fn parse(chain: &Chain, memory: &GuestRam, drive: &Profile) -> Result
             Op::Write { offset: locate(drive, sector, given, MAX_TRANSFER_BYTES)?, len: given }
         }
         VIRTIO_BLK_T_IN | VIRTIO_BLK_T_OUT => {
-            return Err(Failure::Invalid("its data faces the wrong way"));
+            return Err(RequestError::Invalid("its data faces the wrong way"));
         }
         VIRTIO_BLK_T_FLUSH => Op::Flush,
         VIRTIO_BLK_T_DISCARD | VIRTIO_BLK_T_WRITE_ZEROES => {
             if given != ZERO_RANGE_BYTES {
-                return Err(Failure::Invalid("it does not name exactly one range"));
+                return Err(RequestError::Invalid("it does not name exactly one range"));
             }
             let range = read(HEADER_BYTES)?;
-            let (sector, sectors, flags) =
-                (range as u64, (range >> 64) as u32, (range >> 96) as u32);
+            let sector = range as u64;
+            let sectors = (range >> 64) as u32;
+            let flags = (range >> 96) as u32;
             let may_unmap = kind == VIRTIO_BLK_T_WRITE_ZEROES;
             if flags != 0 && !(may_unmap && flags == VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP) {
-                return Err(Failure::UnknownFlags(flags));
+                return Err(RequestError::UnknownFlags(flags));
             }
             let len = u64::from(sectors) * SECTOR;
             Op::Zero { offset: locate(drive, sector, len, MAX_ZERO_BYTES)?, len }
@@ -83,42 +89,44 @@ pub(super) fn parse(chain: &Chain, memory: &GuestRam, drive: &Profile) -> Result
         VIRTIO_BLK_T_GET_ID => {
             let serial = &drive.serial[..wanted.min(drive.serial.len() as u64) as usize];
             chain.write(memory, chain.writable().start, serial).or(Err(OUTSIDE))?;
-            return Ok(Parsed::Answered(serial.len() as u64));
+            return Ok(ParsedRequest::Answered(serial.len() as u64));
         }
-        _ => return Err(Failure::UnknownType(kind)),
+        _ => return Err(RequestError::UnknownType(kind)),
     };
     match op {
         Op::Write { .. } | Op::Zero { .. } if drive.read_only => {
-            Err(Failure::Invalid("the drive is read-only"))
+            Err(RequestError::Invalid("the drive is read-only"))
         }
         Op::Read { len: 0, .. } | Op::Write { len: 0, .. } | Op::Zero { len: 0, .. } => {
-            Ok(Parsed::Answered(0))
+            Ok(ParsedRequest::Answered(0))
         }
-        _ => Ok(Parsed::ForDisk(op)),
+        _ => Ok(ParsedRequest::ForDisk(op)),
     }
 }
 
 /// The byte offset of `sector`, if `len` bytes from there are a range that the drive accepts.
-fn locate(drive: &Profile, sector: u64, len: u64, limit: u64) -> Result<u64, Failure> {
+fn locate(drive: &DiskProperties, sector: u64, len: u64, limit: u64) -> Result<u64, RequestError> {
     if !len.is_multiple_of(SECTOR) {
-        return Err(Failure::Invalid("its length is not a whole number of sectors"));
+        return Err(RequestError::Invalid("its length is not a whole number of sectors"));
     }
     if len > limit {
-        return Err(Failure::Invalid("it is larger than the device allows"));
+        return Err(RequestError::Invalid("it is larger than the device allows"));
     }
     sector
         .checked_mul(SECTOR)
         .filter(|offset| offset.checked_add(len).is_some_and(|end| end <= drive.capacity))
-        .ok_or(Failure::Invalid("it reaches past the end of the drive"))
+        .ok_or(RequestError::Invalid("it reaches past the end of the drive"))
 }
 
 /// Writes the status for `outcome`, which on success counts the bytes of data that were written.
 /// Returns the length for the used ring.
-pub(super) fn answer(chain: &Chain, memory: &GuestRam, outcome: &Result<u64, Failure>) -> u32 {
+pub(super) fn answer(chain: &Chain, memory: &GuestRam, outcome: &Result<u64, RequestError>) -> u32 {
     let (status, written) = match outcome {
         Ok(written) => (VIRTIO_BLK_S_OK, *written),
-        Err(Failure::Invalid(_) | Failure::Disk(_)) => (VIRTIO_BLK_S_IOERR, 0),
-        Err(Failure::UnknownType(_) | Failure::UnknownFlags(_)) => (VIRTIO_BLK_S_UNSUPP, 0),
+        Err(RequestError::Invalid(_) | RequestError::Disk(_)) => (VIRTIO_BLK_S_IOERR, 0),
+        Err(RequestError::UnknownType(_) | RequestError::UnknownFlags(_)) => {
+            (VIRTIO_BLK_S_UNSUPP, 0)
+        }
     };
     chain.write(memory, chain.writable().end, &[status as u8]).map_or(0, |()| written as u32 + 1)
 }

@@ -42,7 +42,7 @@ pub fn header(kind: u32, sector: u64) -> Vec<u8> {
 }
 
 /// A request on the ring.
-pub struct Sent {
+pub struct SentRequest {
     pub head: u16,
     writable: Vec<(u64, usize)>,
 }
@@ -64,10 +64,15 @@ impl Driver {
     }
 
     pub fn queue(&self) -> Queue {
-        let (desc_table, avail_ring, used_ring) = (TABLE, AVAIL, USED);
-        let (max_size, size, ready) = (QUEUE_SIZE, QUEUE_SIZE, true);
-        let zero = QueueState::default();
-        let state = QueueState { max_size, size, ready, desc_table, avail_ring, used_ring, ..zero };
+        let state = QueueState {
+            max_size: QUEUE_SIZE,
+            size: QUEUE_SIZE,
+            ready: true,
+            desc_table: TABLE,
+            avail_ring: AVAIL,
+            used_ring: USED,
+            ..QueueState::default()
+        };
         state.try_into().unwrap()
     }
 
@@ -106,7 +111,12 @@ impl Driver {
     }
 
     /// Offers a request with a descriptor for each part, directly or in an indirect table.
-    pub fn send_parts(&mut self, readable: &[&[u8]], writable: &[usize], indirect: bool) -> Sent {
+    pub fn send_parts(
+        &mut self,
+        readable: &[&[u8]],
+        writable: &[usize],
+        indirect: bool,
+    ) -> SentRequest {
         let mut parts: Vec<_> =
             readable.iter().map(|part| (self.buffer(part), part.len())).collect();
         parts.extend(writable.iter().map(|&len| (self.buffer(&vec![UNTOUCHED; len]), len)));
@@ -123,7 +133,7 @@ impl Driver {
         } else {
             self.send_raw(&descriptors)
         };
-        Sent { head, writable: parts.split_off(readable.len()) }
+        SentRequest { head, writable: parts.split_off(readable.len()) }
     }
 
     /// Writes an indirect table, and returns the descriptor that points to it.
@@ -137,7 +147,7 @@ impl Driver {
         (table, 16 * descriptors.len() as u32, indirect, 0)
     }
 
-    pub fn send(&mut self, kind: u32, sector: u64, data: &[u8], wanted: usize) -> Sent {
+    pub fn send(&mut self, kind: u32, sector: u64, data: &[u8], wanted: usize) -> SentRequest {
         self.send_parts(&[&header(kind, sector), data], &[wanted, 1], true)
     }
 
@@ -148,7 +158,7 @@ impl Driver {
     }
 
     /// A request's status and the writable bytes before it.
-    pub fn reply(&self, sent: &Sent) -> (u8, Vec<u8>) {
+    pub fn reply(&self, sent: &SentRequest) -> (u8, Vec<u8>) {
         let mut bytes = Vec::new();
         for &(address, len) in &sent.writable {
             self.memory.write_all_volatile_to(GuestAddress(address), &mut bytes, len).unwrap();

@@ -3,9 +3,11 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use rekindle_disk::Op;
 use virtio_bindings::virtio_blk::*;
+use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtio_queue::QueueT;
 use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
 
+use super::properties::SECTOR;
 use super::testing::*;
 use super::*;
 use crate::virtio::has_feature;
@@ -31,7 +33,8 @@ impl Rig {
 
     fn with(disk: TestDisk, cache: Cache, features: u64) -> Self {
         let settings = Settings { serial: "a-serial-that-is-too-long".into(), cache };
-        let (driver, mut engine) = (Driver::new(), Engine::new(disk.boxed(), &settings, 2));
+        let driver = Driver::new();
+        let mut engine = Engine::new(disk.boxed(), &settings, 2);
         engine.set_features(features);
         engine.set_memory(driver.memory.clone());
         engine.start(0, Ring::new(driver.queue(), features, &driver.memory).unwrap());
@@ -84,7 +87,8 @@ fn header_data_and_status_may_be_split_in_any_way() {
     for seed in 0..300 {
         let mut rng = fastrand::Rng::with_seed(seed);
         let mut rig = Rig::with(disk.clone(), Cache::Writeback, CAN_FLUSH);
-        let (sector, mut data) = (rng.u64(..1000), vec![0; 512 * rng.usize(1..10)]);
+        let sector = rng.u64(..1000);
+        let mut data = vec![0; 512 * rng.usize(1..10)];
         rng.fill(&mut data);
         let write = ([header(VIRTIO_BLK_T_OUT, sector), data.clone()].concat(), Vec::new());
         for (given, expected) in [write, (header(VIRTIO_BLK_T_IN, sector), data.clone())] {
@@ -135,7 +139,8 @@ fn a_bad_request_gets_its_status_and_never_reaches_the_disk() {
     assert_eq!(rig.zero(VIRTIO_BLK_T_WRITE_ZEROES, 0, 1, 2), UNSUPP);
     assert_eq!(rig.zero(VIRTIO_BLK_T_WRITE_ZEROES, LAST_SECTOR, 2, 0), IOERR);
     let short = rig.driver.send_parts(&[&[0; 15]], &[1], false);
-    let (request, status) = (rig.driver.buffer(&header(VIRTIO_BLK_T_OUT, 0)), 0x8000);
+    let request = rig.driver.buffer(&header(VIRTIO_BLK_T_OUT, 0));
+    let status = 0x8000;
     rig.driver.send_raw(&[(request, 16, NEXT, 1), (RAM - 1, 512, NEXT, 2), (status, 1, WRITE, 0)]);
     rig.run();
     assert_eq!((rig.driver.reply(&short).0, rig.driver.load(status)), (IOERR, IOERR.into()));
@@ -163,7 +168,7 @@ fn a_read_only_drive_says_so_and_stays_so() {
     let disk = TestDisk::new();
     disk.state().read_only = true;
     let mut rig = Rig::with(disk, Cache::Writeback, CAN_FLUSH);
-    assert!(has_feature(rig.engine.profile().features(), VIRTIO_BLK_F_RO));
+    assert!(has_feature(rig.engine.properties().features(), VIRTIO_BLK_F_RO));
     assert_eq!(rig.request(VIRTIO_BLK_T_OUT, 0, &[0; 512], 0).0, IOERR);
     assert_eq!(rig.zero(VIRTIO_BLK_T_WRITE_ZEROES, 0, 1, 0), IOERR);
     assert_eq!(rig.disk.state().log, []);
@@ -271,7 +276,7 @@ fn only_a_driver_that_cannot_flush_a_cache_gets_write_through() {
         (Cache::Unsafe, 0, &[write], OK),
     ] {
         let mut rig = Rig::with(TestDisk::new(), cache, features);
-        assert_eq!(rig.engine.profile().features() & CAN_FLUSH != 0, cache == Cache::Writeback);
+        assert_eq!(rig.engine.properties().features() & CAN_FLUSH != 0, cache == Cache::Writeback);
         rig.disk.state().fail_flush = true;
         assert_eq!(rig.request(VIRTIO_BLK_T_OUT, 0, &[1; 512], 0).0, status);
         assert_eq!(rig.disk.state().log, log);
@@ -303,7 +308,8 @@ fn the_worker_serves_until_a_reset_and_again_after_it() {
     let mut capacity = [0; 8];
     block.read_config(0, &mut capacity);
     assert_eq!(u64::from_le_bytes(capacity), LAST_SECTOR + 1);
-    let (kick, interrupts) = (EventFd::new(EFD_NONBLOCK).unwrap(), Arc::new(Interrupts::default()));
+    let kick = EventFd::new(EFD_NONBLOCK).unwrap();
+    let interrupts = Arc::new(Interrupts::default());
     let activation = |driver: &Driver| Activation {
         memory: driver.memory.clone(),
         features: 0,

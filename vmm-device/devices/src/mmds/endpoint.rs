@@ -14,7 +14,7 @@ use smoltcp::wire::{HardwareAddress, IpCidr, IpProtocol, Ipv4Packet, TcpPacket};
 
 use super::http::{self, MAX_REQUEST_BYTES};
 use super::{MAC, Settings, Store};
-use crate::service::Wake;
+use crate::service::NextTurn;
 
 const PORT: u16 = 80;
 /// Beyond this, a new connection takes the place of the oldest.
@@ -31,21 +31,21 @@ const ARP_REPLY: [u8; 8] = [0, 1, 8, 0, 6, 4, 0, 2];
 
 /// The stack's view of the network.
 #[derive(Default)]
-struct Link {
+struct FrameQueues {
     arrived: Option<Vec<u8>>,
     guest: [u8; 6],
     frames: VecDeque<Vec<u8>>,
 }
 
-struct Arrived(Vec<u8>);
+struct RxFrame(Vec<u8>);
 
-impl phy::RxToken for Arrived {
+impl phy::RxToken for RxFrame {
     fn consume<R, F: FnOnce(&[u8]) -> R>(self, read: F) -> R {
         read(&self.0)
     }
 }
 
-impl Link {
+impl FrameQueues {
     fn send(&mut self, kind: [u8; 2], payload: &[u8]) {
         if self.frames.len() < MAX_QUEUED_FRAMES {
             self.frames.push_back([&self.guest[..], &MAC, &kind, payload].concat());
@@ -53,7 +53,7 @@ impl Link {
     }
 }
 
-impl phy::TxToken for &mut Link {
+impl phy::TxToken for &mut FrameQueues {
     fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, len: usize, fill: F) -> R {
         let mut packet = vec![0; len];
         let result = fill(&mut packet);
@@ -62,15 +62,15 @@ impl phy::TxToken for &mut Link {
     }
 }
 
-impl phy::Device for Link {
-    type RxToken<'a> = Arrived;
-    type TxToken<'a> = &'a mut Link;
+impl phy::Device for FrameQueues {
+    type RxToken<'a> = RxFrame;
+    type TxToken<'a> = &'a mut FrameQueues;
 
-    fn receive(&mut self, _: smoltcp::time::Instant) -> Option<(Arrived, &mut Link)> {
-        Some((Arrived(self.arrived.take()?), self))
+    fn receive(&mut self, _: smoltcp::time::Instant) -> Option<(RxFrame, &mut FrameQueues)> {
+        Some((RxFrame(self.arrived.take()?), self))
     }
 
-    fn transmit(&mut self, _: smoltcp::time::Instant) -> Option<&mut Link> {
+    fn transmit(&mut self, _: smoltcp::time::Instant) -> Option<&mut FrameQueues> {
         (self.frames.len() < MAX_QUEUED_FRAMES).then_some(self)
     }
 
@@ -94,7 +94,7 @@ pub struct Endpoint {
     store: Arc<Store>,
     settings: Settings,
     epoch: Instant,
-    link: Link,
+    link: FrameQueues,
     interface: Interface,
     sockets: SocketSet<'static>,
     /// The oldest first.
@@ -103,18 +103,21 @@ pub struct Endpoint {
 
 impl Endpoint {
     pub fn new(store: Arc<Store>, settings: Settings) -> Self {
-        let (mut link, config) = (Link::default(), iface::Config::new(HardwareAddress::Ip));
+        let mut link = FrameQueues::default();
+        let config = iface::Config::new(HardwareAddress::Ip);
         let mut interface = Interface::new(config, &mut link, smoltcp::time::Instant::ZERO);
         // With no prefix, every address of the guest is a neighbour.
         interface.update_ip_addrs(|own| own.extend([IpCidr::new(settings.address.into(), 0)]));
-        let (sockets, connections) = (SocketSet::new(Vec::new()), Vec::new());
+        let sockets = SocketSet::new(Vec::new());
+        let connections = Vec::new();
         Self { store, settings, epoch: Instant::now(), link, interface, sockets, connections }
     }
 
     /// Takes the guest's `frame` if it is for the service.
     pub fn intercept(&mut self, frame: &[u8], now: Instant) -> bool {
         let Some((header, payload)) = frame.split_first_chunk::<14>() else { return false };
-        let (kind, own) = ([header[12], header[13]], self.settings.address.octets());
+        let kind = [header[12], header[13]];
+        let own = self.settings.address.octets();
         let target = match kind {
             ARP => payload.get(24..28),
             IPV4 => payload.get(16..20),
@@ -138,7 +141,8 @@ impl Endpoint {
         if self.link.frames.is_empty() && !self.connections.is_empty() {
             self.advance(now);
         }
-        let (frame, counters) = (self.link.frames.pop_front()?, &self.store.counters);
+        let frame = self.link.frames.pop_front()?;
+        let counters = &self.store.counters;
         counters.tx_bytes.add(frame.len() as u64);
         counters.tx_frames.add(1);
         counters.tx_count.add(1);
@@ -146,7 +150,7 @@ impl Endpoint {
     }
 
     /// When a timer of TCP runs out.
-    pub fn wake(&mut self, now: Instant) -> Wake {
+    pub fn wake(&mut self, now: Instant) -> NextTurn {
         let delay = self.interface.poll_delay(self.clock(now), &self.sockets)?;
         Some(now + std::time::Duration::from_millis(delay.total_millis() + 1))
     }
@@ -181,7 +185,9 @@ impl Endpoint {
         socket.set_nagle_enabled(false);
         socket.set_ack_delay(None);
         if socket.listen(PORT).is_ok() {
-            let (socket, input, output) = (self.sockets.add(socket), Vec::new(), VecDeque::new());
+            let socket = self.sockets.add(socket);
+            let input = Vec::new();
+            let output = VecDeque::new();
             self.connections.push(Connection { socket, input, output, is_closing: false });
             self.store.counters.connections_created.add(1);
         }
@@ -197,8 +203,9 @@ impl Endpoint {
                 self.store.counters.connections_destroyed.add(1);
                 return false;
             }
-            connection
-                .converse(socket, |input| http::answer(input, &self.store, self.settings, now));
+            connection.serve_front_end(socket, |input| {
+                http::answer(input, &self.store, self.settings, now)
+            });
             true
         });
         self.interface.poll(clock, &mut self.link, &mut self.sockets);
@@ -207,7 +214,11 @@ impl Endpoint {
 
 impl Connection {
     /// A request is read only once the last response is on its way, which bounds both buffers.
-    fn converse(&mut self, socket: &mut Socket, answer: impl Fn(&[u8]) -> Option<http::Answer>) {
+    fn serve_front_end(
+        &mut self,
+        socket: &mut Socket,
+        answer: impl Fn(&[u8]) -> Option<http::Answer>,
+    ) {
         while socket.may_send() {
             let sent = socket.send_slice(self.output.make_contiguous()).unwrap_or(0);
             self.output.drain(..sent);

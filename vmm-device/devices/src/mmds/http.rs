@@ -120,7 +120,8 @@ fn check_token(head: &Head, store: &Store, now: Instant) -> Result<(), &'static 
 }
 
 fn look_up(head: &Head, store: &Store, settings: Settings) -> Response {
-    let (document, path) = (store.get().unwrap_or_default(), head.path());
+    let document = store.get().unwrap_or_default();
+    let path = head.path();
     let is_json = head.says("accept", "application/json") && !settings.is_always_text;
     match document.pointer(&path) {
         None => text("404 Not Found", format!("There is nothing at {path}.")),

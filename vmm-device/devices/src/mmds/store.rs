@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
+use subtle::ConstantTimeEq;
 
 use super::Counters;
 use crate::lock;
@@ -36,8 +37,8 @@ impl Store {
     /// `limit` is the most bytes that the document may take as JSON.
     pub fn new(limit: usize) -> io::Result<Self> {
         let key = rekindle_disk::os::random::array()?;
-        let (document, counters) = Default::default();
-        Ok(Self { document, limit, key, epoch: Instant::now(), counters })
+        let epoch = Instant::now();
+        Ok(Self { document: None.into(), limit, key, epoch, counters: Arc::default() })
     }
 
     pub fn get(&self) -> Option<Arc<Value>> {
@@ -69,9 +70,8 @@ impl Store {
         let decoded = hex::decode_to_slice(token, &mut bytes).ok();
         decoded.and(bytes.split_first_chunk()).is_some_and(|(&expiry, tag)| {
             let lasts = Duration::from_millis(u64::from_be_bytes(expiry));
-            // Every byte is compared, so the time taken tells nothing.
-            let difference = tag.iter().zip(self.tag(expiry)).fold(0, |all, (a, b)| all | a ^ b);
-            difference == 0 && now.saturating_duration_since(self.epoch) < lasts
+            bool::from(tag.ct_eq(&self.tag(expiry)))
+                && now.saturating_duration_since(self.epoch) < lasts
         })
     }
 

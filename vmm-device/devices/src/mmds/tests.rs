@@ -32,7 +32,8 @@ fn ask(store: &Store, settings: Settings, request: &str, now: Instant) -> (u16, 
 
 #[test]
 fn the_document_is_served_as_text_or_json() {
-    let (store, now) = (store(), Instant::now());
+    let store = store();
+    let now = Instant::now();
     for (request, status, body) in [
         ("GET /", 200, "a/\nlong"),
         ("GET //a/", 200, "b\nc/\nn"),
@@ -52,7 +53,9 @@ fn the_document_is_served_as_text_or_json() {
 
 #[test]
 fn a_token_is_good_for_its_time_on_its_own_vm() {
-    let (other, store, now) = (store(), store(), Instant::now());
+    let other = store();
+    let store = store();
+    let now = Instant::now();
     let settings = Settings { needs_token: true, ..Settings::default() };
     let issue =
         |headers: &str| ask(&store, settings, &format!("PUT /latest/api/token|{headers}"), now);
@@ -108,7 +111,8 @@ fn segment(port: u16, seq: i32, ack: Option<TcpSeqNumber>, data: &[u8]) -> Vec<u
 
 #[test]
 fn a_long_answer_arrives_after_a_flood_of_connections() {
-    let (store, now) = (store(), Instant::now());
+    let store = store();
+    let now = Instant::now();
     let mut endpoint = Endpoint::new(store.clone(), Settings::default());
     assert!(!endpoint.intercept(&arp_request(GUEST), now));
     for port in 1000..2000 {
@@ -119,7 +123,8 @@ fn a_long_answer_arrives_after_a_flood_of_connections() {
     assert_eq!(counters.connections_created.get() - counters.connections_destroyed.get(), 30);
 
     let request = b"GET /long HTTP/1.0\r\n\r\n";
-    let (mut response, mut has_ended) = (Vec::new(), false);
+    let mut response = Vec::new();
+    let mut has_ended = false;
     endpoint.intercept(&segment(7, 0, None, &[]), now);
     while let Some(frame) = endpoint.next_frame(now) {
         let tcp = TcpPacket::new_checked(&frame[34..]).unwrap();

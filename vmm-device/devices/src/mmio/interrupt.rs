@@ -9,7 +9,7 @@ use vmm_sys_util::eventfd::EventFd;
 
 use crate::virtio::Interrupt;
 
-pub(super) struct Line {
+pub(super) struct InterruptLine {
     irq: EventFd,
     causes: AtomicU32,
     config_generation: AtomicU32,
@@ -18,9 +18,12 @@ pub(super) struct Line {
     bypassed: AtomicBool,
 }
 
-impl Line {
+impl InterruptLine {
     pub fn new(irq: EventFd) -> Self {
-        let (causes, config_generation, broken, bypassed) = Default::default();
+        let causes = Default::default();
+        let config_generation = Default::default();
+        let broken = Default::default();
+        let bypassed = Default::default();
         Self { irq, causes, config_generation, broken, bypassed }
     }
 
@@ -63,7 +66,7 @@ impl Line {
     }
 }
 
-impl Interrupt for Line {
+impl Interrupt for InterruptLine {
     fn queue_used(&self, _queue: usize) {
         self.raise(VIRTIO_MMIO_INT_VRING);
     }

@@ -24,7 +24,7 @@ use virtio_queue::{Queue, QueueState};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use crate::virtio::{ActivateError, Activation, ActiveQueue, GuestRam, Interrupt, VirtioDevice};
-use interrupt::Line;
+use interrupt::InterruptLine;
 pub use saved::TransportState;
 
 /// The bytes of address space that one device takes.
@@ -59,7 +59,7 @@ pub struct Transport {
     memory: Arc<GuestRam>,
     registers: Registers,
     kicks: Vec<EventFd>,
-    line: Arc<Line>,
+    line: Arc<InterruptLine>,
     complaints: Throttle,
 }
 
@@ -74,7 +74,7 @@ impl Transport {
         Ok(Self {
             kicks: kicks.collect::<io::Result<_>>()?,
             registers: Registers::new(&*device),
-            line: Arc::new(Line::new(irq)),
+            line: Arc::new(InterruptLine::new(irq)),
             complaints: Throttle::default(),
             device,
             memory,

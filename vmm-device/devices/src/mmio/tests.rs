@@ -185,7 +185,8 @@ fn each_cause_of_an_interrupt_stays_until_it_is_acknowledged() {
 fn random_accesses_keep_the_device_active_exactly_when_the_status_says_so() {
     let mut activations = 0;
     for seed in 0..200 {
-        let (mut random, mut driver) = (fastrand::Rng::with_seed(seed), Driver::new());
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut driver = Driver::new();
         for _ in 0..500 {
             let value = [random.u64(..), random.u64(..20)][random.usize(..2)].to_le_bytes();
             let offset = [random.u64(..0x48) * 4, random.u64(..)][random.usize(..8) / 7];

@@ -24,7 +24,7 @@ use crate::counters::Latency;
 use crate::limiter::{Limiter, Limits};
 use crate::mmds::Endpoint;
 use crate::queue::{Broken, Buffer, Queues};
-use crate::service::{Service, TURN, Wake, sooner};
+use crate::service::{NextTurn, Service, TURN, sooner};
 use crate::virtio::has_feature;
 
 const RX: usize = 0;
@@ -102,7 +102,7 @@ impl Net {
         }
     }
 
-    fn transmit(&mut self, queues: &mut Queues, now: Instant) -> Result<Wake, Broken> {
+    fn transmit(&mut self, queues: &mut Queues, now: Instant) -> Result<NextTurn, Broken> {
         for _ in 0..TURN {
             if let Some(later) = self.tx_limiter.blocked_until(now) {
                 self.counters.tx_rate_limiter_throttled.add(1);
@@ -141,7 +141,7 @@ impl Net {
         self.counters.tx_count.add(1);
     }
 
-    fn receive(&mut self, queues: &mut Queues, now: Instant) -> Result<Wake, Broken> {
+    fn receive(&mut self, queues: &mut Queues, now: Instant) -> Result<NextTurn, Broken> {
         for _ in 0..TURN {
             if self.waiting == 0 {
                 if let Some(frame) = self.metadata.as_mut().and_then(|m| m.next_frame(now)) {
@@ -184,7 +184,8 @@ impl Net {
     /// False if the frame has to wait for more buffers.
     fn deliver(&mut self, queues: &mut Queues) -> Result<bool, Broken> {
         let most = if self.merges_buffers { queues.size(RX).max(1) } else { 1 };
-        let (mut count, mut room) = (0, 0);
+        let mut count = 0;
+        let mut room = 0;
         while room < self.waiting {
             if count == most {
                 self.counters.rx_fails.add(1);
@@ -236,7 +237,8 @@ impl Service for Net {
 
     /// Between the two lie a link status and a count of queues, which are not on offer.
     fn config_space(&self) -> Vec<u8> {
-        let (mac, mtu) = (self.settings.mac.unwrap_or_default(), self.settings.mtu.unwrap_or(0));
+        let mac = self.settings.mac.unwrap_or_default();
+        let mtu = self.settings.mtu.unwrap_or(0);
         [&mac[..], &[0; 4], &mtu.to_le_bytes()].concat()
     }
 
@@ -256,7 +258,7 @@ impl Service for Net {
         self.lent.clear();
     }
 
-    fn serve(&mut self, queues: &mut Queues, now: Instant) -> Result<Wake, Broken> {
+    fn serve(&mut self, queues: &mut Queues, now: Instant) -> Result<NextTurn, Broken> {
         Ok(sooner(self.transmit(queues, now)?, self.receive(queues, now)?))
     }
 }

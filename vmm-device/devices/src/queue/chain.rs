@@ -13,8 +13,10 @@ use crate::virtio::GuestRam;
 
 const DESCRIPTOR_BYTES: u32 = size_of::<Descriptor>() as u32;
 
+/// Of a block request. With header and status, they fit the smallest default queue of any front end.
+pub(crate) const MAX_SEGMENTS: u32 = 126;
 /// Linux sizes indirect tables by `seg_max`, even on a queue that is smaller.
-const ALWAYS_ALLOWED_DESCRIPTORS: u32 = crate::block::MAX_SEGMENTS + 2;
+const ALWAYS_ALLOWED_DESCRIPTORS: u32 = MAX_SEGMENTS + 2;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ChainError {
@@ -58,7 +60,9 @@ impl Chain {
     ) -> Result<(), ChainError> {
         self.segments.clear();
         (self.readable, self.len) = (0, 0);
-        let (mut entries, mut index, mut indirect) = (u32::from(queue_size), head, false);
+        let mut entries = u32::from(queue_size);
+        let mut index = head;
+        let mut indirect = false;
         let mut allowed = entries.max(ALWAYS_ALLOWED_DESCRIPTORS);
         loop {
             let descriptor: Descriptor = table
@@ -152,7 +156,8 @@ impl Chain {
         mut visit: impl FnMut(GuestAddress, Range<usize>) -> Result<(), GuestMemoryError>,
     ) -> Result<(), GuestMemoryError> {
         let first = self.segments.partition_point(|segment| segment.span.end <= at);
-        let (mut segments, mut done) = (self.segments[first..].iter(), 0);
+        let mut segments = self.segments[first..].iter();
+        let mut done = 0;
         while done < len {
             let short = GuestMemoryError::PartialBuffer { expected: len, completed: done };
             let Segment { address, span } = segments.next().ok_or(short)?;

@@ -10,11 +10,11 @@ use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRE
 use virtio_queue::{Queue, QueueT};
 use vm_memory::GuestAddress;
 
-pub(crate) use chain::Chain;
 pub use chain::ChainError;
+pub(crate) use chain::{Chain, MAX_SEGMENTS};
 pub use ring::{Broken, Journal, Ring};
 
-use crate::virtio::{ActivateError, GuestRam, Interrupt, Position};
+use crate::virtio::{ActivateError, GuestRam, Interrupt, QueuePosition};
 
 /// What [`Queues`] implements, and so every device offers.
 pub const FEATURES: u64 =
@@ -72,15 +72,15 @@ impl Queues {
     }
 
     /// Services return buffers in order, so those that one holds are simply taken again.
-    pub(crate) fn positions(&self) -> Vec<Position> {
+    pub(crate) fn positions(&self) -> Vec<QueuePosition> {
         let used = |ring: &Option<Ring>| ring.as_ref().map_or(0, |ring| ring.position().used);
         self.rings
             .iter()
-            .map(|ring| Position { used: used(ring), unfinished: Vec::new() })
+            .map(|ring| QueuePosition { used: used(ring), unfinished: Vec::new() })
             .collect()
     }
 
-    pub(crate) fn resume(&mut self, positions: &[Position]) {
+    pub(crate) fn resume(&mut self, positions: &[QueuePosition]) {
         for (ring, position) in self.rings.iter_mut().zip(positions) {
             ring.iter_mut().for_each(|ring| ring.resume(position.used, &[]));
         }

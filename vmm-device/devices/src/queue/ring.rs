@@ -10,7 +10,7 @@ use virtio_queue::{Queue, QueueOwnedT, QueueT};
 use vm_memory::{Bytes, GuestAddress};
 
 use super::chain::{Chain, ChainError};
-use crate::virtio::{GuestRam, Position, has_feature};
+use crate::virtio::{GuestRam, QueuePosition, has_feature};
 
 /// A record of the held heads that outlives the process. The ring calls it in such an order that
 /// the record can be put right wherever the process dies.
@@ -96,8 +96,8 @@ impl Ring {
         self.queue.set_next_avail(used.wrapping_add(self.retry.len() as u16));
     }
 
-    pub(crate) fn position(&self) -> Position {
-        Position { used: self.queue.next_used(), unfinished: self.unfinished() }
+    pub(crate) fn position(&self) -> QueuePosition {
+        QueuePosition { used: self.queue.next_used(), unfinished: self.unfinished() }
     }
 
     pub(crate) fn size(&self) -> usize {

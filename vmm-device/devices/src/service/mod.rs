@@ -19,9 +19,9 @@ use crate::queue::{Broken, Queues};
 pub(crate) const TURN: usize = 64;
 
 /// When a device wants its next turn, if no event brings one sooner.
-pub type Wake = Option<Instant>;
+pub type NextTurn = Option<Instant>;
 
-pub(crate) fn sooner(one: Wake, other: Wake) -> Wake {
+pub(crate) fn sooner(one: NextTurn, other: NextTurn) -> NextTurn {
     one.into_iter().chain(other).min()
 }
 
@@ -64,5 +64,5 @@ pub trait Service: Send + 'static {
     }
 
     /// One turn: a bounded amount of whatever can be done now.
-    fn serve(&mut self, queues: &mut Queues, now: Instant) -> Result<Wake, Broken>;
+    fn serve(&mut self, queues: &mut Queues, now: Instant) -> Result<NextTurn, Broken>;
 }

@@ -12,7 +12,7 @@ use rekindle_disk::os::threads::{self, Kind};
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
-use super::{Service, Wake};
+use super::{NextTurn, Service};
 use crate::lock;
 use crate::queue::{self, Queues};
 use crate::virtio::{
@@ -48,7 +48,7 @@ impl<S: Service + ?Sized> Slot<S> {
         lock(&self.state)
     }
 
-    fn turn(&self, now: Instant) -> Wake {
+    fn turn(&self, now: Instant) -> NextTurn {
         let State { driver, is_paused, complaints, service } = &mut *self.lock();
         let driver = driver.as_mut().filter(|driver| !driver.is_broken && !*is_paused)?;
         let served = service.serve(&mut driver.queues, now);
@@ -84,7 +84,7 @@ impl Events {
     }
 
     fn run(&self, slots: &[Arc<Slot<dyn Service>>]) -> io::Result<()> {
-        let mut wakes: Vec<Wake> = vec![None; slots.len()];
+        let mut wakes: Vec<NextTurn> = vec![None; slots.len()];
         let mut events = [EpollEvent::default(); 32];
         while !self.is_ending.load(Ordering::SeqCst) {
             let timeout = wakes.iter().flatten().min().map_or(-1, |&wake| millis_until(wake));
@@ -135,7 +135,8 @@ impl Pool {
 
     /// With no device, there is no thread either.
     pub fn start(&mut self) -> io::Result<()> {
-        let (events, slots) = (self.events.clone(), self.slots.clone());
+        let events = self.events.clone();
+        let slots = self.slots.clone();
         if !slots.is_empty() {
             self.thread = Some(threads::spawn(Kind::Devices, move || {
                 if let Err(error) = events.run(&slots) {

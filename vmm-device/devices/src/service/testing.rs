@@ -7,7 +7,7 @@ use virtio_queue::desc::split::Descriptor;
 use virtio_queue::{Queue, QueueState};
 use vm_memory::{Bytes, GuestAddress};
 
-use super::{Service, Wake};
+use super::{NextTurn, Service};
 use crate::block::testing::WRITE;
 use crate::queue::Queues;
 use crate::virtio::GuestRam;
@@ -34,8 +34,12 @@ impl Guest {
 
     pub fn queue(queue: usize) -> Queue {
         let desc_table = table(queue);
-        let (avail_ring, used_ring) = (desc_table + 0x1000, desc_table + 0x2000);
-        let (max_size, size, ready, zero) = (SIZE, SIZE, true, QueueState::default());
+        let avail_ring = desc_table + 0x1000;
+        let used_ring = desc_table + 0x2000;
+        let max_size = SIZE;
+        let size = SIZE;
+        let ready = true;
+        let zero = QueueState::default();
         let state = QueueState { max_size, size, ready, desc_table, avail_ring, used_ring, ..zero };
         state.try_into().unwrap()
     }
@@ -99,7 +103,7 @@ impl<S: Service> Bench<S> {
     }
 
     /// Gives turns until the device wants no more for now.
-    pub fn run(&mut self) -> Wake {
+    pub fn run(&mut self) -> NextTurn {
         loop {
             let wake = self.device.serve(&mut self.queues, self.now).unwrap();
             if wake != Some(self.now) {

@@ -33,7 +33,8 @@ impl Crb {
     /// `address` is below 4 GiB.
     pub fn new(address: u32) -> Self {
         let mut device = Self { page: Box::new([0; SIZE as usize]) };
-        let (buffer, size) = (address + BUFFER as u32, SIZE as u32 - BUFFER as u32);
+        let buffer = address + BUFFER as u32;
+        let size = SIZE as u32 - BUFFER as u32;
         for (register, value) in [
             (LOCALITY_STATE, VALID),
             (INTERFACE, BUFFER_INTERFACE),
@@ -89,8 +90,10 @@ mod tests {
 
     #[test]
     fn no_access_moves_the_buffer_or_reaches_past_it() {
-        let (mut device, mut rng) = (Crb::new(0xfed4_0000), fastrand::Rng::with_seed(1));
-        let (places, mut commands) = (device.page[COMMAND_SIZE..BUFFER].to_vec(), 0);
+        let mut device = Crb::new(0xfed4_0000);
+        let mut rng = fastrand::Rng::with_seed(1);
+        let places = device.page[COMMAND_SIZE..BUFFER].to_vec();
+        let mut commands = 0;
         for _ in 0..100_000 {
             let offset = [rng.u64(..0x90), SIZE - rng.u64(1..9)][rng.usize(..2)];
             let mut data = Vec::from_iter((0..rng.usize(..9)).map(|_| rng.u8(..)));

@@ -68,7 +68,8 @@ impl Server {
     fn ask<const N: usize>(&self, request: FrontendReq, body: &[u8]) -> io::Result<[u8; N]> {
         self.tell(request, body, &[])?;
         let read = || {
-            let (mut header, mut reply) = ([[0; 4]; 3], [0; N]);
+            let mut header = [[0; 4]; 3];
+            let mut reply = [0; N];
             (&self.0).read_exact(header.as_flattened_mut())?;
             let [kind, _, len] = header.map(u32::from_ne_bytes);
             if (kind, len) != (request.into(), N as u32) {
@@ -101,7 +102,8 @@ impl Server {
     ) -> io::Result<()> {
         let Activation { memory, features, .. } = activation;
         self.tell(SET_FEATURES, &(features | 1 << F_PROTOCOL).to_ne_bytes(), &[])?;
-        let (mut table, mut files) = (words([memory.num_regions() as u32, 0]), Vec::new());
+        let mut table = words([memory.num_regions() as u32, 0]);
+        let mut files = Vec::new();
         for region in memory.iter() {
             let file = region.file_offset().ok_or_else(|| io::Error::other("RAM is not shared"))?;
             let entry = [region.start_addr().0, region.len(), region.as_ptr() as u64, file.start()];
@@ -110,7 +112,8 @@ impl Server {
         }
         self.tell(SET_MEM_TABLE, &table, &files)?;
 
-        let (queue, mut addresses) = (&active.queue, words([0, 0]));
+        let queue = &active.queue;
+        let mut addresses = words([0, 0]);
         for part in [queue.desc_table(), queue.used_ring(), queue.avail_ring()] {
             let address = memory.get_host_address(GuestAddress(part)).map_err(io::Error::other)?;
             addresses.extend((address as u64).to_ne_bytes());

@@ -19,9 +19,10 @@ use vhost::vhost_user::Result;
 use vhost::vhost_user::message::VhostUserInflight;
 use vm_memory::{AtomicAccess, Bytes, MmapRegion, VolatileMemory};
 
-use super::{MAX_QUEUE_SIZE, MAX_QUEUES, memory, refusal};
-use crate::block::{Journal, Profile};
-use crate::written::Written;
+use super::limits::{MAX_QUEUE_SIZE, MAX_QUEUES, refusal};
+use super::memory;
+use crate::block::{DiskProperties, Journal};
+use crate::written::DirtyBitmap;
 
 const MAGIC: &[u8; 8] = b"RKFLIGH\x01";
 const USED: usize = 0;
@@ -31,9 +32,9 @@ const FLAGS: usize = 64;
 /// A driver may choose a larger queue than the front end announced, so each has room for any.
 const STRIDE: usize = FLAGS + MAX_QUEUE_SIZE as usize;
 
-pub(super) struct Journals(Arc<MmapRegion<Written>>);
+pub(super) struct JournalRegion(Arc<MmapRegion<DirtyBitmap>>);
 
-impl Journals {
+impl JournalRegion {
     /// Makes empty journals, which the front end hands back before it starts a queue.
     pub fn create(wanted: &VhostUserInflight) -> Result<(VhostUserInflight, File)> {
         let len = u64::from(wanted.num_queues.min(MAX_QUEUES)) * STRIDE as u64;
@@ -56,11 +57,11 @@ impl Journals {
 
 /// One queue's part, which lies wholly within the region. So no access to it can fail.
 pub(super) struct QueueJournal {
-    region: Arc<MmapRegion<Written>>,
+    region: Arc<MmapRegion<DirtyBitmap>>,
     base: usize,
 }
 
-fn label(drive: &Profile) -> Vec<u8> {
+fn label(drive: &DiskProperties) -> Vec<u8> {
     [&MAGIC[..], &drive.capacity().to_ne_bytes(), drive.serial()].concat()
 }
 
@@ -71,7 +72,7 @@ impl QueueJournal {
 
     /// The heads in flight, given the ring's used index. `None` if this is the journal of another
     /// drive, or of another moment.
-    pub fn recover(&self, drive: &Profile, used: u16) -> Option<Vec<u16>> {
+    pub fn recover(&self, drive: &DiskProperties, used: u16) -> Option<Vec<u16>> {
         if (LABEL..).zip(label(drive)).any(|(at, byte)| self.load::<u8>(at) != byte) {
             return None;
         }
@@ -86,7 +87,7 @@ impl QueueJournal {
     }
 
     /// Records the state in which a queue starts. After `recover`, it is safe to die in here.
-    pub fn begin(&self, drive: &Profile, used: u16, heads: &[u16]) {
+    pub fn begin(&self, drive: &DiskProperties, used: u16, heads: &[u16]) {
         for head in 0..MAX_QUEUE_SIZE {
             self.store(FLAGS + usize::from(head), u8::from(heads.contains(&head)));
         }

@@ -7,9 +7,9 @@ use vhost::vhost_user::Result;
 use vhost::vhost_user::message::VhostUserMemoryRegion;
 use vm_memory::{FileOffset, GuestAddress, GuestRegionMmap, MmapRegion};
 
-use super::refusal;
+use super::limits::refusal;
 use crate::virtio::GuestRam;
-use crate::written::Written;
+use crate::written::DirtyBitmap;
 
 pub(super) const MAX_REGIONS: usize = 256;
 
@@ -52,7 +52,7 @@ impl Memory {
 }
 
 /// Maps a part of `file`. A part past its end is refused, since touching it would raise SIGBUS.
-pub(super) fn map(file: File, offset: u64, len: u64) -> Result<MmapRegion<Written>> {
+pub(super) fn map(file: File, offset: u64, len: u64) -> Result<MmapRegion<DirtyBitmap>> {
     let metadata = file.metadata().map_err(refusal)?;
     if metadata.is_file() && offset.checked_add(len).is_none_or(|end| end > metadata.len()) {
         return Err(refusal("a region of its memory passes the end of its file"));

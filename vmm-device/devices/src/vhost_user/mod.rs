@@ -5,6 +5,7 @@
 
 mod front_end;
 mod journal;
+mod limits;
 mod memory;
 mod session;
 #[cfg(test)]
@@ -15,7 +16,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 pub use front_end::RemoteBlock;
@@ -25,12 +26,10 @@ use rustix::net::Shutdown;
 use session::Session;
 use vhost::vhost_user::{BackendReqHandler, Error as ProtocolError};
 
-use crate::block::events::{Events, Nobody, Source};
+use self::limits::MAX_QUEUES;
+use crate::block::events::{EventLoop, EventSource, NoInterrupt};
 use crate::block::{BlockDisk, Cache, Engine, Settings};
-
-/// QEMU asks for a queue per vCPU unless it is told otherwise.
-const MAX_QUEUES: u16 = 256;
-const MAX_QUEUE_SIZE: u16 = 1024;
+use crate::lock;
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot wait for a vhost-user front end: {0}")]
@@ -64,7 +63,7 @@ impl Server {
         let mut engine = Engine::new(disk, &settings, MAX_QUEUES);
         let mut throttle = Throttle::default();
         while let Some(stream) = self.accept(&mut engine).map_err(ServeError)? {
-            let cause = converse(stream, &mut engine);
+            let cause = serve_front_end(stream, &mut engine);
             engine.reset();
             let mut control = lock(&self.control);
             control.front_end = None;
@@ -93,10 +92,10 @@ impl Server {
 
     /// Waits for a front end, and keeps the disk going meanwhile. `None` once stopped.
     fn accept(&self, engine: &mut Engine) -> io::Result<Option<UnixStream>> {
-        let events = Events::new(engine)?;
-        events.watch(self.socket.listener().as_raw_fd(), Source::Socket)?;
+        let events = EventLoop::new(engine)?;
+        events.watch(self.socket.listener().as_raw_fd(), EventSource::Socket)?;
         loop {
-            events.run(engine, &Nobody)?;
+            events.run(engine, &NoInterrupt)?;
             let mut control = lock(&self.control);
             if control.stopped {
                 return Ok(None);
@@ -114,7 +113,7 @@ impl Server {
 }
 
 /// Serves one front end, and returns why that ended.
-fn converse(stream: UnixStream, engine: &mut Engine) -> ProtocolError {
+fn serve_front_end(stream: UnixStream, engine: &mut Engine) -> ProtocolError {
     let session = match Session::new(engine, &stream) {
         Ok(session) => Arc::new(Mutex::new(session)),
         Err(error) => return ProtocolError::SocketError(error),
@@ -126,13 +125,4 @@ fn converse(stream: UnixStream, engine: &mut Engine) -> ProtocolError {
             return cause;
         }
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Ends the conversation with a front end, for the reason given.
-fn refusal(cause: impl ToString) -> ProtocolError {
-    ProtocolError::ReqHandlerError(io::Error::other(cause.to_string()))
 }

@@ -19,28 +19,28 @@ use vhost::vhost_user::{
     VhostUserVirtioFeatures,
 };
 
-use super::journal::Journals;
+use super::journal::JournalRegion;
+use super::limits::{MAX_QUEUE_SIZE, MAX_QUEUES, refusal};
 use super::memory::{MAX_REGIONS, Memory};
 use super::vring::{Vring, signal};
-use super::{MAX_QUEUE_SIZE, MAX_QUEUES, refusal};
 use crate::block::Engine;
-use crate::block::events::{Events, Source};
+use crate::block::events::{EventLoop, EventSource};
 
 const HAS_PROTOCOL_FEATURES: u64 = VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
 
 pub(super) struct Session<'a> {
     engine: &'a mut Engine,
-    events: Events,
+    events: EventLoop,
     features: u64,
     memory: Memory,
-    journals: Option<Journals>,
+    journals: Option<JournalRegion>,
     vrings: Vec<Vring>,
 }
 
 impl<'a> Session<'a> {
     pub fn new(engine: &'a mut Engine, stream: &UnixStream) -> io::Result<Self> {
-        let events = Events::new(engine)?;
-        events.watch(stream.as_raw_fd(), Source::Socket)?;
+        let events = EventLoop::new(engine)?;
+        events.watch(stream.as_raw_fd(), EventSource::Socket)?;
         engine.set_features(0);
         let vrings = (0..MAX_QUEUES).map(|_| Vring::default()).collect();
         Ok(Self { engine, events, features: 0, memory: Memory::default(), journals: None, vrings })
@@ -72,9 +72,10 @@ impl<'a> Session<'a> {
         let (Some(kick), Some(addresses), true) = (&vring.kick, vring.addresses, enabled) else {
             return Ok(());
         };
-        self.events.watch(kick.as_raw_fd(), Source::Kick(index as u16)).map_err(refusal)?;
+        self.events.watch(kick.as_raw_fd(), EventSource::Kick(index as u16)).map_err(refusal)?;
         let journal = self.journals.as_ref().map(|all| all.of_queue(index)).transpose()?;
-        let (drive, memory) = (self.engine.profile(), &self.memory.ram);
+        let drive = self.engine.properties();
+        let memory = &self.memory.ram;
         let ring = vring.start(addresses, drive, self.features, memory, journal)?;
         // An earlier server may have died between finishing a request and saying so.
         signal(vring.call.as_ref());
@@ -101,7 +102,7 @@ impl VhostUserBackendReqHandlerMut for Session<'_> {
     }
 
     fn get_features(&mut self) -> Result<u64> {
-        Ok(self.engine.profile().features() | HAS_PROTOCOL_FEATURES)
+        Ok(self.engine.properties().features() | HAS_PROTOCOL_FEATURES)
     }
 
     fn set_features(&mut self, features: u64) -> Result<()> {
@@ -132,7 +133,7 @@ impl VhostUserBackendReqHandlerMut for Session<'_> {
     fn get_config(&mut self, offset: u32, size: u32, _: VhostUserConfigFlags) -> Result<Vec<u8>> {
         // The message has been checked to be as long as `size`.
         let mut data = vec![0; size as usize];
-        self.engine.profile().read_config(offset.into(), &mut data);
+        self.engine.properties().read_config(offset.into(), &mut data);
         Ok(data)
     }
 
@@ -175,13 +176,13 @@ impl VhostUserBackendReqHandlerMut for Session<'_> {
     }
 
     fn get_inflight_fd(&mut self, wanted: &VhostUserInflight) -> Result<(VhostUserInflight, File)> {
-        let (given, file) = Journals::create(wanted)?;
+        let (given, file) = JournalRegion::create(wanted)?;
         self.set_inflight_fd(&given, file.try_clone().map_err(refusal)?)?;
         Ok((given, file))
     }
 
     fn set_inflight_fd(&mut self, given: &VhostUserInflight, file: File) -> Result<()> {
-        self.journals = Some(Journals::open(given, file)?);
+        self.journals = Some(JournalRegion::open(given, file)?);
         Ok(())
     }
 

@@ -15,7 +15,7 @@ use virtio_bindings::virtio_blk::VIRTIO_BLK_T_IN;
 use vm_memory::GuestMemoryBackend;
 use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
 
-use super::journal::Journals;
+use super::journal::JournalRegion;
 use super::*;
 use crate::block::Journal;
 use crate::block::testing::*;
@@ -32,7 +32,8 @@ impl Running {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("socket");
         let server = Arc::new(Server::bind(&path).unwrap());
-        let (serving, disk) = (server.clone(), disk.boxed());
+        let serving = server.clone();
+        let disk = disk.boxed();
         let thread = Some(thread::spawn(move || serving.serve(disk, serial).unwrap()));
         Self { server, thread, path, _folder: folder }
     }
@@ -93,7 +94,7 @@ impl Qemu {
     }
 
     /// Leaves a read of sector 0 in flight, with a later one finished before it.
-    fn overtake(&self, driver: &mut Driver, disk: &TestDisk) -> [Sent; 2] {
+    fn overtake(&self, driver: &mut Driver, disk: &TestDisk) -> [SentRequest; 2] {
         disk.state().stall_at = Some(0);
         let sent = [0, 1].map(|sector| driver.send(VIRTIO_BLK_T_IN, sector, &[], 512));
         self.kick.write(1).unwrap();
@@ -103,7 +104,12 @@ impl Qemu {
 }
 
 /// Checks that the overtaken read finishes, and that nothing finishes twice.
-fn assert_carries_on(qemu: &Qemu, driver: &mut Driver, disk: &TestDisk, [slow, fast]: [Sent; 2]) {
+fn assert_carries_on(
+    qemu: &Qemu,
+    driver: &mut Driver,
+    disk: &TestDisk,
+    [slow, fast]: [SentRequest; 2],
+) {
     wait_until(|| driver.used().len() == 2);
     let next = driver.send(VIRTIO_BLK_T_IN, 2, &[], 512);
     qemu.kick.write(1).unwrap();
@@ -134,7 +140,8 @@ fn blkio_clients_take_turns_on_one_disk_with_several_queues() {
         blkio.map_mem_region(&region).unwrap();
         let path = format!("/proc/self/fd/{}", region.fd);
         let buffer = File::options().read(true).write(true).open(path).unwrap();
-        let (address, none) = (region.addr as *mut u8, ReqFlags::empty());
+        let address = region.addr as *mut u8;
+        let none = ReqFlags::empty();
 
         let at = round * 4096;
         buffer.write_all_at(&[round as u8; 1024], 0).unwrap();
@@ -161,7 +168,8 @@ fn the_configuration_comes_in_the_sizes_that_front_ends_ask_for() {
     let server = Running::new(&TestDisk::new(), "id");
     let mut qemu = Qemu::connect(&server, &Driver::new());
     for size in [57, 60, 256] {
-        let (flags, zeros) = (VhostUserConfigFlags::empty(), vec![0; size]);
+        let flags = VhostUserConfigFlags::empty();
+        let zeros = vec![0; size];
         let (_, config) = qemu.socket.get_config(0, size as u32, flags, &zeros).unwrap();
         assert_eq!(config.len(), size);
         assert_eq!(config[..8], (DISK_BYTES as u64 / 512).to_le_bytes());
@@ -170,7 +178,8 @@ fn the_configuration_comes_in_the_sizes_that_front_ends_ask_for() {
 
 #[test]
 fn a_pause_does_not_wait_for_a_stalled_read_and_does_not_lose_it() {
-    let (disk, mut driver) = (TestDisk::new(), Driver::new());
+    let disk = TestDisk::new();
+    let mut driver = Driver::new();
     let server = Running::new(&disk, "id");
     let mut qemu = Qemu::connect(&server, &driver);
     qemu.start(0, None).unwrap();
@@ -184,7 +193,8 @@ fn a_pause_does_not_wait_for_a_stalled_read_and_does_not_lose_it() {
 
 #[test]
 fn a_reset_drops_what_was_in_flight() {
-    let (disk, mut driver) = (TestDisk::new(), Driver::new());
+    let disk = TestDisk::new();
+    let mut driver = Driver::new();
     let server = Running::new(&disk, "id");
     let mut qemu = Qemu::connect(&server, &driver);
     let journal = qemu.new_journal();
@@ -209,7 +219,8 @@ fn a_guest_outlives_its_server_only_on_the_same_read_only_drive() {
         (true, "other", true, false),
         (true, "id", false, false),
     ] {
-        let (disk, mut driver) = (TestDisk::new(), Driver::new());
+        let disk = TestDisk::new();
+        let mut driver = Driver::new();
         disk.state().read_only = read_only;
         let server = Running::new(&disk, "id");
         let mut qemu = Qemu::connect(&server, &driver);
@@ -232,9 +243,9 @@ fn a_guest_outlives_its_server_only_on_the_same_read_only_drive() {
 #[test]
 fn the_journal_is_right_wherever_the_process_dies() {
     let engine = Engine::new(TestDisk::new().boxed(), &Settings::default(), 1);
-    let drive = engine.profile();
-    let (layout, file) = Journals::create(&VhostUserInflight::new(0, 0, 2, 128)).unwrap();
-    let journals = Journals::open(&layout, file).unwrap();
+    let drive = engine.properties();
+    let (layout, file) = JournalRegion::create(&VhostUserInflight::new(0, 0, 2, 128)).unwrap();
+    let journals = JournalRegion::open(&layout, file).unwrap();
     assert!(journals.of_queue(2).is_err());
     let mut journal = journals.of_queue(1).unwrap();
     journal.begin(drive, u16::MAX, &[4]);
@@ -251,7 +262,8 @@ fn the_journal_is_right_wherever_the_process_dies() {
 
 #[test]
 fn a_bad_front_end_is_dropped_and_the_next_is_served() {
-    let (disk, driver) = (TestDisk::new(), Driver::new());
+    let disk = TestDisk::new();
+    let driver = Driver::new();
     let server = Running::new(&disk, "id");
     let mut garbage = UnixStream::connect(&server.path).unwrap();
     garbage.write_all(&[0xff; 12]).unwrap();

@@ -11,8 +11,8 @@ use vhost::vhost_user::Result;
 use virtio_queue::{Queue, QueueState, QueueT};
 
 use super::journal::QueueJournal;
-use super::{MAX_QUEUE_SIZE, refusal};
-use crate::block::{Profile, Ring};
+use super::limits::{MAX_QUEUE_SIZE, refusal};
+use crate::block::{DiskProperties, Ring};
 use crate::virtio::{GuestRam, Interrupt};
 
 #[derive(Default)]
@@ -35,7 +35,7 @@ impl Vring {
     pub fn start(
         &mut self,
         [desc_table, avail_ring, used_ring]: [u64; 3],
-        drive: &Profile,
+        drive: &DiskProperties,
         features: u64,
         memory: &GuestRam,
         journal: Option<QueueJournal>,
@@ -76,7 +76,7 @@ impl Vring {
 }
 
 /// The requests that an earlier server left in flight, if the guest may go on with this one.
-fn inherit(drive: &Profile, used: u16, journal: Option<&QueueJournal>) -> Result<Vec<u16>> {
+fn inherit(drive: &DiskProperties, used: u16, journal: Option<&QueueJournal>) -> Result<Vec<u16>> {
     let journal = journal.filter(|journal| !journal.is_blank());
     if used == 0 && journal.is_none() {
         return Ok(Vec::new());

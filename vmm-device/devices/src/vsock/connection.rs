@@ -145,7 +145,8 @@ impl Connection {
         };
         (self.told, self.is_asked_for_credit) = (self.forwarded, false);
         let flags = if op == SHUTDOWN { self.host_shut } else { 0 };
-        let (buf_alloc, fwd_cnt) = (BUFFER_BYTES, self.forwarded);
+        let buf_alloc = BUFFER_BYTES;
+        let fwd_cnt = self.forwarded;
         Some(Header { op, len, flags, buf_alloc, fwd_cnt, ..Header::default() })
     }
 

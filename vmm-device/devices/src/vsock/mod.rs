@@ -26,7 +26,7 @@ use serde_json::Value;
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 
 use crate::queue::{Broken, Buffer, Queues};
-use crate::service::{Service, TURN, Wake, sooner};
+use crate::service::{NextTurn, Service, TURN, sooner};
 
 const RX: usize = 0;
 const TX: usize = 1;
@@ -115,7 +115,7 @@ impl Vsock {
         self.callers.len() + self.connections.len() >= self.max_connections
     }
 
-    fn hear_host(&mut self, now: Instant) -> Wake {
+    fn hear_host(&mut self, now: Instant) -> NextTurn {
         let mut space = [std::mem::MaybeUninit::uninit(); TURN];
         let events = epoll::wait(&self.epoll, &mut space, Some(&Timespec::default()));
         let events = events.map_or(&[][..], |(events, _)| events);
@@ -134,7 +134,7 @@ impl Vsock {
         sooner(self.accept(now), (events.len() == TURN).then_some(now))
     }
 
-    fn accept(&mut self, now: Instant) -> Wake {
+    fn accept(&mut self, now: Instant) -> NextTurn {
         if !self.may_accept {
             return None;
         }
@@ -205,7 +205,7 @@ impl Vsock {
         }
     }
 
-    fn hear_guest(&mut self, queues: &mut Queues, now: Instant) -> Result<Wake, Broken> {
+    fn hear_guest(&mut self, queues: &mut Queues, now: Instant) -> Result<NextTurn, Broken> {
         for _ in 0..TURN {
             if self.resets.len() >= MAX_RESETS {
                 return Ok(None);
@@ -266,7 +266,7 @@ impl Vsock {
         Ok(stream)
     }
 
-    fn tell_guest(&mut self, queues: &mut Queues, now: Instant) -> Result<Wake, Broken> {
+    fn tell_guest(&mut self, queues: &mut Queues, now: Instant) -> Result<NextTurn, Broken> {
         for _ in 0..TURN {
             if self.resets.is_empty() && self.listed.is_empty() {
                 return Ok(None);
@@ -281,7 +281,8 @@ impl Vsock {
                 self.lent = Some(buffer);
                 continue;
             };
-            let (src_port, dst_port) = (ports.host, ports.guest);
+            let src_port = ports.host;
+            let dst_port = ports.guest;
             let header = Header {
                 src_cid: HOST_CID,
                 dst_cid: self.cid,
@@ -352,7 +353,7 @@ impl Service for Vsock {
         Ok(())
     }
 
-    fn serve(&mut self, queues: &mut Queues, now: Instant) -> Result<Wake, Broken> {
+    fn serve(&mut self, queues: &mut Queues, now: Instant) -> Result<NextTurn, Broken> {
         let heard = sooner(self.hear_host(now), self.hear_guest(queues, now)?);
         let was_held_up = self.resets.len() >= MAX_RESETS;
         let told = if self.events.advance(queues)? { self.tell_guest(queues, now)? } else { None };

@@ -23,7 +23,9 @@ impl World {
 
     /// The guest has room for ten bytes, and has taken none, unless `header` says otherwise.
     fn send(&mut self, header: Header, data: &[u8]) {
-        let (src_cid, dst_cid, len) = (CID.into(), HOST_CID, data.len() as u32);
+        let src_cid = CID.into();
+        let dst_cid = HOST_CID;
+        let len = data.len() as u32;
         let header = Header {
             src_cid,
             dst_cid,

@@ -1,8 +1,7 @@
 //! The checksums of ext4's superblock, group descriptors and block bitmaps.
 
+use byteorder::{ByteOrder as _, LE};
 use crc::{Algorithm, CRC_16_MODBUS, CRC_32_ISCSI, Crc};
-
-use super::number;
 
 const INCOMPAT_CSUM_SEED: u64 = 0x2000;
 const RO_GDT_CSUM: u64 = 0x10;
@@ -28,14 +27,14 @@ pub(super) enum Checksums {
 
 impl Checksums {
     pub fn of(superblock: &[u8; 1024]) -> Self {
-        let incompat = number(superblock, 0x60, 4);
-        let ro = number(superblock, 0x64, 4);
+        let incompat = LE::read_uint(&superblock[0x60..], 4);
+        let ro = LE::read_uint(&superblock[0x64..], 4);
         let uuid = &superblock[0x68..0x78];
         match (ro & RO_METADATA_CSUM, ro & RO_GDT_CSUM, incompat & INCOMPAT_CSUM_SEED) {
             (0, 0, _) => Self::None,
             (0, ..) => Self::Descriptors { uuid: uuid.to_vec() },
             (.., 0) => Self::All { seed: crc32c(u32::MAX, &[uuid]) },
-            _ => Self::All { seed: number(superblock, 0x270, 4) as u32 },
+            _ => Self::All { seed: LE::read_uint(&superblock[0x270..], 4) as u32 },
         }
     }
 
@@ -55,7 +54,7 @@ impl Checksums {
             }
             Self::All { seed } => crc32c(*seed, &[&group, before, &[0; 2], after]) as u16,
         };
-        u64::from(sum) == number(descriptor, DESCRIPTOR_SUM, 2)
+        u64::from(sum) == LE::read_uint(&descriptor[DESCRIPTOR_SUM..], 2)
     }
 
     /// A short descriptor has only the lower half of the sum.

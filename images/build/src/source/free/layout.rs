@@ -6,8 +6,10 @@
 use std::io;
 use std::ops::Range;
 
+use byteorder::{ByteOrder as _, LE};
+
+use super::Disk;
 use super::checksums::Checksums;
-use super::{Disk, Doubt, number};
 
 const SUPERBLOCK_OFFSET: u64 = 1024;
 const MAGIC: u64 = 0xef53;
@@ -46,28 +48,42 @@ pub(super) fn read_superblock(disk: &Disk, start: u64) -> io::Result<Option<[u8;
     let mut bytes = [0; 1024];
     disk.read_bytes(start + SUPERBLOCK_OFFSET, &mut bytes)?;
     // One disk of other data in 65,536 has the magic. It has no sensible block size or revision.
-    let is_ext = number(&bytes, 0x38, 2) == MAGIC
-        && (number(&bytes, 0x18, 4) <= MAX_BLOCK_SHIFT || number(&bytes, 0x4c, 4) <= 1);
-    let is_journal = number(&bytes, 0x60, 4) == INCOMPAT_JOURNAL_DEV;
+    let is_ext = LE::read_uint(&bytes[0x38..], 2) == MAGIC
+        && (LE::read_uint(&bytes[0x18..], 4) <= MAX_BLOCK_SHIFT
+            || LE::read_uint(&bytes[0x4c..], 4) <= 1);
+    let is_journal = LE::read_uint(&bytes[0x60..], 4) == INCOMPAT_JOURNAL_DEV;
     Ok((is_ext && !is_journal).then_some(bytes))
 }
 
-fn doubt_of(superblock: &[u8; 1024], checksums: &Checksums) -> Option<Doubt> {
-    let incompat = number(superblock, 0x60, 4);
-    let ro = number(superblock, 0x64, 4);
+fn doubt_of(superblock: &[u8; 1024], checksums: &Checksums) -> Option<Hazard> {
+    let incompat = LE::read_uint(&superblock[0x60..], 4);
+    let ro = LE::read_uint(&superblock[0x64..], 4);
     Some(if incompat & INCOMPAT_RECOVER != 0 {
-        Doubt::NotClean("it is mounted, or its journal needs recovery")
-    } else if number(superblock, 0x3a, 2) != STATE_CLEAN {
-        Doubt::NotClean("it is mounted, was not unmounted, or has errors")
-    } else if number(superblock, 0xe8, 4) != 0 || ro & RO_ORPHAN_PRESENT != 0 {
-        Doubt::NotClean("it has orphaned files")
+        Hazard::NotClean("it is mounted, or its journal needs recovery")
+    } else if LE::read_uint(&superblock[0x3a..], 2) != STATE_CLEAN {
+        Hazard::NotClean("it is mounted, was not unmounted, or has errors")
+    } else if LE::read_uint(&superblock[0xe8..], 4) != 0 || ro & RO_ORPHAN_PRESENT != 0 {
+        Hazard::NotClean("it has orphaned files")
     } else if incompat & !INCOMPAT_KNOWN != 0 || ro & !RO_KNOWN != 0 {
-        Doubt::UnknownFeature
+        Hazard::UnknownFeature
     } else if !checksums.match_superblock(superblock) {
-        Doubt::NotClean("its superblock has a wrong checksum")
+        Hazard::NotClean("its superblock has a wrong checksum")
     } else {
         return None;
     })
+}
+
+/// Why blocks that a file system calls free may be needed.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+pub(super) enum Hazard {
+    #[error("it is not clean ({0}). Unmount it and run e2fsck -f on it")]
+    NotClean(&'static str),
+    #[error("it has features that Rekindle does not know. Zero them with its own tools")]
+    UnknownFeature,
+    #[error("a verity hash tree covers it. Zero them before the tree is made")]
+    Verity,
+    #[error("it overlaps another partition or file system. Remove the stale one with wipefs")]
+    Overlap,
 }
 
 /// A superblock whose numbers fit each other and its volume. Sizes are in the file system's blocks.
@@ -88,7 +104,7 @@ pub(super) struct Layout {
     first_meta_group: Option<u64>,
     backups: Backups,
     pub checksums: Checksums,
-    pub doubt: Option<Doubt>,
+    pub hazard: Option<Hazard>,
 }
 
 /// Which groups hold a copy of the superblock.
@@ -101,8 +117,8 @@ enum Backups {
 impl Layout {
     pub fn read(disk: &Disk, volume: &Range<u64>) -> Result<Option<Self>, Ext4Error> {
         let Some(bytes) = read_superblock(disk, volume.start)? else { return Ok(None) };
-        let short = |at| number(&bytes, at, 2);
-        let long = |at| number(&bytes, at, 4);
+        let short = |at| LE::read_uint(&bytes[at..], 2);
+        let long = |at| LE::read_uint(&bytes[at..], 4);
         let compat = long(0x5c);
         let incompat = long(0x60);
         let ro = long(0x64);
@@ -133,7 +149,7 @@ impl Layout {
                 (0, _) => Backups::Sparse,
                 _ => Backups::Listed([long(0x24c), long(0x250)]),
             },
-            doubt: doubt_of(&bytes, &checksums),
+            hazard: doubt_of(&bytes, &checksums),
             checksums,
         };
         if layout.blocks > (volume.end - volume.start) / block_bytes {
@@ -211,8 +227,8 @@ impl Layout {
     }
 
     pub fn descriptor(&self, disk: &Disk, group: u64) -> Result<Descriptor, Ext4Error> {
-        let (index, slot) =
-            (group / self.descriptors_per_block(), group % self.descriptors_per_block());
+        let index = group / self.descriptors_per_block();
+        let slot = group % self.descriptors_per_block();
         let block = match self.is_in_meta_group(group) {
             true => self.after_superblock(group - slot),
             false => self.after_superblock(0) + index,
@@ -222,7 +238,8 @@ impl Layout {
         let stored = ..self.descriptor_bytes as usize;
         disk.read_bytes(self.offset_of(block) + slot * self.descriptor_bytes, &mut bytes[stored])?;
         let blocks = |at: usize, length: u64| {
-            let start = number(&bytes, at, 4) | number(&bytes, at + 0x20, 4) << 32;
+            let start =
+                LE::read_uint(&bytes[at..], 4) | LE::read_uint(&bytes[at + 0x20..], 4) << 32;
             let inside = start > self.first_block && start.saturating_add(length) <= self.blocks;
             inside
                 .then(|| start..start + length)
@@ -232,10 +249,10 @@ impl Layout {
             block_bitmap: blocks(0x0, 1)?,
             inode_bitmap: blocks(0x4, 1)?,
             inode_table: blocks(0x8, self.inode_table)?,
-            free_clusters: number(&bytes, 0xc, 2) | number(&bytes, 0x2c, 2) << 16,
+            free_clusters: LE::read_uint(&bytes[0xc..], 2) | LE::read_uint(&bytes[0x2c..], 2) << 16,
             // Without checksums, a group's flags mean nothing.
             has_bitmap: matches!(self.checksums, Checksums::None)
-                || number(&bytes, 0x12, 2) & BLOCK_UNINIT == 0,
+                || LE::read_uint(&bytes[0x12..], 2) & BLOCK_UNINIT == 0,
             bytes: bytes[stored].to_vec(),
         })
     }

@@ -11,60 +11,37 @@ mod volumes;
 
 use std::io;
 
-use self::layout::Ext4Error;
+use self::layout::{Ext4Error, Hazard};
 use self::usage::Usage;
 use self::volumes::Volume;
 use super::Disk;
-
-/// What becomes of the free blocks of a raw disk's ext4 file systems.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum FreeBlocks {
-    #[default]
-    Zero,
-    /// The same, and a disk that has no such file system is refused.
-    MustZero,
-    /// The release has the source's exact bytes.
-    Keep,
-}
-
-/// Why blocks that a file system calls free may be needed.
-#[derive(Clone, Copy, Debug, thiserror::Error)]
-enum Doubt {
-    #[error("it is not clean ({0}). Unmount it and run e2fsck -f on it")]
-    NotClean(&'static str),
-    #[error("it has features that Rekindle does not know. Zero them with its own tools")]
-    UnknownFeature,
-    #[error("a verity hash tree covers it. Zero them before the tree is made")]
-    Verity,
-    #[error("it overlaps another partition or file system. Remove the stale one with wipefs")]
-    Overlap,
-}
+use crate::FreeBlocks;
 
 pub(super) fn apply(choice: FreeBlocks, disk: &mut Disk) -> io::Result<()> {
     if choice == FreeBlocks::Keep {
         return Ok(());
     }
     let volumes = volumes::find(disk)?;
-    let trees = verity::Trees::find(disk, &volumes)?;
+    let trees = verity::VerityTrees::find(disk, &volumes)?;
     let mut has_file_system = false;
     // No other volume overlaps one that is zeroed, so each is judged by its own bytes.
     for volume in &volumes {
         let Some(usage) = read_usage(disk, volume)? else { continue };
         has_file_system = true;
-        let doubt = if volumes.iter().any(|other| other.overlaps(volume)) {
-            Some(Doubt::Overlap)
+        let hazard = if volumes.iter().any(|other| other.overlaps(volume)) {
+            Some(Hazard::Overlap)
         } else if trees.cover(disk, volume, usage.end())? {
-            Some(Doubt::Verity)
+            Some(Hazard::Verity)
         } else {
-            usage.doubt
+            usage.hazard
         };
-        match doubt {
+        match hazard {
             None => disk.leave_out(usage.free_bytes()),
             Some(_) if disk.is_zero_in(usage.free_bytes())? => {}
-            Some(doubt) => {
+            Some(hazard) => {
                 return Err(refusal(format!(
                     "the free blocks of {volume} hold data, such as deleted files, and cannot be \
-                     zeroed: {doubt}"
+                     zeroed: {hazard}"
                 )));
             }
         }
@@ -87,9 +64,4 @@ fn read_usage(disk: &Disk, volume: &Volume) -> io::Result<Option<Usage>> {
 
 fn refusal(why: String) -> io::Error {
     io::Error::other(format!("{why}, or publish its exact bytes with --keep-free"))
-}
-
-/// A little-endian number.
-fn number(bytes: &[u8], offset: usize, width: usize) -> u64 {
-    bytes[offset..offset + width].iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte))
 }

@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
-use super::layout::{Descriptor, Ext4Error, Layout};
-use super::{Disk, Doubt};
+use super::Disk;
+use super::layout::{Descriptor, Ext4Error, Hazard, Layout};
 
 pub(super) struct Usage {
     layout: Layout,
     /// A bit for each cluster: 128 MiB at the very most. Those after the last cluster are set.
     used: Vec<u8>,
-    pub doubt: Option<Doubt>,
+    pub hazard: Option<Hazard>,
 }
 
 impl Usage {
@@ -58,8 +58,8 @@ impl Usage {
             (_, false) => Some("a bitmap disagrees with its count of free blocks"),
             _ => None,
         };
-        let doubt = layout.doubt.or(damage.map(Doubt::NotClean));
-        Ok(Some(Self { layout, used, doubt }))
+        let hazard = layout.hazard.or(damage.map(Hazard::NotClean));
+        Ok(Some(Self { layout, used, hazard }))
     }
 
     /// The offset on the disk after the file system's last byte.

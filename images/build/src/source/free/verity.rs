@@ -6,10 +6,11 @@
 use std::io;
 use std::ops::Range;
 
+use byteorder::{ByteOrder as _, LE};
 use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, Digest, is_zero};
 
+use super::Disk;
 use super::volumes::Volume;
-use super::{Disk, number};
 
 const MAGIC: &[u8] = b"verity\0\0";
 const SUPERBLOCK_SIZE: usize = 512;
@@ -32,7 +33,7 @@ const PARTITION_TYPES: [&str; 8] = [
 
 /// What the partitions hold.
 #[derive(Default)]
-pub(super) struct Trees {
+pub(super) struct VerityTrees {
     /// The starts of the volumes that a tree is known to be for.
     covered: Vec<u64>,
     has_unclaimed_tree: bool,
@@ -40,7 +41,7 @@ pub(super) struct Trees {
     others: Vec<u64>,
 }
 
-impl Trees {
+impl VerityTrees {
     pub fn find(disk: &Disk, volumes: &[Volume]) -> io::Result<Self> {
         let mut trees = Self::default();
         for volume in volumes {
@@ -87,10 +88,10 @@ impl Trees {
 
 /// The starts of the volumes whose first block has the first digest of the tree at `offset`.
 fn owners(disk: &Disk, offset: u64, superblock: &[u8], volumes: &[Volume]) -> io::Result<Vec<u64>> {
-    let data_block = number(superblock, 64, 4);
-    let hash_block = number(superblock, 68, 4);
-    let data_blocks = number(superblock, 72, 8);
-    let salt = superblock.get(88..88 + number(superblock, 80, 2) as usize);
+    let data_block = LE::read_uint(&superblock[64..], 4);
+    let hash_block = LE::read_uint(&superblock[68..], 4);
+    let data_blocks = LE::read_uint(&superblock[72..], 8);
+    let salt = superblock.get(88..88 + LE::read_uint(&superblock[80..], 2) as usize);
     let is_known = superblock[32..].starts_with(b"sha256\0")
         && [data_block, hash_block].iter().all(|size| BLOCK_SIZES.contains(size))
         && data_blocks <= disk.geometry().size() / data_block;

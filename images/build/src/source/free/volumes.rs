@@ -3,10 +3,11 @@
 use std::ops::Range;
 use std::{fmt, io};
 
+use byteorder::{ByteOrder as _, LE};
 use rekindle_boot::{Partition, read_gpt};
 
+use super::Disk;
 use super::layout::read_superblock;
-use super::{Disk, number};
 
 const SECTOR: u64 = 512;
 const GPT_SECTOR_SIZES: [u64; 2] = [SECTOR, 4096];
@@ -124,7 +125,7 @@ fn read_mbr(disk: &Disk, offset: u64) -> io::Result<Vec<MbrEntry>> {
     }
     Ok(Vec::from_iter(entries.map(|entry| MbrEntry {
         kind: entry[4],
-        start: number(entry, 8, 4) * SECTOR,
-        size: number(entry, 12, 4) * SECTOR,
+        start: LE::read_uint(&entry[8..], 4) * SECTOR,
+        size: LE::read_uint(&entry[12..], 4) * SECTOR,
     })))
 }

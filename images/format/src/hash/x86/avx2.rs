@@ -7,7 +7,7 @@ use std::arch::x86_64::{
 // Here the number of instructions is the limit, whatever their order.
 use std::convert::identity as settled;
 
-use super::Chunk;
+use super::sha256::{self, Chunk};
 
 pub(super) const LANES: usize = 8;
 
@@ -54,7 +54,8 @@ fn majority(x: Vector, y: Vector, z: Vector) -> Vector {
 #[target_feature(enable = "avx2")]
 pub(super) fn words(chunks: [&Chunk; LANES]) -> [Vector; 16] {
     let swap = _mm_set_epi32(0x0c0d_0e0f, 0x0809_0a0b, 0x0405_0607, 0x0001_0203);
-    let (swap, mut words) = (_mm256_broadcastsi128_si256(swap), [splat(0); 16]);
+    let swap = _mm256_broadcastsi128_si256(swap);
+    let mut words = [splat(0); 16];
     unroll!(QUARTER in [0 1 2 3] {
         let mut rows = [splat(0); 4];
         unroll!(I in [0 1 2 3] {
@@ -62,10 +63,12 @@ pub(super) fn words(chunks: [&Chunk; LANES]) -> [Vector; 16] {
             rows[I] = _mm256_shuffle_epi8(_mm256_set_m128i(high[QUARTER], low[QUARTER]), swap);
         });
         let [a, b, c, d] = rows;
-        let (ab, cd) = (_mm256_unpacklo_epi32(a, b), _mm256_unpacklo_epi32(c, d));
+        let ab = _mm256_unpacklo_epi32(a, b);
+        let cd = _mm256_unpacklo_epi32(c, d);
         words[4 * QUARTER] = _mm256_unpacklo_epi64(ab, cd);
         words[4 * QUARTER + 1] = _mm256_unpackhi_epi64(ab, cd);
-        let (ab, cd) = (_mm256_unpackhi_epi32(a, b), _mm256_unpackhi_epi32(c, d));
+        let ab = _mm256_unpackhi_epi32(a, b);
+        let cd = _mm256_unpackhi_epi32(c, d);
         words[4 * QUARTER + 2] = _mm256_unpacklo_epi64(ab, cd);
         words[4 * QUARTER + 3] = _mm256_unpackhi_epi64(ab, cd);
     });

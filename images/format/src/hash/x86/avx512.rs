@@ -3,7 +3,7 @@
 use std::arch::asm;
 use std::arch::x86_64::{__m512i as Vector, _mm512_add_epi32 as add, *};
 
-use super::Chunk;
+use super::sha256::{self, Chunk};
 
 pub(super) const LANES: usize = 16;
 
@@ -69,20 +69,24 @@ fn words(chunks: [&Chunk; LANES]) -> [Vector; 16] {
             rows[I] = _mm512_shuffle_epi8(row, swap);
         });
         let [a, b, c, d] = rows;
-        let (ab, cd) = (_mm512_unpacklo_epi32(a, b), _mm512_unpacklo_epi32(c, d));
+        let ab = _mm512_unpacklo_epi32(a, b);
+        let cd = _mm512_unpacklo_epi32(c, d);
         groups[G][0] = _mm512_unpacklo_epi64(ab, cd);
         groups[G][1] = _mm512_unpackhi_epi64(ab, cd);
-        let (ab, cd) = (_mm512_unpackhi_epi32(a, b), _mm512_unpackhi_epi32(c, d));
+        let ab = _mm512_unpackhi_epi32(a, b);
+        let cd = _mm512_unpackhi_epi32(c, d);
         groups[G][2] = _mm512_unpacklo_epi64(ab, cd);
         groups[G][3] = _mm512_unpackhi_epi64(ab, cd);
     });
     let mut words = [splat(0); 16];
     unroll!(I in [0 1 2 3] {
         let [a, b, c, d] = [groups[0][I], groups[1][I], groups[2][I], groups[3][I]];
-        let (ab, cd) = (_mm512_shuffle_i32x4::<0x44>(a, b), _mm512_shuffle_i32x4::<0x44>(c, d));
+        let ab = _mm512_shuffle_i32x4::<0x44>(a, b);
+        let cd = _mm512_shuffle_i32x4::<0x44>(c, d);
         words[I] = _mm512_shuffle_i32x4::<0x88>(ab, cd);
         words[4 + I] = _mm512_shuffle_i32x4::<0xdd>(ab, cd);
-        let (ab, cd) = (_mm512_shuffle_i32x4::<0xee>(a, b), _mm512_shuffle_i32x4::<0xee>(c, d));
+        let ab = _mm512_shuffle_i32x4::<0xee>(a, b);
+        let cd = _mm512_shuffle_i32x4::<0xee>(c, d);
         words[8 + I] = _mm512_shuffle_i32x4::<0x88>(ab, cd);
         words[12 + I] = _mm512_shuffle_i32x4::<0xdd>(ab, cd);
     });

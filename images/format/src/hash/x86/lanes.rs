@@ -17,7 +17,8 @@ macro_rules! hash_in_lanes {
         #[inline]
         #[target_feature(enable = $features)]
         pub(super) fn next_word(w: &[Vector; 16], t: usize) -> Vector {
-            let (x, y) = (w[(t + 1) % 16], w[(t + 14) % 16]);
+            let x = w[(t + 1) % 16];
+            let y = w[(t + 14) % 16];
             let sigma0 = xor3(rotate!(x, 7), rotate!(x, 18), shift!(x, 3));
             let sigma1 = xor3(rotate!(y, 17), rotate!(y, 19), shift!(y, 10));
             add(add(w[t % 16], sigma0), add(w[(t + 9) % 16], sigma1))
@@ -37,15 +38,16 @@ macro_rules! hash_in_lanes {
         /// Takes from one block to `LANES`.
         #[target_feature(enable = $features)]
         pub(super) fn hash(blocks: &[&crate::Block], digests: &mut [crate::Digest]) {
-            let blocks = super::fill_lanes::<LANES>(blocks);
+            let blocks = sha256::fill_lanes::<LANES>(blocks);
             let mut state = [splat(0); 8];
-            unroll!(I in [0 1 2 3 4 5 6 7] { state[I] = splat(super::INITIAL[I]) });
-            for at in 0..=super::CHUNKS {
-                let (mut w, mut now) = (words(super::chunks(blocks, at)), state);
+            unroll!(I in [0 1 2 3 4 5 6 7] { state[I] = splat(sha256::INITIAL[I]) });
+            for at in 0..=sha256::CHUNKS {
+                let mut w = words(sha256::chunks(blocks, at));
+                let mut now = state;
                 unroll!(T in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] {
-                    now = round(now, w[T], super::K[T]);
+                    now = round(now, w[T], sha256::K[T]);
                 });
-                for k in &super::K.as_chunks::<16>().0[1..] {
+                for k in &sha256::K.as_chunks::<16>().0[1..] {
                     unroll!(T in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] {
                         w[T] = next_word(&w, T);
                         now = round(now, w[T], k[T]);
@@ -55,7 +57,7 @@ macro_rules! hash_in_lanes {
             }
             let state = state.map(lanes);
             for (lane, digest) in digests.iter_mut().enumerate() {
-                *digest = super::digest(state.map(|word| word[lane]));
+                *digest = sha256::digest(state.map(|word| word[lane]));
             }
         }
 

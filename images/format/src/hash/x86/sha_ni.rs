@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{CHUNKS, Chunk, INITIAL, K};
+use super::sha256::{self, CHUNKS, Chunk, INITIAL, K};
 use crate::{Block, Digest};
 
 pub(super) const LANES: usize = 2;
@@ -23,17 +23,19 @@ fn vector(words: [u32; 4]) -> __m128i {
 /// Takes one block or two.
 #[target_feature(enable = "sha,sse4.1")]
 pub(super) fn hash(blocks: &[&Block], digests: &mut [Digest]) {
-    let blocks = super::fill_lanes::<LANES>(blocks);
+    let blocks = sha256::fill_lanes::<LANES>(blocks);
     let swap = vector([0x0001_0203, 0x0405_0607, 0x0809_0a0b, 0x0c0d_0e0f]);
     let [a, b, c, d, e, f, g, h] = INITIAL;
     // The instructions keep the state in these two halves.
     let mut state = [[vector([f, e, b, a]), vector([h, g, d, c])]; LANES];
     for at in 0..=CHUNKS {
-        let (mut w, mut now) = (super::chunks(blocks, at).map(quarters), state);
+        let mut w = sha256::chunks(blocks, at).map(quarters);
+        let mut now = state;
         unroll!(T in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] {
             let k = vector(K.as_chunks().0[T]);
             unroll!(LANE in [0 1] {
-                let (w, [abef, cdgh]) = (&mut w[LANE], &mut now[LANE]);
+                let w = &mut w[LANE];
+                let [abef, cdgh] = &mut now[LANE];
                 w[T % 4] = if const { T < 4 } {
                     _mm_shuffle_epi8(w[T % 4], swap)
                 } else {
@@ -53,6 +55,6 @@ pub(super) fn hash(blocks: &[&Block], digests: &mut [Digest]) {
     for (digest, state) in digests.iter_mut().zip(state) {
         // SAFETY: The sizes are equal, and any bits are valid in both.
         let [f, e, b, a, h, g, d, c] = unsafe { transmute::<[__m128i; 2], [u32; 8]>(state) };
-        *digest = super::digest([a, b, c, d, e, f, g, h]);
+        *digest = sha256::digest([a, b, c, d, e, f, g, h]);
     }
 }

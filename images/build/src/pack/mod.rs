@@ -1,0 +1,159 @@
+//! Reads, hashes and compresses a disk on all cores, and packs it in order.
+//!
+//! Batches go to the workers in turn, and are taken back in the same turn. So the output does not
+//! depend on the number of cores, and only a few batches for each are ever in memory.
+
+mod dictionary;
+mod sink;
+
+use std::collections::VecDeque;
+use std::num::NonZero;
+use std::ops::Range;
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::{io, thread};
+
+use parking_lot::Mutex;
+use rekindle_format::{
+    BLOCK_BYTES, BLOCK_SIZE, Block, BootProfile, Compressor, Digest, FrameSink, Packer, Stream,
+    hash_blocks,
+};
+
+use self::dictionary::LEVEL;
+pub(crate) use self::sink::PackSink;
+use crate::signing::KeyFinder;
+use crate::source::Disk;
+use crate::{BuildError, Progress};
+
+const BATCH_BLOCKS: usize = 256;
+const BATCHES_PER_WORKER: usize = 8;
+
+/// For each block, its digest, and its frame unless the packer has that by the time it gets there.
+type Batch = Vec<(Digest, Option<Vec<u8>>)>;
+
+struct Worker {
+    jobs: SyncSender<Range<u64>>,
+    results: Receiver<Result<Batch, BuildError>>,
+}
+
+pub(crate) fn pack(
+    disk: &Disk,
+    profile: Option<&BootProfile>,
+    key: &KeyFinder,
+    sink: &mut (impl FrameSink + Send),
+    progress: &mut impl FnMut(Progress),
+) -> Result<Stream, BuildError> {
+    let mut done = 0;
+    let total = disk.data_bytes();
+    progress(Progress::Packing { done, total });
+    let dictionary = dictionary::train(disk)?;
+    let packer = Mutex::new(Packer::new(disk.geometry().clone(), sink));
+
+    thread::scope(|scope| {
+        let start = |_| {
+            let (jobs, inbox) = sync_channel(BATCHES_PER_WORKER);
+            let (outbox, results) = sync_channel(BATCHES_PER_WORKER);
+            let mut compressor = Compressor::new(LEVEL, dictionary.as_ref())?;
+            let packer = &packer;
+            thread::Builder::new().name("pack".to_owned()).spawn_scoped(scope, move || {
+                let mut buffer = vec![[0; BLOCK_SIZE]; BATCH_BLOCKS + 1];
+                inbox.iter().all(|blocks| {
+                    let read = read(disk, blocks, &mut buffer, key);
+                    outbox
+                        .send(read.and_then(|read| prepare(read, &mut compressor, packer)))
+                        .is_ok()
+                })
+            })?;
+            Ok(Worker { jobs, results })
+        };
+        let cores = thread::available_parallelism().map_or(1, NonZero::get);
+        let workers: io::Result<Vec<_>> = (0..cores).map(start).collect();
+        let workers = workers.map_err(BuildError::Pack)?;
+
+        // The profile's blocks come first, so that a host gets them in a few large requests.
+        let end = disk.geometry().blocks();
+        let first = profile.into_iter().flat_map(BootProfile::runs).filter(|run| run.start < end);
+        let first = first.map(|run| (run.start..run.end.min(end), true));
+        let all = disk.data_blocks().flat_map(batches).map(|blocks| (blocks, false));
+        let mut jobs = first.chain(all).zip(workers.iter().cycle());
+        let mut pending = VecDeque::new();
+        loop {
+            for ((blocks, is_first), worker) in
+                jobs.by_ref().take(cores * BATCHES_PER_WORKER - pending.len())
+            {
+                worker.jobs.send(blocks.clone()).map_err(lost_worker)?;
+                pending.push_back((blocks, is_first, worker));
+            }
+            let Some((blocks, is_first, worker)) = pending.pop_front() else { return Ok(()) };
+            let batch = worker.results.recv().map_err(lost_worker)??;
+            if !is_first {
+                done = total.min(done + batch.len() as u64 * BLOCK_BYTES);
+            }
+            add(&mut packer.lock(), blocks, batch, is_first).map_err(BuildError::from_packer)?;
+            progress(Progress::Packing { done, total });
+        }
+    })
+    .and_then(|()| packer.into_inner().finish(dictionary.as_ref()).map_err(BuildError::from_packer))
+}
+
+fn batches(run: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    let end = run.end;
+    run.step_by(BATCH_BLOCKS).map(move |start| start..end.min(start + BATCH_BLOCKS as u64))
+}
+
+/// Refuses blocks that hold the signing key. `buffer` has room for one more, in which a key may end.
+fn read<'a>(
+    disk: &Disk,
+    blocks: Range<u64>,
+    buffer: &'a mut [Block],
+    key: &KeyFinder,
+) -> Result<&'a [Block], BuildError> {
+    let count = (blocks.end - blocks.start) as usize;
+    disk.read(blocks.start, &mut buffer[..=count])?;
+    let Some(at) = key.find(&buffer.as_flattened()[..count * BLOCK_SIZE + KeyFinder::SPAN]) else {
+        return Ok(&buffer[..count]);
+    };
+    let offset = blocks.start * BLOCK_BYTES + at as u64;
+    let why = format!(
+        "it holds the secret key that signs, at byte {offset} of what would be published; \
+         make it again without the key, or sign with another"
+    );
+    Err(BuildError::bad_source(disk.path(), why))
+}
+
+fn prepare(
+    buffer: &[Block],
+    compressor: &mut Compressor,
+    packer: &Mutex<Packer<impl FrameSink>>,
+) -> Result<Batch, BuildError> {
+    let mut digests = vec![Digest::ZERO_BLOCK; buffer.len()];
+    hash_blocks(buffer.iter().enumerate(), &mut digests);
+    // What the packer holds now, it still holds when this batch reaches it.
+    let held: Vec<bool> = {
+        let packer = packer.lock();
+        digests.iter().map(|digest| packer.holds(digest)).collect()
+    };
+    let frames = buffer.iter().zip(held).map(|(block, held)| match held {
+        true => Ok(None),
+        false => compressor.frame(block).map(Some).map_err(BuildError::Pack),
+    });
+    digests.into_iter().zip(frames).map(|(digest, frame)| Ok((digest, frame?))).collect()
+}
+
+fn add(
+    packer: &mut Packer<impl FrameSink>,
+    blocks: Range<u64>,
+    batch: Batch,
+    to_profile: bool,
+) -> io::Result<()> {
+    blocks.zip(batch).try_for_each(|(block, (digest, frame))| {
+        let frame = || frame.ok_or_else(|| io::Error::other("a frame was lost"));
+        match to_profile {
+            true => packer.add_to_profile(block, digest, frame),
+            false => packer.add(block, digest, frame),
+        }
+    })
+}
+
+fn lost_worker<E>(_: E) -> BuildError {
+    BuildError::Pack(io::Error::other("a worker thread ended early"))
+}

@@ -1,0 +1,13 @@
+//! How a process reaches origins and repositories.
+
+use std::path::PathBuf;
+
+use crate::Credentials;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct OriginOptions {
+    /// PEM files of certificates to trust, beside the system's.
+    pub ca_certs: Vec<PathBuf>,
+    /// `None` for the process's own: the usual AWS chain, and Docker's `config.json`.
+    pub credentials: Option<Credentials>,
+}
