@@ -138,13 +138,14 @@ mod tests {
 
     #[test]
     fn it_behaves_as_an_array_of_bytes() {
-        let (file, mut rng) =
-            (tempfile::NamedTempFile::new().unwrap(), fastrand::Rng::with_seed(1));
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let mut rng = fastrand::Rng::with_seed(1);
         let mut model = vec![7; 1 << 20];
         fs::write(&file, &model).unwrap();
         let mut disk = FileDisk::open(file.path(), false).unwrap();
         for _ in 0..200 {
-            let (offset, len) = (rng.u64(..1024) * SECTOR, rng.u64(..1024) * SECTOR);
+            let offset = rng.u64(..1024) * SECTOR;
+            let len = rng.u64(..1024) * SECTOR;
             let part = &mut model[offset as usize..][..len as usize];
             if rng.bool() {
                 rng.fill(part);

@@ -67,7 +67,8 @@ pub fn read_blocks(
     blocks: &mut [Block],
     read: impl FnOnce(&mut [u8], u64) -> io::Result<usize>,
 ) -> io::Result<()> {
-    let (bytes, offset) = (blocks.as_flattened_mut(), first * BLOCK_BYTES);
+    let bytes = blocks.as_flattened_mut();
+    let offset = first * BLOCK_BYTES;
     let wanted = geometry.size().saturating_sub(offset).min(bytes.len() as u64) as usize;
     let got = read(&mut bytes[..wanted], offset)?;
     bytes[got..].fill(0);

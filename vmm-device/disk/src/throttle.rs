@@ -28,7 +28,8 @@ mod tests {
 
     #[test]
     fn a_flood_gets_one_burst_per_period() {
-        let (mut throttle, start) = (Throttle::default(), Instant::now());
+        let mut throttle = Throttle::default();
+        let start = Instant::now();
         for now in [start, start + PERIOD] {
             assert_eq!((0..1000).filter(|_| throttle.admit(now)).count(), BURST as usize);
         }

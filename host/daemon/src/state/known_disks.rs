@@ -21,7 +21,7 @@ pub(crate) fn id_of(path: &Path) -> DiskId {
     Digest::of(path.as_os_str().as_bytes()).words()[0] as DiskId
 }
 
-/// Enters `disk` among the holders, and returns its view of them.
+/// Enters `disk` among the domain's disks, and returns its view of them.
 pub(crate) fn join(
     state: &DomainState,
     path: &Path,
@@ -30,14 +30,14 @@ pub(crate) fn join(
 ) -> io::Result<BlockStore> {
     let id = id_of(path);
     let cache = state.disk_record(id, "cache").open()?;
-    // It shows that the holder's files are in use.
+    // It shows that the disk's files are in use.
     let _ = cache.file().try_lock_shared();
     // Without this entry others fetch its blocks again, no more.
     let _ = state.disk_record(id, "path").replace(path.as_os_str().as_bytes());
     let own =
         LocalDisk { disk: TimeoutStorage::wrap(disk), cache: account.meter(cache, Area::Cache) };
     let catalog = account.meter(state.catalog().open()?, Area::Cache);
-    Ok(BlockStore::new(catalog, id, own, Box::new(Others(state.clone()))))
+    Ok(BlockStore::new(catalog, id, own, Arc::new(Others(state.clone()))))
 }
 
 pub(crate) fn path(state: &DomainState, id: DiskId) -> Option<PathBuf> {
@@ -54,7 +54,7 @@ pub(crate) fn disk_size(state: &DomainState, id: DiskId) -> Option<u64> {
 pub(crate) fn none(state: &DomainState) -> io::Result<BlockStore> {
     let nothing = StateFile::read_only(None)?;
     let own = LocalDisk { disk: nothing.clone(), cache: nothing.clone() };
-    Ok(BlockStore::new(nothing, 0, own, Box::new(Others(state.clone()))))
+    Ok(BlockStore::new(nothing, 0, own, Arc::new(Others(state.clone()))))
 }
 
 struct Others(DomainState);

@@ -190,7 +190,7 @@ impl Daemon {
             origins: vec![("origin".into(), Default::default())],
             tree,
             index,
-            store: BlockStore::new(catalog, 1, holder, Box::new(Alone)),
+            store: BlockStore::new(catalog, 1, holder, Arc::new(Alone)),
             journal: Box::new(Alone),
             seed: 0,
         };

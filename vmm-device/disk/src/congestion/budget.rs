@@ -1,7 +1,9 @@
 //! The bandwidth that all of a host's healers share.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
+
+use crate::lock;
 
 /// A request takes no more of the budget than this part of a second, so that turns are short.
 const REQUESTS_PER_SECOND: u64 = 4;
@@ -24,10 +26,10 @@ impl Budget {
     }
 
     /// Books a fetch, and says when the same disk may start its next. Each booking joins the end
-    /// of one line, so disks take turns.
+    /// of one queue, so disks take turns.
     pub(crate) fn spend(&self, now: Instant, bytes: u64) -> Instant {
         let Some(rate) = self.bytes_per_second else { return now };
-        let mut paid_until = self.paid_until.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut paid_until = lock(&self.paid_until);
         let start = paid_until.map_or(now, |until| until.max(now));
         *paid_until.insert(start + Duration::from_secs_f64(bytes as f64 / rate as f64))
     }

@@ -6,16 +6,17 @@
 
 mod budget;
 mod estimator;
-mod line;
+mod wait_queue;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
 pub use self::budget::Budget;
 use self::estimator::{Estimator, Mark};
-use self::line::{Line, Room};
+use self::wait_queue::{Room, WaitQueue};
+use crate::lock;
 
 /// Whoever waits for a turn looks again this often, in case one has been left unused.
 pub(crate) const POLL: Duration = Duration::from_millis(250);
@@ -30,7 +31,7 @@ const FIRST_REQUESTS: usize = 32;
 const MOST_REQUESTS: usize = 512;
 /// While an origin serves nobody, the disks that it has failed try again one after the other.
 const RETRY_SPACING: Duration = Duration::from_millis(400);
-const LONGEST_RETRY_LINE: Duration = Duration::from_secs(4);
+const LONGEST_RETRY_QUEUE: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Class {
@@ -58,7 +59,7 @@ struct State {
     guest_seen: Option<Instant>,
     /// Beside guests on a saturated link, healing waits until then.
     background_at: Option<Instant>,
-    lines: [Line; 3],
+    wait_queues: [WaitQueue; 3],
     next_retry: Option<Instant>,
     successes: u64,
 }
@@ -81,7 +82,7 @@ impl Default for State {
             last_used: None,
             guest_seen: None,
             background_at: None,
-            lines: Default::default(),
+            wait_queues: Default::default(),
             next_retry: None,
             successes: 0,
         }
@@ -132,7 +133,7 @@ fn request_size(window: u64) -> u64 {
 }
 
 /// A disk's place among the users of an origin.
-pub(crate) struct Membership {
+pub(crate) struct LinkUser {
     link: OriginLink,
     id: u64,
     waker: Waker,
@@ -142,19 +143,19 @@ pub(crate) struct Membership {
 
 impl OriginLink {
     /// `waker` is called when the disk's turn may have come.
-    pub(crate) fn join(&self, waker: Waker) -> Membership {
+    pub(crate) fn join(&self, waker: Waker) -> LinkUser {
         let mut state = self.state();
         state.counter += 1;
-        Membership { link: self.clone(), id: state.counter, waker, retry: None }
+        LinkUser { link: self.clone(), id: state.counter, waker, retry: None }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 }
 
-impl Membership {
-    /// Starts a transfer if it is this disk's turn, and otherwise joins the line. `size` is given
+impl LinkUser {
+    /// Starts a transfer if it is this disk's turn, and otherwise joins the queue. `size` is given
     /// the most that a request should ask for, and returns what it does ask for.
     pub(crate) fn start(
         &self,
@@ -171,7 +172,7 @@ impl Membership {
             state.most_requests = FIRST_REQUESTS;
         }
         let room = state.room(now, class);
-        if !state.lines[class as usize].take_turn(now, self.id, &self.waker, room) {
+        if !state.wait_queues[class as usize].take_turn(now, self.id, &self.waker, room) {
             return None;
         }
         let bytes = size(request_size(state.window(now, class)));
@@ -188,8 +189,8 @@ impl Membership {
         })
     }
 
-    pub(crate) fn leave_line(&self, class: Class) {
-        self.link.state().lines[class as usize].leave(self.id);
+    pub(crate) fn leave_queue(&self, class: Class) {
+        self.link.state().wait_queues[class as usize].leave(self.id);
     }
 
     /// In bytes a second: as last measured, or a guess.
@@ -211,10 +212,10 @@ impl Membership {
         self.link.state().estimator.round_trip()
     }
 
-    /// The origin has failed this disk, which joins the line of those that will try again.
+    /// The origin has failed this disk, which joins the queue of those that will try again.
     pub(crate) fn book_retry(&mut self, now: Instant) {
         let mut state = self.link.state();
-        let at = state.next_retry.map_or(now, |next| next.clamp(now, now + LONGEST_RETRY_LINE));
+        let at = state.next_retry.map_or(now, |next| next.clamp(now, now + LONGEST_RETRY_QUEUE));
         state.next_retry = Some(at + RETRY_SPACING);
         self.retry = Some((at, state.successes));
     }
@@ -224,9 +225,9 @@ impl Membership {
     }
 }
 
-impl Drop for Membership {
+impl Drop for LinkUser {
     fn drop(&mut self) {
-        self.link.state().lines.iter_mut().for_each(|line| line.leave(self.id));
+        self.link.state().wait_queues.iter_mut().for_each(|wait_queue| wait_queue.leave(self.id));
     }
 }
 
@@ -250,7 +251,7 @@ impl Transfer {
             }
         }
         state.estimator.learn_if_overdue(now, self.mark);
-        state.lines.iter().for_each(Line::wake_first);
+        state.wait_queues.iter().for_each(WaitQueue::wake_first);
     }
 
     pub(crate) fn age(&self, now: Instant) -> Duration {
@@ -282,6 +283,6 @@ impl Drop for Transfer {
     fn drop(&mut self) {
         let mut state = self.link.state();
         state.transfers.remove(&self.id);
-        state.lines.iter().for_each(Line::wake_first);
+        state.wait_queues.iter().for_each(WaitQueue::wake_first);
     }
 }

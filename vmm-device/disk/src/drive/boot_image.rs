@@ -7,11 +7,10 @@ use rekindle_format::{Boot, FILES_STREAM, FileList, ImageRef, ReleaseKind};
 
 use crate::IoRequest;
 use crate::config::ImageSpec;
-use crate::drive::link::Link;
 use crate::drive::release::read_stream;
-use crate::drive::verified_drive::start_target;
+use crate::drive::session::Session;
 use crate::drive::{COMMAND_TIMEOUT, DriveHandle, Target, VerifiedDrive};
-use crate::protocol::{Control, Refusal, client};
+use crate::protocol::{Control, Opened, Refusal, client};
 
 /// An admitted release. It stays the same one, whatever happens to its channel.
 #[derive(Clone)]
@@ -21,17 +20,26 @@ pub struct BootImage {
     lists_files: bool,
 }
 
+impl DriveHandle {
+    /// The very release that the drive has.
+    pub fn boot_image(&self) -> BootImage {
+        BootImage::of(&self.0.target, &self.0.opened)
+    }
+}
+
 impl BootImage {
     /// For a release that none of the VM's drives has. Blocks until it is admitted or refused.
     pub fn open(spec: &ImageSpec, socket: &Path) -> Result<Self, Refusal> {
-        Link::open(&start_target(spec, socket)).map(|link| Self::of(&link))
+        Session::open(&Target::for_start(spec, socket))
+            .map(|session| Self::of(&session.target, &session.opened))
     }
 
-    pub(crate) fn of(link: &Link) -> Self {
-        let mut target = link.target.clone();
-        target.request.timeout.0 = target.timeout().min(COMMAND_TIMEOUT);
-        let lists_files = link.opened.streams.iter().any(|stream| stream == FILES_STREAM);
-        Self { target, boot: link.opened.boot.as_deref().cloned(), lists_files }
+    fn of(target: &Target, opened: &Opened) -> Self {
+        Self {
+            target: target.clone().with_timeout_of_at_most(COMMAND_TIMEOUT),
+            boot: opened.boot.as_deref().cloned(),
+            lists_files: opened.streams.iter().any(|stream| stream == FILES_STREAM),
+        }
     }
 
     /// `NAME:VERSION`.
@@ -78,7 +86,7 @@ impl BootImage {
         let mut target = self.target.for_stream(&boot.stream, ReleaseKind::Disk);
         target.request.is_drive = false;
         // The recovery VM asks twice for a block before it gives up.
-        let drive = VerifiedDrive::new(Link::open(&target)?, None, true, target.timeout() / 2);
+        let drive = VerifiedDrive::new(Session::open(&target)?, None, true, target.timeout() / 2);
         let handle = drive.handle();
         Ok((drive, handle))
     }

@@ -5,10 +5,10 @@ use std::path::Path;
 use rekindle_format::verity;
 
 use crate::Tree;
-use crate::drive::link::Link;
 use crate::drive::output::Output;
+use crate::drive::read_all::SPAN_BYTES;
+use crate::drive::session::Session;
 use crate::drive::verified_drive::open_with_overlay;
-use crate::drive::whole::SPAN_BYTES;
 use crate::drive::{Target, VerifiedDrive};
 use crate::protocol::{Opened, Purpose, Refusal};
 
@@ -18,13 +18,14 @@ pub fn verity(
     path: &Path,
     mut progress: impl FnMut(u64, u64),
 ) -> Result<Opened, Refusal> {
-    let mut link = Link::open(&target.purpose(Purpose::Check))?;
-    let output = Output::create(path, &[&link.opened.disk], target.request.overwrite)?;
-    let (geometry, root_hash) = (link.geometry.clone(), link.opened.root_hash);
+    let mut session = Session::open(&target.purpose(Purpose::Check))?;
+    let output = Output::create(path, &[&session.opened.disk], target.request.overwrite)?;
+    let geometry = session.geometry.clone();
+    let root_hash = session.opened.root_hash;
     output.write(&verity::superblock(&geometry, &root_hash), 0)?;
     let mut tree = Tree::new(geometry.clone(), root_hash, 1);
     for span in 0..geometry.spans() {
-        link.leaf(&mut tree, span, false)?;
+        session.leaf(&mut tree, span, false)?;
         let last_span = |end: u64| end.min(geometry.spans()) - 1;
         for node in geometry.path(span).filter(|node| last_span(node.end_span()) == span) {
             if let Some(offset) = verity::offset(&geometry, node) {
@@ -34,7 +35,7 @@ pub fn verity(
         progress(span * SPAN_BYTES, geometry.size());
     }
     output.commit(None)?;
-    Ok(link.opened)
+    Ok(session.opened)
 }
 
 /// Writes the image, under `overlay` if there is one, as a sparse raw disk. An overlay's data can
@@ -45,27 +46,27 @@ pub fn raw(
     path: &Path,
     mut progress: impl FnMut(u64, u64),
 ) -> Result<Opened, Refusal> {
-    let (link, kept) = match overlay {
+    let (session, kept) = match overlay {
         Some(_) => open_with_overlay(target.purpose(Purpose::Continue), overlay, true)?,
         None => {
             // Admitted as for a check, so that exporting raises no floor.
-            let checked = Link::open(&target.purpose(Purpose::Check))?;
+            let checked = Session::open(&target.purpose(Purpose::Check))?;
             let mut pinned = checked.target.purpose(Purpose::Continue);
             pinned.request.overwrite = target.request.overwrite;
-            (Link::open(&pinned)?, None)
+            (Session::open(&pinned)?, None)
         }
     };
-    let inputs: Vec<_> = overlay.into_iter().chain([&*link.opened.disk]).collect();
+    let inputs: Vec<_> = overlay.into_iter().chain([&*session.opened.disk]).collect();
     let output = Output::create(path, &inputs, target.request.overwrite)?;
-    kept.iter().zip(overlay).try_for_each(|(kept, path)| kept.keep(&link.target, path))?;
+    kept.iter().zip(overlay).try_for_each(|(kept, path)| kept.keep(&session.target, path))?;
     let kept = kept.map(|kept| kept.overlay);
-    let size = kept.as_ref().map_or(link.opened.size, |overlay| overlay.size());
+    let size = kept.as_ref().map_or(session.opened.size, |overlay| overlay.size());
     output.expect_size(size)?;
-    let mut drive = VerifiedDrive::new(link, kept, true, target.timeout());
+    let mut drive = VerifiedDrive::new(session, kept, true, target.timeout());
     drive.each_run(size, |offset, data| {
         progress(offset, size);
         output.write(data, offset)
     })?;
     output.commit(Some(size))?;
-    Ok(drive.link.opened.clone())
+    Ok(drive.session.opened.clone())
 }

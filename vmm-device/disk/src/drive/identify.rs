@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use rekindle_format::{BLOCK_BYTES, Digest, FANOUT, Geometry, HashBlock, NodeId};
 
 use crate::drive::Target;
-use crate::drive::link::Link;
+use crate::drive::session::Session;
 use crate::protocol::{Purpose, Refusal};
 use crate::{HashedBlocks, Leaf, Storage, Tree, read_blocks};
 
@@ -31,12 +31,12 @@ pub fn holds_release(
     file: &dyn Storage,
     may_be_longer: bool,
 ) -> Result<bool, Refusal> {
-    let mut link = Link::open(&target.purpose(Purpose::Identify))?;
-    let geometry = link.geometry.clone();
+    let mut session = Session::open(&target.purpose(Purpose::Identify))?;
+    let geometry = session.geometry.clone();
     if !may_be_longer && file.next_data(geometry.blocks() * BLOCK_BYTES) != u64::MAX {
         return Ok(false);
     }
-    let mut tree = Tree::new(geometry.clone(), link.opened.root_hash, 1);
+    let mut tree = Tree::new(geometry.clone(), session.opened.root_hash, 1);
     let mut tally = Tally::default();
     let mut nodes = vec![(geometry.root(), SAMPLED_SPANS)];
     while let Some((node, samples)) = nodes.pop() {
@@ -46,7 +46,7 @@ pub fn holds_release(
         {
             continue;
         }
-        match link.leaf(&mut tree, first_span, true)? {
+        match session.leaf(&mut tree, first_span, true)? {
             Leaf::Hashes(hashes) if node.height == 1 => {
                 tally.compare(&geometry, first_span, &hashes, file)
             }

@@ -27,9 +27,9 @@ pub(crate) struct LocalReads {
 }
 
 impl LocalReads {
-    pub(crate) fn new(geometry: Geometry, bell: Doorbell) -> Self {
+    pub(crate) fn new(geometry: Geometry, doorbell: Doorbell) -> Self {
         let shared = Arc::new(Shared { geometry, spare: Mutex::default() });
-        Self { pool: Pool::new("disk read", read, bell), shared }
+        Self { pool: Pool::new("disk read", read, doorbell), shared }
     }
 
     /// False if the disk is too far behind to take another read.

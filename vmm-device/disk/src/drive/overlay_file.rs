@@ -11,7 +11,7 @@ use rekindle_format::Selector;
 use rustix::fs::{FlockOperation, OFlags};
 
 use crate::config::ByteSize;
-use crate::drive::link::Link;
+use crate::drive::session::Session;
 use crate::drive::{Target, volume};
 use crate::os::HostFile;
 use crate::overlay::{Binding, Overlay, OverlayError};
@@ -24,8 +24,8 @@ pub(crate) struct OverlayFile {
 
 impl OverlayFile {
     /// Holds writes to the host's limits, and to the drive's own `quota`.
-    pub(crate) fn limited(mut self, link: &Link, quota: Option<ByteSize>) -> Overlay {
-        self.overlay.set_quota(volume::quota(self.file, link, quota));
+    pub(crate) fn limited(mut self, session: &Session, quota: Option<ByteSize>) -> Overlay {
+        self.overlay.set_quota(volume::quota(self.file, session, quota));
         self.overlay
     }
 
@@ -76,9 +76,9 @@ pub(crate) fn create(
     Ok(overlay)
 }
 
-pub(crate) fn throw_away(link: &Link, size: u64) -> Result<OverlayFile, Refusal> {
-    let file = nameless(&link.target.socket).map_err(Into::into);
-    let made = file.and_then(|file| lay_out(file, &link.opened, size, false));
+pub(crate) fn throw_away(session: &Session, size: u64) -> Result<OverlayFile, Refusal> {
+    let file = nameless(&session.target.socket).map_err(Into::into);
+    let made = file.and_then(|file| lay_out(file, &session.opened, size, false));
     made.map_err(|why| Refusal::failed(format!("cannot make a throw-away overlay: {why}")))
 }
 

@@ -15,7 +15,7 @@ type SharedReceiver<Task> = Arc<Mutex<Receiver<Task>>>;
 pub(crate) struct Pool<Task, Outcome> {
     name: &'static str,
     work: fn(Task) -> Outcome,
-    bell: Doorbell,
+    doorbell: Doorbell,
     /// Made with the first thread, since most drives need none.
     tasks: Option<(SyncSender<Task>, SharedReceiver<Task>)>,
     outcomes: (SyncSender<Outcome>, Receiver<Outcome>),
@@ -24,10 +24,10 @@ pub(crate) struct Pool<Task, Outcome> {
 }
 
 impl<Task: Send + 'static, Outcome: Send + 'static> Pool<Task, Outcome> {
-    /// `bell` rings for each outcome.
-    pub(crate) fn new(name: &'static str, work: fn(Task) -> Outcome, bell: Doorbell) -> Self {
+    /// `doorbell` rings for each outcome.
+    pub(crate) fn new(name: &'static str, work: fn(Task) -> Outcome, doorbell: Doorbell) -> Self {
         let outcomes = mpsc::sync_channel(MAX_THREADS);
-        Self { name, work, bell, tasks: None, outcomes, threads: 0, unfinished: 0 }
+        Self { name, work, doorbell, tasks: None, outcomes, threads: 0, unfinished: 0 }
     }
 
     /// Gives `task` back if the threads are too far behind, or if there can be none.
@@ -40,12 +40,12 @@ impl<Task: Send + 'static, Outcome: Send + 'static> Pool<Task, Outcome> {
             let receiver = receiver.clone();
             let next = move || receiver.lock().ok()?.recv().ok();
             let outcomes = self.outcomes.0.clone();
-            let bell = self.bell.clone();
+            let doorbell = self.doorbell.clone();
             let work = self.work;
             // It ends when its channels close, however long its last task takes.
             let thread = std::thread::Builder::new().name(self.name.to_owned()).spawn(move || {
                 while next().is_some_and(|task| outcomes.send(work(task)).is_ok()) {
-                    bell.ring();
+                    doorbell.ring();
                 }
             });
             self.threads += usize::from(thread.is_ok());

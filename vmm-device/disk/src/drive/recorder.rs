@@ -25,7 +25,8 @@ impl Recorder {
         let mut options = File::options();
         let mut file =
             options.read(true).write(true).create(true).custom_flags(flags).open(path)?;
-        let (header, mut start) = (Recording::header(stream, root), Vec::new());
+        let header = Recording::header(stream, root);
+        let mut start = Vec::new();
         if !file.metadata()?.is_file() {
             return Err(io::Error::other("it is not a file"));
         }

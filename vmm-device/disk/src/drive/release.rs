@@ -4,56 +4,54 @@ use std::path::Path;
 
 use rekindle_format::{ImageRef, ReleaseKind};
 
-use crate::IoRequest;
 use crate::config::ImageSpec;
-use crate::drive::link::Link;
-use crate::drive::verified_drive::start_target;
-use crate::drive::whole::Read;
+use crate::drive::session::Session;
 use crate::drive::{DriveHandle, Target, VerifiedDrive};
 use crate::protocol::{Opened, Purpose, Refusal};
+use crate::{Buffered, IoRequest};
 
 /// It stays the same one, whatever happens to its channel.
 pub struct Release {
     spec: ImageSpec,
-    pub(crate) link: Link,
+    pub(crate) session: Session,
 }
 
 impl Release {
     /// Blocks until it is admitted or refused. As for any start, the floor applies, and rises.
     pub fn open(spec: &ImageSpec, kind: ReleaseKind, socket: &Path) -> Result<Self, Refusal> {
-        Self::admit(spec, kind, start_target(spec, socket))
+        Self::admit(spec, kind, Target::for_start(spec, socket))
     }
 
     /// The same, but raises no floor.
     pub fn inspect(spec: &ImageSpec, kind: ReleaseKind, socket: &Path) -> Result<Self, Refusal> {
-        Self::admit(spec, kind, start_target(spec, socket).purpose(Purpose::Stage))
+        Self::admit(spec, kind, Target::for_start(spec, socket).purpose(Purpose::Stage))
     }
 
     fn admit(spec: &ImageSpec, kind: ReleaseKind, mut target: Target) -> Result<Self, Refusal> {
         // A snapshot's memory is in use for as long as its VM runs.
         target.request.is_drive = kind == ReleaseKind::Snapshot;
-        let link = Link::open(&target)?;
-        link.opened.expect(kind)?;
-        Ok(Self { spec: spec.clone(), link })
+        let session = Session::open(&target)?;
+        session.opened.expect(kind)?;
+        Ok(Self { spec: spec.clone(), session })
     }
 
     pub fn opened(&self) -> &Opened {
-        &self.link.opened
+        &self.session.opened
     }
 
     /// `NAME:VERSION`.
     pub fn name(&self) -> &ImageRef {
-        self.link.release()
+        self.session.release()
     }
 
     /// All of a stream, verified. One of more than `limit` bytes is refused.
     pub fn read(&self, stream: &str, limit: u64) -> Result<Vec<u8>, Refusal> {
-        read_stream(&self.link.target, self.opened().kind, stream, limit)
+        read_stream(&self.session.target, self.opened().kind, stream, limit)
     }
 
     /// Its file, with its signatures.
     pub fn manifest(&self) -> Result<String, Refusal> {
-        self.link.target.manifest()
+        self.session.target.manifest()
     }
 
     /// Visits what is not zeros in a stream, verified, by its offset. Returns the stream's size.
@@ -62,14 +60,14 @@ impl Release {
         stream: &str,
         visit: impl FnMut(u64, &[u8]) -> Result<(), Refusal>,
     ) -> Result<u64, Refusal> {
-        let mut drive = open_stream(&self.link.target, self.opened().kind, stream)?;
-        let size = drive.link.opened.size;
+        let mut drive = open_stream(&self.session.target, self.opened().kind, stream)?;
+        let size = drive.session.opened.size;
         drive.each_run(size, visit).map(|()| size)
     }
 
     /// The main stream as a read-only drive, with a healer if its settings ask for one.
     pub fn into_drive<R: IoRequest>(self) -> Result<(VerifiedDrive<R>, DriveHandle), Refusal> {
-        VerifiedDrive::start(self.link, None, true, &self.spec)
+        VerifiedDrive::start(self.session, None, true, &self.spec)
     }
 }
 
@@ -80,7 +78,7 @@ pub(crate) fn read_stream(
     limit: u64,
 ) -> Result<Vec<u8>, Refusal> {
     let mut drive = open_stream(target, kind, stream)?;
-    let size = drive.link.opened.size;
+    let size = drive.session.opened.size;
     if size > limit {
         let why = format!("its {stream} has {size} bytes, and the limit is {limit}");
         return Err(Refusal::failed(why).about(&target.request.image));
@@ -97,8 +95,8 @@ fn open_stream(
     target: &Target,
     kind: ReleaseKind,
     stream: &str,
-) -> Result<VerifiedDrive<Read>, Refusal> {
+) -> Result<VerifiedDrive<Buffered>, Refusal> {
     let mut target = target.for_stream(stream, kind);
     target.request.is_drive = false;
-    Ok(VerifiedDrive::new(Link::open(&target)?, None, true, target.timeout()))
+    Ok(VerifiedDrive::new(Session::open(&target)?, None, true, target.timeout()))
 }

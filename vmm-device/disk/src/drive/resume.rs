@@ -7,9 +7,8 @@ use rekindle_format::snapshot::DriveRelease;
 use rekindle_format::{ReleaseKind, Selector};
 
 use crate::config::ImageSpec;
-use crate::drive::link::Link;
-use crate::drive::verified_drive::start_target;
-use crate::drive::{DriveHandle, Release, VerifiedDrive, overlay_file, volume};
+use crate::drive::session::Session;
+use crate::drive::{DriveHandle, Release, Target, VerifiedDrive, overlay_file, volume};
 use crate::os::HostFile;
 use crate::overlay::{Overlay, OverlayError};
 use crate::protocol::Refusal;
@@ -31,9 +30,9 @@ impl Layer {
         let failed = |why: OverlayError| {
             Refusal::failed(format!("cannot use its {stream}: {why}")).about(snapshot.name())
         };
-        let file = overlay_file::nameless(&snapshot.link.target.socket);
+        let file = overlay_file::nameless(&snapshot.session.target.socket);
         let file = Arc::new(HostFile::new(file.map_err(|why| failed(why.into()))?));
-        let mut quota = volume::quota(file.clone(), &snapshot.link, None);
+        let mut quota = volume::quota(file.clone(), &snapshot.session, None);
         let size = snapshot.copy(stream, |offset, data| {
             let approved = quota.approve(&*file, offset, data.len() as u64);
             let written = approved.and_then(|()| file.write(data, offset));
@@ -60,26 +59,27 @@ pub fn resume<R: IoRequest>(
     if !is_the_saved_one {
         return Err(Refusal::failed("its frozen overlay belongs to another snapshot"));
     }
-    let mut target = start_target(spec, socket);
+    let mut target = Target::for_start(spec, socket);
     let request = &mut target.request;
     if request.image.name == saved.name && matches!(request.image.selector, Selector::Channel(_)) {
         request.image.selector = Selector::Version(saved.version);
     }
-    (request.root_hash, request.is_drive) = (Some(saved.root_hash), true);
+    request.root_hash = Some(saved.root_hash);
+    request.is_drive = true;
     let own = format!("the snapshot was taken on {}:{}", saved.name, saved.version);
-    let link = Link::open(&target).map_err(|refusal| refusal.about(own))?;
-    link.opened.expect(ReleaseKind::Disk)?;
+    let session = Session::open(&target).map_err(|refusal| refusal.about(own))?;
+    session.opened.expect(ReleaseKind::Disk)?;
     let overlay = match layer {
-        Some(layer) if !read_only => Some(thaw(layer, spec, &link)?),
+        Some(layer) if !read_only => Some(thaw(layer, spec, &session)?),
         as_it_is => as_it_is,
     };
-    VerifiedDrive::start(link, overlay, read_only, spec)
+    VerifiedDrive::start(session, overlay, read_only, spec)
 }
 
-fn thaw(mut layer: Overlay, spec: &ImageSpec, link: &Link) -> Result<Overlay, Refusal> {
+fn thaw(mut layer: Overlay, spec: &ImageSpec, session: &Session) -> Result<Overlay, Refusal> {
     let Some(path) = &spec.overlay else {
-        let fresh = overlay_file::throw_away(link, layer.size())?;
-        let mut overlay = fresh.limited(link, spec.quota);
+        let fresh = overlay_file::throw_away(session, layer.size())?;
+        let mut overlay = fresh.limited(session, spec.quota);
         overlay.lay_over(layer);
         return Ok(overlay);
     };
@@ -88,12 +88,12 @@ fn thaw(mut layer: Overlay, spec: &ImageSpec, link: &Link) -> Result<Overlay, Re
             "it exists, and may hold later writes than the snapshot; remove it or name another";
         return Err(overlay_file::refusal(path, why));
     }
-    let made = overlay_file::create(path, &link.opened, layer.size(), |new, file| {
-        new.set_quota(volume::quota(file.clone(), link, spec.quota));
+    let made = overlay_file::create(path, &session.opened, layer.size(), |new, file| {
+        new.set_quota(volume::quota(file.clone(), session, spec.quota));
         layer.copy_to(new)
     });
     let made = made.map_err(|why| overlay_file::refusal(path, why))?;
     // A load that fails must leave nothing that would refuse the next.
-    made.keep(&link.target, path).inspect_err(|_| drop(std::fs::remove_file(path)))?;
+    made.keep(&session.target, path).inspect_err(|_| drop(std::fs::remove_file(path)))?;
     Ok(made.overlay)
 }

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use rustix::fs::FlockOperation;
 use rustix::io::Errno;
 
-use crate::drive::heal::Watcher;
-use crate::drive::link::{Event, Link};
+use crate::drive::observer::HealObserver;
+use crate::drive::session::{Event, Session};
 use crate::protocol::{ClientMessage, HealState, HealStatus, Request, RequestId, Response};
 
 const LOCK_RETRY: Duration = Duration::from_millis(250);
@@ -20,37 +20,38 @@ const RECALL_EVERY: Duration = Duration::from_secs(3);
 
 /// Returns with the lock, or once its holder has shown no progress for a while.
 pub(crate) fn stand_by(
-    link: &mut Link,
+    session: &mut Session,
     is_command: bool,
-    watcher: &mut impl Watcher,
+    observer: &mut impl HealObserver,
 ) -> Result<(), String> {
-    let modified = |link: &Link| link.disk_file().metadata().and_then(|it| it.modified()).ok();
+    let modified =
+        |session: &Session| session.disk_file().metadata().and_then(|it| it.modified()).ok();
     let [jitter] = crate::os::random::array().unwrap_or_default();
     let limit = match is_command {
         true => COMMAND_TAKES_OVER_AFTER,
         false => DRIVE_TAKES_OVER_AFTER.mul_f32(1.0 + f32::from(jitter) / 256.0),
     };
-    let mut progress = (modified(link), None);
+    let mut progress = (modified(session), None);
     let mut progressed_at = Instant::now();
     let mut recalled_at = progressed_at;
-    while has_another_healer(link.disk_file()) && progressed_at.elapsed() < limit {
-        let total_blocks = link.geometry.blocks();
+    while has_another_healer(session.disk_file()) && progressed_at.elapsed() < limit {
+        let total_blocks = session.geometry.blocks();
         let status =
             HealStatus { state: HealState::Standby, total_blocks, ..HealStatus::default() };
-        if watcher.report(status).is_break() {
+        if observer.report(status).is_break() {
             return Err("stopped".to_owned());
         }
         if !is_command && recalled_at.elapsed() >= RECALL_EVERY {
             recalled_at = Instant::now();
-            // A healer's own tickets count up from one.
-            link.send(&mut vec![
+            // A healer's own request ids count up from one.
+            session.send(&mut vec![
                 ClientMessage::Cancel(RequestId::MAX),
                 ClientMessage::Request(RequestId::MAX, Request::Recall),
             ]);
         }
-        link.waker.wait(Some(Instant::now() + LOCK_RETRY));
-        let mut seen = (modified(link), progress.1);
-        for event in link.poll() {
+        session.poller.wait(Some(Instant::now() + LOCK_RETRY));
+        let mut seen = (modified(session), progress.1);
+        for event in session.poll() {
             match event {
                 Event::Response(_, Response::Checkpoint(checkpoint)) => seen.1 = Some(checkpoint),
                 // The daemon or the origin is away, so no healer could get on.

@@ -1,63 +1,35 @@
-//! A verified drive: the reader, with its link, its overlay and its background healer.
+//! A verified drive: a [`VerifiedDisk`] with its session, its overlay and its healer thread.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use rekindle_format::{Digest, ReleaseKind};
 
-use crate::config::{ImageSpec, Period};
-use crate::drive::background::Background;
-use crate::drive::link::{Event, Link};
+use crate::config::ImageSpec;
+use crate::drive::handle::{DriveHandle, Shared};
+use crate::drive::healer_thread::HealerThread;
 use crate::drive::local_reads::LocalReads;
 use crate::drive::overlay_file::OverlayFile;
 use crate::drive::pool::Pool;
 use crate::drive::recorder::Recorder;
-use crate::drive::{BootImage, COMMAND_TIMEOUT, Target, overlay_file};
+use crate::drive::session::{Event, Session};
+use crate::drive::{Target, overlay_file};
 use crate::overlay::Overlay;
 use crate::protocol::{DriveStatus, HealStatus, Opened, Purpose, ReadStatus, Refusal};
 use crate::verified::{OverlayIo, OverlayResult, VerifiedDisk};
 use crate::{Completed, Disk, DiskError, IoRequest, Op, SharedStorage, Throttle};
 
-/// Shows how a drive is doing, from any thread.
-#[derive(Clone)]
-pub struct DriveHandle(Arc<(Mutex<DriveStatus>, BootImage)>);
-
-impl DriveHandle {
-    pub fn status(&self) -> DriveStatus {
-        self.lock().clone()
-    }
-
-    /// The very release that the drive has.
-    pub fn boot_image(&self) -> BootImage {
-        self.0.1.clone()
-    }
-
-    /// Has the host retain the drive's release for as long as a snapshot's `layer` exists.
-    pub fn keep_layer(&self, layer: &Path) -> Result<(), Refusal> {
-        let mut target = self.boot_image().target;
-        // A paused guest must not wait for a daemon that is away.
-        target.request.timeout = Period::seconds(0);
-        let file =
-            overlay_file::open(layer, true).map_err(|why| overlay_file::refusal(layer, why))?;
-        file.map_or(Ok(()), |file| file.keep(&target, layer))
-    }
-
-    pub(crate) fn lock(&self) -> MutexGuard<'_, DriveStatus> {
-        self.0.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
 pub struct VerifiedDrive<R> {
-    pub(crate) reader: VerifiedDisk<R>,
-    pub(crate) link: Link,
+    pub(crate) disk: VerifiedDisk<R>,
+    pub(crate) session: Session,
     local_reads: LocalReads,
     overlay_io: Pool<OverlayIo, OverlayResult>,
     read_only: bool,
     handle: DriveHandle,
-    healer: Option<Background>,
+    healer: Option<HealerThread>,
     warnings: Throttle,
     recorder: Option<Recorder>,
     /// When the first request since the last commit came.
@@ -71,11 +43,12 @@ pub fn open<R: IoRequest>(
     socket: &Path,
 ) -> Result<(VerifiedDrive<R>, DriveHandle), Refusal> {
     spec.validate(read_only).map_err(Refusal::failed)?;
-    let mut target = start_target(spec, socket);
+    let mut target = Target::for_start(spec, socket);
     target.request.is_drive = true;
-    let (link, kept) = open_with_overlay(target, spec.overlay.as_deref(), read_only)?;
-    link.opened.expect(ReleaseKind::Disk)?;
-    let (opened, asked_size) = (&link.opened, spec.size.map(|size| size.0));
+    let (session, kept) = open_with_overlay(target, spec.overlay.as_deref(), read_only)?;
+    session.opened.expect(ReleaseKind::Disk)?;
+    let opened = &session.opened;
+    let asked_size = spec.size.map(|size| size.0);
     let size = asked_size.unwrap_or(opened.size);
     let overlay = match (kept, &spec.overlay) {
         (Some(mut kept), Some(path)) => {
@@ -88,28 +61,21 @@ pub fn open<R: IoRequest>(
             overlay_file::create(path, opened, size, |_, _| Ok(()))
                 .map_err(|why| overlay_file::refusal(path, why))?,
         ),
-        (_, None) => Some(overlay_file::throw_away(&link, size)?),
+        (_, None) => Some(overlay_file::throw_away(&session, size)?),
     };
     if let Some((kept, path)) = overlay.as_ref().zip(spec.overlay.as_ref()) {
-        kept.keep(&link.target, path)?;
+        kept.keep(&session.target, path)?;
     }
-    let overlay = overlay.map(|overlay| overlay.limited(&link, spec.quota));
-    VerifiedDrive::start(link, overlay, read_only, spec)
+    let overlay = overlay.map(|overlay| overlay.limited(&session, spec.quota));
+    VerifiedDrive::start(session, overlay, read_only, spec)
 }
 
 /// Finds the release that [`open`] would start on. The host follows the channel, as for a start,
 /// but raises no floor.
 pub fn describe(spec: &ImageSpec, socket: &Path) -> Result<Opened, Refusal> {
-    let target = start_target(spec, socket).purpose(Purpose::Stage);
+    let target = Target::for_start(spec, socket).purpose(Purpose::Stage);
     let kept = spec.overlay.as_deref().filter(|path| path.exists());
     Ok(open_with_overlay(target, kept, true)?.0.opened)
-}
-
-/// A start does not wait as long as a running guest's reads do.
-pub(crate) fn start_target(spec: &ImageSpec, socket: &Path) -> Target {
-    let mut target = Target::new(spec, socket, false);
-    target.request.timeout = Period(target.timeout().min(COMMAND_TIMEOUT));
-    target
 }
 
 /// Opens the release, which is the overlay's own if that exists. A read-only one has to.
@@ -117,48 +83,61 @@ pub(crate) fn open_with_overlay(
     mut target: Target,
     path: Option<&Path>,
     read_only: bool,
-) -> Result<(Link, Option<OverlayFile>), Refusal> {
-    let Some(path) = path else { return Ok((Link::open(&target)?, None)) };
+) -> Result<(Session, Option<OverlayFile>), Refusal> {
+    let Some(path) = path else { return Ok((Session::open(&target)?, None)) };
     let refuse = |why: &dyn std::fmt::Display| overlay_file::refusal(path, why);
     let overlay = match overlay_file::open(path, read_only).map_err(|why| refuse(&why))? {
         Some(overlay) => overlay,
         None if read_only => return Err(refuse(&"it does not exist")),
-        None => return Ok((Link::open(&target)?, None)),
+        None => return Ok((Session::open(&target)?, None)),
     };
     let binding = overlay.overlay.binding();
     let own = format!("the overlay {path:?} belongs to {}:{}", binding.name, binding.version);
     overlay_file::pin(&mut target, binding);
-    let link = Link::open(&target).map_err(|refusal| refusal.about(&own))?;
-    if (link.opened.root_hash, link.opened.size) != (binding.root_hash, binding.image_size) {
-        return Err(Refusal::failed(format!("{own}, and {} is another release", link.release())));
+    let session = Session::open(&target).map_err(|refusal| refusal.about(&own))?;
+    if (session.opened.root_hash, session.opened.size) != (binding.root_hash, binding.image_size) {
+        return Err(Refusal::failed(format!(
+            "{own}, and {} is another release",
+            session.release()
+        )));
     }
-    Ok((link, Some(overlay)))
+    Ok((session, Some(overlay)))
 }
 
 impl<R: IoRequest> VerifiedDrive<R> {
     pub(crate) fn new(
-        link: Link,
+        session: Session,
         overlay: Option<Overlay>,
         read_only: bool,
         timeout: Duration,
     ) -> Self {
-        let (geometry, opened) = (link.geometry.clone(), &link.opened);
-        let reader =
-            VerifiedDisk::new(geometry.clone(), opened.root_hash, link.files(), overlay, timeout);
+        let geometry = session.geometry.clone();
+        let opened = &session.opened;
+        let disk = VerifiedDisk::new(
+            geometry.clone(),
+            opened.root_hash,
+            session.files(),
+            overlay,
+            timeout,
+        );
         let status = DriveStatus {
             name: opened.name.clone(),
             version: opened.version,
             root_hash: opened.root_hash,
-            size: reader.size(),
+            size: disk.size(),
             healing: HealStatus { total_blocks: geometry.blocks(), ..HealStatus::default() },
             reads: ReadStatus::default(),
         };
         Self {
-            reader,
-            local_reads: LocalReads::new(geometry, link.waker.bell()),
-            overlay_io: Pool::new("overlay", OverlayIo::run, link.waker.bell()),
-            handle: DriveHandle(Arc::new((Mutex::new(status), BootImage::of(&link)))),
-            link,
+            disk,
+            local_reads: LocalReads::new(geometry, session.poller.doorbell()),
+            overlay_io: Pool::new("overlay", OverlayIo::run, session.poller.doorbell()),
+            handle: DriveHandle(Arc::new(Shared {
+                status: Mutex::new(status),
+                target: session.target.clone(),
+                opened: opened.clone(),
+            })),
+            session,
             read_only,
             healer: None,
             warnings: Throttle::default(),
@@ -169,17 +148,17 @@ impl<R: IoRequest> VerifiedDrive<R> {
 
     /// With the deadline and the healer that `spec` asks for.
     pub(crate) fn start(
-        link: Link,
+        session: Session,
         overlay: Option<Overlay>,
         read_only: bool,
         spec: &ImageSpec,
     ) -> Result<(Self, DriveHandle), Refusal> {
         let deadline = spec.deadline.unwrap_or(ImageSpec::DEFAULT_DEADLINE);
-        let mut drive = Self::new(link, overlay, read_only, deadline.0);
+        let mut drive = Self::new(session, overlay, read_only, deadline.0);
         // Two for each core, so that it has the next at hand when it is done with one.
-        drive.reader.shared_reads = (2 * crate::drive::spare_cores()).min(4);
+        drive.disk.shared_reads = (2 * crate::os::threads::spare_cores()).min(4);
         spec.record_profile.as_deref().map_or(Ok(()), |path| drive.record_profile(path))?;
-        drive.healer = Background::start(spec, &drive.link, drive.handle())
+        drive.healer = HealerThread::start(spec, &drive.session, drive.handle())
             .map_err(|why| Refusal::failed(format!("cannot start the healer: {why}")))?;
         let handle = drive.handle();
         Ok((drive, handle))
@@ -187,7 +166,8 @@ impl<R: IoRequest> VerifiedDrive<R> {
 
     /// From now on, writes down at `path` which blocks are read, for `rekindle publish --profile`.
     pub fn record_profile(&mut self, path: &Path) -> Result<(), Refusal> {
-        let (stream, opened) = (self.link.target.request.stream.as_deref(), &self.link.opened);
+        let stream = self.session.target.request.stream.as_deref();
+        let opened = &self.session.opened;
         let recorder = Recorder::create(
             path,
             stream.unwrap_or(opened.kind.main_stream()),
@@ -203,28 +183,28 @@ impl<R: IoRequest> VerifiedDrive<R> {
         self.handle.clone()
     }
 
-    /// Carries out what the reader wants, and publishes how it is doing.
+    /// Carries out what the state machine wants, and publishes how it is doing.
     fn carry_out(&mut self, now: Instant, done: &mut Completed<R>) {
         loop {
-            if let Some(read) = self.reader.local_reads.pop() {
+            if let Some(read) = self.disk.local_reads.pop() {
                 let request_id = read.request_id;
-                if !self.local_reads.start(read, self.reader.files().disk.clone()) {
-                    self.reader.local_result(now, request_id, None, done);
+                if !self.local_reads.start(read, self.disk.files().disk.clone()) {
+                    self.disk.local_result(now, request_id, None, done);
                 }
-            } else if let Some(task) = self.reader.overlay_io.pop() {
+            } else if let Some(task) = self.disk.overlay_io.pop() {
                 // No other place has the overlay's data, so it is worth the wait.
                 if let Err(task) = self.overlay_io.start(task) {
-                    self.reader.overlay_result(now, task.run(), done);
+                    self.disk.overlay_result(now, task.run(), done);
                 }
             } else {
                 break;
             }
         }
-        self.link.send(&mut self.reader.outbox);
-        if let Some(at) = self.reader.wake_at() {
-            self.link.waker.wake_by(at);
+        self.session.send(&mut self.disk.outbox);
+        if let Some(at) = self.disk.wake_at() {
+            self.session.poller.wake_by(at);
         }
-        let reads = ReadStatus::from(self.reader.stats());
+        let reads = ReadStatus::from(self.disk.stats());
         let before = std::mem::replace(&mut self.handle.lock().reads, reads.clone());
         if let Some(healer) =
             self.healer.as_ref().filter(|_| reads.damaged_blocks > before.damaged_blocks)
@@ -237,7 +217,7 @@ impl<R: IoRequest> VerifiedDrive<R> {
         let waiting = waiting.map(|reason| format!("reads are waiting: {reason}"));
         for warning in unstored.into_iter().chain(waiting) {
             if self.warnings.admit(now) {
-                tracing::warn!("{}: {warning}", self.link.release());
+                tracing::warn!("{}: {warning}", self.session.release());
             }
         }
     }
@@ -245,7 +225,7 @@ impl<R: IoRequest> VerifiedDrive<R> {
 
 impl<R: IoRequest + Send> Disk<R> for VerifiedDrive<R> {
     fn size(&self) -> u64 {
-        self.reader.size()
+        self.disk.size()
     }
 
     fn read_only(&self) -> bool {
@@ -264,54 +244,57 @@ impl<R: IoRequest + Send> Disk<R> for VerifiedDrive<R> {
         if let (Some(recorder), Op::Read { offset, len }) = (&mut self.recorder, request.op())
             && let Err(error) = recorder.note(offset, len)
         {
-            tracing::warn!("{}: the profile's recording has stopped: {error}", self.link.release());
+            tracing::warn!(
+                "{}: the profile's recording has stopped: {error}",
+                self.session.release()
+            );
             self.recorder = None;
         }
         let now = *self.batch_began.get_or_insert_with(Instant::now);
-        self.reader.enqueue(now, request, done);
+        self.disk.enqueue(now, request, done);
     }
 
     fn commit(&mut self, done: &mut Completed<R>) {
         if self.batch_began.take().is_some() {
             let now = Instant::now();
-            self.reader.commit(now, done);
+            self.disk.commit(now, done);
             self.carry_out(now, done);
         }
     }
 
     fn wake_fd(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.link.waker.as_fd())
+        Some(self.session.poller.as_fd())
     }
 
     fn poll(&mut self, done: &mut Completed<R>) {
-        let events = self.link.poll();
+        let events = self.session.poll();
         let now = Instant::now();
         for event in events {
             match event {
                 Event::Response(request_id, response) => {
-                    self.reader.handle_response(now, request_id, response, done)
+                    self.disk.handle_response(now, request_id, response, done)
                 }
-                Event::NewFiles => self.reader.replace_files(self.link.files()),
+                Event::NewFiles => self.disk.replace_files(self.session.files()),
             }
         }
         while let Some((request_id, blocks)) = self.local_reads.finished() {
-            self.reader.local_result(now, request_id, Some(&blocks), done);
+            self.disk.local_result(now, request_id, Some(&blocks), done);
             self.local_reads.recycle(blocks);
         }
         while let Some(result) = self.overlay_io.finished() {
-            self.reader.overlay_result(now, result, done);
+            self.disk.overlay_result(now, result, done);
         }
-        self.reader.tick(now, done);
+        self.disk.tick(now, done);
         self.carry_out(now, done);
     }
 
     fn abandon(&mut self) {
-        self.reader.abandon();
+        self.disk.abandon();
         self.carry_out(Instant::now(), &mut Vec::new());
     }
 
     fn freeze(&mut self, layer: Option<SharedStorage>) -> io::Result<Option<Digest>> {
-        let Some((overlay, layer)) = self.reader.overlay().zip(layer) else { return Ok(None) };
+        let Some((overlay, layer)) = self.disk.overlay().zip(layer) else { return Ok(None) };
         overlay.freeze(layer, crate::os::random::array()?).map(Some).map_err(io::Error::other)
     }
 }

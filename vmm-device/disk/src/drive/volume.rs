@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::config::ByteSize;
-use crate::drive::link::Link;
+use crate::drive::session::Session;
 use crate::os::HostFile;
 use crate::protocol::{Control, client};
 use crate::space::{Quota, Usage, Volume};
@@ -24,12 +24,12 @@ struct SharedVolume {
 }
 
 /// Holds writes to `overlay` to the host's limits, and to the drive's `own` quota.
-pub(crate) fn quota(overlay: Arc<HostFile>, link: &Link, own: Option<ByteSize>) -> Quota {
-    let host = link.opened.overlay_limits;
+pub(crate) fn quota(overlay: Arc<HostFile>, session: &Session, own: Option<ByteSize>) -> Quota {
+    let host = session.opened.overlay_limits;
     let volume = SharedVolume {
         overlay,
         keep_free: host.keep_free,
-        socket: link.target.socket.clone(),
+        socket: session.target.socket.clone(),
         ask_at: Instant::now(),
     };
     Quota::new(Box::new(volume), host.quota, own.map(|quota| quota.0))

@@ -3,7 +3,7 @@
 //! The run makes the passes of [`Pass`] in order, a span at a time, and each pass skips the spans
 //! that are known to be sound. A span that cannot be repaired does not stop the others.
 
-mod ledger;
+mod damage_map;
 mod scan;
 
 use std::collections::BTreeMap;
@@ -11,14 +11,14 @@ use std::time::{Duration, Instant};
 
 use rekindle_format::{BLOCK_BYTES, Digest, FANOUT, Geometry};
 
-use self::ledger::Ledger;
-pub use self::ledger::Progress;
+use self::damage_map::DamageMap;
+pub use self::damage_map::Progress;
 use crate::protocol::{Checkpoint, ClientMessage, Pass, Request, RequestId, Response, Scope};
 use crate::{BlockBuffer, ImageFiles, Leaf, Tree};
 
 /// Enough to keep a long link full.
 const MAX_OPEN: usize = 16;
-/// While the guest is busy: so many asks at once, and so long between two spans.
+/// While the guest is busy: so many requests at once, and so long between two spans.
 const MAX_OPEN_WHILE_BUSY: usize = 2;
 const PAUSE_WHILE_BUSY: Duration = Duration::from_millis(20);
 /// For a guest that reads flat out, the pause grows with its requests per second, up to a limit.
@@ -63,7 +63,7 @@ pub struct Healer {
     settings: HealerSettings,
     /// The pass, and the next span in it.
     at: Checkpoint,
-    ledger: Ledger,
+    damage_map: DamageMap,
     open: BTreeMap<RequestId, Request>,
     last_request_id: RequestId,
     /// The first span that this pass could not deal with, and why.
@@ -79,7 +79,7 @@ pub struct Healer {
     /// One for each thread.
     scratches: Vec<BlockBuffer>,
     /// What the helpers have found in the spans just after the cursor.
-    ahead: BTreeMap<u64, scan::Findings>,
+    ahead: BTreeMap<u64, scan::ScanResult>,
     /// The guest's requests per second, as the caller last saw them.
     pub guest_rate: u32,
     /// For the daemon; the caller empties it after each call.
@@ -97,7 +97,7 @@ impl Healer {
     ) -> Self {
         let mut healer = Self {
             files,
-            ledger: Ledger::new(&geometry),
+            damage_map: DamageMap::new(&geometry),
             tree: Tree::new(geometry, root_hash, 1),
             goal,
             settings,
@@ -130,7 +130,7 @@ impl Healer {
     }
 
     pub fn progress(&self) -> Progress {
-        self.ledger.progress(self.at.pass, self.waiting_for.clone())
+        self.damage_map.progress(self.at.pass, self.waiting_for.clone())
     }
 
     /// Does at most one span's work, or with helpers a few milliseconds' for each.
@@ -144,7 +144,7 @@ impl Healer {
         if let Some(outcome) = &self.outcome {
             return Step::Finished(outcome.clone());
         }
-        self.at.span = self.ledger.next_suspect(self.at.span);
+        self.at.span = self.damage_map.next_suspect(self.at.span);
         let pass_is_over = self.at.span == self.tree.geometry().spans();
         let most_open = if guest_is_busy { MAX_OPEN_WHILE_BUSY } else { MAX_OPEN };
         let blocked = |request: &Request| {
@@ -211,7 +211,7 @@ impl Healer {
                 }
             }
             (Request::Repair { span, .. }, Response::Repaired { repaired, left, failure }) => {
-                self.ledger.set(span, left);
+                self.damage_map.set(span, left);
                 let refund = self.price(left.into());
                 self.paid_until = self.paid_until.checked_sub(refund).unwrap_or(now);
                 if repaired > 0 {
@@ -237,9 +237,9 @@ impl Healer {
         self.at = Checkpoint { span: checkpoint.span.min(spans), ..checkpoint };
         match checkpoint.pass {
             Pass::Survey | Pass::Fetch => self.record(now),
-            Pass::Copy => (0..self.at.span).for_each(|span| self.ledger.set(span, 0)),
+            Pass::Copy => (0..self.at.span).for_each(|span| self.damage_map.set(span, 0)),
             Pass::Whole => {
-                (0..spans).for_each(|span| self.ledger.set(span, 0));
+                (0..spans).for_each(|span| self.damage_map.set(span, 0));
                 self.outcome = Some(Ok(()));
             }
         }
@@ -250,12 +250,12 @@ impl Healer {
         let span = self.at.span;
         let end = scan::untouched_zeros_end(&*self.files.disk, span, leaf);
         if end > span {
-            (span..end).for_each(|span| self.ledger.set(span, 0));
+            (span..end).for_each(|span| self.damage_map.set(span, 0));
             self.at.span = end;
             return;
         }
-        let scan::Findings { wrong, stray } = self.scan(span, leaf);
-        self.ledger.set(span, wrong.len() as u8);
+        let scan::ScanResult { wrong, stray } = self.scan(span, leaf);
+        self.damage_map.set(span, wrong.len() as u8);
         self.at.span += 1;
         let scope = match self.at.pass {
             _ if self.goal == Goal::Check => return,
@@ -268,7 +268,7 @@ impl Healer {
         self.send(now, Request::Repair { span, slots: wrong, scope });
     }
 
-    fn scan(&mut self, span: u64, leaf: &Leaf) -> scan::Findings {
+    fn scan(&mut self, span: u64, leaf: &Leaf) -> scan::ScanResult {
         let disk = &*self.files.disk;
         // The other passes change the disk as they go, and wait for the daemon rather than for this.
         if self.scratches.len() > 1

@@ -11,7 +11,7 @@ use crate::{BlockBuffer, Leaf, Storage, read_blocks};
 const SPAN_BYTES: u64 = FANOUT * BLOCK_BYTES;
 
 #[derive(Default)]
-pub(super) struct Findings {
+pub(super) struct ScanResult {
     pub(super) wrong: Slots,
     /// The wrong blocks that can be read and are not zeros.
     pub(super) stray: Slots,
@@ -31,7 +31,7 @@ pub(super) fn scan_all(
     geometry: &Geometry,
     spans: &[(u64, Leaf)],
     scratches: &mut [BlockBuffer],
-) -> Vec<(u64, Findings)> {
+) -> Vec<(u64, ScanResult)> {
     let next = AtomicUsize::new(0);
     let work = &|scratch: &mut BlockBuffer| {
         iter::from_fn(|| spans.get(next.fetch_add(1, Ordering::Relaxed)))
@@ -58,13 +58,13 @@ pub(super) fn scan(
     span: u64,
     leaf: &Leaf,
     scratch: &mut [Block],
-) -> Findings {
+) -> ScanResult {
     let slots = geometry.children(NodeId::leaf(span));
     let expected = |slot| match leaf {
         Leaf::Hashes(hashes) => hashes.get(slot),
         Leaf::Zeros { .. } => Digest::ZERO_BLOCK,
     };
-    let mut findings = Findings::default();
+    let mut findings = ScanResult::default();
     if disk.next_data(span * SPAN_BYTES) / SPAN_BYTES > span {
         findings.wrong =
             slots.iter().filter(|&slot| expected(slot) != Digest::ZERO_BLOCK).collect();

@@ -53,7 +53,8 @@ fn run(ring: &mut IoUring, file: &File, mut rest: &mut [u8], ranges: &[Range<u64
         unsafe { queue.push(&read) }.ok()?;
     }
     drop(queue);
-    let (mut open, mut filled) = (ranges.len(), 0);
+    let mut open = ranges.len();
+    let mut filled = 0;
     while open > 0 {
         let entered = ring.submit_and_wait(open);
         for done in ring.completion() {
@@ -78,7 +79,8 @@ mod tests {
 
     #[test]
     fn only_ranges_that_were_read_whole_count() {
-        let (mut file, bytes) = (tempfile::tempfile().unwrap(), Vec::from_iter(0..=255));
+        let mut file = tempfile::tempfile().unwrap();
+        let bytes = Vec::from_iter(0..=255);
         file.write_all(&bytes).unwrap();
         allow_io_uring();
         let mut buffer = [0; 30];

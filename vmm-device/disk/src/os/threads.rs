@@ -33,3 +33,8 @@ pub fn spawn(kind: Kind, work: impl FnOnce() + Send + 'static) -> io::Result<Joi
         work();
     })
 }
+
+/// How many threads can hash beside the caller's. More than this would wait for memory.
+pub(crate) fn spare_cores() -> usize {
+    std::thread::available_parallelism().map_or(0, |cores| cores.get().min(8) - 1)
+}

@@ -88,7 +88,7 @@ impl TimeoutStorage {
         }
         match self.read(&mut vec![0; len as usize], offset) {
             Err(error) if error.kind() == ErrorKind::TimedOut => Err(error),
-            // Writing is what mends a sector that cannot be read.
+            // Writing is what repairs a sector that cannot be read.
             _ => Ok(()),
         }
     }

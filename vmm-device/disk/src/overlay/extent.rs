@@ -2,7 +2,6 @@
 
 use std::io::{self, ErrorKind};
 
-use super::flush::cut_short;
 use crate::SharedStorage;
 
 #[derive(Clone)]
@@ -32,4 +31,8 @@ impl Extent {
     fn expect_whole(&self, count: usize) -> io::Result<()> {
         if count < self.len { Err(cut_short()) } else { Ok(()) }
     }
+}
+
+pub(super) fn cut_short() -> io::Error {
+    io::Error::other("the overlay has been cut short")
 }

@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 
 use rekindle_format::overlay::layout::Sector;
 
+use super::extent::cut_short;
 use super::map::Changes;
 use crate::{SharedStorage, Storage};
 
@@ -65,8 +66,4 @@ impl Flush {
 /// A write past the end of a file that was cut would turn the lost blocks into zeros.
 pub(super) fn check_length(file: &dyn Storage, expected: u64) -> io::Result<()> {
     if file.size()? < expected { Err(cut_short()) } else { Ok(()) }
-}
-
-pub(super) fn cut_short() -> io::Error {
-    io::Error::other("the overlay has been cut short")
 }

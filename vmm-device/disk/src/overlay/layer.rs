@@ -102,7 +102,8 @@ mod tests {
     }
 
     fn empty() -> Overlay {
-        let (root_hash, name) = (Digest::ZERO_BLOCK, "a".parse().unwrap());
+        let root_hash = Digest::ZERO_BLOCK;
+        let name = "a".parse().unwrap();
         let binding = Binding { root_hash, image_size: SIZE, name, version: 1 };
         Overlay::create(file(), binding, SIZE, [1; 16], false).unwrap()
     }
@@ -119,12 +120,14 @@ mod tests {
 
     #[test]
     fn clones_of_clones_see_their_own_writes_and_change_no_layer() {
-        let (mut rng, mut overlay, mut model) =
-            (fastrand::Rng::with_seed(1), empty(), vec![7; SIZE as usize]);
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut overlay = empty();
+        let mut model = vec![7; SIZE as usize];
         (0..3)
             .for_each(|at| overlay.write(&model[..SPAN_BYTES as usize], at * SPAN_BYTES).unwrap());
         for generation in 0..4 {
-            let (frozen, at_freeze) = (file(), model.clone());
+            let frozen = file();
+            let at_freeze = model.clone();
             overlay.freeze(frozen.clone(), [generation; 16]).unwrap();
             overlay = empty();
             overlay.lay_over(Overlay::open(frozen.clone()).unwrap());

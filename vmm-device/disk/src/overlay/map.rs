@@ -133,9 +133,10 @@ impl Map {
     fn sector(&mut self, file: &dyn Storage, group: u64) -> io::Result<&Payload> {
         let cached = self.changed.contains_key(&group) || self.clean.contains_key(&group);
         if !cached && self.is_listed(group) {
-            let (mut sector, offset) = ([0; SECTOR], group_offset(group));
+            let mut sector = [0; SECTOR];
+            let offset = group_offset(group);
             if file.read(&mut sector, offset)? < SECTOR {
-                return Err(super::flush::cut_short());
+                return Err(super::extent::cut_short());
             }
             let payload = unseal(&sector, &self.id, offset).ok_or_else(|| {
                 io::Error::other(format!("the overlay's map is damaged at byte {offset}"))

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use crate::protocol::{Connection, Control, Message, Refusal};
 
-/// What the daemon gets, beyond its own patience with an origin, to say that it gave up.
+/// What the daemon gets, beyond its own timeout for an origin, to say that it gave up.
 const GRACE: Duration = Duration::from_secs(15);
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 /// A restarting daemon has no socket for a moment. One that stays missing is a wrong path.

@@ -108,8 +108,8 @@ impl Connection {
                 ancillary.push(SendAncillaryMessage::ScmRights(&files));
             }
             let (front, back) = self.unsent.as_slices();
-            let (parts, flags) =
-                ([front, back].map(IoSlice::new), SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+            let parts = [front, back].map(IoSlice::new);
+            let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
             match net::sendmsg(&self.socket, &parts, &mut ancillary, flags) {
                 Ok(sent) => drop(self.unsent.drain(..sent)),
                 Err(Errno::AGAIN) => return Ok(()),
@@ -152,7 +152,8 @@ impl Connection {
         if !self.greeted {
             let Some(greeting) = self.received.first_chunk() else { return Ok(None) };
             wire::check_greeting(greeting).map_err(invalid)?;
-            (self.greeted, self.parsed) = (true, GREETING.len());
+            self.greeted = true;
+            self.parsed = GREETING.len();
         }
         let length = self.received[self.parsed..].first_chunk().copied().map(u32::from_le_bytes);
         if length.is_some_and(|length| length as usize > self.message_limit) {

@@ -127,7 +127,8 @@ impl StagingStatus {
 
     pub fn advance(&mut self, healer: &HealStatus) {
         self.state = StagingState::Fetching;
-        (self.repaired_blocks, self.wrong_blocks) = (healer.repaired_blocks, healer.wrong_blocks);
+        self.repaired_blocks = healer.repaired_blocks;
+        self.wrong_blocks = healer.wrong_blocks;
         self.waiting_for.clone_from(&healer.waiting_for);
     }
 }

@@ -1,6 +1,6 @@
-//! What the reader and the healer ask of the daemon about one image, and what it answers.
+//! What a verified disk and a healer request of the daemon for one image, and its responses.
 //!
-//! Every ask can be repeated, so after a reconnection the open ones are simply sent again.
+//! Every request can be repeated, so after a reconnection the open ones are simply sent again.
 
 use rekindle_format::Slots;
 
@@ -8,7 +8,7 @@ use rekindle_format::Slots;
 pub const MAX_BLOCKS_PER_REQUEST: usize = 32;
 pub const MAX_OPEN_REQUESTS: usize = 128;
 
-/// Pairs an answer with its ask. A client does not reuse one that is open or cancelled.
+/// Pairs a response with its request. A client does not reuse one that is open or cancelled.
 pub type RequestId = u64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

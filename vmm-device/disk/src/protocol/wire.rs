@@ -92,7 +92,8 @@ impl Message {
     }
 
     fn decode_body(mut fields: Fields) -> Result<Self, WireError> {
-        let (kind, request_id) = (fields.byte()?, fields.number()?);
+        let kind = fields.byte()?;
+        let request_id = fields.number()?;
         let request = |request| Self::ClientMessage(ClientMessage::Request(request_id, request));
         let response = |response| Self::Response(request_id, response);
         Ok(match kind {
@@ -224,7 +225,8 @@ mod tests {
 
     #[test]
     fn every_message_comes_back_and_waits_for_its_last_byte() {
-        let (span, slots) = (1 << 20, Slots::one(127) | Slots::one(3));
+        let span = 1 << 20;
+        let slots = Slots::one(127) | Slots::one(3);
         let requests = (SCOPES.map(|scope| Request::Repair { span, slots, scope }).into_iter())
             .chain(Pass::ALL.map(|pass| Request::Record(Checkpoint { pass, span })))
             .chain([

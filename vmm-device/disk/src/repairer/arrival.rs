@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use rekindle_format::{BLOCK_BYTES, Block, FANOUT, FormatError, Slots};
 
-use super::machine::{Repairer, Role, Waiter};
+use super::job::{Job, Role, Waiter};
+use super::machine::Repairer;
 use super::unpacker::{GROUP, Packed};
 use crate::protocol::Response;
 use crate::repairer::fetcher::{Content, Frame, PendingFetch};
@@ -208,7 +209,7 @@ impl Repairer {
         self.complain(now, reason);
         for &frame in frames {
             for Waiter { requester, role } in
-                self.fetcher.strike(now, frame, origin, is_final, reason)
+                self.fetcher.count_failure(now, frame, origin, is_final, reason)
             {
                 let is_needed = role != Role::Expecting;
                 let Some(mut job) = is_needed.then(|| self.parked.remove(&requester)).flatten()
@@ -238,7 +239,7 @@ impl Repairer {
     }
 
     /// One of the job's fetches is over.
-    fn settle(&mut self, mut job: super::machine::Job, slot: usize) {
+    fn settle(&mut self, mut job: Job, slot: usize) {
         job.fetching.remove(slot);
         if job.fetching.is_empty() {
             self.finish(job);

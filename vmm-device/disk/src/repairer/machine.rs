@@ -1,7 +1,7 @@
-//! Takes each ask from its arrival to its answer.
+//! Takes each request from its arrival to its response.
 //!
-//! A job first walks down the tree to its span, then looks for each block on the disk, in the
-//! library and at the origins. It parks wherever it needs a frame. Nothing is written to the disk
+//! A job first walks down the tree to its span, then checks each block on the disk, and asks the
+//! sources for the wrong ones. It parks wherever it needs a frame. Nothing is written to the disk
 //! or given to a client before it has matched its digest.
 
 use std::collections::BTreeMap;
@@ -10,9 +10,10 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
 
-use rekindle_format::{BLOCK_SIZE, FANOUT, FormatError, Node, NodeId, Packs, Slots, Stream};
+use rekindle_format::{FANOUT, FormatError, Node, NodeId, Packs, Slots, Stream};
 
-use super::prefetch::{self, Prefetch};
+use super::job::{ClientId, Job, PREFETCH_CLIENT, Requester, Role, Waiter};
+use super::prefetch::Prefetch;
 use super::unpacker::Unpacker;
 use crate::congestion::{Budget, OriginLink, POLL};
 use crate::protocol::{
@@ -20,19 +21,14 @@ use crate::protocol::{
     Scope, Traffic,
 };
 use crate::repairer::fetcher::{Fetcher, Frame, Origins, Urgency};
-use crate::repairer::needed::Needed;
+use crate::repairer::needed_filter::NeededFilter;
 use crate::repairer::nodes::Nodes;
 use crate::repairer::{BlockStore, Fetch, FetchId};
 use crate::space::{Account, Priority};
 use crate::{BlockBuffer, SharedStorage, Throttle};
 
-pub type ClientId = u64;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Requester {
-    pub client: ClientId,
-    pub request_id: RequestId,
-}
+/// Guests' requests wait for no more than this many of the boot profile's.
+const PREFETCHES_PER_TICK: usize = 8;
 
 /// Remembers how far healing has come, from one healer to the next.
 pub trait Journal: Send {
@@ -60,59 +56,13 @@ pub struct RepairerParts {
     pub seed: u64,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Waiter {
-    pub(super) requester: Requester,
-    pub(super) role: Role,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Role {
-    /// The job cannot go on without this node or dictionary.
-    Blocked,
-    /// The frame is this block of the image.
-    Block(u64),
-    /// The job only expects that the frame will be needed soon.
-    Expecting,
-}
-
-pub(super) struct Job {
-    pub(super) requester: Requester,
-    pub(super) request: Request,
-    pub(super) span: u64,
-    /// From the root down, as far as it has been walked.
-    pub(super) path: Vec<Arc<Node>>,
-    /// Blocks that are still to be looked for, and blocks that are on their way.
-    pub(super) unseen: Slots,
-    pub(super) fetching: Slots,
-    pub(super) frames: Vec<Frame>,
-    pub(super) data: Vec<u8>,
-    pub(super) fetched: u8,
-    pub(super) repaired: u8,
-    pub(super) left: u8,
-    pub(super) failure: Option<String>,
-    pub(super) unstored: Option<String>,
-    pub(super) knows_of_outage: bool,
-}
-
-impl Job {
-    pub(super) fn urgency(&self) -> Urgency {
-        match self.request {
-            _ if self.requester.client == prefetch::CLIENT => Urgency::Profile,
-            Request::Blocks { .. } | Request::Hashes { urgent: true, .. } => Urgency::Guest,
-            Request::Repair { scope: Scope::Ahead, .. } => Urgency::Ahead,
-            _ => Urgency::Background,
-        }
-    }
-}
-
 pub struct Repairer {
     pub(super) nodes: Nodes,
     pub(super) store: BlockStore,
     pub(super) fetcher: Fetcher<Waiter>,
     pub(super) journal: Box<dyn Journal>,
     pub(super) account: Option<Arc<Account>>,
-    pub(super) needed: Needed,
+    pub(super) needed: NeededFilter,
     pub(super) parked: BTreeMap<Requester, Job>,
     pub(super) prefetch: Prefetch,
     /// For a span of the disk.
@@ -138,7 +88,7 @@ impl Repairer {
             fetcher: Fetcher::new(parts.packs, origins, parts.budget),
             journal: parts.journal,
             account: parts.account,
-            needed: Needed::Unknown,
+            needed: NeededFilter::Unknown,
             parked: BTreeMap::new(),
             scratch: None,
             unpacker: None,
@@ -192,7 +142,7 @@ impl Repairer {
             }
             // The profile knows better than a guess, which would only take the link from it.
             Request::Repair { scope: Scope::Ahead, .. }
-                if requester.client != prefetch::CLIENT && self.prefetch.is_under_way() =>
+                if requester.client != PREFETCH_CLIENT && self.prefetch.is_under_way() =>
             {
                 let left = slots.len() as u8;
                 return self
@@ -200,22 +150,7 @@ impl Repairer {
             }
             _ => {}
         }
-        let job = Job {
-            requester,
-            request,
-            span,
-            path: Vec::new(),
-            unseen: slots,
-            fetching: Slots::NONE,
-            frames: Vec::new(),
-            data: vec![0; returned * BLOCK_SIZE],
-            fetched: 0,
-            repaired: 0,
-            left: 0,
-            failure: None,
-            unstored: None,
-            knows_of_outage: false,
-        };
+        let job = Job::new(requester, request, span, slots);
         self.proceed(now, job);
     }
 
@@ -238,7 +173,10 @@ impl Repairer {
     /// Does a bounded amount of the repairer's own work. Call at [`Repairer::wake_at`], once all that
     /// has arrived has been reported.
     pub fn tick(&mut self, now: Instant) {
-        self.prefetch_some(now);
+        for _ in 0..PREFETCHES_PER_TICK {
+            let Some((requester, request)) = self.prefetch.next_request(now) else { break };
+            self.submit(now, requester, request);
+        }
         if self.reviewed_at.is_none_or(|at| now >= at + POLL / 2) {
             self.reviewed_at = Some(now);
             self.cancel_stalled_fetches(now);
@@ -253,11 +191,21 @@ impl Repairer {
     /// Lets go of other images' files, and of the megabyte that repairs work in, since most disks
     /// need none for days. Call when there has been nothing to do for a while.
     pub fn rest(&mut self) {
-        self.store.let_go();
+        self.store.close_files();
         // A block is asked of an origin only while the dictionary is there to unpack it.
         if self.fetcher.is_idle() {
-            (self.scratch, self.unpacker) = (None, None);
+            self.scratch = None;
+            self.unpacker = None;
             self.nodes.forget_dictionary();
+        }
+    }
+
+    /// Only the first call does anything.
+    fn start_prefetch(&mut self, now: Instant) {
+        if let Some(frame) = self.prefetch.take_frame() {
+            let requester = Requester { client: PREFETCH_CLIENT, request_id: 0 };
+            let waiter = Waiter { requester, role: Role::Expecting };
+            let _ = self.fetcher.want(now, frame, Urgency::Profile, waiter);
         }
     }
 
@@ -283,7 +231,7 @@ impl Repairer {
 
     pub(super) fn respond(&mut self, requester: Requester, response: Response) {
         match requester.client {
-            prefetch::CLIENT => self.prefetch.inbox.push((requester.request_id, response)),
+            PREFETCH_CLIENT => self.prefetch.inbox.push((requester.request_id, response)),
             _ => self.responses.push((requester, response)),
         }
     }
@@ -299,8 +247,8 @@ impl Repairer {
             Checkpoint { pass: Pass::Survey, span: 0 } => {
                 // An empty disk has nothing to save, and would only pay for the filter.
                 self.needed = match self.store.own.disk.next_data(0) {
-                    u64::MAX => Needed::Unknown,
-                    _ => Needed::start(self.nodes.geometry.blocks()),
+                    u64::MAX => NeededFilter::Unknown,
+                    _ => NeededFilter::start(self.nodes.geometry.blocks()),
                 };
             }
             Checkpoint { pass: Pass::Survey, .. } => {}
@@ -314,7 +262,7 @@ impl Repairer {
                 own.disk.sync()?;
                 self.nodes.sync()?;
                 let _ = own.cache.resize(0);
-                self.needed = Needed::Unknown;
+                self.needed = NeededFilter::Unknown;
             }
         }
         self.journal.record(checkpoint)
@@ -347,10 +295,10 @@ impl Repairer {
                 job.path.push(node);
                 continue;
             }
-            self.want(now, job, frame, Role::Blocked)?;
+            job.want(now, &mut self.fetcher, frame, Role::Blocked)?;
             for frame in self.companions(job, parent.as_deref(), id) {
                 // The job does not depend on them, so their failure is not its own.
-                let _ = self.want(now, job, frame, Role::Expecting);
+                let _ = job.want(now, &mut self.fetcher, frame, Role::Expecting);
             }
             return Ok(false);
         }
@@ -374,18 +322,6 @@ impl Repairer {
             .filter_map(|slot| self.nodes.frame_of(Some(parent), id.parent().child(slot)))
             .filter(|frame| !self.nodes.is_stored(frame))
             .collect()
-    }
-
-    pub(super) fn want(
-        &mut self,
-        now: Instant,
-        job: &mut Job,
-        frame: Frame,
-        role: Role,
-    ) -> Result<(), String> {
-        self.fetcher.want(now, frame, job.urgency(), Waiter { requester: job.requester, role })?;
-        job.frames.push(frame);
-        Ok(())
     }
 
     pub(super) fn release(&mut self, job: &Job) {

@@ -1,20 +1,21 @@
-//! The daemon's side of one disk: it answers what readers and healers ask, from the disk itself,
+//! The repair of one disk: it answers the requests of verified disks and healers, from the disk itself,
 //! from equal blocks elsewhere on the host, and from origins.
 //!
 //! [`Repairer`] is a state machine. It takes the time and a seed as arguments, touches files only
 //! through [`crate::Storage`], and leaves its answers and fetches for the caller to carry.
 
 mod arrival;
-mod block_store;
 mod blocks;
-mod catalog;
 mod fetcher;
+mod job;
 mod machine;
-mod needed;
+mod needed_filter;
 mod nodes;
 mod prefetch;
+mod source;
 mod unpacker;
 
-pub use block_store::{BlockStore, DiskId, LocalDisk, OtherDisks};
 pub use fetcher::{Fetch, FetchFailure, FetchId, MAX_ORIGINS};
-pub use machine::{ClientId, Journal, Repairer, RepairerParts, Requester};
+pub use job::{ClientId, Requester};
+pub use machine::{Journal, Repairer, RepairerParts};
+pub use source::{BlockStore, DiskId, LocalDisk, OtherDisks};

@@ -1,6 +1,6 @@
 //! Repairs the blocks of a boot profile ahead of the guest, once a guest has needed the daemon.
 //!
-//! It is a client of the repairer like any other, whose asks never leave this process. A sound disk
+//! It is a client of the repairer like any other, whose requests never leave this process. A sound disk
 //! never starts it. Whatever fails here is left for the guest to ask for.
 
 use std::collections::{BTreeMap, VecDeque};
@@ -8,17 +8,14 @@ use std::time::{Duration, Instant};
 
 use rekindle_format::{BootProfile, Digest, FormatError, Pointer, Slots};
 
-use super::machine::{ClientId, Repairer, Requester, Role, Waiter};
+use super::job::{PREFETCH_CLIENT, Requester};
 use crate::protocol::{Request, RequestId, Response, Scope};
-use crate::repairer::fetcher::{Content, Frame, Urgency};
+use crate::repairer::fetcher::{Content, Frame};
 
-pub(super) const CLIENT: ClientId = ClientId::MAX;
 /// With the fetcher's limits, this keeps enough wanted for its requests to be large.
 const MAX_OPEN: usize = 96;
 /// So many spans have their hash blocks fetched together, before any of their blocks.
 const LEAVES_AHEAD: usize = 512;
-/// Guests' asks wait for no more than this many of ours.
-const REQUESTS_PER_TURN: usize = 8;
 /// A block that is not in the page cache cannot be judged, but the attempt has it read in.
 const ATTEMPTS: u8 = 4;
 const RETRY_AFTER: Duration = Duration::from_millis(25);
@@ -39,13 +36,19 @@ pub(super) struct Prefetch {
     again: VecDeque<(Instant, Entry)>,
     open: BTreeMap<RequestId, Entry>,
     last_request_id: RequestId,
-    /// The answers to its asks.
+    /// The responses to its requests.
     pub(super) inbox: Vec<(RequestId, Response)>,
 }
 
 impl Prefetch {
     pub(super) fn new(pointer: Option<Pointer>) -> Self {
         Self { pointer, ..Self::default() }
+    }
+
+    /// The profile's frame, the first time that this is called.
+    pub(super) fn take_frame(&mut self) -> Option<Frame> {
+        let Pointer { location, sha256 } = self.pointer.take()?;
+        Some(Frame { location, content: Content::Profile(sha256) })
     }
 
     pub(super) fn is_under_way(&self) -> bool {
@@ -71,7 +74,7 @@ impl Prefetch {
         Ok(())
     }
 
-    fn next_request(&mut self, now: Instant) -> Option<(Requester, Request)> {
+    pub(super) fn next_request(&mut self, now: Instant) -> Option<(Requester, Request)> {
         for (request_id, response) in
             self.inbox.drain(..).filter(|(_, response)| response.is_final())
         {
@@ -90,25 +93,6 @@ impl Prefetch {
         self.last_request_id += 1;
         self.open.insert(self.last_request_id, entry);
         let request = Request::Repair { span: entry.span, slots: entry.slots, scope: Scope::Ahead };
-        Some((Requester { client: CLIENT, request_id: self.last_request_id }, request))
-    }
-}
-
-impl Repairer {
-    /// Only the first call does anything.
-    pub(super) fn start_prefetch(&mut self, now: Instant) {
-        if let Some(Pointer { location, sha256 }) = self.prefetch.pointer.take() {
-            let frame = Frame { location, content: Content::Profile(sha256) };
-            let requester = Requester { client: CLIENT, request_id: 0 };
-            let waiter = Waiter { requester, role: Role::Expecting };
-            let _ = self.fetcher.want(now, frame, Urgency::Profile, waiter);
-        }
-    }
-
-    pub(super) fn prefetch_some(&mut self, now: Instant) {
-        for _ in 0..REQUESTS_PER_TURN {
-            let Some((requester, request)) = self.prefetch.next_request(now) else { return };
-            self.submit(now, requester, request);
-        }
+        Some((Requester { client: PREFETCH_CLIENT, request_id: self.last_request_id }, request))
     }
 }

@@ -2,14 +2,14 @@
 //! caller, who stores them. The helper only computes and lives within one call, so the outcome is
 //! the same with or without it.
 
+use std::sync::Mutex;
 use std::sync::mpsc::sync_channel;
-use std::sync::{Mutex, PoisonError};
 use std::{io, thread};
 
 use rekindle_format::{Block, Decompressor, Digest, Slots, hash_blocks};
 
-use crate::BlockBuffer;
 use crate::repairer::fetcher::Frame;
+use crate::{BlockBuffer, lock};
 
 /// Blocks are hashed and written this many at a time.
 pub(super) const GROUP: usize = 64;
@@ -73,7 +73,7 @@ impl Unpacker {
 }
 
 fn unpack(zstd: &Mutex<Decompressor>, group: &[Packed], buffer: &mut [Block]) -> Slots {
-    let mut zstd = zstd.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut zstd = lock(zstd);
     let whole: Slots =
         (0..group.len()).filter(|&at| zstd.unpack(group[at].bytes, &mut buffer[at])).collect();
     let mut found = [Digest::ZERO_BLOCK; GROUP];
@@ -92,7 +92,8 @@ mod tests {
     fn each_block_comes_once_and_in_order_and_only_right_ones_count() {
         let block =
             |number: usize| -> Block { std::array::from_fn(|at| (at / (number + 1)) as u8) };
-        let (mut compressor, count) = (Compressor::new(1, None).unwrap(), 2 * BUFFERS * GROUP + 1);
+        let mut compressor = Compressor::new(1, None).unwrap();
+        let count = 2 * BUFFERS * GROUP + 1;
         let bytes = Vec::from_iter((0..count).map(|number| match number % 7 {
             0 => b"no frame".to_vec(),
             1 => compressor.frame(&[1; BLOCK_SIZE]).unwrap(),

@@ -2,14 +2,14 @@
 //! working.
 
 use std::io::{self, ErrorKind};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
 use rekindle_format::BLOCK_BYTES;
 
 use super::cache::VERDICT_LASTS;
 use super::{Area, Cache, Item, Priority};
-use crate::{SharedStorage, Storage};
+use crate::{SharedStorage, Storage, lock};
 
 pub struct Account {
     cache: Arc<Cache>,
@@ -69,7 +69,7 @@ impl Account {
     }
 
     fn work(&self) -> MutexGuard<'_, Work> {
-        self.work.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.work)
     }
 }
 

@@ -4,11 +4,13 @@
 //! picks up what other processes did.
 
 use std::io::{self, ErrorKind};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use super::{Area, Item, Priority, Rank, Store, Usage, no_space};
+use crate::lock;
 
 const LARGEST_ALLOWANCE: u64 = 64 << 20;
 const SMALLEST_BATCH: u64 = 128 << 10;
@@ -196,7 +198,7 @@ impl Cache {
     }
 
     fn turn(&self) -> MutexGuard<'_, [Option<Instant>; 2]> {
-        self.exhausted_at.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.exhausted_at)
     }
 }
 

@@ -7,26 +7,15 @@ use std::time::{Duration, Instant};
 use rekindle_format::{BLOCK_BYTES, FANOUT};
 
 use super::job::Job;
-use super::{LocalRead, ServedFrom, VerifiedDisk};
-use crate::protocol::{MAX_BLOCKS_PER_REQUEST, RequestId};
+use super::{LocalRead, Member, ROUND_BLOCKS, ServedFrom, VerifiedDisk};
+use crate::protocol::RequestId;
 use crate::{Completed, IoRequest, read_blocks};
 
-/// The blocks of one round, which stay in the processor's cache from the read to the copy.
-pub(super) const ROUND_BLOCKS: usize = 2 * MAX_BLOCKS_PER_REQUEST;
 /// Fewer are hashed in less time than it takes to hand them to another thread.
 const WORTH_SHARING: usize = 16;
 /// How long a read of the disk file gets before the daemon is asked as well.
 const OVERLAP_AFTER: Duration = Duration::from_secs(1);
 const OVERLAP_AFTER_DAMAGE: Duration = Duration::from_millis(50);
-
-pub(super) struct Member<R> {
-    request_id: RequestId,
-    job: Job<R>,
-    /// The blocks of the image that it reads.
-    blocks: Range<u64>,
-    read: io::Result<()>,
-    served: Result<(), crate::DiskError>,
-}
 
 impl<R: IoRequest> VerifiedDisk<R> {
     /// Takes all that has been enqueued as far as it can go now.
@@ -61,7 +50,8 @@ impl<R: IoRequest> VerifiedDisk<R> {
         while let Some((request_id, mut job)) =
             self.batch.pop_front_if(|(_, job)| total + job.needed_range().len() <= ROUND_BLOCKS)
         {
-            let (slots, base) = (job.needed_range(), job.span * FANOUT);
+            let slots = job.needed_range();
+            let base = job.span * FANOUT;
             let blocks = base + slots.start as u64..base + slots.end as u64;
             // Reads that hang count too, so a sound one never queues behind them.
             let has_helper = self.reads_elsewhere < self.shared_reads;
@@ -79,7 +69,8 @@ impl<R: IoRequest> VerifiedDisk<R> {
 
     /// Reads and hashes the round's blocks, and serves those that are right.
     fn read_round(&mut self, total: usize, round: &mut [Member<R>]) {
-        let (geometry, disk) = (self.tree.geometry(), &self.files.disk);
+        let geometry = self.tree.geometry();
+        let disk = &self.files.disk;
         // Each member has a result of its own.
         let _ = self.hashed.fill(total, |mut rest| {
             let mut ranges = [const { 0..0 }; ROUND_BLOCKS];
@@ -122,7 +113,8 @@ impl<R: IoRequest> VerifiedDisk<R> {
     ) {
         let delay =
             if self.stats.damaged_blocks > 0 { OVERLAP_AFTER_DAMAGE } else { OVERLAP_AFTER };
-        (job.wait.local, job.wait.overlap_at) = (Some(job.needed_range()), Some(now + delay));
+        job.wait.local = Some(job.needed_range());
+        job.wait.overlap_at = Some(now + delay);
         self.reads_elsewhere += 1;
         self.local_reads.push(LocalRead { request_id, blocks });
         self.parked.insert(request_id, job);

@@ -102,7 +102,8 @@ impl<R: IoRequest> Job<R> {
         scratch: &mut [Block],
         sources: &mut StatsBySource,
     ) -> Result<(), DiskError> {
-        (self.span, self.hashes) = (self.cursor / SPAN_BYTES, None);
+        self.span = self.cursor / SPAN_BYTES;
+        self.hashes = None;
         if let Op::Read { .. } = self.op {
             sources.served(ServedFrom::Overlay, self.read_window(overlay.as_deref_mut(), scratch)?);
         } else {
@@ -181,7 +182,8 @@ impl<R: IoRequest> Job<R> {
         overlay: &mut Overlay,
         scratch: &mut [Block],
     ) -> Result<(), DiskError> {
-        let (start, first) = (self.cursor, self.slot(self.cursor));
+        let start = self.cursor;
+        let first = self.slot(self.cursor);
         let whole_blocks = ((self.range.end - start) / BLOCK_BYTES).min(FANOUT) as usize;
         if !start.is_multiple_of(BLOCK_BYTES) || whole_blocks == 0 {
             self.cursor = self.offset(first + 1).min(self.range.end);
@@ -230,7 +232,8 @@ impl<R: IoRequest> Job<R> {
         overlay: Option<&mut Overlay>,
     ) -> Result<(), DiskError> {
         self.needed.remove(slot);
-        let (offset, bytes) = (self.offset(slot), self.overlap(slot..slot + 1));
+        let offset = self.offset(slot);
+        let bytes = self.overlap(slot..slot + 1);
         let within = (bytes.start - offset) as usize..(bytes.end - offset) as usize;
         let at = bytes.start - self.range.start;
         if let Op::Read { .. } = self.op {

@@ -1,15 +1,17 @@
-//! A verified drive: serves a guest's requests from the overlay, the disk file and the daemon.
+//! The verified disk: serves a guest's requests from the overlay, the disk file and the daemon.
 //!
 //! Image bytes reach a request only through [`Job::offer`], once they have been hashed in memory
 //! that the guest cannot touch. A request that has to wait is parked, and holds up no other.
 
 mod batch;
+mod flush;
 mod job;
 mod overlay_io;
 mod read_ahead;
 mod stats;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::io;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
@@ -26,7 +28,20 @@ use crate::{Completed, DiskError, HashedBlocks, ImageFiles, IoRequest, Leaf, Op,
 
 /// 4 MiB of hash blocks, which cover 512 MiB of data.
 const CACHED_LEAVES: usize = 1024;
-const MAX_GUESSES: usize = 16;
+const MAX_READ_AHEAD_REQUESTS: usize = 16;
+
+/// The blocks of one round, which stay in the processor's cache from the read to the copy.
+const ROUND_BLOCKS: usize = 2 * MAX_BLOCKS_PER_REQUEST;
+
+/// A job in a round of [`VerifiedDisk::commit`].
+struct Member<R> {
+    request_id: RequestId,
+    job: Job<R>,
+    /// The blocks of the image that it reads.
+    blocks: Range<u64>,
+    read: io::Result<()>,
+    served: Result<(), DiskError>,
+}
 
 /// A read of the disk file for another thread. Each must come back to [`VerifiedDisk::local_result`].
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,13 +57,13 @@ pub struct VerifiedDisk<R> {
     timeout: Duration,
     parked: BTreeMap<RequestId, Job<R>>,
     flushes: Flushes<R>,
-    guesses: BTreeSet<RequestId>,
+    read_ahead_requests: BTreeSet<RequestId>,
     last_request_id: RequestId,
     read_ahead: ReadAhead,
     /// Jobs whose next step is to read the disk file.
     batch: VecDeque<(RequestId, Job<R>)>,
     /// Empty between calls, and kept for its allocation.
-    round: Vec<batch::Member<R>>,
+    round: Vec<Member<R>>,
     hashed: HashedBlocks,
     reads_elsewhere: usize,
     /// While fewer are under way, large reads go to other threads though they would not block.
@@ -77,12 +92,12 @@ impl<R: IoRequest> VerifiedDisk<R> {
             timeout,
             parked: BTreeMap::new(),
             flushes: Flushes::new(),
-            guesses: BTreeSet::new(),
+            read_ahead_requests: BTreeSet::new(),
             last_request_id: 0,
             read_ahead: ReadAhead::default(),
             batch: VecDeque::new(),
             round: Vec::new(),
-            hashed: HashedBlocks::with_capacity(batch::ROUND_BLOCKS),
+            hashed: HashedBlocks::with_capacity(ROUND_BLOCKS),
             reads_elsewhere: 0,
             shared_reads: 0,
             stats: ReadStats::default(),
@@ -152,7 +167,7 @@ impl<R: IoRequest> VerifiedDisk<R> {
         let request_id = self.next_request_id();
         let job = Job::new(request, range, now + self.timeout);
         self.proceed(now, request_id, job, Ok(()), done);
-        self.guess(blocks.start);
+        self.repair_ahead(blocks.start);
     }
 
     pub fn handle_response(
@@ -162,7 +177,7 @@ impl<R: IoRequest> VerifiedDisk<R> {
         response: Response,
         done: &mut Completed<R>,
     ) {
-        if response.is_final() && self.guesses.remove(&request_id) {
+        if response.is_final() && self.read_ahead_requests.remove(&request_id) {
             return self
                 .read_ahead
                 .guessed(matches!(response, Response::Repaired { repaired: 1.., .. }));
@@ -192,8 +207,8 @@ impl<R: IoRequest> VerifiedDisk<R> {
                 }
             }
             (Response::Data(data), Some(Request::Blocks { slots, .. })) => {
-                let (sources, fetched) =
-                    (&mut self.stats.sources, job.wait.fetched.min(slots.len()));
+                let sources = &mut self.stats.sources;
+                let fetched = job.wait.fetched.min(slots.len());
                 sources.served(ServedFrom::Origin, fetched);
                 sources.served(ServedFrom::Host, slots.len() - fetched);
                 let slowest = if fetched > 0 { ServedFrom::Origin } else { ServedFrom::Host };
@@ -295,7 +310,7 @@ impl<R: IoRequest> VerifiedDisk<R> {
                     self.parked.insert(request_id, job);
                     return;
                 }
-                // A fresh ticket, so that a late answer to an earlier step is not taken for this.
+                // A fresh id, so that a late response to an earlier step is not taken for this.
                 request_id = self.next_request_id();
                 job.wait = Wait { since: Some(now), ..Wait::default() };
                 if job.knows_hashes() {
@@ -311,7 +326,8 @@ impl<R: IoRequest> VerifiedDisk<R> {
                 return self.finish(job.request, result, done);
             }
             let blocks = self.tree.geometry().blocks();
-            let (overlay, sources) = (self.overlay.as_mut(), &mut self.stats.sources);
+            let overlay = self.overlay.as_mut();
+            let sources = &mut self.stats.sources;
             result = job.next_window(
                 blocks,
                 overlay,
@@ -341,12 +357,12 @@ impl<R: IoRequest> VerifiedDisk<R> {
             self.send(request_id, job, Request::Blocks { span: job.span, slots: job.needed });
         }
         self.read_ahead.saw_damage();
-        self.guess(job.span * FANOUT + slot as u64);
+        self.repair_ahead(job.span * FANOUT + slot as u64);
     }
 
-    fn guess(&mut self, after: u64) {
+    fn repair_ahead(&mut self, after: u64) {
         let blocks = self.tree.geometry().blocks();
-        while self.guesses.len() < MAX_GUESSES
+        while self.read_ahead_requests.len() < MAX_READ_AHEAD_REQUESTS
             && let Some(due) = self.read_ahead.due(after)
             && due.start < blocks
         {
@@ -358,7 +374,7 @@ impl<R: IoRequest> VerifiedDisk<R> {
                 continue;
             }
             let request_id = self.next_request_id();
-            self.guesses.insert(request_id);
+            self.read_ahead_requests.insert(request_id);
             self.outbox.push(ClientMessage::Request(
                 request_id,
                 Request::Repair { span, slots, scope: Scope::Ahead },

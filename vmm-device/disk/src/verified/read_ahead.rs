@@ -33,7 +33,7 @@ impl ReadAhead {
         let found = self.streams.iter().position(continues);
         self.streams[..=found.unwrap_or(STREAMS - 1)].rotate_right(1);
         let stream = &mut self.streams[0];
-        // The reader itself asks for the first part of a request.
+        // The disk itself asks for the first part of a request.
         let requested = read.end.min(read.start + MAX_BLOCKS_PER_REQUEST as u64);
         if found.is_none() {
             *stream = Stream { due: requested..read.end, read };

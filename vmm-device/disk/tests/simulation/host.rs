@@ -40,7 +40,7 @@ impl Files {
         let next = Self { catalog: self.catalog.clone(), ..Self::new(machine) };
         match in_place {
             true => Self { disk: self.disk.clone(), cache: self.cache.clone(), ..next },
-            false => Self { id: self.id + 1, older: Some((self.id, self.holder())), ..next },
+            false => Self { id: self.id + 1, older: Some((self.id, self.local())), ..next },
         }
     }
 
@@ -56,7 +56,7 @@ impl Files {
         if self.disk.size().unwrap() < release.stream.size {
             self.disk.resize(release.stream.size).unwrap();
         }
-        let older = Box::new(Older(self.older.clone()));
+        let older = Arc::new(Older(self.older.clone()));
         Repairer::new(RepairerParts {
             stream: release.stream.clone(),
             packs: release.packs.clone(),
@@ -65,7 +65,7 @@ impl Files {
             waker: Waker::noop().clone(),
             tree: self.tree.clone(),
             index: self.index.clone(),
-            store: BlockStore::new(self.catalog.clone(), self.id, self.holder(), older),
+            store: BlockStore::new(self.catalog.clone(), self.id, self.local(), older),
             journal: Box::new(Memory(self.checkpoint.clone())),
             account: None,
             seed,
@@ -73,7 +73,7 @@ impl Files {
         .unwrap()
     }
 
-    fn holder(&self) -> LocalDisk {
+    fn local(&self) -> LocalDisk {
         LocalDisk { disk: self.disk.clone(), cache: self.cache.clone() }
     }
 }
@@ -86,7 +86,7 @@ impl OtherDisks for Older {
     }
 
     fn open(&self, id: DiskId) -> Option<LocalDisk> {
-        self.0.clone().filter(|(older, _)| *older == id).map(|(_, holder)| holder)
+        self.0.clone().filter(|(older, _)| *older == id).map(|(_, local)| local)
     }
 }
 

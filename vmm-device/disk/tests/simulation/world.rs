@@ -41,7 +41,7 @@ pub const MUST_HAPPEN: [&str; 15] = [
     "frugality checked",
 ];
 
-const READER: usize = 0;
+const DRIVE: usize = 0;
 const HEALER: usize = 1;
 const TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -67,7 +67,7 @@ pub struct World {
     files: Files,
     overlay: Arc<File>,
     repairer: Repairer,
-    reader: Option<VerifiedDisk<GuestRequest>>,
+    disk: Option<VerifiedDisk<GuestRequest>>,
     healer: Option<Healer>,
     healed: bool,
     wires: [Wire; 2],
@@ -91,7 +91,7 @@ impl World {
             overlay: File::new(&machine),
             now: Instant::now(),
             weather: Weather::default(),
-            reader: None,
+            disk: None,
             healer: None,
             healed: false,
             wires: Default::default(),
@@ -132,7 +132,7 @@ impl World {
             self.step();
         }
         // Requests that are under way may still fail of what has happened.
-        self.with_reader(|reader, now, done| reader.commit(now, done));
+        self.with_disk(|disk, now, done| disk.commit(now, done));
         self.run_until(|world| world.guest.in_flight() == 0);
         self.machine.lock().unwrap().fuse = None;
 
@@ -175,7 +175,7 @@ impl World {
         let binding = Binding { root_hash, image_size, name: "os".parse().unwrap(), version: 1 };
         let size = image_size + self.rng.choice([0, 0, 700, 20 * BLOCK_BYTES]).unwrap();
         Overlay::create(self.overlay.clone(), binding, size, [1; 16], true).unwrap();
-        self.start_reader();
+        self.start_disk();
     }
 
     /// After a power loss, and with no origin, the disk is the image and every read is served at once.
@@ -191,9 +191,9 @@ impl World {
         let blocks: BTreeSet<_> =
             self.guest.written_blocks().chain(self.release.blocks.keys().copied()).collect();
         for offset in blocks.into_iter().map(|block| block * BLOCK_BYTES) {
-            let len = BLOCK_BYTES.min(self.reader().size() - offset);
+            let len = BLOCK_BYTES.min(self.disk().size() - offset);
             self.submit(Op::Read { offset, len });
-            self.with_reader(|reader, now, done| reader.commit(now, done));
+            self.with_disk(|disk, now, done| disk.commit(now, done));
             assert_eq!(self.guest.in_flight(), 0, "a read of a healed disk had to wait");
         }
     }
@@ -250,7 +250,7 @@ impl World {
     }
 
     fn random_op(&mut self) -> Op {
-        let size = self.reader().size();
+        let size = self.disk().size();
         let block = busy_block(&mut self.rng, size.div_ceil(BLOCK_BYTES));
         let unit = if self.rng.bool() { 512 } else { BLOCK_BYTES };
         let mut offset = block * BLOCK_BYTES + self.rng.u64(..BLOCK_BYTES) / unit * unit;
@@ -272,11 +272,11 @@ impl World {
         let request = self.guest.start(op);
         // What is only enqueued shares a batch with whatever comes next.
         let (is_batched, shared_reads) = (self.rng.bool(), self.rng.usize(..3));
-        self.with_reader(|reader, now, done| {
-            reader.shared_reads = shared_reads;
+        self.with_disk(|disk, now, done| {
+            disk.shared_reads = shared_reads;
             match is_batched {
-                true => reader.enqueue(now, request, done),
-                false => reader.submit(now, request, done),
+                true => disk.enqueue(now, request, done),
+                false => disk.submit(now, request, done),
             }
         });
     }
@@ -311,8 +311,8 @@ impl World {
                 if self.rng.u8(..4) == 0 {
                     self.repairer.rest();
                 }
-                if self.reader.is_some() {
-                    self.with_reader(|reader, now, done| reader.tick(now, done));
+                if self.disk.is_some() {
+                    self.with_disk(|disk, now, done| disk.tick(now, done));
                 }
             }
         }
@@ -343,9 +343,8 @@ impl World {
             spoil(&mut self.rng, data);
         }
         match &mut self.healer {
-            _ if client == READER => self.with_reader(|reader, now, done| {
-                reader.handle_response(now, request_id, response, done)
-            }),
+            _ if client == DRIVE => self
+                .with_disk(|disk, now, done| disk.handle_response(now, request_id, response, done)),
             Some(healer) => healer.handle_response(self.now, request_id, response),
             None => {}
         }
@@ -412,7 +411,7 @@ impl World {
             None => self.overlay_results.push(self.overlay_io.swap_remove(at).run()),
             Some(at) => {
                 let result = self.overlay_results.swap_remove(at);
-                self.with_reader(|reader, now, done| reader.overlay_result(now, result, done));
+                self.with_disk(|disk, now, done| disk.overlay_result(now, result, done));
             }
         }
     }
@@ -426,20 +425,18 @@ impl World {
         let _ = data.fill((blocks.end - blocks.start) as usize, |data| {
             read_blocks(&self.release.geometry, blocks.start, data, |to, at| disk.read(to, at))
         });
-        self.with_reader(|reader, now, done| {
-            reader.local_result(now, request_id, Some(&data), done)
-        });
+        self.with_disk(|disk, now, done| disk.local_result(now, request_id, Some(&data), done));
     }
 
-    fn with_reader(
+    fn with_disk(
         &mut self,
         act: impl FnOnce(&mut VerifiedDisk<GuestRequest>, Instant, &mut Completed<GuestRequest>),
     ) {
-        let (reader, mut done) = (self.reader.as_mut().unwrap(), Vec::new());
-        act(reader, self.now, &mut done);
-        self.wires[READER].send(&mut reader.outbox);
-        self.local_reads.append(&mut reader.local_reads);
-        self.overlay_io.append(&mut reader.overlay_io);
+        let (disk, mut done) = (self.disk.as_mut().unwrap(), Vec::new());
+        act(disk, self.now, &mut done);
+        self.wires[DRIVE].send(&mut disk.outbox);
+        self.local_reads.append(&mut disk.local_reads);
+        self.overlay_io.append(&mut disk.overlay_io);
         if self.machine.lock().unwrap().is_dead() {
             return;
         }
@@ -464,7 +461,7 @@ impl World {
 
     fn crash(&mut self, loses_power: bool) {
         self.machine.lock().unwrap().fuse = Some(0);
-        (self.reader, self.healer, self.wires) = (None, None, Default::default());
+        (self.disk, self.healer, self.wires) = (None, None, Default::default());
         self.machine.lock().unwrap().fuse = None;
         self.local_reads.clear();
         self.overlay_io.clear();
@@ -474,7 +471,7 @@ impl World {
             self.files.all().into_iter().chain([&self.overlay]).for_each(|file| file.lose_power());
         }
         self.restart_daemon();
-        self.start_reader();
+        self.start_disk();
     }
 
     fn restart_daemon(&mut self) {
@@ -485,13 +482,13 @@ impl World {
         self.wires.iter_mut().for_each(Wire::reconnect);
     }
 
-    fn start_reader(&mut self) {
+    fn start_disk(&mut self) {
         self.overlay.set_faults(Faults::default());
         let overlay =
             Overlay::open(self.overlay.clone()).expect("an overlay opens after any crash");
         self.set_weather(self.weather);
         let (geometry, root_hash) = (self.release.geometry.clone(), self.release.stream.root_hash);
-        self.reader = Some(VerifiedDisk::new(
+        self.disk = Some(VerifiedDisk::new(
             geometry,
             root_hash,
             self.files.for_client(),
@@ -515,8 +512,8 @@ impl World {
         ));
     }
 
-    fn reader(&self) -> &VerifiedDisk<GuestRequest> {
-        self.reader.as_ref().unwrap()
+    fn disk(&self) -> &VerifiedDisk<GuestRequest> {
+        self.disk.as_ref().unwrap()
     }
 
     fn count(&mut self, what: &'static str) {

@@ -3,23 +3,25 @@
 //! A frame is fetched once for all who wait for it, neighbours share a request, and what a guest
 //! waits for has requests of its own. [`crate::congestion`] says when there is room for one.
 
+mod frame;
 mod origins;
 mod outcome;
 mod pending;
 mod wants;
 
 use std::collections::{BTreeMap, HashMap};
-use std::ops::{Bound, Range};
-use std::time::{Duration, Instant};
+use std::ops::Bound;
+use std::time::Instant;
 
-use rekindle_format::{BLOCK_BYTES, Digest, Location, NodeId, Packs};
+use rekindle_format::{BLOCK_BYTES, Packs};
 
+pub(crate) use self::frame::{Content, Frame, Urgency};
+pub use self::frame::{Fetch, FetchFailure, FetchId};
+use self::origins::FailureCounts;
 pub use self::origins::MAX_ORIGINS;
 pub(crate) use self::origins::Origins;
-use self::origins::Strikes;
-use self::outcome::Refusal;
 pub(crate) use self::pending::PendingFetch;
-use self::wants::{Place, Wants};
+use self::wants::{NegativeEntry, Stage, WantList};
 use crate::congestion::{Budget, Class, POLL};
 
 /// Bytes between two frames that cost less than the headers of another request.
@@ -45,74 +47,19 @@ struct Limits {
     request_bytes: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Urgency {
-    Guest,
-    /// A guest is expected to want it soon.
-    Ahead,
-    /// The boot profile lists it.
-    Profile,
-    Background,
-}
-
-impl Urgency {
-    fn class(self) -> Class {
-        match self {
-            Self::Guest => Class::Guest,
-            Self::Ahead | Self::Profile => Class::Prefetch,
-            Self::Background => Class::Background,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Frame {
-    pub(crate) location: Location,
-    pub(crate) content: Content,
-}
-
-/// What a frame must turn out to be.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) enum Content {
-    Block(Digest),
-    Node { id: NodeId, digest: Digest, index_digest: Digest },
-    Dictionary(Digest),
-    Profile(Digest),
-}
-
-pub type FetchId = u64;
-
-/// A request for the caller to make, and to report on to [`crate::repairer::Repairer`].
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Fetch {
-    pub id: FetchId,
-    /// A position in the list of origins.
-    pub origin: usize,
-    pub pack: Digest,
-    pub range: Range<u64>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum FetchFailure {
-    /// Worth waiting for.
-    Away { reason: String, retry_after: Option<Duration> },
-    /// It has answered, and said no.
-    Lacks { reason: String },
-}
-
 pub(crate) struct Fetcher<W> {
     packs: Packs,
     pub(crate) origins: Origins,
     budget: Budget,
     /// The budget allows the healer no fetch before this.
     background_at: Option<Instant>,
-    wants: Wants<W>,
+    wants: WantList<W>,
     pub(crate) pending: BTreeMap<FetchId, PendingFetch>,
-    refused: HashMap<Frame, Refusal>,
+    refused: HashMap<Frame, NegativeEntry>,
     last_id: FetchId,
     fetched_bytes: u64,
-    /// The lines that it stands in, by origin.
-    lines: Vec<(usize, Class)>,
+    /// The queues that it waits in, by origin.
+    wait_queues: Vec<(usize, Class)>,
     /// What the origins that it waits for had sent when it last said that they advance.
     delivered: [u64; MAX_ORIGINS],
 }
@@ -124,12 +71,12 @@ impl<W: PartialEq> Fetcher<W> {
             origins,
             budget,
             background_at: None,
-            wants: Wants::new(),
+            wants: WantList::new(),
             pending: BTreeMap::new(),
             refused: HashMap::new(),
             last_id: 0,
             fetched_bytes: 0,
-            lines: Vec::new(),
+            wait_queues: Vec::new(),
             delivered: [0; _],
         }
     }
@@ -159,7 +106,7 @@ impl<W: PartialEq> Fetcher<W> {
         let Some(want) = self.wants.all.get_mut(frame) else { return };
         let leaving = want.waiters.extract_if(.., |waiter| is_leaving(waiter)).last();
         want.departed = leaving.or(want.departed.take());
-        if want.waiters.is_empty() && want.place != Place::InFlight {
+        if want.waiters.is_empty() && want.stage != Stage::InFlight {
             self.wants.remove(frame);
         }
     }
@@ -201,7 +148,7 @@ impl<W: PartialEq> Fetcher<W> {
         let mut has_advanced = self.background_at.is_some_and(|at| at > now)
             && (0..self.origins.len()).any(|origin| !self.origins.is_failing(origin));
         let asked = self.pending.values().map(|fetch| fetch.origin);
-        for origin in asked.chain(self.lines.iter().map(|(origin, _)| *origin)) {
+        for origin in asked.chain(self.wait_queues.iter().map(|(origin, _)| *origin)) {
             let delivered = self.origins.link(origin).delivered();
             if !self.origins.is_away(origin) && delivered >= self.delivered[origin] + BLOCK_BYTES {
                 self.delivered[origin] = delivered;
@@ -214,20 +161,22 @@ impl<W: PartialEq> Fetcher<W> {
     /// The next fetch to start, if the limits and the origins allow one.
     pub(crate) fn next_fetch(&mut self, now: Instant) -> Option<Fetch> {
         self.wants.end_rests(now);
-        let mut lines = Vec::new();
+        let mut wait_queues = Vec::new();
         for urgency in [Urgency::Guest, Urgency::Ahead, Urgency::Profile, Urgency::Background] {
             let Some((first, origin)) = self.first_in_queue(now, urgency) else { continue };
             match self.start(now, first, origin, urgency) {
-                None => lines.push((origin, urgency.class())),
+                None => wait_queues.push((origin, urgency.class())),
                 fetch => return fetch,
             }
         }
         for origin in 0..self.origins.len() {
-            for class in Class::ALL.into_iter().filter(|class| !lines.contains(&(origin, *class))) {
-                self.origins.link(origin).leave_line(class);
+            for class in
+                Class::ALL.into_iter().filter(|class| !wait_queues.contains(&(origin, *class)))
+            {
+                self.origins.link(origin).leave_queue(class);
             }
         }
-        self.lines = lines;
+        self.wait_queues = wait_queues;
         None
     }
 
@@ -240,9 +189,9 @@ impl<W: PartialEq> Fetcher<W> {
         }
         let mut load = [0; MAX_ORIGINS];
         self.pending.values().for_each(|fetch| load[fetch.origin] += 1);
-        let choose = |strikes| self.origins.choose(now, urgency, strikes, &load);
-        choose(&const { Strikes::NONE })?;
-        queued.find_map(|(frame, want)| Some((*frame, choose(&want.strikes)?)))
+        let choose = |failures| self.origins.choose(now, urgency, failures, &load);
+        choose(&const { FailureCounts::NONE })?;
+        queued.find_map(|(frame, want)| Some((*frame, choose(&want.failures)?)))
     }
 
     fn start(
@@ -273,7 +222,7 @@ impl<W: PartialEq> Fetcher<W> {
             range = start..frames.iter().map(|frame| frame.location.end()).fold(start, u64::max);
             range.end - range.start
         })?;
-        frames.iter().for_each(|frame| self.wants.move_to(*frame, Place::InFlight));
+        frames.iter().for_each(|frame| self.wants.move_to(*frame, Stage::InFlight));
         let size = range.end - range.start;
         if urgency == Urgency::Background {
             self.background_at = Some(self.budget.spend(now, size));
@@ -326,14 +275,14 @@ impl<W: PartialEq> Fetcher<W> {
 }
 
 /// `first`, and the queued frames that follow it closely and end by `limit`.
-fn neighbours<W>(wants: &Wants<W>, first: Frame, origin: usize, limit: u64) -> Vec<Frame> {
+fn neighbours<W>(wants: &WantList<W>, first: Frame, origin: usize, limit: u64) -> Vec<Frame> {
     let mut frames = vec![first];
     let mut end = first.location.end();
     for (frame, want) in wants.all.range((Bound::Excluded(first), Bound::Unbounded)) {
         if frame.location.offset > end + MAX_GAP || frame.location.end() > limit {
             break;
         }
-        if matches!(want.place, Place::Queued(_)) && !want.strikes.is_out(origin) {
+        if matches!(want.stage, Stage::Queued(_)) && !want.failures.is_exhausted(origin) {
             end = end.max(frame.location.end());
             frames.push(*frame);
         }

@@ -5,8 +5,8 @@
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use super::Urgency;
-use crate::congestion::{Membership, OriginLink};
+use super::frame::Urgency;
+use crate::congestion::{LinkUser, OriginLink};
 
 pub const MAX_ORIGINS: usize = 16;
 
@@ -21,23 +21,23 @@ const TRIES: u8 = 2;
 
 /// How often each origin has failed to supply one frame.
 #[derive(Clone, Default)]
-pub(super) struct Strikes([u8; MAX_ORIGINS]);
+pub(super) struct FailureCounts([u8; MAX_ORIGINS]);
 
-impl Strikes {
+impl FailureCounts {
     pub(super) const NONE: Self = Self([0; MAX_ORIGINS]);
 
     pub(super) fn add(&mut self, origin: usize, is_final: bool) {
         self.0[origin] = if is_final { TRIES } else { self.0[origin].saturating_add(1) };
     }
 
-    pub(super) fn is_out(&self, origin: usize) -> bool {
+    pub(super) fn is_exhausted(&self, origin: usize) -> bool {
         self.0[origin] >= TRIES
     }
 }
 
 struct Health {
     name: String,
-    link: Membership,
+    link: LinkUser,
     /// Why it is away, if it is.
     away: Option<String>,
     /// Its last request failed, whether it was away or answered with nothing of use.
@@ -92,7 +92,7 @@ impl Origins {
         self.origins.iter().find_map(|health| health.away.as_deref())
     }
 
-    pub(super) fn link(&self, origin: usize) -> &Membership {
+    pub(super) fn link(&self, origin: usize) -> &LinkUser {
         &self.origins[origin].link
     }
 
@@ -150,18 +150,19 @@ impl Origins {
         self.origins.len()
     }
 
-    pub(super) fn all_struck_out(&self, strikes: &Strikes) -> bool {
-        (0..self.len()).all(|origin| strikes.is_out(origin))
+    pub(super) fn are_all_exhausted(&self, failures: &FailureCounts) -> bool {
+        (0..self.len()).all(|origin| failures.is_exhausted(origin))
     }
 
     pub(super) fn next_ready(&self, now: Instant) -> Option<Instant> {
         self.origins.iter().filter_map(|health| health.paused_until).filter(|at| *at > now).min()
     }
 
-    /// The best rate among the others that are not failing, and have not struck out.
-    pub(super) fn best_rate_beside(&self, origin: usize, strikes: &Strikes) -> Option<u64> {
-        let others = (0..self.len())
-            .filter(|&other| other != origin && !self.is_failing(other) && !strikes.is_out(other));
+    /// The best rate among the others that are not failing, and have tries left.
+    pub(super) fn best_rate_beside(&self, origin: usize, failures: &FailureCounts) -> Option<u64> {
+        let others = (0..self.len()).filter(|&other| {
+            other != origin && !self.is_failing(other) && !failures.is_exhausted(other)
+        });
         others.map(|other| self.link(other).rate()).max()
     }
 
@@ -171,14 +172,14 @@ impl Origins {
         &self,
         now: Instant,
         urgency: Urgency,
-        strikes: &Strikes,
+        failures: &FailureCounts,
         load: &[usize; MAX_ORIGINS],
     ) -> Option<usize> {
         let has_alternative = self.origins.iter().any(|health| !health.is_failing);
         let probes = if has_alternative { 1 } else { PROBES };
         let usable = self.origins.iter().enumerate().filter(|&(origin, health)| {
             let has_room = !health.is_failing || load[origin] < probes;
-            has_room && !health.is_paused(now) && !strikes.is_out(origin)
+            has_room && !health.is_paused(now) && !failures.is_exhausted(origin)
         });
         let avoided = |health: &Health| urgency != Urgency::Background && health.is_failing;
         usable.min_by_key(|(_, health)| avoided(health)).map(|(origin, _)| origin)

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use rekindle_format::BLOCK_BYTES;
 
-use super::origins::Strikes;
-use super::wants::Place;
+use super::origins::FailureCounts;
+use super::wants::{NegativeEntry, RefusalPeriod, Stage};
 use super::{FetchId, Fetcher, Frame, PendingFetch, Urgency};
 
 /// A guest waits so long for a frame that every origin refuses. Logins are renewed, uploads reach
@@ -13,7 +13,7 @@ use super::{FetchId, Fetcher, Frame, PendingFetch, Urgency};
 const REFUSAL_GRACE: Duration = Duration::from_secs(15);
 const SHORTEST_REST: Duration = Duration::from_millis(100);
 const LONGEST_REST: Duration = Duration::from_secs(2);
-/// Between two refusals of one spell.
+/// Between two refusals of one period.
 const LONGEST_GAP: Duration = Duration::from_secs(6);
 /// How long a frame that was given up fails at once, without a request.
 const REFUSAL_MEMORY: Duration = Duration::from_secs(5);
@@ -23,29 +23,6 @@ const MAX_REFUSALS_REMEMBERED: usize = 4096;
 const LONGEST_STALL: Duration = Duration::from_secs(15);
 /// An overdue fetch moves to an origin that is so many times as fast.
 const WORTH_MOVING: u64 = 4;
-
-pub(super) struct Refusal {
-    until: Instant,
-    /// Of those who gave up. A guest is more patient than the healer.
-    urgency: Urgency,
-    reason: String,
-}
-
-/// A spell in which every origin has refused one frame.
-#[derive(Clone, Copy)]
-pub(super) struct Refusals {
-    first: Instant,
-    last: Instant,
-    /// What the disk had fetched by the last.
-    fetched_bytes: u64,
-}
-
-impl Refusal {
-    pub(super) fn reason(&self, now: Instant, urgency: Urgency) -> Option<&str> {
-        let has_same_timeout = self.urgency == Urgency::Guest || urgency != Urgency::Guest;
-        (now < self.until && has_same_timeout).then_some(&self.reason)
-    }
-}
 
 impl<W: PartialEq> Fetcher<W> {
     /// The origin has finished its answer. Returns the frames that were not in it.
@@ -80,7 +57,7 @@ impl<W: PartialEq> Fetcher<W> {
             // The origins that have refused it may be back before this one is.
             let want = self.wants.all.get_mut(&frame).filter(|_| fetch.received == 0);
             if let Some(want) = want.filter(|want| want.urgency == Urgency::Guest) {
-                want.strikes = Strikes::NONE;
+                want.failures = FailureCounts::NONE;
             }
             self.retry(frame);
         }
@@ -106,7 +83,7 @@ impl<W: PartialEq> Fetcher<W> {
         }
         let next = fetch.frames.front().and_then(|frame| self.wants.all.get(frame));
         let other =
-            next.and_then(|want| self.origins.best_rate_beside(fetch.origin, &want.strikes));
+            next.and_then(|want| self.origins.best_rate_beside(fetch.origin, &want.failures));
         let is_better =
             |rate| rate / WORTH_MOVING > fetch.transfer.rate(now) || !is_moving(overdue);
         let is_nearing = now < fetch.neared_at + LONGEST_STALL;
@@ -120,13 +97,13 @@ impl<W: PartialEq> Fetcher<W> {
         let rest =
             self.wants.all.range(first..).take_while(|(frame, _)| frame.location.offset < end);
         let queued = rest.filter(|(_, want)| {
-            want.urgency != Urgency::Guest && matches!(want.place, Place::Queued(_))
+            want.urgency != Urgency::Guest && matches!(want.stage, Stage::Queued(_))
         });
         queued.map(|(frame, _)| *frame).collect()
     }
 
     /// `origin` did not supply `frame`. Returns the waiters if they are to give up.
-    pub(crate) fn strike(
+    pub(crate) fn count_failure(
         &mut self,
         now: Instant,
         frame: Frame,
@@ -135,29 +112,29 @@ impl<W: PartialEq> Fetcher<W> {
         reason: &str,
     ) -> Vec<W> {
         let Some(want) = self.wants.all.get_mut(&frame) else { return Vec::new() };
-        want.strikes.add(origin, is_final);
-        if want.waiters.is_empty() || !self.origins.all_struck_out(&want.strikes) {
+        want.failures.add(origin, is_final);
+        if want.waiters.is_empty() || !self.origins.are_all_exhausted(&want.failures) {
             self.retry(frame);
             return Vec::new();
         }
         // Time in the queue of a working link is no time of refusal.
         let fetched_bytes = self.fetched_bytes;
-        let spell = want
-            .refusals
-            .filter(|spell| now < spell.last + LONGEST_GAP || spell.fetched_bytes == fetched_bytes);
-        let first = spell.map_or(now, |spell| spell.first);
-        want.refusals = Some(Refusals { first, last: now, fetched_bytes });
+        let period = want.refusals.filter(|period| {
+            now < period.last + LONGEST_GAP || period.fetched_bytes == fetched_bytes
+        });
+        let first = period.map_or(now, |period| period.first);
+        want.refusals = Some(RefusalPeriod { first, last: now, fetched_bytes });
         let waited = now - first;
         if want.urgency == Urgency::Guest && waited < REFUSAL_GRACE {
-            want.strikes = Strikes::NONE;
+            want.failures = FailureCounts::NONE;
             let rest = waited.clamp(SHORTEST_REST, LONGEST_REST);
-            self.wants.move_to(frame, Place::Resting(now + rest));
+            self.wants.move_to(frame, Stage::Resting(now + rest));
             return Vec::new();
         }
         if self.refused.len() >= MAX_REFUSALS_REMEMBERED {
             self.refused.clear();
         }
-        let refusal = Refusal {
+        let refusal = NegativeEntry {
             until: now + REFUSAL_MEMORY,
             urgency: want.urgency,
             reason: reason.to_owned(),
@@ -168,7 +145,7 @@ impl<W: PartialEq> Fetcher<W> {
 
     /// Whether every origin has refused `frame`, and it is still to be asked for.
     pub(crate) fn is_resting(&self, frame: &Frame) -> bool {
-        self.wants.all.get(frame).is_some_and(|want| matches!(want.place, Place::Resting(_)))
+        self.wants.all.get(frame).is_some_and(|want| matches!(want.stage, Stage::Resting(_)))
     }
 
     fn retry(&mut self, frame: Frame) {

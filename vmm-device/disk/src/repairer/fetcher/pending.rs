@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use rekindle_format::BLOCK_BYTES;
 
-use super::{Frame, Urgency};
+use super::frame::{Frame, Urgency};
 use crate::congestion::Transfer;
 
 pub(crate) struct PendingFetch {

@@ -3,24 +3,23 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use super::origins::Strikes;
-use super::outcome::Refusals;
-use super::{Frame, Urgency};
+use super::frame::{Frame, Urgency};
+use super::origins::FailureCounts;
 
 pub(super) struct Want<W> {
     pub(super) waiters: Vec<W>,
     /// The last waiter to leave while it was in flight.
     pub(super) departed: Option<W>,
     pub(super) urgency: Urgency,
-    pub(super) place: Place,
-    pub(super) strikes: Strikes,
-    pub(super) refusals: Option<Refusals>,
+    pub(super) stage: Stage,
+    pub(super) failures: FailureCounts,
+    pub(super) refusals: Option<RefusalPeriod>,
     /// An origin, and the start of the frame that it sent before a transfer broke off.
     pub(super) prefix: Option<(usize, Vec<u8>)>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Place {
+pub(super) enum Stage {
     /// With its key in the queue.
     Queued(u64),
     /// It is queued again at this time.
@@ -28,7 +27,31 @@ pub(super) enum Place {
     InFlight,
 }
 
-pub(super) struct Wants<W> {
+/// Why a frame was given up, so that it fails at once for a while.
+pub(super) struct NegativeEntry {
+    pub(super) until: Instant,
+    /// Of those who gave up. A guest waits longer than the healer.
+    pub(super) urgency: Urgency,
+    pub(super) reason: String,
+}
+
+/// A period in which every origin has refused one frame.
+#[derive(Clone, Copy)]
+pub(super) struct RefusalPeriod {
+    pub(super) first: Instant,
+    pub(super) last: Instant,
+    /// What the disk had fetched by the last.
+    pub(super) fetched_bytes: u64,
+}
+
+impl NegativeEntry {
+    pub(super) fn reason(&self, now: Instant, urgency: Urgency) -> Option<&str> {
+        let applies = self.urgency == Urgency::Guest || urgency != Urgency::Guest;
+        (now < self.until && applies).then_some(&self.reason)
+    }
+}
+
+pub(super) struct WantList<W> {
     pub(super) all: BTreeMap<Frame, Want<W>>,
     /// By urgency, oldest first.
     queues: [BTreeMap<u64, Frame>; 4],
@@ -36,7 +59,7 @@ pub(super) struct Wants<W> {
     counter: u64,
 }
 
-impl<W> Wants<W> {
+impl<W> WantList<W> {
     pub(super) fn new() -> Self {
         Self {
             all: BTreeMap::new(),
@@ -52,8 +75,8 @@ impl<W> Wants<W> {
                 waiters: vec![waiter],
                 departed: None,
                 urgency,
-                place: Place::InFlight,
-                strikes: Strikes::NONE,
+                stage: Stage::InFlight,
+                failures: FailureCounts::NONE,
                 refusals: None,
                 prefix: None,
             };
@@ -63,7 +86,7 @@ impl<W> Wants<W> {
         want.waiters.push(waiter);
         if urgency < want.urgency {
             let before = std::mem::replace(&mut want.urgency, urgency);
-            if let Place::Queued(key) = want.place {
+            if let Stage::Queued(key) = want.stage {
                 self.queues[before as usize].remove(&key);
                 self.enqueue(frame);
             }
@@ -71,27 +94,27 @@ impl<W> Wants<W> {
     }
 
     pub(super) fn remove(&mut self, frame: &Frame) -> Vec<W> {
-        self.move_to(*frame, Place::InFlight);
+        self.move_to(*frame, Stage::InFlight);
         self.all.remove(frame).map_or(Vec::new(), |want| want.waiters)
     }
 
     pub(super) fn enqueue(&mut self, frame: Frame) {
         self.counter += 1;
-        self.move_to(frame, Place::Queued(self.counter));
+        self.move_to(frame, Stage::Queued(self.counter));
     }
 
-    pub(super) fn move_to(&mut self, frame: Frame, place: Place) {
+    pub(super) fn move_to(&mut self, frame: Frame, stage: Stage) {
         let Some(want) = self.all.get_mut(&frame) else { return };
         let queue = &mut self.queues[want.urgency as usize];
-        match std::mem::replace(&mut want.place, place) {
-            Place::Queued(key) => drop(queue.remove(&key)),
-            Place::Resting(until) => drop(self.resting.remove(&(until, frame))),
-            Place::InFlight => {}
+        match std::mem::replace(&mut want.stage, stage) {
+            Stage::Queued(key) => drop(queue.remove(&key)),
+            Stage::Resting(until) => drop(self.resting.remove(&(until, frame))),
+            Stage::InFlight => {}
         }
-        match place {
-            Place::Queued(key) => drop(queue.insert(key, frame)),
-            Place::Resting(until) => drop(self.resting.insert((until, frame))),
-            Place::InFlight => {}
+        match stage {
+            Stage::Queued(key) => drop(queue.insert(key, frame)),
+            Stage::Resting(until) => drop(self.resting.insert((until, frame))),
+            Stage::InFlight => {}
         }
     }
 

@@ -82,7 +82,7 @@ impl Fleet {
         self.file_system.images.lock().unwrap().push(image.clone());
         let account = Account::new(self.now, self.cache.clone(), vec![Box::new(image.clone())]);
         let meter = |file: &Arc<File>| account.meter(file.clone(), Area::Cache);
-        let holder = LocalDisk { disk: meter(&image.disk), cache: meter(&saved) };
+        let local = LocalDisk { disk: meter(&image.disk), cache: meter(&saved) };
         let bell = Arc::<Bell>::default();
         let parts = RepairerParts {
             stream: release.stream.clone(),
@@ -92,7 +92,7 @@ impl Fleet {
             waker: bell.clone().into(),
             tree: meter(&image.tree),
             index: meter(&image.index),
-            store: BlockStore::new(catalog, 1, holder, Box::new(Older(None))),
+            store: BlockStore::new(catalog, 1, local, Arc::new(Older(None))),
             journal: Box::<Memory>::default(),
             account: Some(account.clone()),
             seed: self.rng.u64(..),

@@ -22,7 +22,7 @@ use super::store::Image;
 use crate::release::Release;
 use crate::wire::Wire;
 
-const READER: usize = 0;
+const DRIVE: usize = 0;
 const HEALER: usize = 1;
 
 #[derive(Default)]
@@ -60,7 +60,7 @@ pub struct Node {
     bell: Arc<Bell>,
     wake_at: Option<Instant>,
     wires: [Wire; 2],
-    reader: Option<VerifiedDisk<Timed>>,
+    disk: Option<VerifiedDisk<Timed>>,
     healer: Option<Healer>,
     /// What the guest is yet to do, and how much of it at once.
     pub script: VecDeque<Op>,
@@ -85,7 +85,7 @@ impl Node {
             bell,
             wake_at: None,
             wires: Default::default(),
-            reader: None,
+            disk: None,
             healer: None,
             script: VecDeque::new(),
             depth: 1,
@@ -98,9 +98,9 @@ impl Node {
 
     pub fn start_guest(&mut self, overlay: Option<Overlay>, deadline: Duration) {
         let Release { geometry, stream, .. } = self.release;
-        let reader =
+        let disk =
             VerifiedDisk::new(geometry.clone(), stream.root_hash, self.files(), overlay, deadline);
-        self.reader = Some(reader);
+        self.disk = Some(disk);
     }
 
     pub fn start_healer(&mut self, now: Instant, timeout: Option<Duration>) {
@@ -175,26 +175,26 @@ impl Node {
     }
 
     fn step_guest(&mut self, now: Instant) {
-        let Some(reader) = &mut self.reader else { return };
+        let Some(disk) = &mut self.disk else { return };
         let mut done = Vec::new();
         while self.in_flight < self.depth
             && let Some(op) = self.script.pop_front()
         {
             let len = if let Op::Read { len, .. } | Op::Write { len, .. } = op { len } else { 0 };
             self.in_flight += 1;
-            reader.submit(
+            disk.submit(
                 now,
                 Timed { began: now, request: Buffered(op, vec![7; len as usize]) },
                 &mut done,
             );
         }
-        while !self.wires[READER].down.is_empty() {
-            if let Some((request_id, response)) = self.wires[READER].receive() {
-                reader.handle_response(now, request_id, response, &mut done);
+        while !self.wires[DRIVE].down.is_empty() {
+            if let Some((request_id, response)) = self.wires[DRIVE].receive() {
+                disk.handle_response(now, request_id, response, &mut done);
             }
         }
-        reader.tick(now, &mut done);
-        self.wires[READER].send(&mut reader.outbox);
+        disk.tick(now, &mut done);
+        self.wires[DRIVE].send(&mut disk.outbox);
         for (Timed { began, request: Buffered(op, data) }, outcome) in done {
             self.in_flight -= 1;
             self.longest_wait = self.longest_wait.max(now - began);

@@ -5,14 +5,14 @@ use rekindle_format::Digest;
 
 const MAX_BYTES: u64 = 4 << 20;
 
-pub(crate) enum Needed {
+pub(crate) enum NeededFilter {
     /// No survey has been seen from its start, so anything may be needed.
     Unknown,
     Filling(Vec<u8>),
     Known(Vec<u8>),
 }
 
-impl Needed {
+impl NeededFilter {
     pub(crate) fn start(blocks: u64) -> Self {
         Self::Filling(vec![0; blocks.clamp(1024, MAX_BYTES) as usize])
     }

@@ -19,12 +19,12 @@ pub struct Progress {
     pub waiting_for: Option<String>,
 }
 
-pub(super) struct Ledger {
+pub(super) struct DamageMap {
     wrong: Vec<u8>,
     totals: Progress,
 }
 
-impl Ledger {
+impl DamageMap {
     pub(super) fn new(geometry: &Geometry) -> Self {
         let totals = Progress { total_blocks: geometry.blocks(), ..Progress::default() };
         Self { wrong: vec![UNCHECKED; geometry.spans() as usize], totals }

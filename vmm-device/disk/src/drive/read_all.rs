@@ -1,36 +1,14 @@
 //! Reads all of a drive or a stream, verified, and blocks meanwhile.
 
-use std::io;
-
 use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, FANOUT, is_zero};
 
 use crate::drive::VerifiedDrive;
 use crate::protocol::Refusal;
-use crate::{Disk, IoRequest, Op};
+use crate::{Buffered, Disk, Op};
 
 pub(crate) const SPAN_BYTES: u64 = FANOUT * BLOCK_BYTES;
 
-pub(crate) struct Read {
-    offset: u64,
-    data: Vec<u8>,
-}
-
-impl IoRequest for Read {
-    fn op(&self) -> Op {
-        Op::Read { offset: self.offset, len: self.data.len() as u64 }
-    }
-
-    fn put(&mut self, at: u64, data: &[u8]) -> io::Result<()> {
-        self.data[at as usize..][..data.len()].copy_from_slice(data);
-        Ok(())
-    }
-
-    fn get(&mut self, _at: u64, _data: &mut [u8]) -> io::Result<()> {
-        Err(io::ErrorKind::Unsupported.into())
-    }
-}
-
-impl VerifiedDrive<Read> {
+impl VerifiedDrive<Buffered> {
     /// Visits the runs of blocks that are not zeros among the first `size` bytes, with their offsets.
     pub(crate) fn each_run(
         &mut self,
@@ -38,7 +16,7 @@ impl VerifiedDrive<Read> {
         mut visit: impl FnMut(u64, &[u8]) -> Result<(), Refusal>,
     ) -> Result<(), Refusal> {
         for span in 0..size.div_ceil(SPAN_BYTES) {
-            if self.reader.is_zero(span) {
+            if self.disk.is_zero(span) {
                 continue;
             }
             let offset = span * SPAN_BYTES;
@@ -58,13 +36,13 @@ impl VerifiedDrive<Read> {
 
     fn read(&mut self, offset: u64, len: usize) -> Result<Vec<u8>, Refusal> {
         let mut done = Vec::new();
-        self.submit(Read { offset, data: vec![0; len] }, &mut done);
+        self.submit(Buffered(Op::Read { offset, len: len as u64 }, vec![0; len]), &mut done);
         loop {
-            if let Some((read, result)) = done.pop() {
-                let failed = |why| Refusal::failed(why).about(self.link.release());
-                return result.map(|()| read.data).map_err(failed);
+            if let Some((Buffered(_, data), result)) = done.pop() {
+                let failed = |why| Refusal::failed(why).about(self.session.release());
+                return result.map(|()| data).map_err(failed);
             }
-            self.link.waker.wait(None);
+            self.session.poller.wait(None);
             self.poll(&mut done);
         }
     }

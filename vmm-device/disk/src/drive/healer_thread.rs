@@ -1,17 +1,19 @@
-//! A drive's healer thread. It has a link of its own, which it drops while the disk is whole.
+//! A drive's healer thread. It has a session of its own, which it ends while the disk is whole.
 
 use std::io;
 use std::ops::ControlFlow;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
 use crate::config::{HealMode, ImageSpec};
-use crate::drive::heal::{Watcher, make_whole};
-use crate::drive::link::Link;
+use crate::drive::heal::make_whole;
+use crate::drive::observer::HealObserver;
+use crate::drive::session::Session;
 use crate::drive::{DriveHandle, Target};
 use crate::healer::{Goal, HealerSettings};
+use crate::lock;
 use crate::os::Doorbell;
 use crate::os::threads::{self, Kind};
 use crate::protocol::{HealState, HealStatus};
@@ -29,20 +31,20 @@ const LOG_EVERY: Duration = Duration::from_secs(5);
 struct Signals {
     stop: AtomicBool,
     damage_seen: AtomicBool,
-    /// That of the thread's current link.
-    bell: Mutex<Option<Doorbell>>,
+    /// That of the thread's current session.
+    doorbell: Mutex<Option<Doorbell>>,
 }
 
 /// Dropping it stops the thread, without waiting for a read that may hang.
-pub(crate) struct Background {
+pub(crate) struct HealerThread {
     signals: Arc<Signals>,
     thread: Thread,
 }
 
-impl Background {
+impl HealerThread {
     pub(crate) fn start(
         spec: &ImageSpec,
-        link: &Link,
+        session: &Session,
         drive: DriveHandle,
     ) -> io::Result<Option<Self>> {
         let (state, delay) = match spec.heal {
@@ -55,9 +57,9 @@ impl Background {
         drive.lock().healing.state = state;
         let signals = Arc::<Signals>::default();
         let now = Instant::now();
-        let mut target = link.target.clone();
+        let mut target = session.target.clone();
         target.request.is_drive = false;
-        let worker = Worker {
+        let worker = HealerLoop {
             target,
             settings: HealerSettings { rate: spec.heal_rate.map(|rate| rate.0), timeout: None },
             scrub: spec.scrub.map(|period| period.0),
@@ -81,20 +83,15 @@ impl Background {
     }
 }
 
-impl Drop for Background {
+impl Drop for HealerThread {
     fn drop(&mut self) {
         self.signals.stop.store(true, Ordering::SeqCst);
-        self.signals
-            .bell
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .iter()
-            .for_each(Doorbell::ring);
+        lock(&self.signals.doorbell).iter().for_each(Doorbell::ring);
         self.thread.unpark();
     }
 }
 
-struct Worker {
+struct HealerLoop {
     target: Target,
     settings: HealerSettings,
     scrub: Option<Duration>,
@@ -109,21 +106,25 @@ struct Worker {
     last_log: Instant,
 }
 
-impl Worker {
+impl HealerLoop {
     fn work(mut self, start_at: Instant) -> ControlFlow<()> {
-        let (mut goal, mut retry) = (Goal::Resume, FIRST_RETRY);
-        let (mut rest, mut was_whole) = (REST_BEFORE_ANOTHER_LOOK, false);
+        let mut goal = Goal::Resume;
+        let mut retry = FIRST_RETRY;
+        let mut rest = REST_BEFORE_ANOTHER_LOOK;
+        let mut was_whole = false;
         self.sleep(Some(start_at), false)?;
         loop {
             let outcome = self.attempt(goal);
             self.stopped()?;
-            let (release, mut drive) = (&self.target.request.image, self.drive.lock());
+            let release = &self.target.request.image;
+            let mut drive = self.drive.lock();
             self.repaired_before = drive.healing.repaired_blocks;
             let healing = &mut drive.healing;
             let repaired = match outcome {
                 Ok(repaired) => repaired,
                 Err(error) => {
-                    (healing.state, healing.error) = (HealState::Failed, Some(error.clone()));
+                    healing.state = HealState::Failed;
+                    healing.error = Some(error.clone());
                     drop(drive);
                     tracing::warn!(
                         "{release}: healing failed, and starts again in {retry:?}: {error}"
@@ -133,8 +134,11 @@ impl Worker {
                     continue;
                 }
             };
-            (healing.state, healing.checked_blocks) = (HealState::Whole, healing.total_blocks);
-            (healing.wrong_blocks, healing.waiting_for, healing.error) = (0, None, None);
+            healing.state = HealState::Whole;
+            healing.checked_blocks = healing.total_blocks;
+            healing.wrong_blocks = 0;
+            healing.waiting_for = None;
+            healing.error = None;
             drop(drive);
             if repaired > 0 || !was_whole {
                 tracing::info!("{release}: the disk is whole; {repaired} blocks were repaired");
@@ -150,14 +154,15 @@ impl Worker {
             // After damage, another drive's healer may have looked over the disk already.
             let is_scrub = scrub_at.is_some_and(|at| Instant::now() >= at);
             goal = if is_scrub { Goal::Heal } else { Goal::Resume };
-            (retry, was_whole) = (FIRST_RETRY, true);
+            retry = FIRST_RETRY;
+            was_whole = true;
         }
     }
 
     fn attempt(&mut self, goal: Goal) -> Result<u64, String> {
-        let mut link = Link::open(&self.target).map_err(|refusal| refusal.to_string())?;
-        *self.signals.bell.lock().unwrap_or_else(PoisonError::into_inner) = Some(link.waker.bell());
-        make_whole(&mut link, goal, self.settings, self)
+        let mut session = Session::open(&self.target).map_err(|refusal| refusal.to_string())?;
+        *lock(&self.signals.doorbell) = Some(session.poller.doorbell());
+        make_whole(&mut session, goal, self.settings, self)
     }
 
     fn sleep(&self, until: Option<Instant>, ends_on_damage: bool) -> ControlFlow<()> {
@@ -181,7 +186,7 @@ impl Worker {
     }
 }
 
-impl Watcher for Worker {
+impl HealObserver for HealerLoop {
     fn report(&mut self, mut status: HealStatus) -> ControlFlow<()> {
         status.repaired_blocks += self.repaired_before;
         if status.state == HealState::Healing && self.last_log.elapsed() >= LOG_EVERY {

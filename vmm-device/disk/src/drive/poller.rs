@@ -10,29 +10,29 @@ use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, 
 
 use crate::os::Doorbell;
 
-pub(crate) struct Waker {
+pub(crate) struct Poller {
     epoll: OwnedFd,
     timer: OwnedFd,
-    bell: Doorbell,
+    doorbell: Doorbell,
     set_for: Option<Instant>,
 }
 
-impl Waker {
+impl Poller {
     pub(crate) fn new() -> io::Result<Self> {
         let timer_flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-        let waker = Self {
+        let poller = Self {
             epoll: epoll::create(CreateFlags::CLOEXEC)?,
             timer: rustix::time::timerfd_create(TimerfdClockId::Monotonic, timer_flags)?,
-            bell: Doorbell::new()?,
+            doorbell: Doorbell::new()?,
             set_for: None,
         };
-        waker.watch(&waker.timer)?;
-        waker.watch(&waker.bell)?;
-        Ok(waker)
+        poller.watch(&poller.timer)?;
+        poller.watch(&poller.doorbell)?;
+        Ok(poller)
     }
 
-    pub(crate) fn bell(&self) -> Doorbell {
-        self.bell.clone()
+    pub(crate) fn doorbell(&self) -> Doorbell {
+        self.doorbell.clone()
     }
 
     pub(crate) fn watch(&self, source: impl AsFd) -> io::Result<()> {
@@ -65,7 +65,7 @@ impl Waker {
 
     /// Call before looking for work, so that a later ring is not lost.
     pub(crate) fn reset(&mut self) {
-        self.bell.reset();
+        self.doorbell.reset();
         if rustix::io::read(&self.timer, &mut [0; 8]).is_ok() {
             self.set_for = None;
         }
@@ -78,7 +78,7 @@ impl Waker {
     }
 }
 
-impl AsFd for Waker {
+impl AsFd for Poller {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.epoll.as_fd()
     }

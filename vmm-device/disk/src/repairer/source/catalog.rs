@@ -8,7 +8,6 @@
 use rekindle_format::Digest;
 
 use crate::SharedStorage;
-use crate::repairer::DiskId;
 
 const ENTRY_SIZE: usize = 16;
 const BUCKET_ENTRIES: usize = 32;
@@ -19,9 +18,11 @@ const LEVELS: u32 = 7;
 /// A block that every image has must not fill its buckets.
 const MAX_PLACES: usize = 4;
 
+pub type DiskId = u32;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Place {
-    pub(crate) holder: DiskId,
+    pub(crate) disk: DiskId,
     pub(crate) block: u32,
 }
 
@@ -56,7 +57,7 @@ impl Catalog {
         matching.map(|entry| entry.place).take(MAX_PLACES).collect()
     }
 
-    /// A holder has one entry for a digest, which is moved to `place` only if `may_move`.
+    /// A disk has one entry for a digest, which is moved to `place` only if `may_move`.
     pub(crate) fn record(
         &mut self,
         digest: &Digest,
@@ -66,10 +67,11 @@ impl Catalog {
     ) {
         let new = Entry { tag: tag(digest), place };
         let bucket = self.search(new.tag);
-        let (mut equal, mut spare) = (Vec::new(), None);
+        let mut equal = Vec::new();
+        let mut spare = None;
         for (slot, entry) in bucket.entries().enumerate() {
             if entry.tag == new.tag {
-                if entry.place.holder == place.holder {
+                if entry.place.disk == place.disk {
                     if may_move && entry.place != place {
                         self.write(bucket.offset, slot, &[new.encode()]);
                     }
@@ -77,12 +79,12 @@ impl Catalog {
                 }
                 equal.push(slot);
             }
-            if spare.is_none() && is_gone(entry.place.holder) {
+            if spare.is_none() && is_gone(entry.place.disk) {
                 spare = Some(slot);
             }
         }
         let crowded = equal.len() >= MAX_PLACES;
-        let victim = crowded.then(|| equal[place.holder as usize % MAX_PLACES]);
+        let victim = crowded.then(|| equal[place.disk as usize % MAX_PLACES]);
         let unused = Some(bucket.entries().count()).filter(|&slot| slot < BUCKET_ENTRIES);
         match victim.or(spare).or(unused) {
             Some(slot) => self.write(bucket.offset, slot, &[new.encode()]),
@@ -150,13 +152,13 @@ impl Bucket {
 impl Entry {
     fn decode(bytes: &[u8; ENTRY_SIZE]) -> Self {
         let bits = u128::from_le_bytes(*bytes);
-        let place = Place { holder: (bits >> 64) as u32, block: (bits >> 96) as u32 };
+        let place = Place { disk: (bits >> 64) as u32, block: (bits >> 96) as u32 };
         Self { tag: bits as u64, place }
     }
 
     fn encode(self) -> [u8; ENTRY_SIZE] {
-        let Place { holder, block } = self.place;
-        (u128::from(self.tag) | u128::from(holder) << 64 | u128::from(block) << 96).to_le_bytes()
+        let Place { disk, block } = self.place;
+        (u128::from(self.tag) | u128::from(disk) << 64 | u128::from(block) << 96).to_le_bytes()
     }
 }
 
@@ -189,8 +191,8 @@ mod tests {
         digest
     }
 
-    fn place(holder: DiskId, block: u32) -> Place {
-        Place { holder, block }
+    fn place(disk: DiskId, block: u32) -> Place {
+        Place { disk, block }
     }
 
     #[test]
@@ -212,12 +214,12 @@ mod tests {
     }
 
     #[test]
-    fn the_entries_of_gone_holders_are_used_before_the_file_grows() {
+    fn the_entries_of_gone_disks_are_used_before_the_file_grows() {
         let mut catalog = catalog();
-        for holder in 0..10 {
+        for disk in 0..10 {
             for block in 0..BUCKET_ENTRIES as u32 {
-                let digest = colliding(100 * holder + block, 1);
-                catalog.record(&digest, place(holder, block), true, |other| other < holder);
+                let digest = colliding(100 * disk + block, 1);
+                catalog.record(&digest, place(disk, block), true, |other| other < disk);
             }
         }
         assert_eq!(catalog.file.size().unwrap(), BUCKET_SIZE);
@@ -236,12 +238,13 @@ mod tests {
 
     #[test]
     fn a_common_block_keeps_few_places_and_always_the_newest() {
-        let (mut catalog, digest) = (catalog(), colliding(0, 1));
-        for holder in 0..50 {
-            catalog.record(&digest, Place { holder, block: 1 }, true, |_| false);
-            catalog.record(&digest, Place { holder, block: 2 }, true, |_| false);
-            catalog.record(&digest, Place { holder, block: 3 }, false, |_| false);
-            assert!(catalog.find(&digest).contains(&Place { holder, block: 2 }));
+        let mut catalog = catalog();
+        let digest = colliding(0, 1);
+        for disk in 0..50 {
+            catalog.record(&digest, Place { disk, block: 1 }, true, |_| false);
+            catalog.record(&digest, Place { disk, block: 2 }, true, |_| false);
+            catalog.record(&digest, Place { disk, block: 3 }, false, |_| false);
+            assert!(catalog.find(&digest).contains(&Place { disk, block: 2 }));
         }
         assert_eq!(catalog.search(tag(&digest)).entries().count(), MAX_PLACES);
     }

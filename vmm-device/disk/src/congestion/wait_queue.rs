@@ -11,19 +11,19 @@ const TURN_LASTS: Duration = Duration::from_millis(100);
 pub(super) enum Room {
     None,
     ForOne,
-    /// So a disk that passes the line takes nothing from its first.
+    /// So a disk that passes the queue takes nothing from its first.
     ForMore,
 }
 
 #[derive(Default)]
-pub(super) struct Line {
+pub(super) struct WaitQueue {
     waiting: VecDeque<(u64, Waker)>,
     /// Since when others have seen that there is room for the first.
     offered_at: Option<Instant>,
 }
 
-impl Line {
-    /// True if `disk` may use the room. Otherwise it is in the line.
+impl WaitQueue {
+    /// True if `disk` may use the room. Otherwise it is in the queue.
     pub(super) fn take_turn(&mut self, now: Instant, disk: u64, waker: &Waker, room: Room) -> bool {
         if room == Room::None {
             self.offered_at = None;

@@ -1,115 +1,32 @@
-//! A client's link to the daemon for one release. When the daemon goes away the link reconnects
+//! A client's session with the daemon for one release. When the daemon goes away it reconnects
 //! and repeats what was open, so that its user only sees late answers.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rekindle_format::{Geometry, ImageRef, ReleaseKind, Selector};
+use rekindle_format::{Geometry, ImageRef};
 
-use crate::config::{HealMode, ImageSpec, Period, absolute_origin};
-use crate::drive::waker::Waker;
+use crate::drive::poller::Poller;
+use crate::drive::target::{COMMAND_TIMEOUT, Target};
 use crate::os::HostFile;
 use crate::protocol::{
-    ClientMessage, Connection, Control, MAX_OPEN_REQUESTS, Message, OpenRequest, Opened, Purpose,
-    Refusal, Request, RequestId, Response, Traffic, client,
+    ClientMessage, Connection, Control, MAX_OPEN_REQUESTS, Message, Opened, Refusal, Request,
+    RequestId, Response, Traffic, client,
 };
 use crate::{ImageFiles, Leaf, Tree};
 
-/// How long a command, or the start of a VM, waits for an origin or the daemon.
-pub const COMMAND_TIMEOUT: Duration = Duration::from_secs(30);
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 const RETRY_AFTER_REFUSAL: Duration = Duration::from_secs(2);
 /// So that a flood of answers leaves time for other work.
 const READS_PER_POLL: usize = 16;
 
-/// An image, and the daemon to ask for it.
-#[derive(Clone, Debug)]
-pub struct Target {
-    pub socket: PathBuf,
-    pub request: OpenRequest,
-}
-
-impl Target {
-    /// `fresh` asks the origins where the channel points even if the daemon knows.
-    pub fn new(spec: &ImageSpec, socket: &Path, fresh: bool) -> Self {
-        let timeout = spec.deadline.map_or(COMMAND_TIMEOUT, |deadline| deadline.0);
-        let request = OpenRequest {
-            image: spec.name.clone(),
-            purpose: Purpose::Start,
-            domain: spec.domain.clone(),
-            origins: spec.origins.iter().map(|at| absolute_origin(Path::new(""), at)).collect(),
-            disk: spec.disk.as_ref().map(|path| std::path::absolute(path).unwrap_or(path.clone())),
-            overwrite: spec.overwrite,
-            root_hash: None,
-            fresh,
-            timeout: Period(timeout),
-            is_drive: false,
-            stream: None,
-            is_lazy: spec.heal != HealMode::On,
-        };
-        Self { socket: socket.to_owned(), request }
-    }
-
-    pub(crate) fn purpose(&self, purpose: Purpose) -> Self {
-        Self {
-            socket: self.socket.clone(),
-            request: OpenRequest { purpose, ..self.request.clone() },
-        }
-    }
-
-    pub(crate) fn timeout(&self) -> Duration {
-        self.request.timeout.0
-    }
-
-    /// The same release again, whatever has happened to its channel or the floor since.
-    pub fn pinned(&self, opened: &Opened) -> Self {
-        let mut pinned = self.clone();
-        let request = &mut pinned.request;
-        request.image =
-            ImageRef { name: opened.name.clone(), selector: Selector::Version(opened.version) };
-        (request.domain, request.root_hash) = (Some(opened.domain.clone()), Some(opened.root_hash));
-        // The consent was for the file that was there then.
-        request.overwrite = false;
-        if request.purpose.writes_disk() {
-            request.purpose = Purpose::Continue;
-        }
-        pinned
-    }
-
-    /// A stream of the same pinned release. Only the main one goes into a file that was named.
-    pub(crate) fn for_stream(&self, stream: &str, kind: ReleaseKind) -> Self {
-        let mut target = self.clone();
-        if stream != kind.main_stream() {
-            let request = &mut target.request;
-            (request.stream, request.disk, request.root_hash) = (Some(stream.into()), None, None);
-        }
-        target
-    }
-
-    /// The file of a pinned release, with its signatures.
-    pub(crate) fn manifest(&self) -> Result<String, Refusal> {
-        let request = Control::GetManifest(self.request.clone());
-        match client::call(&self.socket, &request, self.timeout())?.0 {
-            Control::Manifest { text } => Ok(text),
-            _ => Err(client::nonsense()),
-        }
-    }
-
-    fn dial(&self) -> io::Result<Connection> {
-        let mut connection = Connection::connect(&self.socket)?;
-        connection.queue(&Control::Open(self.request.clone()).into())?;
-        Ok(connection)
-    }
-}
-
 pub(crate) enum Event {
     Response(RequestId, Response),
-    /// After a reconnection, [`Link::files`] are other files than before.
+    /// After a reconnection, [`Session::files`] are other files than before.
     NewFiles,
 }
 
@@ -119,11 +36,11 @@ enum State {
     Up(Connection),
 }
 
-pub(crate) struct Link {
+pub(crate) struct Session {
     pub(crate) target: Target,
     pub(crate) opened: Opened,
     pub(crate) geometry: Geometry,
-    pub(crate) waker: Waker,
+    pub(crate) poller: Poller,
     files: [Arc<HostFile>; 2],
     state: State,
     watches_writable: bool,
@@ -135,19 +52,19 @@ pub(crate) struct Link {
     events: Vec<Event>,
 }
 
-impl Link {
+impl Session {
     /// Blocks until the daemon has admitted the release or refused it.
     pub(crate) fn open(target: &Target) -> Result<Self, Refusal> {
         let request = Control::Open(target.request.clone());
         let (reply, mut connection) = client::call(&target.socket, &request, target.timeout())?;
         let (opened, files) = accept(&mut connection, reply)?;
-        let waker = Waker::new().map_err(Refusal::failed)?;
-        waker.watch(&connection).map_err(Refusal::failed)?;
+        let poller = Poller::new().map_err(Refusal::failed)?;
+        poller.watch(&connection).map_err(Refusal::failed)?;
         Ok(Self {
             target: target.pinned(&opened),
             geometry: Geometry::new(opened.size).map_err(Refusal::failed)?,
             opened,
-            waker,
+            poller,
             files,
             state: State::Up(connection),
             watches_writable: false,
@@ -177,8 +94,8 @@ impl Link {
             return;
         }
         let mut cancelled = Vec::new();
-        for outgoing in outbox.drain(..) {
-            match outgoing {
+        for message in outbox.drain(..) {
+            match message {
                 ClientMessage::Request(request_id, request) => {
                     self.unsent.push_back((request_id, request));
                     self.explain_outage([request_id]);
@@ -194,12 +111,12 @@ impl Link {
         let result = self.transmit(&cancelled);
         self.settle(result);
         if !self.events.is_empty() {
-            self.waker.bell().ring();
+            self.poller.doorbell().ring();
         }
     }
 
     pub(crate) fn poll(&mut self) -> Vec<Event> {
-        self.waker.reset();
+        self.poller.reset();
         let result =
             self.reconnect().and_then(|()| self.receive()).and_then(|()| self.transmit(&[]));
         self.settle(result);
@@ -216,7 +133,7 @@ impl Link {
         let mut reason = None;
         self.send(&mut vec![ClientMessage::Request(request_id, request)]);
         while Instant::now() < deadline {
-            self.waker.wait(Some(deadline));
+            self.poller.wait(Some(deadline));
             for event in self.poll() {
                 match event {
                     Event::Response(_, Response::Failed(why)) => return Err(why),
@@ -265,9 +182,11 @@ impl Link {
 
     fn reconnect(&mut self) -> io::Result<()> {
         if matches!(self.state, State::Down { retry_at } if Instant::now() >= retry_at) {
-            let connection = self.target.dial()?;
-            self.waker.watch(&connection)?;
-            (self.state, self.watches_writable) = (State::Opening(connection), false);
+            let mut connection = Connection::connect(&self.target.socket)?;
+            connection.queue(&Control::Open(self.target.request.clone()).into())?;
+            self.poller.watch(&connection)?;
+            self.state = State::Opening(connection);
+            self.watches_writable = false;
         }
         Ok(())
     }
@@ -296,7 +215,8 @@ impl Link {
             }
             let down = State::Down { retry_at: Instant::now() };
             if let State::Opening(connection) = std::mem::replace(&mut self.state, down) {
-                (self.state, self.outage) = (State::Up(connection), None);
+                self.state = State::Up(connection);
+                self.outage = None;
             }
         } else if let Message::Response(request_id, response) = message
             && self.sent.contains_key(&request_id)
@@ -326,7 +246,7 @@ impl Link {
             connection.flush()?;
             if connection.has_unsent() != self.watches_writable {
                 self.watches_writable = connection.has_unsent();
-                self.waker.watch_writable(&*connection, self.watches_writable)?;
+                self.poller.watch_writable(&*connection, self.watches_writable)?;
             }
         }
         Ok(())
@@ -344,7 +264,7 @@ impl Link {
             let down = State::Down { retry_at: Instant::now() + delay };
             if let State::Up(lost) | State::Opening(lost) = std::mem::replace(&mut self.state, down)
             {
-                self.waker.unwatch(&lost);
+                self.poller.unwatch(&lost);
             }
             let resent = std::mem::take(&mut self.sent).into_iter();
             self.unsent = resent.chain(self.unsent.drain(..)).collect();
@@ -356,7 +276,7 @@ impl Link {
             }
         }
         if let State::Down { retry_at } = self.state {
-            self.waker.wake_by(retry_at);
+            self.poller.wake_by(retry_at);
         }
     }
 
