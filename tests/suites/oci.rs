@@ -6,6 +6,8 @@
 mod fixture;
 #[path = "oci/layers.rs"]
 mod layers;
+#[path = "oci/library.rs"]
+mod library;
 #[path = "oci/publisher.rs"]
 mod publisher;
 #[path = "oci/running.rs"]
@@ -38,6 +40,7 @@ const WITH_KVM: &[Case<Fixture>] = cases![
     running::every_file_matches_umoci_unpack,
     running::a_larger_drive_is_filled_and_stays_clean,
     running::a_missing_program_is_named,
+    library::one_process_holds_two_sandboxes,
 ];
 
 fn main() -> ExitCode {

@@ -3,7 +3,7 @@
 use std::io::{self, BufRead, BufReader, ErrorKind};
 use std::net::{SocketAddr, TcpListener};
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -20,8 +20,6 @@ use crate::tpm::Tpm;
 use crate::{HostKey, Policy, remote};
 
 pub struct Settings {
-    /// Where the monitor connects.
-    pub socket: PathBuf,
     pub swtpm: PathBuf,
     /// Without one the VM has a TPM and a measured boot, and nothing is judged.
     pub policy: Option<Policy>,
@@ -47,10 +45,10 @@ struct Prover {
 }
 
 impl Attester {
-    /// Once this returns, the TPM is ready and both sockets listen.
-    pub fn start(settings: Settings) -> Result<Self, String> {
-        let Settings { socket, swtpm, policy, ssh_key, permits, listen, host_tpm } = settings;
-        let socket = Socket::bind(&socket).map_err(|why| why.to_string())?;
+    /// Once this returns, the TPM is ready and both sockets listen. The monitor connects to `socket`.
+    pub fn start(socket: &Path, settings: Settings) -> Result<Self, String> {
+        let Settings { swtpm, policy, ssh_key, permits, listen, host_tpm } = settings;
+        let socket = Socket::bind(socket).map_err(|why| why.to_string())?;
         let enforcement = policy.map(|policy| enforce(policy, ssh_key, &host_tpm)).transpose()?;
         let tpm = Tpm::new(&swtpm).map_err(|why| format!("cannot make the VM's TPM: {why}"))?;
         let mut session = Session::new(tpm, enforcement);

@@ -1,96 +1,16 @@
-//! The commands, and the flags that several share. Comments on fields are the help text.
+//! The flags that several commands share, and their typed form. Comments on fields are the help text.
 
-use std::path::PathBuf;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::{Path, PathBuf};
 
-use clap::{Args, Parser, Subcommand};
-use rekindle_disk::config::{ByteSize, HealMode, Period};
-use rekindle_format::ImageRef;
+use clap::Args;
+use rekindle_daemon::Config;
+use rekindle_disk::config::{ByteSize, HealMode, ImageSpec, Period, absolute_origin};
+use rekindle_disk::protocol::Refusal;
+use rekindle_format::{ImageName, ImageRef, Selector};
+use rekindle_sandbox::DaemonHandle;
 
-use crate::commands::{
-    attest, disk, doctor, floors, host, patch, publisher, repository, run, services, stage,
-};
-
-/// A microVM host whose system disks heal themselves.
-#[derive(Parser)]
-#[command(
-    name = "rekindle",
-    version,
-    after_help = "Exit status: 0 done, 1 failed, 2 wrong usage, 3 `check` found damage, 4 refused on trust."
-)]
-pub struct Cli {
-    #[command(subcommand)]
-    pub command: Command,
-}
-
-#[derive(Subcommand)]
-pub enum Command {
-    /// Make a signing key
-    Keygen(publisher::Keygen),
-    /// Sign a disk, a folder, a container image, a snapshot or a patch, and add it to a repository
-    Publish(publisher::Publish),
-    /// Point a channel to a release, forward or back
-    Promote(publisher::Promote),
-    /// Add a second signature to a release and its channels
-    Sign(publisher::Sign),
-    /// Show a repository's images, releases and channels
-    List(repository::Selection),
-    /// Copy images from another repository
-    Mirror(repository::Mirror),
-    /// Keep a release from being pruned
-    Pin(repository::Pin),
-    /// Let a pinned release be pruned again
-    Unpin(repository::Pin),
-    /// Remove the releases and packs that nothing needs
-    Prune(repository::Prune),
-    /// Serve a repository over HTTP or HTTPS
-    Serve(services::Serve),
-    /// Boot a microVM from an image, or resume a snapshot, healing as it runs
-    Run(Box<run::Run>),
-    /// Make the whole disk right, with no VM
-    Heal(disk::Heal),
-    /// Report damage, and change no disk
-    Check(disk::Check),
-    /// Serve the disk to QEMU, Firecracker or Cloud Hypervisor over vhost-user
-    Blk(services::Blk),
-    /// Write an image's hash tree for veritysetup, or a drive as a raw disk
-    Export(disk::Export),
-    /// Run the host's service
-    Daemon(services::Daemon),
-    /// Show the host's images, drives, cache and origins
-    Status(host::Status),
-    /// Fetch a release in the background, for the next boot
-    #[command(visible_alias = "warm")]
-    Stage(stage::Stage),
-    /// Build live patches; list, apply and revert them in a running VM
-    Patch(patch::Patch),
-    /// Check from afar that a VM conforms to a policy
-    Attest(attest::Attest),
-    /// Sign a permit for attested VMs to run more files
-    Allow(attest::Allow),
-    /// Serve one monitor's TPM, and enforce a policy on its VM
-    Attester(attest::Attester),
-    /// Print the lines by which a policy names this host
-    Identity(attest::Identity),
-    /// Have the daemon read its keys, deny-lists and origins again
-    Reload(host::Status),
-    /// Show the version floors; set up or recover a TPM; reset a floor
-    Floors(floors::Floors),
-    /// Delete an image from this host
-    Remove(host::Remove),
-    /// Make a socket of the daemon's that serves only the named images
-    Grant(host::Grant),
-    /// Name what this machine lacks
-    Doctor(doctor::Doctor),
-    /// Print a script that completes these commands in a shell
-    Completions { shell: clap_complete::Shell },
-}
-
-#[derive(Args)]
-pub struct Report {
-    /// Print the report as JSON
-    #[arg(long)]
-    pub json: bool,
-}
+use crate::error::Error;
 
 /// Flags take the place of the same settings in the configuration file.
 #[derive(Args)]
@@ -162,10 +82,97 @@ pub struct Drive {
     pub scrub: Option<Period>,
 }
 
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn the_arguments_are_consistent() {
-        <super::Cli as clap::CommandFactory>::command().debug_assert();
+#[derive(Args)]
+#[command(next_help_heading = "Drive")]
+pub struct Recording {
+    /// List the blocks that the guest reads in this file, for `publish --profile`
+    #[arg(long, value_name = "FILE")]
+    pub record_profile: Option<PathBuf>,
+}
+
+impl Host {
+    pub fn config(&self) -> Result<Config, Refusal> {
+        let default = Some(Path::new(Config::DEFAULT_PATH)).filter(|path| path.exists());
+        let file = self.config.as_deref().or(default).map(Config::read);
+        let mut config = file.transpose().map_err(Refusal::failed)?.unwrap_or_default();
+        if self.state_dir.is_some() {
+            // The configured socket belongs to a daemon on the configured folder.
+            config.socket.take_if(|_| config.state_dir != self.state_dir);
+            config.state_dir = self.state_dir.clone();
+        }
+        if !self.origins.is_empty() {
+            config.origins = absolute_origins(&self.origins);
+        }
+        if !self.trust.is_empty() {
+            config.trust = Some(self.trust.iter().cloned().map(Into::into).collect());
+        }
+        if !self.ca_certs.is_empty() {
+            config.ca_certs.clone_from(&self.ca_certs);
+        }
+        Ok(config)
+    }
+
+    /// A running daemon trusts only what it was started with, so other trust needs another daemon.
+    pub fn daemon(&self) -> Result<DaemonHandle, Refusal> {
+        match self.trust.is_empty() && self.ca_certs.is_empty() {
+            true => DaemonHandle::find_or_start(&self.config()?),
+            false => DaemonHandle::start_private(&self.config()?),
+        }
+    }
+}
+
+impl Image {
+    /// For a command that has no guest.
+    pub fn spec(&self, heal_rate: Option<ByteSize>) -> Result<ImageSpec, Error> {
+        validated(ImageSpec { heal_rate, ..self.base_spec() }, true)
+    }
+
+    pub fn drive_spec(&self, drive: &Drive, recording: &Recording) -> Result<ImageSpec, Error> {
+        let spec = ImageSpec {
+            overlay: drive.overlay.clone(),
+            ephemeral: drive.overlay.is_none() && !drive.read_only,
+            size: drive.size,
+            quota: drive.quota,
+            heal: drive.heal,
+            heal_delay: drive.heal_delay,
+            heal_rate: drive.heal_rate,
+            scrub: drive.scrub,
+            ..self.base_spec()
+        };
+        Ok(ImageSpec {
+            record_profile: recording.record_profile.clone(),
+            ..validated(spec, drive.read_only)?
+        })
+    }
+
+    fn base_spec(&self) -> ImageSpec {
+        ImageSpec {
+            origins: absolute_origins(&self.host.origins),
+            domain: self.domain.clone(),
+            disk: self.disk.clone(),
+            overwrite: self.overwrite,
+            deadline: self.deadline,
+            ..ImageSpec::new(self.image.clone())
+        }
+    }
+}
+
+fn validated(spec: ImageSpec, read_only: bool) -> Result<ImageSpec, Error> {
+    spec.validate(read_only).map(|()| spec).map_err(Error::Usage)
+}
+
+pub fn absolute_origins(origins: &[String]) -> Vec<String> {
+    origins.iter().map(|origin| absolute_origin(Path::new(""), origin)).collect()
+}
+
+pub fn address(text: &str) -> Result<SocketAddr, String> {
+    let found = text.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
+    found.ok_or_else(|| "write an address and a port, such as 127.0.0.1:8080".to_owned())
+}
+
+pub fn release(text: &str) -> Result<(ImageName, u64), String> {
+    match text.parse().map_err(|why| format!("{why}"))? {
+        ImageRef { name, selector: Selector::Version(version) } => Ok((name, version)),
+        ImageRef { name, .. } => Err(format!("name a version, such as {name}:3")),
     }
 }

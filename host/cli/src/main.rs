@@ -3,18 +3,21 @@
 mod allocator;
 mod args;
 mod commands;
+mod error;
 mod output;
 mod signals;
 
 use std::process::ExitCode;
 
+use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
 use rekindle_daemon::LogFormat;
 
-use crate::args::{Cli, Command};
 use crate::commands::{
-    attest, disk, doctor, floors, host, patch, publisher, repository, run, services, stage,
+    Cli, Command, attest, disk, doctor, floors, host, patch, publisher, repository, run, services,
+    stage,
 };
+use crate::error::Error;
 
 fn main() -> ExitCode {
     #[cfg(feature = "tpm")]
@@ -28,7 +31,7 @@ fn main() -> ExitCode {
         }
         _ => output::show_warnings(),
     }
-    let outcome = match command {
+    let result = match command {
         Command::Keygen(args) => publisher::keygen(args),
         Command::Publish(args) => publisher::publish(args),
         Command::Promote(args) => publisher::promote(args),
@@ -64,9 +67,12 @@ fn main() -> ExitCode {
             Ok(ExitCode::SUCCESS)
         }
     };
-    outcome.unwrap_or_else(|refusal| {
-        output::note(&format!("rekindle: {refusal}"));
-        refusal.exit_status().into()
+    result.unwrap_or_else(|error| match error {
+        Error::Usage(why) => Cli::command().error(ErrorKind::ArgumentConflict, why).exit(),
+        Error::Refused(refusal) => {
+            output::note(&format!("rekindle: {refusal}"));
+            refusal.exit_status().into()
+        }
     })
 }
 

@@ -5,6 +5,7 @@ use std::io::{self, IsTerminal, Write};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
+use clap::Args;
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 use rekindle_daemon::LogFormat;
 use rekindle_disk::config::ByteSize;
@@ -12,8 +13,6 @@ use serde::Serialize;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
-
-use crate::args::Report;
 
 /// Between two plain lines of progress, and before the first.
 const LINE_EVERY: Duration = Duration::from_secs(2);
@@ -69,7 +68,18 @@ pub fn say(line: &str) {
     let _ = writeln!(io::stdout(), "{line}");
 }
 
-impl Report {
+pub fn warn(warnings: &[String]) {
+    warnings.iter().for_each(|warning| note(&format!("warning: {warning}")));
+}
+
+#[derive(Args)]
+pub struct ReportFormat {
+    /// Print the report as JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+impl ReportFormat {
     pub fn print(&self, facts: &impl Serialize, text: &str) {
         match self.json.then(|| serde_json::to_string(facts)) {
             Some(Ok(json)) => say(&json),
@@ -125,21 +135,26 @@ impl Drop for Progress {
     }
 }
 
-/// Adds nothing if there are no rows.
+/// Adds a blank line and a table, or nothing if there are no rows.
 pub fn table<const N: usize>(
     text: &mut String,
     head: [&str; N],
     rows: impl Iterator<Item = [String; N]>,
 ) {
+    let mut rows = rows.peekable();
+    if rows.peek().is_some() {
+        *text += &format!("\n{}\n", columns(head, rows));
+    }
+}
+
+pub fn columns<const N: usize>(head: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
     let rows: Vec<_> = std::iter::once(head.map(str::to_owned)).chain(rows).collect();
     let width =
         |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     let widths: [usize; N] = std::array::from_fn(width);
-    for row in rows.iter().filter(|_| rows.len() > 1) {
-        text.push_str(if *row == rows[0] { "\n" } else { "" });
-        let cells: Vec<_> =
-            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
-        text.push_str(&cells.join("  ").trim_end().replace(char::is_control, " "));
-        text.push('\n');
-    }
+    let line = |row: &[String; N]| {
+        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
+        String::from_iter(cells).trim_end().replace(char::is_control, " ")
+    };
+    Vec::from_iter(rows.iter().map(line)).join("\n")
 }

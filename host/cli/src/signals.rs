@@ -16,9 +16,9 @@ pub fn on_stop(stop: impl FnOnce(i32) + Send + 'static) -> Result<(), Refusal> {
 }
 
 /// For a service, to which SIGHUP means something else.
-pub struct Service(Signals);
+pub struct ServiceSignals(Signals);
 
-impl Service {
+impl ServiceSignals {
     pub fn new() -> Result<Self, Refusal> {
         watch().map(Self)
     }

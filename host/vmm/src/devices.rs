@@ -13,11 +13,10 @@ use rekindle_devices::net::Net;
 use rekindle_devices::service::{Handle, Pool, Service};
 use rekindle_devices::virtio::VirtioDevice;
 use rekindle_devices::vsock::Vsock;
-use rekindle_disk::FileDisk;
 use rekindle_disk::drive::DriveHandle;
 use rustix::process::{Resource, getrlimit};
 
-use crate::config::{Backing, Config, Drive};
+use crate::config::{Backing, Config, Drive, open_plain};
 use crate::error::{Context, Error};
 use crate::metrics::Source;
 
@@ -149,8 +148,4 @@ pub fn open_disk(drive: &Drive, daemon_socket: &Path) -> Result<OpenDisk, Error>
             Err(Error::new(format!("drive {} has its disk in another process", drive.id)))
         }
     }
-}
-
-pub fn open_plain(path: &Path, read_only: bool) -> Result<FileDisk, Error> {
-    FileDisk::open(path, read_only).context(format!("cannot open the drive {}", path.display()))
 }

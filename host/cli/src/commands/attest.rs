@@ -13,21 +13,21 @@ use rekindle_build::OutputFile;
 use rekindle_disk::config::text_file;
 use rekindle_disk::protocol::Refusal;
 use rekindle_format::{Digest, Hasher, ImageName, Permit};
+use rekindle_sandbox::AttesterInfo;
 use rekindle_trust::{HostTpm, PCR_COUNT};
 use serde_json::json;
 
-use super::Outcome;
 use super::publisher::Key;
-use super::services::address;
-use crate::args::Report;
-use crate::output::say;
+use crate::args::address;
+use crate::error::CommandResult;
+use crate::output::{ReportFormat, say};
 
 const HOST_TPM: &str = "/dev/tpmrm0";
 const PERMIT_MAGIC: &[u8] = b"rekindle-permit ";
 
 #[derive(Args)]
 #[command(next_help_heading = "Attestation")]
-pub struct Enforcement {
+pub struct AttesterArgs {
     /// What the VM must conform to, for its SSH host key to sign
     #[arg(long, value_name = "FILE")]
     pub policy: Option<PathBuf>,
@@ -48,32 +48,28 @@ pub struct Enforcement {
     swtpm: PathBuf,
 }
 
-impl Enforcement {
-    /// `tell` gets the lines that a tenant needs.
-    pub fn start(
-        &self,
-        socket: &Path,
-        tell: impl Fn(&str),
-    ) -> Result<rekindle_attest::Attester, Refusal> {
+impl AttesterArgs {
+    pub fn settings(&self) -> Result<Settings, Refusal> {
         let read_permit = |path: &PathBuf| {
             text_file::read(path).map_err(|why| format!("cannot use the permit {path:?}: {why}"))
         };
         let ssh_key = self.ssh_key.as_deref().map(rekindle_build::read_secret_key);
         let permits: Result<_, _> = self.permits.iter().map(read_permit).collect();
-        let settings = Settings {
-            socket: socket.to_owned(),
+        Ok(Settings {
             swtpm: self.swtpm.clone(),
             policy: self.policy.as_deref().map(read_policy).transpose()?,
             ssh_key: ssh_key.transpose().map_err(Refusal::failed)?,
             permits: permits.map_err(Refusal::failed)?,
             listen: self.listen,
             host_tpm: self.host_tpm.clone(),
-        };
-        let attester = rekindle_attest::Attester::start(settings).map_err(Refusal::failed)?;
-        attester.ssh_host_key().inspect(|key| tell(&format!("SSH host key: {key}")));
-        attester.address().inspect(|address| tell(&format!("verifiers connect to {address}")));
-        Ok(attester)
+        })
     }
+}
+
+/// Gives `print` the lines that a tenant needs.
+pub fn announce(attester: &AttesterInfo, print: fn(&str)) {
+    attester.ssh_host_key.as_ref().inspect(|key| print(&format!("SSH host key: {key}")));
+    attester.address.inspect(|address| print(&format!("verifiers connect to {address}")));
 }
 
 #[derive(Args)]
@@ -82,7 +78,7 @@ pub struct Attester {
     #[arg(long, value_name = "PATH")]
     socket: PathBuf,
     #[command(flatten)]
-    enforcement: Enforcement,
+    attester: AttesterArgs,
 }
 
 #[derive(Args)]
@@ -94,7 +90,7 @@ pub struct Identity {
     #[arg(long, value_name = "DEVICE", default_value = HOST_TPM)]
     host_tpm: String,
     #[command(flatten)]
-    report: Report,
+    report: ReportFormat,
 }
 
 #[derive(Args)]
@@ -118,7 +114,7 @@ pub struct Attest {
     #[arg(long, value_name = "NAME", conflicts_with = "json")]
     known_host: Option<String>,
     #[command(flatten)]
-    report: Report,
+    report: ReportFormat,
 }
 
 #[derive(Args)]
@@ -143,34 +139,35 @@ pub struct Allow {
     to: Vec<SocketAddr>,
 }
 
-pub fn attester(args: Attester) -> Outcome {
-    let attester = args.enforcement.start(&args.socket, say)?;
+pub fn attester(args: Attester) -> CommandResult {
+    let attester = rekindle_attest::Attester::start(&args.socket, args.attester.settings()?);
+    let attester = attester.map_err(Refusal::failed)?;
+    announce(&AttesterInfo::of(&attester), say);
     say(&format!("listening on {}", args.socket.display()));
-    attester.run(|| {}).map_err(lost_monitor)?;
+    attester
+        .run(|| {})
+        .map_err(|why| Refusal::failed(format!("the attester has lost its monitor: {why}")))?;
     Ok(ExitCode::SUCCESS)
 }
 
-pub fn lost_monitor(why: io::Error) -> Refusal {
-    Refusal::failed(format!("the attester has lost its monitor: {why}"))
-}
-
-pub fn identity(args: Identity) -> Outcome {
+pub fn identity(args: Identity) -> CommandResult {
     let host = HostTpm::open(&args.host_tpm).map_err(Refusal::failed)?;
     let signed = host.quote(BTreeSet::from_iter(args.pcrs), Digest::ZERO_BLOCK);
     let signed = signed.map_err(Refusal::failed)?;
-    let (pcrs, key) = (signed.values.clone(), Quote::from(signed).fingerprint());
+    let pcrs = signed.values.clone();
+    let key = Quote::from(signed).fingerprint();
     let lines = String::from_iter(pcrs.iter().map(|(pcr, it)| format!("\npcrs.{pcr} = \"{it}\"")));
     let table = format!("[host]\nkeys = [\"{key}\"]{lines}");
     args.report.print(&json!({ "key": key, "pcrs": pcrs }), &table);
     Ok(ExitCode::SUCCESS)
 }
 
-pub fn attest(args: Attest) -> Outcome {
+pub fn attest(args: Attest) -> CommandResult {
     let policy = read_policy(&args.policy)?;
     let (evidence, nonce) = match (args.address, args.evidence.as_deref().zip(args.nonce)) {
         (Some(address), _) => remote::challenge(address, policy.host_pcrs())?,
         (None, Some((path, nonce))) => (read_evidence(path)?, nonce),
-        (None, None) => return Err(Refusal::failed("name an address, or saved evidence")),
+        (None, None) => return Err(Refusal::failed("name an address, or saved evidence").into()),
     };
     if let Some(folder) = &args.save {
         let write = |(name, bytes)| fs::write(folder.join::<String>(name), bytes);
@@ -184,7 +181,8 @@ pub fn attest(args: Attest) -> Outcome {
         }
         Refusal::trust(format!("the VM does not conform: {violation}"))
     })?;
-    let (key, count) = (&verdict.ssh_host_key, verdict.measurements);
+    let key = &verdict.ssh_host_key;
+    let count = verdict.measurements;
     let patches = String::from_iter(verdict.patches.iter().map(|it| format!("\npatch {it}")));
     let text = match &args.known_host {
         Some(name) => format!("{name} {key}"),
@@ -199,7 +197,7 @@ pub fn attest(args: Attest) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
-pub fn allow(args: Allow) -> Outcome {
+pub fn allow(args: Allow) -> CommandResult {
     let digest = |path: &PathBuf| {
         digest_of(path).map_err(|why| Refusal::failed(format!("cannot read {path:?}: {why}")))
     };
@@ -236,7 +234,9 @@ fn digest_of(path: &Path) -> io::Result<Digest> {
     if !path.metadata()?.is_file() {
         return Err(io::Error::other("it is not a regular file"));
     }
-    let (mut file, mut hasher, mut part) = (File::open(path)?, Hasher::default(), vec![0; 1 << 16]);
+    let mut file = File::open(path)?;
+    let mut hasher = Hasher::default();
+    let mut part = vec![0; 1 << 16];
     while let size @ 1.. = file.read(&mut part)? {
         hasher.update(&part[..size]);
     }

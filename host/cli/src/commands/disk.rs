@@ -4,16 +4,16 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{ArgGroup, Args};
-use rekindle_disk::config::{ByteSize, ImageSpec};
+use rekindle_disk::config::ByteSize;
 use rekindle_disk::drive::{Target, export};
 use rekindle_disk::protocol::{HealState, HealStatus, Opened, Traffic};
 use rekindle_format::BLOCK_BYTES;
 use serde::Serialize;
 
-use super::{Outcome, validated};
 use crate::allocator;
-use crate::args::{Image, Report};
-use crate::output::Progress;
+use crate::args::Image;
+use crate::error::CommandResult;
+use crate::output::{Progress, ReportFormat};
 
 const DAMAGE_FOUND: u8 = 3;
 
@@ -23,7 +23,7 @@ pub struct Heal {
     #[arg(long, value_name = "SIZE")]
     pub heal_rate: Option<ByteSize>,
     #[command(flatten)]
-    pub report: Report,
+    pub report: ReportFormat,
     #[command(flatten)]
     pub image: Image,
 }
@@ -31,7 +31,7 @@ pub struct Heal {
 #[derive(Args)]
 pub struct Check {
     #[command(flatten)]
-    pub report: Report,
+    pub report: ReportFormat,
     #[command(flatten)]
     pub image: Image,
 }
@@ -49,7 +49,7 @@ pub struct Export {
     #[arg(long, value_name = "FILE", conflicts_with = "verity")]
     pub overlay: Option<PathBuf>,
     #[command(flatten)]
-    pub report: Report,
+    pub report: ReportFormat,
     #[command(flatten)]
     pub image: Image,
 }
@@ -74,12 +74,13 @@ struct CheckReport<'a> {
     wrong_size: bool,
 }
 
-pub fn heal(args: Heal) -> Outcome {
+pub fn heal(args: Heal) -> CommandResult {
     allocator::keep_heaps_small();
-    let spec = validated(ImageSpec { heal_rate: args.heal_rate, ..args.image.spec() }, true);
-    let service = args.image.host.service()?;
-    let target = Target::new(&spec, &service.socket, true);
-    let healed = rekindle_disk::drive::heal(&target, spec.heal_rate.map(|rate| rate.0), watcher())?;
+    let spec = args.image.spec(args.heal_rate)?;
+    let daemon = args.image.host.daemon()?;
+    let target = Target::new(&spec, daemon.socket(), true);
+    let healed =
+        rekindle_disk::drive::heal(&target, spec.heal_rate.map(|rate| rate.0), show_progress())?;
     let report = HealReport {
         release: &healed.opened,
         total_blocks: healed.total_blocks,
@@ -97,14 +98,16 @@ pub fn heal(args: Heal) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
-pub fn check(args: Check) -> Outcome {
-    let spec = validated(args.image.spec(), true);
-    let service = args.image.host.service()?;
+pub fn check(args: Check) -> CommandResult {
+    let spec = args.image.spec(None)?;
+    let daemon = args.image.host.daemon()?;
     let checked =
-        rekindle_disk::drive::check(&Target::new(&spec, &service.socket, true), watcher())?;
-    let (total_blocks, wrong_blocks, wrong_size) =
-        (checked.total_blocks, checked.wrong_blocks, checked.wrong_size);
-    let (release, sound) = (&checked.opened, wrong_blocks == 0 && !wrong_size);
+        rekindle_disk::drive::check(&Target::new(&spec, daemon.socket(), true), show_progress())?;
+    let total_blocks = checked.total_blocks;
+    let wrong_blocks = checked.wrong_blocks;
+    let wrong_size = checked.wrong_size;
+    let release = &checked.opened;
+    let sound = wrong_blocks == 0 && !wrong_size;
     let verdict = match (sound, wrong_size) {
         (true, _) => format!("is sound: all {total_blocks} blocks are right"),
         _ if !release.disk.exists() => "is absent".to_owned(),
@@ -118,10 +121,10 @@ pub fn check(args: Check) -> Outcome {
     Ok(if sound { ExitCode::SUCCESS } else { DAMAGE_FOUND.into() })
 }
 
-pub fn export(args: Export) -> Outcome {
-    let spec = validated(args.image.spec(), true);
-    let service = args.image.host.service()?;
-    let target = Target::new(&spec, &service.socket, true);
+pub fn export(args: Export) -> CommandResult {
+    let spec = args.image.spec(None)?;
+    let daemon = args.image.host.daemon()?;
+    let target = Target::new(&spec, daemon.socket(), true);
     let mut progress = Progress::new();
     let show = move |done, total| progress.show("exporting", done, total);
     if let Some(path) = &args.verity {
@@ -139,7 +142,7 @@ fn subject(release: &Opened) -> String {
     format!("{}:{} in {}", release.name, release.version, release.disk.display())
 }
 
-fn watcher() -> impl FnMut(&HealStatus) {
+fn show_progress() -> impl FnMut(&HealStatus) {
     let mut progress = Progress::new();
     move |status| {
         let (what, done, total) = match status.state {

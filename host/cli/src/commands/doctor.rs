@@ -1,18 +1,19 @@
 //! `doctor`: names each thing that this machine lacks, with its fix.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, Read, Seek, Write};
+use std::io::ErrorKind;
 use std::path::Path;
-use std::process::{Command, ExitCode, Stdio};
-use std::time::{Duration, Instant};
+use std::process::{Command, ExitCode};
+use std::time::Duration;
 
 use clap::Args;
 use rekindle_daemon::doctor::{Finding, examine};
+use rekindle_sandbox::{GuestFile, Installation, trial_boot};
 use serde_json::json;
 
-use super::Outcome;
-use super::run::{self, GuestFile, find_guest_file};
-use crate::args::{Host, Report};
+use crate::args::Host;
+use crate::error::CommandResult;
+use crate::output::ReportFormat;
 
 /// Enough even for a host that is itself emulated.
 const TRIAL_TIME: Duration = Duration::from_secs(120);
@@ -20,16 +21,17 @@ const TRIAL_TIME: Duration = Duration::from_secs(120);
 #[derive(Args)]
 pub struct Doctor {
     #[command(flatten)]
-    pub report: Report,
+    pub report: ReportFormat,
     #[command(flatten)]
     pub host: Host,
 }
 
-pub fn doctor(args: Doctor) -> Outcome {
+pub fn doctor(args: Doctor) -> CommandResult {
+    let installation = Installation::find();
     let mut findings: Vec<Finding> = vec![
-        ("KVM".to_owned(), kvm()),
-        ("monitor".to_owned(), monitor()),
-        ("default guest".to_owned(), default_guest()),
+        ("KVM".to_owned(), kvm(&installation)),
+        ("monitor".to_owned(), monitor(&installation.monitor)),
+        ("default guest".to_owned(), default_guest(&installation)),
         ("network".to_owned(), optional_device("/dev/net/tun", "guests with a tap")),
         (
             "paging".to_owned(),
@@ -51,7 +53,8 @@ pub fn doctor(args: Doctor) -> Outcome {
         }
         Err(refusal) => findings.push(("configuration".to_owned(), Err(refusal.message))),
     }
-    let (mut facts, mut lines) = (Vec::new(), Vec::new());
+    let mut facts = Vec::new();
+    let mut lines = Vec::new();
     for (subject, outcome) in &findings {
         let (Ok(detail) | Err(detail)) = outcome;
         facts.push(json!({ "subject": subject, "ok": outcome.is_ok(), "detail": detail }));
@@ -65,7 +68,7 @@ pub fn doctor(args: Doctor) -> Outcome {
     Ok(if is_well { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn kvm() -> Result<String, String> {
+fn kvm(installation: &Installation) -> Result<String, String> {
     File::options().read(true).write(true).open("/dev/kvm").map_err(|error| {
         match error.kind() {
             ErrorKind::PermissionDenied => {
@@ -77,10 +80,10 @@ fn kvm() -> Result<String, String> {
     let processor = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let can_virtualize = processor.split_whitespace().any(|flag| flag == "vmx" || flag == "svm");
     let fix = "enable VMX or SVM in the firmware, or nested virtualization in the machine outside";
-    match find_guest_file(GuestFile::Kernel) {
+    match installation.guest_file(GuestFile::Kernel) {
         Ok(kernel) => {
             let limit = if can_virtualize { TRIAL_TIME } else { TRIAL_TIME / 20 };
-            let took = trial_boot(&kernel, limit);
+            let took = trial_boot(&installation.monitor, &kernel, limit);
             let took = took.map_err(|why| format!("a trial guest did not boot ({why}); {fix}"))?;
             Ok(format!("a trial guest booted in {} ms", took.as_millis()))
         }
@@ -90,34 +93,6 @@ fn kvm() -> Result<String, String> {
         Err(_) => {
             Err(format!("the processor cannot virtualize, so a stock guest will not boot; {fix}"))
         }
-    }
-}
-
-/// Some machines have a KVM that makes VMs and cannot run Linux, so only a boot tells. With no disk,
-/// a kernel that gets to the end of its boot says so, and reboots.
-fn trial_boot(kernel: &Path, limit: Duration) -> io::Result<Duration> {
-    let arguments = "console=ttyS0 quiet reboot=k panic=-1";
-    let source = json!({ "kernel_image_path": kernel.to_string_lossy(), "boot_args": arguments });
-    let mut config = run::inherited_file("config")?;
-    write!(config, "{}", json!({ "boot-source": source }))?;
-    let mut output = run::inherited_file("output")?;
-    let mut command = Command::new(run::monitor());
-    command.args(["--no-api", "--level", "Error", "--config-file", &run::inherited_path(&config)]);
-    command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output.try_clone()?);
-    let (began, mut monitor) = (Instant::now(), command.spawn()?);
-    while monitor.try_wait()?.is_none() {
-        if began.elapsed() > limit {
-            monitor.kill().and_then(|()| monitor.wait())?;
-            return Err(io::Error::other(format!("it was not done after {limit:?}")));
-        }
-        std::thread::sleep(Duration::from_millis(5));
-    }
-    let mut said = Vec::new();
-    output.rewind().and_then(|()| output.read_to_end(&mut said))?;
-    let said = String::from_utf8_lossy(&said);
-    match said.contains("Unable to mount root fs") {
-        true => Ok(began.elapsed()),
-        false => Err(io::Error::other(said.lines().last().unwrap_or("it said nothing").to_owned())),
     }
 }
 
@@ -136,16 +111,17 @@ fn swtpm() -> String {
     }
 }
 
-fn monitor() -> Result<String, String> {
-    let path = run::monitor();
-    match Command::new(&path).arg("--version").output() {
+fn monitor(path: &Path) -> Result<String, String> {
+    match Command::new(path).arg("--version").output() {
         Ok(output) if output.status.success() => Ok(format!("{} runs", path.display())),
         _ => Err("rekindle-vmm does not run; put it beside rekindle, or on the PATH".to_owned()),
     }
 }
 
 /// Container images are run on it.
-fn default_guest() -> Result<String, String> {
-    let found = find_guest_file(GuestFile::Agent).and_then(|_| find_guest_file(GuestFile::Kernel));
+fn default_guest(installation: &Installation) -> Result<String, String> {
+    let found = installation
+        .guest_file(GuestFile::Agent)
+        .and_then(|_| installation.guest_file(GuestFile::Kernel));
     found.map(|kernel| kernel.display().to_string()).map_err(|refusal| refusal.message)
 }

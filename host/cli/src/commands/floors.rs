@@ -8,12 +8,13 @@ use rekindle_daemon::floors;
 use rekindle_disk::config::text_file;
 use rekindle_disk::protocol::{Control, Refusal};
 use rekindle_format::{ImageName, MAX_VERSION};
+use rekindle_sandbox::DaemonHandle;
 use rekindle_trust::date;
 use serde_json::json;
 
-use super::Outcome;
-use crate::args::{Host, Report};
-use crate::output::table;
+use crate::args::Host;
+use crate::error::CommandResult;
+use crate::output::{ReportFormat, table};
 
 #[derive(Args)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -21,7 +22,7 @@ pub struct Floors {
     #[command(subcommand)]
     pub action: Option<Action>,
     #[command(flatten)]
-    pub report: Report,
+    pub report: ReportFormat,
     #[command(flatten)]
     pub host: Host,
 }
@@ -43,7 +44,7 @@ pub struct Adopt {
     #[arg(long, value_name = "FILE")]
     pub owner_password_file: Option<PathBuf>,
     #[command(flatten)]
-    pub report: Report,
+    pub report: ReportFormat,
     #[command(flatten)]
     pub host: Host,
 }
@@ -62,12 +63,12 @@ pub struct Reset {
     #[arg(long, value_name = "NAME")]
     pub domain: Option<String>,
     #[command(flatten)]
-    pub report: Report,
+    pub report: ReportFormat,
     #[command(flatten)]
     pub host: Host,
 }
 
-pub fn floors(args: Floors) -> Outcome {
+pub fn floors(args: Floors) -> CommandResult {
     match args.action {
         None => list(&args.host, &args.report),
         Some(Action::Adopt(args)) => adopt(args),
@@ -75,7 +76,7 @@ pub fn floors(args: Floors) -> Outcome {
     }
 }
 
-fn list(host: &Host, report: &Report) -> Outcome {
+fn list(host: &Host, report: &ReportFormat) -> CommandResult {
     let listing = floors::list(&host.config()?)?;
     let mut text = match (&listing.problem, listing.tpm) {
         (Some(_), _) => "these floors are not in force\n",
@@ -92,10 +93,10 @@ fn list(host: &Host, report: &Report) -> Outcome {
     let resets = listing.resets.iter().map(|reset| [date(reset.time), reset.to_string()]);
     table(&mut text, ["RESET AT", "WHAT"], resets);
     report.print(&listing, text.trim_end());
-    listing.problem.map_or(Ok(ExitCode::SUCCESS), Err)
+    listing.problem.map_or(Ok(ExitCode::SUCCESS), |problem| Err(problem.into()))
 }
 
-fn adopt(args: Adopt) -> Outcome {
+fn adopt(args: Adopt) -> CommandResult {
     let read = |path: &PathBuf| {
         let password = text_file::read(path).and_then(|text| {
             let text = text.trim_end_matches(['\r', '\n']);
@@ -116,7 +117,7 @@ fn adopt(args: Adopt) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
-fn reset(Reset { name, to, reason, domain, report, host }: Reset) -> Outcome {
+fn reset(Reset { name, to, reason, domain, report, host }: Reset) -> CommandResult {
     let before = floors::reset(&host.config()?, domain.as_deref(), &name, to, &reason)?;
     have_it_logged(&host);
     let facts = json!({ "name": name, "before": before, "floor": to });
@@ -126,7 +127,7 @@ fn reset(Reset { name, to, reason, domain, report, host }: Reset) -> Outcome {
 
 /// A daemon logs a reset when it next looks at the floors, as it does for its status.
 fn have_it_logged(host: &Host) {
-    if let Ok(Some(daemon)) = host.running_daemon() {
-        let _ = daemon.ask(Control::GetStatus);
+    if let Ok(Some(daemon)) = host.config().map(|config| DaemonHandle::find(&config)) {
+        let _ = daemon.call(Control::GetStatus);
     }
 }

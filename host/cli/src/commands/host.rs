@@ -10,17 +10,18 @@ use rekindle_disk::protocol::{
     StagingStatus, client,
 };
 use rekindle_format::{ChannelName, ImageName, ImageRef, Selector};
+use rekindle_sandbox::DaemonHandle;
 use rekindle_trust::date;
 use serde::Serialize;
 
-use super::{Outcome, Service};
-use crate::args::{Host, Report};
-use crate::output::{note, table};
+use crate::args::Host;
+use crate::error::CommandResult;
+use crate::output::{ReportFormat, note, table};
 
 #[derive(Args)]
 pub struct Status {
     #[command(flatten)]
-    pub report: Report,
+    pub report: ReportFormat,
     #[command(flatten)]
     pub host: Host,
 }
@@ -37,7 +38,7 @@ pub struct Remove {
     #[arg(long, value_name = "NAME")]
     pub domain: Option<String>,
     #[command(flatten)]
-    pub report: Report,
+    pub report: ReportFormat,
     #[command(flatten)]
     pub host: Host,
 }
@@ -57,7 +58,7 @@ pub struct Grant {
     #[arg(long, value_name = "NAME")]
     pub domain: Option<String>,
     #[command(flatten)]
-    pub report: Report,
+    pub report: ReportFormat,
     #[command(flatten)]
     pub host: Host,
 }
@@ -70,23 +71,21 @@ struct StatusReport<'a> {
     status: &'a HostStatus,
 }
 
-pub fn status(args: Status) -> Outcome {
-    let service = args.host.running_daemon()?.map_or_else(|| args.host.service(), Ok)?;
-    let Control::Status(status) = service.ask(Control::GetStatus)? else {
-        return Err(client::nonsense());
+pub fn status(args: Status) -> CommandResult {
+    let daemon = DaemonHandle::find_or_start(&args.host.config()?)?;
+    let Control::Status(status) = daemon.call(Control::GetStatus)? else {
+        return Err(client::nonsense().into());
     };
-    let report = StatusReport {
-        daemon: service.private.is_none().then_some(&service.socket),
-        status: &status,
-    };
+    let report =
+        StatusReport { daemon: (!daemon.is_private()).then(|| daemon.socket()), status: &status };
     args.report.print(&report, describe(&report).trim_end());
     Ok(ExitCode::SUCCESS)
 }
 
-pub fn reload(args: Status) -> Outcome {
-    let service = args.host.required_daemon("other commands read the configuration themselves")?;
-    let Control::Reloaded(reloaded) = service.ask(Control::Reload)? else {
-        return Err(client::nonsense());
+pub fn reload(args: Status) -> CommandResult {
+    let daemon = running_daemon(&args.host, "other commands read the configuration themselves")?;
+    let Control::Reloaded(reloaded) = daemon.call(Control::Reload)? else {
+        return Err(client::nonsense().into());
     };
     for setting in &reloaded.needs_restart {
         note(&format!("warning: `{setting}` has changed, and takes effect only at a restart"));
@@ -97,7 +96,7 @@ pub fn reload(args: Status) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
-pub fn remove(args: Remove) -> Outcome {
+pub fn remove(args: Remove) -> CommandResult {
     let (name, version) = args.releases;
     let removal = Control::Remove(Removal {
         name: name.clone(),
@@ -105,8 +104,8 @@ pub fn remove(args: Remove) -> Outcome {
         domain: args.domain,
         force: args.force,
     });
-    let Control::Removed(removed) = args.host.service()?.ask(removal)? else {
-        return Err(client::nonsense());
+    let Control::Removed(removed) = args.host.daemon()?.call(removal)? else {
+        return Err(client::nonsense().into());
     };
     let releases: Vec<_> =
         removed.versions.iter().map(|version| format!("{name}:{version}")).collect();
@@ -117,8 +116,8 @@ pub fn remove(args: Remove) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
-pub fn grant(args: Grant) -> Outcome {
-    let service = args.host.required_daemon("a granted socket is one of its own")?;
+pub fn grant(args: Grant) -> CommandResult {
+    let daemon = running_daemon(&args.host, "a granted socket is one of its own")?;
     let socket = std::path::absolute(&args.socket).unwrap_or(args.socket);
     let grant = rekindle_disk::protocol::Grant {
         socket,
@@ -126,19 +125,20 @@ pub fn grant(args: Grant) -> Outcome {
         domain: args.domain,
         uid: args.uid,
     };
-    service.ask(Control::Grant(grant.clone()))?;
+    daemon.call(Control::Grant(grant.clone()))?;
     args.report.print(&grant, &format!("listening on {}", grant.socket.display()));
     Ok(ExitCode::SUCCESS)
 }
 
-impl Host {
-    fn required_daemon(&self, advice: &str) -> Result<Service, Refusal> {
-        let socket = self.config()?.socket();
-        let why = || {
-            format!("no daemon listens on {}; start `rekindle daemon` ({advice})", socket.display())
-        };
-        self.running_daemon()?.ok_or_else(|| Refusal::failed(why()))
-    }
+fn running_daemon(host: &Host, advice: &str) -> Result<DaemonHandle, Refusal> {
+    let config = host.config()?;
+    DaemonHandle::find(&config).ok_or_else(|| {
+        let socket = config.socket();
+        Refusal::failed(format!(
+            "no daemon listens on {}; start `rekindle daemon` ({advice})",
+            socket.display()
+        ))
+    })
 }
 
 fn releases(text: &str) -> Result<(ImageName, Option<u64>), String> {
@@ -155,7 +155,8 @@ fn describe(&StatusReport { daemon, status }: &StatusReport) -> String {
         .map_or("not running".to_owned(), |socket| format!("listening on {}", socket.display()));
     let limit =
         cache.limit_bytes.map(|limit| format!(" of {}", ByteSize(limit))).unwrap_or_default();
-    let (used, room) = (ByteSize(cache.used_bytes), ByteSize(cache.room_bytes));
+    let used = ByteSize(cache.used_bytes);
+    let room = ByteSize(cache.room_bytes);
     let mut text = format!("daemon  {daemon}\ncache   {used}{limit} used, {room} of room\n");
     if let Some(problem) = &floors.problem {
         text += &format!("floors  {problem}\n");

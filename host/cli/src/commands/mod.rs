@@ -1,4 +1,4 @@
-//! The commands, and what those on a host have in common: finding a daemon.
+//! The commands. Comments on them are the help text.
 
 pub mod attest;
 pub mod disk;
@@ -12,107 +12,87 @@ pub mod run;
 pub mod services;
 pub mod stage;
 
-use std::path::{Path, PathBuf};
-use std::process::ExitCode;
+use clap::{Parser, Subcommand};
 
-use clap::CommandFactory;
-use clap::error::ErrorKind;
-use rekindle_daemon::{Config, Daemon};
-use rekindle_disk::config::{ImageSpec, absolute_origin};
-use rekindle_disk::drive::COMMAND_TIMEOUT;
-use rekindle_disk::protocol::{Control, Refusal, client};
-
-use crate::args::{Cli, Drive, Host, Image};
-
-pub type Outcome = Result<ExitCode, Refusal>;
-
-/// The host's daemon, or one that lasts as long as this does.
-struct Service {
-    socket: PathBuf,
-    private: Option<Daemon>,
+/// A microVM host whose system disks heal themselves.
+#[derive(Parser)]
+#[command(
+    name = "rekindle",
+    version,
+    after_help = "Exit status: 0 done, 1 failed, 2 wrong usage, 3 `check` found damage, 4 refused on trust."
+)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
 }
 
-impl Service {
-    fn ask(&self, request: Control) -> Result<Control, Refusal> {
-        client::call(&self.socket, &request, COMMAND_TIMEOUT).map(|(reply, _)| reply)
-    }
+#[derive(Subcommand)]
+pub enum Command {
+    /// Make a signing key
+    Keygen(publisher::Keygen),
+    /// Sign a disk, a folder, a container image, a snapshot or a patch, and add it to a repository
+    Publish(publisher::Publish),
+    /// Point a channel to a release, forward or back
+    Promote(publisher::Promote),
+    /// Add a second signature to a release and its channels
+    Sign(publisher::Sign),
+    /// Show a repository's images, releases and channels
+    List(repository::Selection),
+    /// Copy images from another repository
+    Mirror(repository::Mirror),
+    /// Keep a release from being pruned
+    Pin(repository::Pin),
+    /// Let a pinned release be pruned again
+    Unpin(repository::Pin),
+    /// Remove the releases and packs that nothing needs
+    Prune(repository::Prune),
+    /// Serve a repository over HTTP or HTTPS
+    Serve(services::Serve),
+    /// Boot a microVM from an image, or resume a snapshot, healing as it runs
+    Run(Box<run::Run>),
+    /// Make the whole disk right, with no VM
+    Heal(disk::Heal),
+    /// Report damage, and change no disk
+    Check(disk::Check),
+    /// Serve the disk to QEMU, Firecracker or Cloud Hypervisor over vhost-user
+    Blk(services::Blk),
+    /// Write an image's hash tree for veritysetup, or a drive as a raw disk
+    Export(disk::Export),
+    /// Run the host's service
+    Daemon(services::Daemon),
+    /// Show the host's images, drives, cache and origins
+    Status(host::Status),
+    /// Fetch a release in the background, for the next boot
+    #[command(visible_alias = "warm")]
+    Stage(stage::Stage),
+    /// Build live patches; list, apply and revert them in a running VM
+    Patch(patch::Patch),
+    /// Check from afar that a VM conforms to a policy
+    Attest(attest::Attest),
+    /// Sign a permit for attested VMs to run more files
+    Allow(attest::Allow),
+    /// Serve one monitor's TPM, and enforce a policy on its VM
+    Attester(attest::Attester),
+    /// Print the lines by which a policy names this host
+    Identity(attest::Identity),
+    /// Have the daemon read its keys, deny-lists and origins again
+    Reload(host::Status),
+    /// Show the version floors; set up or recover a TPM; reset a floor
+    Floors(floors::Floors),
+    /// Delete an image from this host
+    Remove(host::Remove),
+    /// Make a socket of the daemon's that serves only the named images
+    Grant(host::Grant),
+    /// Name what this machine lacks
+    Doctor(doctor::Doctor),
+    /// Print a script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
-impl Host {
-    fn config(&self) -> Result<Config, Refusal> {
-        let default = Some(Path::new(Config::DEFAULT_PATH)).filter(|path| path.exists());
-        let file = self.config.as_deref().or(default).map(Config::read);
-        let mut config = file.transpose().map_err(Refusal::failed)?.unwrap_or_default();
-        if self.state_dir.is_some() {
-            // The configured socket belongs to a daemon on the configured folder.
-            config.socket.take_if(|_| config.state_dir != self.state_dir);
-            config.state_dir = self.state_dir.clone();
-        }
-        if !self.origins.is_empty() {
-            config.origins = self.absolute_origins();
-        }
-        if !self.trust.is_empty() {
-            config.trust = Some(self.trust.iter().cloned().map(Into::into).collect());
-        }
-        if !self.ca_certs.is_empty() {
-            config.ca_certs.clone_from(&self.ca_certs);
-        }
-        Ok(config)
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_arguments_are_consistent() {
+        <super::Cli as clap::CommandFactory>::command().debug_assert();
     }
-
-    fn absolute_origins(&self) -> Vec<String> {
-        self.origins.iter().map(|origin| absolute_origin(Path::new(""), origin)).collect()
-    }
-
-    fn running_daemon(&self) -> Result<Option<Service>, Refusal> {
-        let socket = self.config()?.socket();
-        Ok(rekindle_disk::os::socket::is_alive(&socket)
-            .then_some(Service { socket, private: None }))
-    }
-
-    /// A running daemon trusts only what it was started with, so other trust needs another daemon.
-    fn service(&self) -> Result<Service, Refusal> {
-        let has_own_trust = !self.trust.is_empty() || !self.ca_certs.is_empty();
-        if let Some(running) = self.running_daemon()?.filter(|_| !has_own_trust) {
-            return Ok(running);
-        }
-        let daemon = Daemon::start_private(&self.config()?)?;
-        Ok(Service { socket: daemon.socket().to_owned(), private: Some(daemon) })
-    }
-}
-
-impl Image {
-    fn spec(&self) -> ImageSpec {
-        ImageSpec {
-            origins: self.host.absolute_origins(),
-            domain: self.domain.clone(),
-            disk: self.disk.clone(),
-            overwrite: self.overwrite,
-            deadline: self.deadline,
-            ..ImageSpec::new(self.image.clone())
-        }
-    }
-
-    fn drive_spec(&self, drive: &Drive) -> ImageSpec {
-        let spec = ImageSpec {
-            overlay: drive.overlay.clone(),
-            ephemeral: drive.overlay.is_none() && !drive.read_only,
-            size: drive.size,
-            quota: drive.quota,
-            heal: drive.heal,
-            heal_delay: drive.heal_delay,
-            heal_rate: drive.heal_rate,
-            scrub: drive.scrub,
-            ..self.spec()
-        };
-        validated(spec, drive.read_only)
-    }
-}
-
-/// Exits as for any wrong usage if the flags do not fit together.
-fn validated(spec: ImageSpec, read_only: bool) -> ImageSpec {
-    if let Err(why) = spec.validate(read_only) {
-        Cli::command().error(ErrorKind::ArgumentConflict, why).exit();
-    }
-    spec
 }

@@ -1,26 +1,19 @@
 //! `patch`: builds live patches, and has a VM's monitor list, apply and revert them.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
-use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Duration;
 
 use clap::{Args, Subcommand};
 use rekindle_build::patch::{KernelPatch, Made, ServicePatch};
 use rekindle_build::{OutputFile, PATCH_MAGIC};
-use rekindle_disk::config::absolute_origin;
 use rekindle_disk::protocol::Refusal;
 use rekindle_format::ImageRef;
-use serde_json::{Value, json};
+use rekindle_sandbox::{ApiClient, PatchChange, PatchName, PatchStatus};
+use serde_json::json;
 
-use super::Outcome;
-use crate::args::Report;
-use crate::output::note;
-
-/// Longer than the monitor waits for an origin and then for the guest's agent.
-const TIMEOUT: Duration = Duration::from_secs(300);
-const MAX_ANSWER: u64 = 16 << 20;
+use crate::args::absolute_origins;
+use crate::error::CommandResult;
+use crate::output::{ReportFormat, warn};
 
 #[derive(Args)]
 pub struct Patch {
@@ -96,7 +89,7 @@ struct Build {
     #[arg(long)]
     overwrite: bool,
     #[command(flatten)]
-    report: Report,
+    report: ReportFormat,
     /// For the compiler
     #[arg(last = true, value_name = "FLAG")]
     flags: Vec<String>,
@@ -108,10 +101,10 @@ struct Vm {
     #[arg(long, value_name = "PATH")]
     api_sock: PathBuf,
     #[command(flatten)]
-    report: Report,
+    report: ReportFormat,
 }
 
-pub fn patch(args: Patch) -> Outcome {
+pub fn patch(args: Patch) -> CommandResult {
     match args.action {
         Action::Kernel { files, kernel, headers, original, fixed, build } => {
             let flags = build.flags.clone();
@@ -123,35 +116,28 @@ pub fn patch(args: Patch) -> Outcome {
             })?;
         }
         Action::List(vm) => {
-            let list = vm.call("GET", "", None)?;
-            let lines = Vec::from_iter(list["patches"].as_array().into_iter().flatten().map(line));
+            let list = vm.api().patches()?;
+            let lines = Vec::from_iter(list.patches.iter().map(line));
             let text = if lines.is_empty() { "no patches".to_owned() } else { lines.join("\n") };
-            vm.report.print(&list, &text);
+            vm.report.print(&json!(list), &text);
         }
         Action::Apply { patch, origins, domain, vm } => {
-            let origins =
-                Vec::from_iter(origins.iter().map(|it| absolute_origin(Path::new(""), it)));
-            let origins = Some(origins).filter(|origins| !origins.is_empty());
-            let body = json!({ "name": patch, "origins": origins, "domain": domain });
-            vm.tell("applied", &vm.call("PUT", "/apply", Some(body))?);
+            let origins = (!origins.is_empty()).then(|| absolute_origins(&origins));
+            vm.print(
+                "applied",
+                &vm.api().apply_patch(&PatchName { name: patch, domain, origins })?,
+            );
         }
-        Action::Revert { patch, vm } => {
-            vm.tell("reverted", &vm.call("PUT", "/revert", Some(json!({ "name": patch })))?);
-        }
+        Action::Revert { patch, vm } => vm.print("reverted", &vm.api().revert_patch(patch)?),
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
-}
-
-fn line(patch: &Value) -> String {
-    let functions = Vec::from_iter(patch["functions"].as_array().into_iter().flatten().map(text));
-    let [name, kind, state] = ["name", "kind", "state"].map(|field| text(&patch[field]));
-    let processes = patch["processes"].as_u64().map(|count| format!(" in {count} processes"));
-    let error = patch["error"].as_str().map(|why| format!(" ({why})"));
-    let (processes, error) = (processes.unwrap_or_default(), error.unwrap_or_default());
+fn line(patch: &PatchStatus) -> String {
+    let PatchStatus { name, kind, state, functions, error, .. } = patch;
+    let processes =
+        patch.processes().map(|count| format!(" in {count} processes")).unwrap_or_default();
+    let error = error.as_ref().map(|why| format!(" ({why})")).unwrap_or_default();
     format!("{name}  {kind}  {state}{processes}{error}  {}", functions.join(", "))
 }
 
@@ -164,10 +150,12 @@ impl Build {
         let output = output.map_err(Refusal::failed)?;
         let Made { patch, warnings } = make().map_err(Refusal::failed)?;
         let path = self.output.display();
-        warnings.iter().for_each(|warning| note(&format!("warning: {warning}")));
+        warn(&warnings);
         output.write(&patch.to_bytes()).map_err(Refusal::failed)?;
         let functions = Vec::from_iter(patch.sites.iter().map(|site| site.function.as_str()));
-        let (code, data, id) = (patch.code.len(), patch.data.len(), hex::encode(&patch.build_id));
+        let code = patch.code.len();
+        let data = patch.data.len();
+        let id = hex::encode(&patch.build_id);
         self.report.print(
             &json!({ "build_id": id, "functions": functions, "code_bytes": code, "data_bytes": data }),
             &format!(
@@ -180,32 +168,16 @@ impl Build {
 }
 
 impl Vm {
-    fn tell(&self, verb: &str, answer: &Value) {
-        let detail = match (answer["pause_us"].as_u64(), answer["processes"].as_u64()) {
+    fn api(&self) -> ApiClient {
+        ApiClient::new(self.api_sock.clone())
+    }
+
+    fn print(&self, verb: &str, change: &PatchChange) {
+        let detail = match (change.pause_us, change.processes) {
             (Some(pause), _) => format!(", in a pause of {pause} µs"),
             (_, Some(count @ 1..)) => format!(" to {count} processes"),
             _ => String::new(),
         };
-        self.report.print(answer, &format!("{verb} {}{detail}", text(&answer["name"])));
-    }
-
-    fn call(&self, method: &str, path: &str, body: Option<Value>) -> Result<Value, Refusal> {
-        let body = body.map(|body| body.to_string()).unwrap_or_default();
-        let exchange = || -> io::Result<Value> {
-            let mut stream = UnixStream::connect(&self.api_sock)?;
-            stream.set_read_timeout(Some(TIMEOUT))?;
-            let head = format!("{method} /rekindle/patches{path} HTTP/1.1\r\nContent-Length");
-            stream.write_all(format!("{head}: {}\r\n\r\n{body}", body.len()).as_bytes())?;
-            let mut reader = BufReader::new(stream.take(MAX_ANSWER));
-            let mut head = reader.by_ref().lines();
-            while head.next().transpose()?.is_some_and(|line| !line.is_empty()) {}
-            // Each answer is one object, so its end needs no length.
-            let answer = serde_json::Deserializer::from_reader(reader).into_iter().next();
-            Ok(answer.ok_or(io::ErrorKind::UnexpectedEof)??)
-        };
-        let socket = self.api_sock.display();
-        let answer = exchange()
-            .map_err(|why| Refusal::failed(format!("no monitor answers at {socket}: {why}")))?;
-        answer["fault_message"].as_str().map(Refusal::failed).map_or(Ok(answer), Err)
+        self.report.print(change, &format!("{verb} {}{detail}", change.name));
     }
 }

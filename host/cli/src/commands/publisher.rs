@@ -11,13 +11,13 @@ use rekindle_build::{
 };
 use rekindle_disk::config::{ByteSize, Period, text_file};
 use rekindle_disk::protocol::Refusal;
-use rekindle_format::{Boot, ChannelName, DISK_STREAM, ImageName, ImageRef, PublicKey, Selector};
+use rekindle_format::{Boot, ChannelName, DISK_STREAM, ImageName, PublicKey};
+use rekindle_sandbox::{GuestFile, Installation};
 
-use super::Outcome;
-use super::repository::Place;
-use super::run::{GuestFile, find_guest_file};
-use crate::args::Report;
-use crate::output::{Progress, note};
+use super::repository::RepositoryArgs;
+use crate::args::release;
+use crate::error::CommandResult;
+use crate::output::{Progress, ReportFormat, note, warn};
 
 #[derive(Args)]
 pub struct Keygen {
@@ -27,7 +27,7 @@ pub struct Keygen {
     #[arg(long)]
     pub overwrite: bool,
     #[command(flatten)]
-    pub report: Report,
+    pub report: ReportFormat,
 }
 
 #[derive(Args)]
@@ -54,7 +54,7 @@ pub struct Signing {
     #[command(flatten)]
     pub key: Key,
     #[command(flatten)]
-    pub place: Place,
+    pub repository: RepositoryArgs,
     /// The channel to point
     #[arg(long, default_value_t)]
     pub channel: ChannelName,
@@ -110,7 +110,7 @@ pub struct Publish {
     #[arg(long = "profile", value_name = "FILE")]
     pub profiles: Vec<PathBuf>,
     #[command(flatten)]
-    pub report: Report,
+    pub report: ReportFormat,
 }
 
 #[derive(Args)]
@@ -120,7 +120,7 @@ pub struct Promote {
     #[command(flatten)]
     pub signing: Signing,
     #[command(flatten)]
-    pub report: Report,
+    pub report: ReportFormat,
 }
 
 #[derive(Args)]
@@ -133,19 +133,20 @@ pub struct Sign {
     #[arg(long, value_name = "KEY.pub", required = true)]
     pub trust: Vec<PathBuf>,
     #[command(flatten)]
-    pub place: Place,
+    pub repository: RepositoryArgs,
     #[command(flatten)]
-    pub report: Report,
+    pub report: ReportFormat,
 }
 
-pub fn keygen(args: Keygen) -> Outcome {
+pub fn keygen(args: Keygen) -> CommandResult {
     let made = rekindle_build::keygen(&args.path, args.overwrite).map_err(Refusal::failed)?;
-    let (secret, public) = (made.secret_path.display(), made.public_path.display());
+    let secret = made.secret_path.display();
+    let public = made.public_path.display();
     args.report.print(&made, &format!("wrote {secret} (keep it secret) and {public}"));
     Ok(ExitCode::SUCCESS)
 }
 
-pub fn publish(args: Publish) -> Outcome {
+pub fn publish(args: Publish) -> CommandResult {
     let key = args.signing.key.signer()?;
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
     let options = PublishOptions {
@@ -153,7 +154,7 @@ pub fn publish(args: Publish) -> Outcome {
         version: args.version,
         min_version: args.min_version,
         expires: args.expires_in.map(|period| (now + period.0).as_secs_f64().ceil() as u64),
-        access: args.signing.place.access(),
+        access: args.signing.repository.access(),
         channel: args.signing.channel,
         free_blocks: match (args.keep_free, args.zero_free) {
             (true, _) => FreeBlocks::Keep,
@@ -167,9 +168,12 @@ pub fn publish(args: Publish) -> Outcome {
             initrd: args.initrd,
             cmdline: args.cmdline,
             skip: args.no_boot,
-            witness: args.attestable.then(|| find_guest_file(GuestFile::Witness)).transpose()?,
+            witness: args
+                .attestable
+                .then(|| Installation::find().guest_file(GuestFile::Witness))
+                .transpose()?,
         },
-        ..PublishOptions::new(args.source, args.signing.place.repo, args.name)
+        ..PublishOptions::new(args.source, args.signing.repository.repo, args.name)
     };
     let mut progress = Progress::new();
     let show = move |step| match step {
@@ -182,7 +186,8 @@ pub fn publish(args: Publish) -> Outcome {
     let done = rekindle_build::publish(&options, &key, show).map_err(Refusal::failed)?;
     warn(&done.warnings);
     let release = format!("{}:{}", done.name, done.version);
-    let (size, packed) = (ByteSize(done.size), ByteSize(done.packed_bytes));
+    let size = ByteSize(done.size);
+    let packed = ByteSize(done.packed_bytes);
     let text = match done.changed {
         true => format!("published {release} as {}: {size}, packed to {packed}", done.channel),
         false => format!("{release} is published already"),
@@ -193,12 +198,17 @@ pub fn publish(args: Publish) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
-pub fn promote(args: Promote) -> Outcome {
+pub fn promote(args: Promote) -> CommandResult {
     let key = args.signing.key.signer()?;
     let (name, version) = args.release;
-    let Signing { place, channel, .. } = args.signing;
-    let options =
-        PromoteOptions { access: place.access(), repo: place.repo, name, version, channel };
+    let Signing { repository, channel, .. } = args.signing;
+    let options = PromoteOptions {
+        access: repository.access(),
+        repo: repository.repo,
+        name,
+        version,
+        channel,
+    };
     let done = rekindle_build::promote(&options, &key).map_err(Refusal::failed)?;
     warn(&done.warnings);
     let verb = if done.changed { "now points" } else { "already points" };
@@ -207,11 +217,17 @@ pub fn promote(args: Promote) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
-pub fn sign(args: Sign) -> Outcome {
-    let (signer, (name, version)) = (args.key.signer()?, args.release);
+pub fn sign(args: Sign) -> CommandResult {
+    let signer = args.key.signer()?;
+    let (name, version) = args.release;
     let trust = args.trust.iter().map(|path| read_public_key(path)).collect::<Result<_, _>>()?;
-    let options =
-        SignOptions { access: args.place.access(), repo: args.place.repo, name, version, trust };
+    let options = SignOptions {
+        access: args.repository.access(),
+        repo: args.repository.repo,
+        name,
+        version,
+        trust,
+    };
     let done = rekindle_build::sign(&options, &signer).map_err(Refusal::failed)?;
     warn(&done.warnings);
     let channels: String = done.channels.iter().map(|to| format!(", {}:{to}", done.name)).collect();
@@ -224,15 +240,4 @@ fn read_public_key(path: &Path) -> Result<PublicKey, Refusal> {
     text_file::read(path)
         .and_then(|text| PublicKey::from_pem(text.as_bytes()).map_err(|why| why.to_string()))
         .map_err(|why| Refusal::failed(format!("cannot use the key {path:?}: {why}")))
-}
-
-pub(super) fn warn(warnings: &[String]) {
-    warnings.iter().for_each(|warning| note(&format!("warning: {warning}")));
-}
-
-pub(super) fn release(text: &str) -> Result<(ImageName, u64), String> {
-    match text.parse().map_err(|why| format!("{why}"))? {
-        ImageRef { name, selector: Selector::Version(version) } => Ok((name, version)),
-        ImageRef { name, .. } => Err(format!("name a version, such as {name}:3")),
-    }
 }

@@ -13,13 +13,12 @@ use rekindle_repo::{
 use rekindle_trust::date;
 use serde_json::json;
 
-use super::Outcome;
-use super::publisher::{release, warn};
-use crate::args::Report;
-use crate::output::{Progress, note};
+use crate::args::release;
+use crate::error::CommandResult;
+use crate::output::{Progress, ReportFormat, columns, note, warn};
 
 #[derive(Args)]
-pub struct Place {
+pub struct RepositoryArgs {
     /// The repository: a folder, s3://BUCKET/PREFIX or oci://HOST/PATH
     #[arg(long, value_name = "DIR|URL")]
     pub repo: PathBuf,
@@ -34,9 +33,9 @@ pub struct Selection {
     #[arg(value_name = "NAME")]
     pub names: Vec<ImageName>,
     #[command(flatten)]
-    pub place: Place,
+    pub repository: RepositoryArgs,
     #[command(flatten)]
-    pub report: Report,
+    pub report: ReportFormat,
 }
 
 #[derive(Args)]
@@ -53,9 +52,9 @@ pub struct Pin {
     #[arg(value_name = "NAME:VERSION", value_parser = release)]
     pub release: (ImageName, u64),
     #[command(flatten)]
-    pub place: Place,
+    pub repository: RepositoryArgs,
     #[command(flatten)]
-    pub report: Report,
+    pub report: ReportFormat,
 }
 
 #[derive(Args)]
@@ -70,7 +69,7 @@ pub struct Prune {
     pub dry_run: bool,
 }
 
-impl Place {
+impl RepositoryArgs {
     pub fn access(&self) -> OriginOptions {
         OriginOptions { ca_certs: self.ca_certs.clone(), credentials: None }
     }
@@ -80,8 +79,8 @@ impl Place {
     }
 }
 
-pub fn list(args: Selection) -> Outcome {
-    let repository = args.place.open()?;
+pub fn list(args: Selection) -> CommandResult {
+    let repository = args.repository.open()?;
     let names = repository.images(&args.names).map_err(Refusal::failed)?;
     let images: Result<Vec<_>, _> = names.iter().map(|name| repository.inventory(name)).collect();
     let images = images.map_err(Refusal::failed)?;
@@ -91,10 +90,11 @@ pub fn list(args: Selection) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
-pub fn mirror(Mirror { from, to: args }: Mirror) -> Outcome {
-    let from = Repository::new(from, &args.place.access()).map_err(Refusal::failed)?;
-    let to = args.place.open()?;
-    let done = rekindle_repo::mirror(&from, &to, &args.names, show()).map_err(Refusal::failed)?;
+pub fn mirror(Mirror { from, to: args }: Mirror) -> CommandResult {
+    let from = Repository::new(from, &args.repository.access()).map_err(Refusal::failed)?;
+    let to = args.repository.open()?;
+    let done =
+        rekindle_repo::mirror(&from, &to, &args.names, show_progress()).map_err(Refusal::failed)?;
     warn(&done.warnings);
     let changes = [("copied", &done.releases), ("pointed", &done.channels), ("pinned", &done.pins)];
     let lines = changes.iter().filter(|(_, what)| !what.is_empty());
@@ -105,12 +105,15 @@ pub fn mirror(Mirror { from, to: args }: Mirror) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
-pub fn pin(args: Pin, pinned: bool) -> Outcome {
-    let (repository, (name, version)) = (args.place.open()?, args.release);
+pub fn pin(args: Pin, pinned: bool) -> CommandResult {
+    let repository = args.repository.open()?;
+    let (name, version) = args.release;
     let change = || {
         // Taking the lock creates files, which a mistyped name should not leave behind.
         repository.images(std::slice::from_ref(&name))?;
-        repository.lock(&name, || show()(Activity::Waiting(&name)))?.set_pinned(version, pinned)
+        repository
+            .lock(&name, || show_progress()(Activity::Waiting(&name)))?
+            .set_pinned(version, pinned)
     };
     let changed = change().map_err(Refusal::failed)?;
     let state = match (pinned, changed) {
@@ -124,10 +127,10 @@ pub fn pin(args: Pin, pinned: bool) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
-pub fn prune(Prune { images: args, keep_retired, dry_run }: Prune) -> Outcome {
-    let repository = args.place.open()?;
+pub fn prune(Prune { images: args, keep_retired, dry_run }: Prune) -> CommandResult {
+    let repository = args.repository.open()?;
     let options = PruneOptions { keep_retired: keep_retired.0, dry_run };
-    let done = rekindle_repo::prune(&repository, &args.names, options, show());
+    let done = rekindle_repo::prune(&repository, &args.names, options, show_progress());
     let done = done.map_err(Refusal::failed)?;
     let mut lines: Vec<_> = done.iter().flat_map(|image| verdicts(image, dry_run)).collect();
     let freed = done.iter().fold(0, |sum: u64, image| sum.saturating_add(image.freed_bytes));
@@ -143,7 +146,7 @@ pub fn prune(Prune { images: args, keep_retired, dry_run }: Prune) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
-fn show() -> impl FnMut(Activity) {
+fn show_progress() -> impl FnMut(Activity) {
     let mut progress = None;
     move |activity| match activity {
         Activity::Waiting(name) => note(&format!("waiting for another writer of {name}")),
@@ -170,9 +173,8 @@ fn verdicts(image: &PruneReport, dry_run: bool) -> impl Iterator<Item = String> 
 }
 
 fn table(images: &[Inventory]) -> String {
-    let mut rows = vec![["RELEASE", "SIZE", "PACKED", "ROOT HASH", "STATE"].map(String::from)];
-    for Inventory { name, releases, .. } in images {
-        rows.extend(releases.iter().map(|release| {
+    let rows = images.iter().flat_map(|Inventory { name, releases, .. }| {
+        releases.iter().map(move |release| {
             [
                 format!("{name}:{}", release.version),
                 release.size.map(|size| ByteSize(size).to_string()).unwrap_or_default(),
@@ -180,15 +182,9 @@ fn table(images: &[Inventory]) -> String {
                 release.root_hash.map(|hash| format!("{hash:.12}")).unwrap_or_default(),
                 state(release),
             ]
-        }));
-    }
-    let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
-    let widths = [0, 1, 2, 3, 4].map(width);
-    let line = |row: &[String; 5]| {
-        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
-        cells.collect::<String>().trim_end().to_owned()
-    };
-    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+        })
+    });
+    columns(["RELEASE", "SIZE", "PACKED", "ROOT HASH", "STATE"], rows)
 }
 
 fn state(release: &ListedRelease) -> String {

@@ -1,6 +1,6 @@
 //! `serve`, `daemon` and `blk`: each says where it listens, and runs until it is stopped.
 
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -11,8 +11,8 @@ use rekindle_disk::protocol::Refusal;
 use rekindle_server::{Config, Server, TlsFiles};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::Outcome;
-use crate::args::{Drive, Host, Image};
+use crate::args::{Drive, Host, Image, Recording, address};
+use crate::error::CommandResult;
 use crate::output::{keep_log, say};
 use crate::{allocator, signals};
 
@@ -54,15 +54,7 @@ pub struct Blk {
     pub recording: Recording,
 }
 
-#[derive(Args)]
-#[command(next_help_heading = "Drive")]
-pub struct Recording {
-    /// List the blocks that the guest reads in this file, for `publish --profile`
-    #[arg(long, value_name = "FILE")]
-    pub record_profile: Option<PathBuf>,
-}
-
-pub fn serve(args: Serve) -> Outcome {
+pub fn serve(args: Serve) -> CommandResult {
     allocator::keep_heaps_small();
     allow_many_files();
     let tls = args.tls_cert.zip(args.tls_key).map(|(cert, key)| TlsFiles { cert, key });
@@ -73,7 +65,7 @@ pub fn serve(args: Serve) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
-pub fn daemon(args: Daemon) -> Outcome {
+pub fn daemon(args: Daemon) -> CommandResult {
     allocator::keep_heaps_small();
     allow_many_files();
     let read = move || {
@@ -84,7 +76,7 @@ pub fn daemon(args: Daemon) -> Outcome {
     let config = read()?;
     keep_log(config.log_format);
     let daemon = rekindle_daemon::Daemon::start(&config, read)?;
-    let signals = signals::Service::new()?;
+    let signals = signals::ServiceSignals::new()?;
     say(&format!("listening on {}", daemon.socket().display()));
     if let Some(address) = daemon.metrics_address() {
         say(&format!("metrics on http://{address}/metrics"));
@@ -93,13 +85,12 @@ pub fn daemon(args: Daemon) -> Outcome {
     Ok(ExitCode::SUCCESS)
 }
 
-pub fn blk(args: Blk) -> Outcome {
-    let mut spec = args.image.drive_spec(&args.drive);
-    spec.record_profile = args.recording.record_profile;
+pub fn blk(args: Blk) -> CommandResult {
+    let spec = args.image.drive_spec(&args.drive, &args.recording)?;
     // First, so that a socket in use is refused before a disk is touched.
     let server = Arc::new(vhost_user::Server::bind(&args.socket).map_err(Refusal::failed)?);
-    let service = args.image.host.service()?;
-    let (drive, handle) = rekindle_disk::drive::open(&spec, args.drive.read_only, &service.socket)?;
+    let daemon = args.image.host.daemon()?;
+    let (drive, handle) = rekindle_disk::drive::open(&spec, args.drive.read_only, daemon.socket())?;
     rekindle_disk::os::allow_io_uring();
     let stopper = Arc::downgrade(&server);
     signals::on_stop(move |_| stopper.upgrade().iter().for_each(|server| server.stop()))?;
@@ -114,9 +105,4 @@ pub fn blk(args: Blk) -> Outcome {
 fn allow_many_files() {
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-}
-
-pub fn address(text: &str) -> Result<SocketAddr, String> {
-    let found = text.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
-    found.ok_or_else(|| "write an address and a port, such as 127.0.0.1:8080".to_owned())
 }

@@ -9,11 +9,11 @@ use rekindle_disk::config::ImageSpec;
 use rekindle_disk::protocol::{Refusal, StagingState, StagingStatus};
 use rekindle_format::BLOCK_BYTES;
 
-use super::{Outcome, validated};
-use crate::args::{Image, Report};
-use crate::output::Progress;
+use crate::args::Image;
+use crate::error::CommandResult;
+use crate::output::{Progress, ReportFormat};
 
-const LOOK_EVERY: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Args)]
 pub struct Stage {
@@ -21,17 +21,17 @@ pub struct Stage {
     #[arg(long)]
     pub wait: bool,
     #[command(flatten)]
-    pub report: Report,
+    pub report: ReportFormat,
     #[command(flatten)]
     pub image: Image,
 }
 
-pub fn stage(args: Stage) -> Outcome {
-    let spec = validated(args.image.spec(), true);
-    let service = args.image.host.service()?;
-    let mut job = rekindle_disk::drive::stage(&spec, &service.socket)?;
-    if args.wait || service.private.is_some() {
-        job = wait(job, &spec, &service.socket)?;
+pub fn stage(args: Stage) -> CommandResult {
+    let spec = args.image.spec(None)?;
+    let daemon = args.image.host.daemon()?;
+    let mut job = rekindle_disk::drive::stage(&spec, daemon.socket())?;
+    if args.wait || daemon.is_private() {
+        job = wait(job, &spec, daemon.socket())?;
     }
     let release = format!("{}:{}", job.release.name, job.release.version);
     let text = match job.state {
@@ -49,9 +49,9 @@ fn wait(mut job: StagingStatus, spec: &ImageSpec, socket: &Path) -> Result<Stagi
             return Err(Refusal::failed(error));
         }
         let what = if job.waiting_for.is_some() { "waiting for an origin" } else { "healing" };
-        let (done, left) = (job.repaired_blocks * BLOCK_BYTES, job.wrong_blocks * BLOCK_BYTES);
-        progress.show(what, done, done + left);
-        std::thread::sleep(LOOK_EVERY);
+        let done = job.repaired_blocks * BLOCK_BYTES;
+        progress.show(what, done, done + job.wrong_blocks * BLOCK_BYTES);
+        std::thread::sleep(POLL_INTERVAL);
         let is_same = |other: &StagingStatus| {
             (&other.release, &other.channel, &other.disk) == (&job.release, &job.channel, &job.disk)
         };

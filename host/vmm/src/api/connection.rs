@@ -8,16 +8,16 @@ use std::time::Instant;
 use rustix::event::{PollFd, PollFlags};
 
 use super::http::{self, Parsed, Request, Response};
-use super::{Promise, Reply};
+use super::reply::{PendingResponse, Reply};
 
 pub struct Connection {
     stream: UnixStream,
     body_limit: usize,
     input: Vec<u8>,
     output: Vec<u8>,
-    awaited: Option<Promise>,
-    /// The client has been told to go on and send the current request's body.
-    invited: bool,
+    awaited: Option<PendingResponse>,
+    /// For the current request.
+    has_sent_continue: bool,
     /// The current response is the last.
     closing: bool,
     last_event: Instant,
@@ -32,7 +32,7 @@ impl Connection {
             input: Vec::new(),
             output: Vec::new(),
             awaited: None,
-            invited: false,
+            has_sent_continue: false,
             closing: false,
             last_event: Instant::now(),
         })
@@ -59,8 +59,8 @@ impl Connection {
         events: PollFlags,
         route: impl Fn(Request) -> Reply,
     ) -> io::Result<()> {
-        if let Some(promise) = &self.awaited {
-            match promise.take() {
+        if let Some(pending) = &self.awaited {
+            match pending.take() {
                 Some(response) => self.respond(&response),
                 None if events.is_empty() => return Ok(()),
                 None => return Err(ErrorKind::ConnectionAborted.into()),
@@ -70,7 +70,7 @@ impl Connection {
         }
         self.last_event = Instant::now();
         match self
-            .converse(events.contains(PollFlags::IN) || events.contains(PollFlags::HUP), route)
+            .exchange(events.contains(PollFlags::IN) || events.contains(PollFlags::HUP), route)
         {
             Err(error)
                 if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
@@ -81,7 +81,7 @@ impl Connection {
         }
     }
 
-    fn converse(&mut self, mut may_read: bool, route: impl Fn(Request) -> Reply) -> io::Result<()> {
+    fn exchange(&mut self, mut may_read: bool, route: impl Fn(Request) -> Reply) -> io::Result<()> {
         while self.awaited.is_none() {
             while !self.output.is_empty() {
                 let sent = self.stream.write(&self.output)?;
@@ -93,14 +93,15 @@ impl Connection {
             match http::parse(&self.input, self.body_limit) {
                 Ok(Parsed::Whole { request, length, is_last }) => {
                     self.input.drain(..length);
-                    (self.invited, self.closing) = (false, is_last);
+                    self.has_sent_continue = false;
+                    self.closing = is_last;
                     match route(request) {
                         Reply::Now(response) => self.respond(&response),
-                        Reply::Later(promise) => self.awaited = Some(promise),
+                        Reply::Later(pending) => self.awaited = Some(pending),
                     }
                 }
-                Ok(Parsed::Partial { expects_continue: true }) if !self.invited => {
-                    self.invited = true;
+                Ok(Parsed::Partial { expects_continue: true }) if !self.has_sent_continue => {
+                    self.has_sent_continue = true;
                     self.output = http::CONTINUE.to_vec();
                 }
                 Ok(Parsed::Partial { .. }) if may_read => {

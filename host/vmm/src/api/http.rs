@@ -42,8 +42,9 @@ pub fn parse(input: &[u8], body_limit: usize) -> Result<Parsed, Error> {
         return Ok(Parsed::Partial { expects_continue: false });
     };
 
-    let (mut body_bytes, mut expects_continue, mut is_last) =
-        (None, false, head.version == Some(0));
+    let mut body_bytes = None;
+    let mut expects_continue = false;
+    let mut is_last = head.version == Some(0);
     for header in head.headers.iter() {
         let value = String::from_utf8_lossy(header.value).trim().to_ascii_lowercase();
         match header.name.to_ascii_lowercase().as_str() {

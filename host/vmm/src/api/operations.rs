@@ -4,7 +4,7 @@ use rekindle_devices::mmds::{Store, StoreError};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::routes::Call;
+use super::call::{Call, Operation};
 use super::{patches, snapshot, staging};
 use crate::config::{
     BootSourceBody, DriveBody, DrivePatch, InterfaceBody, InterfacePatch, MachineBody, MmdsConfig,
@@ -14,14 +14,6 @@ use crate::error::{Error, ensure};
 use crate::main_loop::Running;
 use crate::monitor::{Outcome, Phase, Step};
 use crate::{FIRECRACKER_VERSION, log, metrics};
-
-pub(super) struct Operation {
-    /// The method and the path.
-    pub name: &'static str,
-    /// What Firecracker's metrics count it under, if anything.
-    pub metric: &'static str,
-    pub run: fn(&Call) -> Outcome,
-}
 
 const fn op(name: &'static str, metric: &'static str, run: fn(&Call) -> Outcome) -> Operation {
     Operation { name, metric, run }

@@ -1,10 +1,7 @@
 //! `/rekindle/patching` and `/rekindle/patches`.
 
-use rekindle_format::ImageRef;
-use serde::Deserialize;
-
-use super::routes::Call;
-use crate::config::PatchName;
+use super::call::Call;
+use crate::config::{PatchName, RevertBody};
 use crate::monitor::{Outcome, Step};
 use crate::patching::Fetched;
 
@@ -21,8 +18,8 @@ pub fn apply(call: &Call) -> Outcome {
     call.monitor.phase().ensure_started()?;
     call.defer(move |main| {
         main.running()?.ensure_patching()?;
-        let (spec, daemon) =
-            (name.spec(&main.monitor().config()), main.options.daemon_socket.clone());
+        let spec = main.monitor().config().patch_spec(&name);
+        let daemon = main.options.daemon_socket.clone();
         let is_measured = main.monitor().config().attestation.is_some();
         Ok(Step::Aside(Box::new(move || {
             let fetched = Fetched::fetch(&spec, &daemon, is_measured)?;
@@ -32,11 +29,6 @@ pub fn apply(call: &Call) -> Outcome {
 }
 
 pub fn revert(call: &Call) -> Outcome {
-    #[derive(Deserialize)]
-    #[serde(deny_unknown_fields)]
-    struct Body {
-        name: ImageRef,
-    }
-    let Body { name } = call.body()?;
+    let RevertBody { name } = call.body()?;
     call.after_start(move |vm| vm.revert_patch(&name))
 }

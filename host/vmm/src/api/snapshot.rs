@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::routes::Call;
+use super::call::Call;
 use crate::config::{CreateBody, LoadBody};
 use crate::error::Error;
 use crate::monitor::Outcome;

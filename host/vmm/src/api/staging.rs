@@ -8,7 +8,7 @@ use rekindle_format::ImageRef;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::routes::Call;
+use super::call::Call;
 use crate::error::Error;
 use crate::monitor::{Outcome, Step};
 

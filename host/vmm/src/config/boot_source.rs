@@ -43,14 +43,14 @@ impl BootFile {
     }
 }
 
-#[derive(Clone, Deserialize, Serialize)]
+#[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct BootSourceBody {
     #[serde(skip_serializing_if = "Option::is_none")]
-    image: Option<Box<ImageSpec>>,
-    kernel_image_path: Option<PathBuf>,
-    initrd_path: Option<PathBuf>,
-    boot_args: Option<String>,
+    pub image: Option<Box<ImageSpec>>,
+    pub kernel_image_path: Option<PathBuf>,
+    pub initrd_path: Option<PathBuf>,
+    pub boot_args: Option<String>,
 }
 
 impl BootSourceBody {

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use rekindle_devices::block::Cache;
 use rekindle_devices::limiter::Limits;
 use rekindle_devices::vhost_user::RemoteBlock;
+use rekindle_disk::FileDisk;
 use rekindle_disk::config::ImageSpec;
 use serde::{Deserialize, Serialize};
 
-use crate::devices::open_plain;
 use crate::error::{Context, Error, ensure};
 
 #[derive(Clone)]
@@ -51,6 +51,10 @@ impl Backing {
     }
 }
 
+pub fn open_plain(path: &Path, read_only: bool) -> Result<FileDisk, Error> {
+    FileDisk::open(path, read_only).context(format!("cannot open the drive {}", path.display()))
+}
+
 /// What a `.rekindle` file says. The name decides, never the contents: a guest writes those.
 pub(super) fn descriptor(path: &Path) -> Result<Option<Box<ImageSpec>>, Error> {
     if !path.as_os_str().as_encoded_bytes().ends_with(b".rekindle") {
@@ -63,25 +67,25 @@ pub(super) fn descriptor(path: &Path) -> Result<Option<Box<ImageSpec>>, Error> {
 
 /// Either way a drive has a thread of its own, and holds up no other device.
 #[derive(Clone, Copy, Deserialize, Serialize)]
-enum IoEngine {
+pub enum IoEngine {
     Sync,
     Async,
 }
 
-#[derive(Clone, Deserialize, Serialize)]
+#[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct DriveBody {
     pub drive_id: String,
-    is_root_device: bool,
-    pub(super) partuuid: Option<String>,
-    pub(super) is_read_only: Option<bool>,
-    cache_type: Option<Cache>,
-    io_engine: Option<IoEngine>,
-    pub(super) path_on_host: Option<PathBuf>,
+    pub is_root_device: bool,
+    pub partuuid: Option<String>,
+    pub is_read_only: Option<bool>,
+    pub cache_type: Option<Cache>,
+    pub io_engine: Option<IoEngine>,
+    pub path_on_host: Option<PathBuf>,
     pub rate_limiter: Option<Limits>,
     pub socket: Option<PathBuf>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) image: Option<Box<ImageSpec>>,
+    pub image: Option<Box<ImageSpec>>,
 }
 
 impl DriveBody {
@@ -112,7 +116,8 @@ impl DriveBody {
             Backing::Verified(_) => Cache::Writeback,
             Backing::Plain(_) | Backing::Remote(_) => Cache::Unsafe,
         });
-        let (id, is_root) = (self.drive_id.clone(), self.is_root_device);
+        let id = self.drive_id.clone();
+        let is_root = self.is_root_device;
         Ok(Drive { id, is_root, read_only, cache, backing, body: self })
     }
 
@@ -152,8 +157,8 @@ impl DrivePatch {
 
     /// `drive`, on the disk that this names.
     pub(crate) fn move_drive(&self, mut drive: Drive) -> Result<Drive, Error> {
-        (drive.body.path_on_host, drive.body.image) =
-            (self.path_on_host.clone(), self.image.clone());
+        drive.body.path_on_host.clone_from(&self.path_on_host);
+        drive.body.image.clone_from(&self.image);
         drive.backing = Backing::local(&drive.body, drive.read_only)?;
         // The guest has agreed to the cache type already.
         let is_kept = matches!(&drive.backing, Backing::Verified(image) if image.overlay.is_some());

@@ -3,51 +3,52 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use serde::Deserialize;
 use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::*;
-use crate::error::Context;
+use super::attestation::AttestationConfig;
+use super::boot_source::BootSourceBody;
+use super::drive::DriveBody;
+use super::hardware::Hardware;
+use super::json::{parse, read_file};
+use super::machine::MachineBody;
+use super::network::{InterfaceBody, MmdsConfig};
+use super::patching::PatchingConfig;
+use super::small_devices::{BalloonConfig, EntropyConfig, SerialConfig, VsockBody};
+use super::snapshot::LoadBody;
+use super::vm::Config;
+use crate::error::{Context, Error, ensure};
 use crate::{log, metrics};
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct ConfigFile {
+    #[serde(skip_serializing)]
     pub(crate) logger: Option<log::Settings>,
+    #[serde(skip_serializing)]
     pub(crate) metrics: Option<metrics::Settings>,
     /// In place of all but the log, the metrics and the serial port.
-    pub(crate) snapshot: Option<LoadBody>,
-    boot_source: Option<BootSourceBody>,
-    machine_config: Option<MachineBody>,
+    pub snapshot: Option<LoadBody>,
+    pub boot_source: Option<BootSourceBody>,
+    pub machine_config: Option<MachineBody>,
     /// A template, or the path of one.
-    cpu_config: Option<Value>,
-    drives: Option<Vec<DriveBody>>,
-    network_interfaces: Option<Vec<InterfaceBody>>,
-    mmds_config: Option<MmdsConfig>,
-    vsock: Option<VsockBody>,
-    balloon: Option<BalloonConfig>,
-    entropy: Option<EntropyConfig>,
-    serial: Option<SerialConfig>,
-    patching: Option<PatchingConfig>,
-    attestation: Option<AttestationConfig>,
-    pmem: Option<Vec<IgnoredAny>>,
-    memory_hotplug: Option<IgnoredAny>,
-    #[serde(flatten)]
-    others: BTreeMap<String, IgnoredAny>,
-}
-
-/// The part of it that a snapshot keeps.
-#[derive(Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub(super) struct Hardware {
-    machine_config: Option<MachineBody>,
+    pub cpu_config: Option<Value>,
     pub drives: Option<Vec<DriveBody>>,
     pub network_interfaces: Option<Vec<InterfaceBody>>,
-    mmds_config: Option<MmdsConfig>,
+    pub mmds_config: Option<MmdsConfig>,
     pub vsock: Option<VsockBody>,
-    balloon: Option<BalloonConfig>,
-    entropy: Option<EntropyConfig>,
+    pub balloon: Option<BalloonConfig>,
+    pub entropy: Option<EntropyConfig>,
+    pub serial: Option<SerialConfig>,
+    pub patching: Option<PatchingConfig>,
+    pub attestation: Option<AttestationConfig>,
+    #[serde(skip_serializing)]
+    pmem: Option<Vec<IgnoredAny>>,
+    #[serde(skip_serializing)]
+    memory_hotplug: Option<IgnoredAny>,
+    #[serde(flatten, skip_serializing)]
+    others: BTreeMap<String, IgnoredAny>,
 }
 
 impl ConfigFile {
@@ -69,24 +70,14 @@ impl ConfigFile {
             tracing::warn!("the configuration file has an unknown field `{name}`");
         }
         let boot_source = self.boot_source.map(BootSourceBody::check).transpose()?;
-        let Self {
-            machine_config,
-            drives,
-            network_interfaces,
-            mmds_config,
-            vsock,
-            balloon,
-            entropy,
-            ..
-        } = self;
         let hardware = Hardware {
-            machine_config,
-            drives,
-            network_interfaces,
-            mmds_config,
-            vsock,
-            balloon,
-            entropy,
+            machine_config: self.machine_config,
+            drives: self.drives,
+            network_interfaces: self.network_interfaces,
+            mmds_config: self.mmds_config,
+            vsock: self.vsock,
+            balloon: self.balloon,
+            entropy: self.entropy,
         };
         let serial = self.serial.unwrap_or_default();
         let mut config = Config {
@@ -104,26 +95,5 @@ impl ConfigFile {
             config.cpu = parse(&json).context("`cpu-config`")?;
         }
         Ok(config)
-    }
-}
-
-impl Hardware {
-    pub fn check(self) -> Result<Config, Error> {
-        let mut config =
-            Config { balloon: self.balloon, entropy: self.entropy, ..Config::default() };
-        self.machine_config.map_or(Ok(()), |body| config.set_machine(&body))?;
-        for body in self.drives.unwrap_or_default() {
-            let id = &body.drive_id;
-            ensure!(config.drive(id).is_err(), "two drives have the ID {id}");
-            config.set_drive(body.check(None)?)?;
-            config.check()?;
-        }
-        for body in self.network_interfaces.unwrap_or_default() {
-            config.set_interface(body)?;
-            config.check()?;
-        }
-        self.mmds_config.map_or(Ok(()), |mmds| config.set_mmds(mmds))?;
-        config.vsock = self.vsock.map(|body| body.check(None)).transpose()?;
-        config.check().map(|()| config)
     }
 }

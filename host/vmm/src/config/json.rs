@@ -12,7 +12,8 @@ const MAX_FILE_MIB: u64 = 16;
 
 /// `path` may be a pipe.
 pub fn read_file(path: &Path) -> Result<Vec<u8>, Error> {
-    let (mut json, limit) = (Vec::new(), MAX_FILE_MIB << 20);
+    let mut json = Vec::new();
+    let limit = MAX_FILE_MIB << 20;
     File::open(path)
         .and_then(|file| file.take(limit + 1).read_to_end(&mut json))
         .context(format!("cannot read {}", path.display()))?;

@@ -32,28 +32,27 @@ pub struct MachineConfig {
 
 impl Default for MachineConfig {
     fn default() -> Self {
-        let (smt, track_dirty_pages, huge_pages, shares_memory) = Default::default();
         Self {
             vcpus: 1,
             memory_mib: 128,
-            smt,
-            track_dirty_pages,
-            huge_pages,
+            smt: false,
+            track_dirty_pages: false,
+            huge_pages: HugePages::None,
             shuffle_functions: false,
-            shares_memory,
+            shares_memory: false,
         }
     }
 }
 
-#[derive(Default, PartialEq, Deserialize)]
+#[derive(Default, PartialEq, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct MachineBody {
-    vcpu_count: Option<u8>,
-    mem_size_mib: Option<u32>,
-    smt: Option<bool>,
-    track_dirty_pages: Option<bool>,
-    huge_pages: Option<HugePages>,
-    shuffle_functions: Option<bool>,
+    pub vcpu_count: Option<u8>,
+    pub mem_size_mib: Option<u32>,
+    pub smt: Option<bool>,
+    pub track_dirty_pages: Option<bool>,
+    pub huge_pages: Option<HugePages>,
+    pub shuffle_functions: Option<bool>,
     /// Only `None` is taken, which removes a custom template.
     pub cpu_template: Option<String>,
 }

@@ -34,15 +34,15 @@ impl From<Mac> for String {
     }
 }
 
-#[derive(Clone, Deserialize, Serialize)]
+#[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct InterfaceBody {
     pub iface_id: String,
-    pub(super) host_dev_name: String,
-    pub(super) guest_mac: Option<Mac>,
-    mtu: Option<u16>,
-    rx_rate_limiter: Option<Limits>,
-    tx_rate_limiter: Option<Limits>,
+    pub host_dev_name: String,
+    pub guest_mac: Option<Mac>,
+    pub mtu: Option<u16>,
+    pub rx_rate_limiter: Option<Limits>,
+    pub tx_rate_limiter: Option<Limits>,
 }
 
 /// Its tap is open from the moment that it is named.
@@ -68,8 +68,12 @@ impl InterfaceBody {
     }
 
     pub(crate) fn settings(&self) -> net::Settings {
-        let (rx_limits, tx_limits) = (self.rx_rate_limiter, self.tx_rate_limiter);
-        net::Settings { mac: self.guest_mac.map(|mac| mac.0), mtu: self.mtu, rx_limits, tx_limits }
+        net::Settings {
+            mac: self.guest_mac.map(|mac| mac.0),
+            mtu: self.mtu,
+            rx_limits: self.rx_rate_limiter,
+            tx_limits: self.tx_rate_limiter,
+        }
     }
 
     pub(crate) fn apply(&mut self, patch: &InterfacePatch) {

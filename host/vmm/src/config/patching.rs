@@ -2,35 +2,36 @@
 
 use rekindle_disk::config::{ImageSpec, Period};
 use rekindle_format::ImageRef;
-use serde::Deserialize;
-
-use super::{Backing, Config};
+use serde::{Deserialize, Serialize};
 
 /// A patch is small, and a request for one holds a thread.
 const DEADLINE: Period = Period::seconds(60);
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct PatchingConfig {
     #[serde(default)]
     pub at_boot: Vec<PatchName>,
 }
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct PatchName {
-    name: ImageRef,
-    domain: Option<String>,
-    origins: Option<Vec<String>>,
+    pub name: ImageRef,
+    pub domain: Option<String>,
+    pub origins: Option<Vec<String>>,
+}
+
+/// The body of `PUT /rekindle/patches/revert`.
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct RevertBody {
+    pub name: ImageRef,
 }
 
 impl PatchName {
-    /// What it leaves out is as for the VM's first verified drive.
-    pub fn spec(&self, config: &Config) -> ImageSpec {
-        let drive = config.drives().find_map(|drive| match &drive.backing {
-            Backing::Verified(spec) => Some(spec),
-            _ => None,
-        });
+    /// What it leaves out is as for `drive`.
+    pub(super) fn spec(&self, drive: Option<&ImageSpec>) -> ImageSpec {
         ImageSpec {
             domain: self.domain.clone().or_else(|| drive?.domain.clone()),
             origins: self

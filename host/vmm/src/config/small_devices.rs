@@ -44,7 +44,7 @@ pub struct EntropyConfig {
     pub rate_limiter: Option<Limits>,
 }
 
-#[derive(Clone, Default, Deserialize)]
+#[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct SerialConfig {
     pub serial_out_path: Option<PathBuf>,
@@ -52,13 +52,13 @@ pub struct SerialConfig {
     pub rate_limiter: Option<Rate>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct VsockBody {
     /// It means nothing, and older clients send it.
     pub vsock_id: Option<String>,
-    guest_cid: u32,
-    pub(super) uds_path: PathBuf,
+    pub guest_cid: u32,
+    pub uds_path: PathBuf,
 }
 
 /// Its socket listens from the moment that it is named.

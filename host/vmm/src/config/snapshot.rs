@@ -8,11 +8,12 @@ use std::path::PathBuf;
 use rekindle_disk::config::ImageSpec;
 use rekindle_format::snapshot::{self, DriveRelease};
 use rekindle_format::{ImageRef, Selector};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::drive::descriptor;
-use super::{Backing, Config, DriveBody, Hardware};
+use super::drive::{Backing, DriveBody, descriptor};
+use super::hardware::Hardware;
+use super::vm::Config;
 use crate::error::{Context, Error, ensure};
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]
@@ -31,54 +32,54 @@ pub struct CreateBody {
     pub mem_file_path: PathBuf,
 }
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Deserialize, Serialize)]
 pub enum BackendType {
     File,
     Uffd,
 }
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct Backend {
     pub backend_type: BackendType,
     pub backend_path: PathBuf,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
-struct NetworkOverride {
-    iface_id: String,
-    host_dev_name: String,
+pub struct NetworkOverride {
+    pub iface_id: String,
+    pub host_dev_name: String,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
-struct VsockOverride {
-    uds_path: PathBuf,
+pub struct VsockOverride {
+    pub uds_path: PathBuf,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
-struct DriveOverride {
-    drive_id: String,
-    path_on_host: Option<PathBuf>,
-    image: Option<Box<ImageSpec>>,
+pub struct DriveOverride {
+    pub drive_id: String,
+    pub path_on_host: Option<PathBuf>,
+    pub image: Option<Box<ImageSpec>>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct LoadBody {
-    snapshot_path: Option<PathBuf>,
-    mem_file_path: Option<PathBuf>,
-    mem_backend: Option<Backend>,
-    image: Option<Box<ImageSpec>>,
-    enable_diff_snapshots: bool,
-    track_dirty_pages: bool,
+    pub snapshot_path: Option<PathBuf>,
+    pub mem_file_path: Option<PathBuf>,
+    pub mem_backend: Option<Backend>,
+    pub image: Option<Box<ImageSpec>>,
+    pub enable_diff_snapshots: bool,
+    pub track_dirty_pages: bool,
     pub resume_vm: bool,
     pub clock_realtime: bool,
-    network_overrides: Vec<NetworkOverride>,
-    vsock_override: Option<VsockOverride>,
-    drive_overrides: Vec<DriveOverride>,
+    pub network_overrides: Vec<NetworkOverride>,
+    pub vsock_override: Option<VsockOverride>,
+    pub drive_overrides: Vec<DriveOverride>,
 }
 
 pub enum SnapshotSource {
@@ -194,19 +195,14 @@ impl LoadBody {
                     let name =
                         ImageRef { name: name.clone(), selector: Selector::Version(*version) };
                     let ephemeral = body.is_read_only != Some(true);
-                    (
-                        None,
-                        Some(
-                            ImageSpec {
-                                name,
-                                ephemeral,
-                                disk: None,
-                                record_profile: None,
-                                ..settings.clone()
-                            }
-                            .into(),
-                        ),
-                    )
+                    let image = ImageSpec {
+                        name,
+                        ephemeral,
+                        disk: None,
+                        record_profile: None,
+                        ..settings.clone()
+                    };
+                    (None, Some(image.into()))
                 }
                 (None, Some(_), None) => {
                     return Err(Error::new(format!(

@@ -1,6 +1,7 @@
 use serde_json::{Value, json};
 
 use super::*;
+use crate::error::Error;
 
 /// A configuration whose kernel and drives are all one empty file.
 fn config(drives: &[Value]) -> Result<Config, Error> {

@@ -42,7 +42,7 @@ impl MainLoop {
         link.is_patching = config.patching.is_some();
         for name in config.patching.iter().flat_map(|patching| &patching.at_boot) {
             let fetched = Fetched::fetch(
-                &name.spec(config),
+                &config.patch_spec(name),
                 &self.options.daemon_socket,
                 config.attestation.is_some(),
             )?;

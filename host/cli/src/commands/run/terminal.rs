@@ -12,29 +12,27 @@ use crate::output::note;
 /// Ctrl-].
 const ESCAPE: u8 = 0x1d;
 
+/// Whether standard input is a terminal, with this process in its foreground.
+pub fn is_in_foreground() -> bool {
+    let own = nix::unistd::getpgrp().as_raw();
+    termios::tcgetpgrp(io::stdin()).is_ok_and(|group| group.as_raw_pid() == own)
+}
+
 /// Dropping it restores the terminal.
-pub struct Terminal {
+pub struct RawTerminal {
     before: Termios,
 }
 
-impl Terminal {
-    /// `None` unless standard input is a terminal, with this process in its foreground.
-    pub fn find() -> Option<Self> {
-        termios::tcgetpgrp(io::stdin())
-            .ok()
-            .filter(|group| group.as_raw_pid() == nix::unistd::getpgrp().as_raw())?;
-        termios::tcgetattr(io::stdin()).ok().map(|before| Self { before })
-    }
-
+impl RawTerminal {
     pub fn forward(
-        &self,
         mut guest: PipeWriter,
         on_escape: impl FnOnce() + Send + 'static,
-    ) -> io::Result<()> {
-        let mut raw = self.before.clone();
+    ) -> io::Result<Self> {
+        let terminal = Self { before: termios::tcgetattr(io::stdin())? };
+        let mut raw = terminal.before.clone();
         raw.make_raw();
         // The monitor's log, and a program's output, end their lines with a bare newline.
-        raw.output_modes = self.before.output_modes;
+        raw.output_modes = terminal.before.output_modes;
         termios::tcsetattr(io::stdin(), OptionalActions::Now, &raw)?;
         // A guest that reads nothing loses keys, so that the escape always works.
         rustix::fs::fcntl_setfl(&guest, OFlags::NONBLOCK)?;
@@ -48,11 +46,11 @@ impl Terminal {
                 let _ = guest.write_all(&keys[..count]);
             }
         };
-        std::thread::Builder::new().name("keyboard".to_owned()).spawn(copy).map(drop)
+        std::thread::Builder::new().name("keyboard".to_owned()).spawn(copy).map(|_| terminal)
     }
 }
 
-impl Drop for Terminal {
+impl Drop for RawTerminal {
     fn drop(&mut self) {
         let _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, &self.before);
     }

@@ -1,13 +1,12 @@
 //! Bounds the time that a guest may take to power off, once its program has ended.
 
-use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use rekindle_agent::Outcome;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::container::Mailbox;
+use crate::program::Mailbox;
 
 /// A guest with much memory can hold gigabytes that are yet to be written.
 const FLUSH_GRACE: Duration = Duration::from_secs(300);
@@ -15,10 +14,10 @@ const POWER_OFF_GRACE: Duration = Duration::from_secs(30);
 const TICK: Duration = Duration::from_secs(1);
 
 /// Waits for the end of `monitor`, a pidfd. False if the guest's grace runs out first.
-pub fn ends_in_time(monitor: &OwnedFd, mailbox: &Mailbox) -> bool {
+pub fn ends_in_time(monitor: &OwnedFd, mailbox: &Mailbox, console: &OwnedFd) -> bool {
     let mut grace = Grace::default();
     while !is_ready(monitor, PollFlags::IN, TICK) {
-        let is_reader_behind = !is_ready(io::stdout(), PollFlags::OUT, Duration::ZERO);
+        let is_reader_behind = !is_ready(console, PollFlags::OUT, Duration::ZERO);
         if grace.expires(mailbox.outcome(), is_reader_behind) {
             return false;
         }

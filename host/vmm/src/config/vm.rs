@@ -1,0 +1,188 @@
+//! The checked configuration of a whole VM, and the rules between its parts.
+
+use rekindle_devices::limiter::Limits;
+use rekindle_disk::config::ImageSpec;
+use serde_json::{Value, json};
+
+use super::attestation::AttestationConfig;
+use super::boot_source::BootSource;
+use super::cpu::CpuTemplate;
+use super::drive::{Backing, Drive};
+use super::machine::{MachineBody, MachineConfig};
+use super::network::{Interface, InterfaceBody, MmdsConfig};
+use super::patching::{PatchName, PatchingConfig};
+use super::small_devices::{BalloonConfig, EntropyConfig, SerialConfig, VsockConfig};
+use crate::error::{Error, ensure};
+use crate::layout::MAX_VIRTIO_DEVICES;
+
+/// Change a copy, and keep that if [`Config::check`] passes.
+#[derive(Clone, Default)]
+pub struct Config {
+    pub machine: MachineConfig,
+    pub cpu: CpuTemplate,
+    pub(super) boot_source: Option<BootSource>,
+    /// What a snapshot says that its guest was booted from. It is only shown.
+    pub(super) former_boot_source: Option<Value>,
+    /// In the order of their first appearance, as are the interfaces.
+    pub(super) drives: Vec<Drive>,
+    pub interfaces: Vec<Interface>,
+    pub mmds: Option<MmdsConfig>,
+    pub vsock: Option<VsockConfig>,
+    pub balloon: Option<BalloonConfig>,
+    pub entropy: Option<EntropyConfig>,
+    pub serial: SerialConfig,
+    /// A snapshot keeps it with its patches.
+    pub patching: Option<PatchingConfig>,
+    pub attestation: Option<AttestationConfig>,
+}
+
+impl Config {
+    /// What must hold between the parts.
+    pub fn check(&self) -> Result<(), Error> {
+        let single = [self.vsock.is_some(), self.balloon.is_some(), self.entropy.is_some()];
+        let count = self.drives.len()
+            + self.interfaces.len()
+            + single.map(usize::from).iter().sum::<usize>();
+        ensure!(count <= MAX_VIRTIO_DEVICES, "a microVM has room for {MAX_VIRTIO_DEVICES} devices");
+        if let Some(balloon) = self.balloon {
+            ensure!(!balloon.free_page_hinting, "`free_page_hinting` is not supported");
+            let memory = self.machine.memory_mib;
+            ensure!(
+                balloon.amount_mib <= memory,
+                "the balloon's `amount_mib` is over the {memory} MiB of memory"
+            );
+        }
+        Ok(())
+    }
+
+    /// Whether nothing is set that a snapshot would bring.
+    pub fn is_blank(&self) -> bool {
+        let single = self.vsock.is_some() || self.balloon.is_some() || self.entropy.is_some();
+        let has_devices = single || !self.drives.is_empty() || !self.interfaces.is_empty();
+        let has_guest =
+            self.boot_source.is_some() || self.patching.is_some() || self.attestation.is_some();
+        !has_devices && !has_guest && self.machine == MachineConfig::default()
+    }
+
+    /// The body of `GET /vm/config`.
+    pub fn to_json(&self) -> Value {
+        let no_source = json!({ "kernel_image_path": "", "initrd_path": null, "boot_args": null });
+        let no_source = self.former_boot_source.clone().unwrap_or(no_source);
+        let vsock = |it: &VsockConfig| json!({ "guest_cid": it.cid, "uds_path": it.socket.path() });
+        let entropy =
+            |it: EntropyConfig| json!({ "rate_limiter": Limits::merge(None, it.rate_limiter) });
+        json!({
+            "balloon": self.balloon,
+            "boot-source": self.boot_source.as_ref().map_or(no_source, |source| json!(source.body)),
+            "cpu-config": null,
+            "drives": Vec::from_iter(self.drives().map(|drive| &drive.body)),
+            "entropy": self.entropy.map(entropy),
+            "logger": null,
+            "machine-config": self.machine,
+            "memory-hotplug": null,
+            "metrics": null,
+            "mmds-config": self.mmds,
+            "network-interfaces": Vec::from_iter(self.interfaces.iter().map(|it| &it.body)),
+            "pmem": [],
+            "vsock": self.vsock.as_ref().map(vsock),
+        })
+    }
+
+    pub fn set_machine(&mut self, body: &MachineBody) -> Result<(), Error> {
+        self.machine = MachineConfig { shares_memory: self.machine.shares_memory, ..body.check()? };
+        self.patch_machine(body)
+    }
+
+    pub fn patch_machine(&mut self, body: &MachineBody) -> Result<(), Error> {
+        self.machine = body.apply_to(self.machine)?;
+        if body.cpu_template.is_some() {
+            self.cpu = CpuTemplate::default();
+        }
+        Ok(())
+    }
+
+    pub fn boot_source(&self) -> Result<&BootSource, Error> {
+        self.boot_source.as_ref().ok_or_else(|| Error::new("no kernel: PUT /boot-source first"))
+    }
+
+    pub fn set_boot_source(&mut self, source: BootSource) {
+        self.boot_source = Some(source);
+    }
+
+    pub fn drive(&self, id: &str) -> Result<&Drive, Error> {
+        let found = self.drives.iter().find(|drive| drive.id == id);
+        found.ok_or_else(|| Error::new(format!("there is no drive {id}")))
+    }
+
+    /// In the guest's order: the root device is `/dev/vda`.
+    pub fn drives(&self) -> impl Iterator<Item = &Drive> {
+        self.root().into_iter().chain(self.drives.iter().filter(|drive| !drive.is_root))
+    }
+
+    /// Adds `drive`, or replaces the one with its ID.
+    pub fn set_drive(&mut self, drive: Drive) -> Result<(), Error> {
+        if let Some(root) = self.root() {
+            ensure!(
+                !drive.is_root || root.id == drive.id,
+                "{} is the root device already",
+                root.id
+            );
+        }
+        match self.drives.iter_mut().find(|old| old.id == drive.id) {
+            Some(old) => *old = drive,
+            None => self.drives.push(drive),
+        }
+        self.machine.shares_memory = self.drives.iter().any(|drive| drive.body.socket.is_some());
+        Ok(())
+    }
+
+    /// Adds an interface, or replaces the one with its ID.
+    pub fn set_interface(&mut self, body: InterfaceBody) -> Result<(), Error> {
+        for Interface { body: other, .. } in &self.interfaces {
+            let clashes = body.guest_mac.is_some() && other.guest_mac == body.guest_mac;
+            let id = &other.iface_id;
+            ensure!(
+                !clashes || *id == body.iface_id,
+                "the interface {id} has that `guest_mac` already"
+            );
+        }
+        match self.interfaces.iter_mut().find(|old| old.body.iface_id == body.iface_id) {
+            Some(old) => *old = body.check(Some(old))?,
+            None => self.interfaces.push(body.check(None)?),
+        }
+        Ok(())
+    }
+
+    pub fn set_mmds(&mut self, mmds: MmdsConfig) -> Result<(), Error> {
+        for id in &mmds.network_interfaces {
+            let exists = self.interfaces.iter().any(|it| it.body.iface_id == *id);
+            ensure!(exists, "there is no network interface {id}");
+        }
+        self.mmds = Some(mmds.check()?);
+        Ok(())
+    }
+
+    /// What the kernel's command line must say of the root device. `signed` is where the drive's
+    /// release says that the root file system is.
+    pub fn root_arguments(&self, signed: Option<&str>) -> Vec<String> {
+        let Some(root) = self.root() else { return Vec::new() };
+        // Some clients send an empty one for none.
+        let device = match root.body.partuuid.as_ref().filter(|uuid| !uuid.is_empty()) {
+            Some(uuid) => format!("root=PARTUUID={uuid}"),
+            None => format!("root={}", signed.unwrap_or("/dev/vda")),
+        };
+        vec![device, if root.read_only { "ro" } else { "rw" }.to_owned()]
+    }
+
+    /// What `patch` leaves out is as for the VM's first verified drive.
+    pub fn patch_spec(&self, patch: &PatchName) -> ImageSpec {
+        patch.spec(self.drives().find_map(|drive| match &drive.backing {
+            Backing::Verified(spec) => Some(&**spec),
+            _ => None,
+        }))
+    }
+
+    pub fn root(&self) -> Option<&Drive> {
+        self.drives.iter().find(|drive| drive.is_root)
+    }
+}
