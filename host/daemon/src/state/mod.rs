@@ -1,4 +1,4 @@
-//! The state folder; `docs/state.md` lists its files.
+//! The state folder; `docs/format.md` lists its files.
 
 pub(crate) mod cache;
 mod domain;
