@@ -9,6 +9,8 @@ use crate::{BLOCK_BYTES, BLOCK_SIZE, Block, Digest, FormatError};
 
 /// Digests in a hash block.
 pub const FANOUT: u64 = 128;
+/// The data under one leaf.
+pub const SPAN_BYTES: u64 = FANOUT * BLOCK_BYTES;
 pub const MAX_STREAM_SIZE: u64 = 1 << 40;
 const MAX_HEIGHT: usize = 4;
 

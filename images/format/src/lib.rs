@@ -29,7 +29,7 @@ pub use digest::{BLOCK_BYTES, BLOCK_SIZE, Block, Digest, is_zero};
 pub use error::FormatError;
 pub use files::{FILES_STREAM, FileList, Permit};
 pub use frame::{Compressor, Decompressor, Dictionary};
-pub use geometry::{FANOUT, Geometry, HashBlock, MAX_STREAM_SIZE, NodeId, Slots};
+pub use geometry::{FANOUT, Geometry, HashBlock, MAX_STREAM_SIZE, NodeId, SPAN_BYTES, Slots};
 pub use hash::{HashMethod, Hasher, hash_blocks};
 pub use keys::{PublicKey, SecretKey, Signature};
 pub use manifest::{

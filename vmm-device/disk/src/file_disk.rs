@@ -1,23 +1,23 @@
 //! A plain drive: a file or a block device, read and written in place, and not verified.
 
 use std::fs::File;
-use std::io::{self, Seek, SeekFrom};
+use std::io;
 use std::os::fd::BorrowedFd;
 use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
 use std::path::Path;
 
 use rekindle_format::Digest;
-use rustix::fs::{FallocateFlags, OFlags};
-use rustix::io::Errno;
+use rustix::fs::OFlags;
 
-use crate::{Completed, Disk, DiskError, IoRequest, Op, SharedStorage};
+use crate::os::HostFile;
+use crate::{Completed, Disk, DiskError, IoRequest, Op, SharedStorage, Storage};
 
 const SECTOR: u64 = 512;
 const CHUNK: u64 = 128 << 10;
 
 /// Every request finishes within [`Disk::submit`].
 pub struct FileDisk {
-    file: File,
+    file: HostFile,
     size: u64,
     read_only: bool,
     buffer: Vec<u8>,
@@ -30,15 +30,15 @@ impl FileDisk {
     pub fn open(path: &Path, read_only: bool) -> io::Result<Self> {
         // Without NONBLOCK, opening a FIFO would wait for its other end.
         let flags = OFlags::NONBLOCK.bits().cast_signed();
-        let mut file =
-            File::options().read(true).write(!read_only).custom_flags(flags).open(path)?;
+        let file = File::options().read(true).write(!read_only).custom_flags(flags).open(path)?;
         let kind = file.metadata()?.file_type();
         if !kind.is_file() && !kind.is_block_device() {
             let cause = "it is neither a file nor a block device";
             return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
         }
         rustix::fs::fcntl_setfl(&file, OFlags::empty())?;
-        let size = file.seek(SeekFrom::End(0))? / SECTOR * SECTOR;
+        let file = HostFile::new(file);
+        let size = file.size()? / SECTOR * SECTOR;
         Ok(Self { file, size, read_only, buffer: Vec::new(), flush_failed: false })
     }
 
@@ -58,7 +58,7 @@ impl FileDisk {
                 request.get(at, chunk).map_err(DiskError::Buffer)?;
                 file.write_all_at(chunk, offset + at).map_err(DiskError::Storage)
             }),
-            Op::Zero { offset, len } => self.zero(offset, len),
+            Op::Zero { offset, len } => self.file.zero(offset, len).map_err(DiskError::Storage),
             Op::Flush => self.flush().map_err(DiskError::Storage),
         }
     }
@@ -70,20 +70,8 @@ impl FileDisk {
     ) -> Result<(), DiskError> {
         self.buffer.resize(self.buffer.len().max(len.min(CHUNK) as usize), 0);
         (0..len).step_by(CHUNK as usize).try_for_each(|at| {
-            visit(&self.file, at, &mut self.buffer[..(len - at).min(CHUNK) as usize])
+            visit(self.file.file(), at, &mut self.buffer[..(len - at).min(CHUNK) as usize])
         })
-    }
-
-    fn zero(&mut self, offset: u64, len: u64) -> Result<(), DiskError> {
-        let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        match rustix::fs::fallocate(&self.file, hole, offset, len) {
-            // The storage has no holes, or none of this alignment.
-            Err(Errno::OPNOTSUPP | Errno::INVAL) => self.each_chunk(len, |file, at, chunk| {
-                chunk.fill(0);
-                file.write_all_at(chunk, offset + at).map_err(DiskError::Storage)
-            }),
-            punched => punched.map_err(|errno| DiskError::Storage(errno.into())),
-        }
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -93,7 +81,7 @@ impl FileDisk {
         if self.read_only {
             return Ok(());
         }
-        self.file.sync_data().inspect_err(|_| self.flush_failed = true)
+        self.file.sync().inspect_err(|_| self.flush_failed = true)
     }
 }
 

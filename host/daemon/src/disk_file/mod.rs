@@ -14,11 +14,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rekindle_disk::Storage;
+use rekindle_disk::os::HostFile;
 use rekindle_format::Digest;
 
 use crate::admission::Release;
 use crate::state::locks::{is_locked, lock_byte};
-use crate::state::{StateFile, StatePath, content_id, is_out_of_room};
+use crate::state::{StatePath, content_id, is_out_of_room};
 
 /// A user that has just ended may not have been noticed yet.
 const CLAIM_ATTEMPTS: usize = 20;
@@ -26,7 +27,7 @@ const CLAIM_RETRY: Duration = Duration::from_millis(25);
 
 pub(crate) struct DiskFile {
     pub(crate) path: PathBuf,
-    pub(crate) file: Arc<StateFile>,
+    pub(crate) file: Arc<HostFile>,
     /// It lies in the state folder, under a name that fixes its content.
     pub(crate) is_managed: bool,
 }
@@ -37,7 +38,7 @@ impl DiskFile {
         let file = if writable {
             state_path.open()?
         } else {
-            StateFile::read_only(state_path.open_existing())?
+            HostFile::read_only(state_path.open_existing())?
         };
         Ok(Self { path: state_path.path.clone(), file, is_managed: true })
     }
@@ -59,13 +60,13 @@ impl DiskFile {
             options.read(true).write(write).create(write).truncate(false).mode(0o600).open(path)
         };
         let file = match open(writable) {
-            Ok(file) if writable => StateFile::new(Ok(file), || None)?,
-            Ok(file) => StateFile::read_only(Some(file))?,
+            Ok(file) if writable => HostFile::best_of(Ok(file), || None)?,
+            Ok(file) => HostFile::read_only(Some(file))?,
             Err(error) if !writable && error.kind() == ErrorKind::NotFound => {
-                StateFile::read_only(None)?
+                HostFile::read_only(None)?
             }
             Err(error) if is_out_of_room(&error) => {
-                StateFile::new(Err(error), || open(false).ok())?
+                HostFile::best_of(Err(error), || open(false).ok())?
             }
             Err(error) => return Err(error),
         };

@@ -10,12 +10,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rekindle_disk::Storage;
+use rekindle_disk::os::HostFile;
 use rekindle_disk::protocol::{Checkpoint, Pass};
 use rekindle_disk::repairer::Journal;
 use rekindle_format::{Digest, Stream};
 use serde::{Deserialize, Serialize};
 
-use super::{DomainState, StateFile, StatePath, content_id, known_disks};
+use super::{DomainState, StatePath, content_id, known_disks};
 
 #[derive(Serialize, Deserialize)]
 struct Record {
@@ -32,7 +33,7 @@ pub(crate) struct FileJournal {
     content: Digest,
     disk_path: PathBuf,
     /// The disk, the tree and the index.
-    files: [Arc<StateFile>; 3],
+    files: [Arc<HostFile>; 3],
     /// What a healer has reported and the record does not hold.
     unsaved: Option<Checkpoint>,
     /// Damage has been found since the disk was last whole.
@@ -44,7 +45,7 @@ pub(crate) fn is_whole(state: &DomainState, stream: &Stream) -> bool {
     let content = content_id(stream);
     let paths = [state.disk(content), state.tree(content), state.index(stream)];
     let [Ok(disk), Ok(tree), Ok(index)] =
-        paths.each_ref().map(|file| StateFile::read_only(file.open_existing()))
+        paths.each_ref().map(|file| HostFile::read_only(file.open_existing()))
     else {
         return false;
     };
@@ -62,7 +63,7 @@ impl FileJournal {
         state: &DomainState,
         stream: &Stream,
         disk: &Path,
-        files: [Arc<StateFile>; 3],
+        files: [Arc<HostFile>; 3],
     ) -> Self {
         let mut journal = Self::at(state, stream, disk, files);
         // From here on guests' repairs change the files, which must not void an unfinished record.
@@ -70,7 +71,7 @@ impl FileJournal {
         journal
     }
 
-    fn at(state: &DomainState, stream: &Stream, disk: &Path, files: [Arc<StateFile>; 3]) -> Self {
+    fn at(state: &DomainState, stream: &Stream, disk: &Path, files: [Arc<HostFile>; 3]) -> Self {
         let record = state.disk_record(known_disks::id_of(disk), "progress");
         Self {
             record,

@@ -9,12 +9,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rekindle_disk::SharedStorage;
-use rekindle_disk::os::TimeoutStorage;
+use rekindle_disk::os::{HostFile, TimeoutStorage};
 use rekindle_disk::repairer::{BlockStore, DiskId, LocalDisk, OtherDisks};
 use rekindle_disk::space::{Account, Area};
 use rekindle_format::{Digest, MAX_STREAM_SIZE};
 
-use crate::state::{DomainState, StateFile};
+use crate::state::DomainState;
 
 /// Two paths with one number only miss each other's blocks.
 pub(crate) fn id_of(path: &Path) -> DiskId {
@@ -52,7 +52,7 @@ pub(crate) fn disk_size(state: &DomainState, id: DiskId) -> Option<u64> {
 
 /// The view of one who writes no disk and needs no block.
 pub(crate) fn none(state: &DomainState) -> io::Result<BlockStore> {
-    let nothing = StateFile::read_only(None)?;
+    let nothing = HostFile::read_only(None)?;
     let own = LocalDisk { disk: nothing.clone(), cache: nothing.clone() };
     Ok(BlockStore::new(nothing, 0, own, Arc::new(Others(state.clone()))))
 }
@@ -71,8 +71,8 @@ impl OtherDisks for Others {
         let disk = (kind.is_file() || kind.is_block_device())
             .then(|| File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok());
         Some(LocalDisk {
-            disk: TimeoutStorage::wrap(StateFile::read_only(disk.flatten()).ok()?),
-            cache: StateFile::read_only(self.0.disk_record(id, "cache").open_existing()).ok()?,
+            disk: TimeoutStorage::wrap(HostFile::read_only(disk.flatten()).ok()?),
+            cache: HostFile::read_only(self.0.disk_record(id, "cache").open_existing()).ok()?,
         })
     }
 }

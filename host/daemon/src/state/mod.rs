@@ -2,7 +2,6 @@
 
 pub(crate) mod cache;
 mod domain;
-mod file;
 pub(crate) mod images;
 pub(crate) mod journal;
 pub(crate) mod kept_overlays;
@@ -25,7 +24,6 @@ use rustix::fs::OFlags;
 
 use self::cache::{Spools, StateStore};
 pub(crate) use self::domain::{DomainState, content_id};
-pub(crate) use self::file::StateFile;
 use self::kept_overlays::Sweeper;
 pub(crate) use self::path::StatePath;
 use crate::{Config, TpmConfig};

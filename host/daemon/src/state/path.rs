@@ -9,9 +9,8 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::Arc;
 
+use rekindle_disk::os::HostFile;
 use rekindle_format::MAX_SIGNED_SIZE;
-
-use super::StateFile;
 
 #[derive(Clone)]
 pub(crate) struct StatePath {
@@ -92,8 +91,8 @@ impl StatePath {
         options().write(true).create(true).mode(0o600).open(&self.path)
     }
 
-    pub(crate) fn open(&self) -> io::Result<Arc<StateFile>> {
-        StateFile::new(self.create(), || self.open_existing())
+    pub(crate) fn open(&self) -> io::Result<Arc<HostFile>> {
+        HostFile::best_of(self.create(), || self.open_existing())
     }
 
     /// Makes the folders above the file, and removes whatever is not of the right kind.

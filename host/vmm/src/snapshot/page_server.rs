@@ -37,7 +37,7 @@ pub fn connect(
     };
     let message = json!(Vec::from_iter(faults.regions().iter().map(describe))).to_string();
     let send = || -> io::Result<UnixStream> {
-        let socket = rekindle_devices::connect_at_once(path)?;
+        let socket = rekindle_disk::os::socket::connect(path)?;
         let (mut space, files) =
             ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [faults.as_fd()]);
         let mut extra = SendAncillaryBuffer::new(&mut space);

@@ -153,7 +153,7 @@ pub struct RemoteBlock {
 
 impl RemoteBlock {
     pub fn connect(socket: &Path) -> io::Result<Self> {
-        let server = Server(crate::connect_at_once(socket)?);
+        let server = Server(rekindle_disk::os::socket::connect(socket)?);
         server.0.set_nonblocking(false)?;
         server.0.set_read_timeout(Some(TIMEOUT))?;
         server.0.set_write_timeout(Some(TIMEOUT))?;

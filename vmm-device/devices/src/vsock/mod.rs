@@ -261,7 +261,7 @@ impl Vsock {
         }
         let mut path = self.socket.path().as_os_str().to_owned();
         path.push(format!("_{}", ports.host));
-        let stream = crate::connect_at_once(path.as_ref())?;
+        let stream = rekindle_disk::os::socket::connect(path.as_ref())?;
         epoll::add(&self.epoll, &stream, ports.token(), WATCHED)?;
         Ok(stream)
     }

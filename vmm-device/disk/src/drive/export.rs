@@ -2,11 +2,10 @@
 
 use std::path::Path;
 
-use rekindle_format::verity;
+use rekindle_format::{SPAN_BYTES, verity};
 
 use crate::Tree;
 use crate::drive::output::Output;
-use crate::drive::read_all::SPAN_BYTES;
 use crate::drive::session::Session;
 use crate::drive::verified_drive::open_with_overlay;
 use crate::drive::{Target, VerifiedDrive};

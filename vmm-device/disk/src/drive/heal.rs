@@ -8,8 +8,8 @@ use crate::drive::Target;
 use crate::drive::observer::HealObserver;
 use crate::drive::session::{Event, Session};
 use crate::drive::standby::stand_by;
-use crate::healer::{Goal, Healer, HealerSettings, Progress, Step};
-use crate::protocol::{HealState, HealStatus, Opened, Pass, Purpose, Refusal, Traffic};
+use crate::healer::{Goal, Healer, HealerSettings, Step};
+use crate::protocol::{HealStatus, Opened, Purpose, Refusal, Traffic};
 
 /// A disk that is damaged again each time it has been healed is given up.
 const MAX_ROUNDS: usize = 4;
@@ -121,7 +121,7 @@ fn run(
     settings: HealerSettings,
     repaired_before: u64,
     observer: &mut impl HealObserver,
-) -> Result<Option<Progress>, String> {
+) -> Result<Option<HealStatus>, String> {
     observer.run_begins();
     let geometry = session.geometry.clone();
     let root_hash = session.opened.root_hash;
@@ -134,7 +134,9 @@ fn run(
         healer.guest_rate = load.unwrap_or(0);
         let step = healer.step(now, load.is_some());
         session.send(&mut healer.outbox);
-        if observer.report(status(healer.progress(), repaired_before)).is_break() {
+        let mut status = healer.progress();
+        status.repaired_blocks += repaired_before;
+        if observer.report(status).is_break() {
             return Err("stopped".to_owned());
         }
         match step {
@@ -150,17 +152,5 @@ fn run(
             };
             healer.handle_response(Instant::now(), request_id, response);
         }
-    }
-}
-
-fn status(progress: Progress, repaired_before: u64) -> HealStatus {
-    HealStatus {
-        state: if progress.pass == Pass::Survey { HealState::Checking } else { HealState::Healing },
-        total_blocks: progress.total_blocks,
-        checked_blocks: progress.checked_blocks,
-        wrong_blocks: progress.wrong_blocks,
-        repaired_blocks: repaired_before + progress.repaired_blocks,
-        waiting_for: progress.waiting_for,
-        error: None,
     }
 }

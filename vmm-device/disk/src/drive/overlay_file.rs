@@ -1,14 +1,11 @@
 //! Overlays as files: made whole or not at all, and used by one writer at a time.
 
-use std::fs::File;
+use std::fs::{File, TryLockError};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
-
-use rekindle_format::Selector;
-use rustix::fs::{FlockOperation, OFlags};
 
 use crate::config::ByteSize;
 use crate::drive::session::Session;
@@ -42,7 +39,7 @@ impl OverlayFile {
 /// `None` if there is no such file.
 pub(crate) fn open(path: &Path, read_only: bool) -> Result<Option<OverlayFile>, OverlayError> {
     // Without NONBLOCK, opening a FIFO would wait for its other end.
-    let flags = OFlags::NONBLOCK.bits().cast_signed();
+    let flags = libc::O_NONBLOCK;
     let file = match File::options().read(true).write(!read_only).custom_flags(flags).open(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         file => file?,
@@ -97,16 +94,6 @@ pub(crate) fn nameless(socket: &Path) -> io::Result<File> {
     file.ok_or_else(|| io::Error::other("no folder takes it; set TMPDIR"))
 }
 
-/// Has `target` ask for the overlay's own release, and for no other content.
-pub(crate) fn pin(target: &mut Target, binding: &Binding) {
-    let request = &mut target.request;
-    if request.image.name == binding.name && matches!(request.image.selector, Selector::Channel(_))
-    {
-        request.image.selector = Selector::Version(binding.version);
-    }
-    request.root_hash = Some(binding.root_hash);
-}
-
 pub(crate) fn refusal(path: &Path, why: impl std::fmt::Display) -> Refusal {
     Refusal::failed(format!("cannot use the overlay {path:?}: {why}"))
 }
@@ -129,12 +116,9 @@ fn lay_out(
 }
 
 fn lock(file: &File, shared: bool) -> io::Result<()> {
-    let operation = match shared {
-        true => FlockOperation::NonBlockingLockShared,
-        false => FlockOperation::NonBlockingLockExclusive,
-    };
-    rustix::fs::flock(file, operation).map_err(|errno| match errno.kind() {
-        ErrorKind::WouldBlock => io::Error::other("another drive is using it"),
-        _ => errno.into(),
+    let locked = if shared { file.try_lock_shared() } else { file.try_lock() };
+    locked.map_err(|error| match error {
+        TryLockError::WouldBlock => io::Error::other("another drive is using it"),
+        TryLockError::Error(error) => error,
     })
 }

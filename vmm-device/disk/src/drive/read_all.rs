@@ -1,12 +1,10 @@
 //! Reads all of a drive or a stream, verified, and blocks meanwhile.
 
-use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, FANOUT, is_zero};
+use rekindle_format::{BLOCK_SIZE, SPAN_BYTES, is_zero};
 
 use crate::drive::VerifiedDrive;
 use crate::protocol::Refusal;
 use crate::{Buffered, Disk, Op};
-
-pub(crate) const SPAN_BYTES: u64 = FANOUT * BLOCK_BYTES;
 
 impl VerifiedDrive<Buffered> {
     /// Visits the runs of blocks that are not zeros among the first `size` bytes, with their offsets.

@@ -3,8 +3,8 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use rekindle_format::ReleaseKind;
 use rekindle_format::snapshot::DriveRelease;
-use rekindle_format::{ReleaseKind, Selector};
 
 use crate::config::ImageSpec;
 use crate::drive::session::Session;
@@ -60,12 +60,8 @@ pub fn resume<R: IoRequest>(
         return Err(Refusal::failed("its frozen overlay belongs to another snapshot"));
     }
     let mut target = Target::for_start(spec, socket);
-    let request = &mut target.request;
-    if request.image.name == saved.name && matches!(request.image.selector, Selector::Channel(_)) {
-        request.image.selector = Selector::Version(saved.version);
-    }
-    request.root_hash = Some(saved.root_hash);
-    request.is_drive = true;
+    target.pin(&saved.name, saved.version, saved.root_hash);
+    target.request.is_drive = true;
     let own = format!("the snapshot was taken on {}:{}", saved.name, saved.version);
     let session = Session::open(&target).map_err(|refusal| refusal.about(own))?;
     session.opened.expect(ReleaseKind::Disk)?;

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use rekindle_format::{ImageRef, ReleaseKind, Selector};
+use rekindle_format::{Digest, ImageName, ImageRef, ReleaseKind, Selector};
 
 use crate::config::{HealMode, ImageSpec, Period, absolute_origin};
 use crate::protocol::{Control, OpenRequest, Opened, Purpose, Refusal, client};
@@ -23,18 +23,14 @@ impl Target {
     pub fn new(spec: &ImageSpec, socket: &Path, fresh: bool) -> Self {
         let timeout = spec.deadline.map_or(COMMAND_TIMEOUT, |deadline| deadline.0);
         let request = OpenRequest {
-            image: spec.name.clone(),
-            purpose: Purpose::Start,
             domain: spec.domain.clone(),
             origins: spec.origins.iter().map(|at| absolute_origin(Path::new(""), at)).collect(),
             disk: spec.disk.as_ref().map(|path| std::path::absolute(path).unwrap_or(path.clone())),
             overwrite: spec.overwrite,
-            root_hash: None,
             fresh,
             timeout: Period(timeout),
-            is_drive: false,
-            stream: None,
             is_lazy: spec.heal != HealMode::On,
+            ..OpenRequest::new(spec.name.clone(), Purpose::Start)
         };
         Self { socket: socket.to_owned(), request }
     }
@@ -74,6 +70,15 @@ impl Target {
             request.purpose = Purpose::Continue;
         }
         pinned
+    }
+
+    /// Asks for the release that an overlay or a snapshot was made on, and for no other content.
+    pub(crate) fn pin(&mut self, name: &ImageName, version: u64, root_hash: Digest) {
+        let image = &mut self.request.image;
+        if image.name == *name && matches!(image.selector, Selector::Channel(_)) {
+            image.selector = Selector::Version(version);
+        }
+        self.request.root_hash = Some(root_hash);
     }
 
     /// A stream of the same pinned release. Only the main one goes into a file that was named.

@@ -93,7 +93,7 @@ pub(crate) fn open_with_overlay(
     };
     let binding = overlay.overlay.binding();
     let own = format!("the overlay {path:?} belongs to {}:{}", binding.name, binding.version);
-    overlay_file::pin(&mut target, binding);
+    target.pin(&binding.name, binding.version, binding.root_hash);
     let session = Session::open(&target).map_err(|refusal| refusal.about(&own))?;
     if (session.opened.root_hash, session.opened.size) != (binding.root_hash, binding.image_size) {
         return Err(Refusal::failed(format!(
@@ -204,7 +204,7 @@ impl<R: IoRequest> VerifiedDrive<R> {
         if let Some(at) = self.disk.wake_at() {
             self.session.poller.wake_by(at);
         }
-        let reads = ReadStatus::from(self.disk.stats());
+        let reads = self.disk.stats();
         let before = std::mem::replace(&mut self.handle.lock().reads, reads.clone());
         if let Some(healer) =
             self.healer.as_ref().filter(|_| reads.damaged_blocks > before.damaged_blocks)

@@ -2,31 +2,18 @@
 
 use rekindle_format::{FANOUT, Geometry};
 
-use crate::protocol::Pass;
+use crate::protocol::HealStatus;
 
 const UNCHECKED: u8 = u8::MAX;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Progress {
-    pub pass: Pass,
-    pub total_blocks: u64,
-    pub checked_blocks: u64,
-    /// Of the checked blocks, those that are still wrong.
-    pub wrong_blocks: u64,
-    /// Those that were found wrong and are right now, whoever asked for the repair.
-    pub repaired_blocks: u64,
-    /// Why the healer is not getting on, if the daemon has said.
-    pub waiting_for: Option<String>,
-}
-
 pub(super) struct DamageMap {
     wrong: Vec<u8>,
-    totals: Progress,
+    pub(super) totals: HealStatus,
 }
 
 impl DamageMap {
     pub(super) fn new(geometry: &Geometry) -> Self {
-        let totals = Progress { total_blocks: geometry.blocks(), ..Progress::default() };
+        let totals = HealStatus { total_blocks: geometry.blocks(), ..HealStatus::default() };
         Self { wrong: vec![UNCHECKED; geometry.spans() as usize], totals }
     }
 
@@ -46,9 +33,5 @@ impl DamageMap {
     /// The first span from `span` on that is not known to be sound, or the number of spans.
     pub(super) fn next_suspect(&self, span: u64) -> u64 {
         span + self.wrong[span as usize..].iter().take_while(|&&wrong| wrong == 0).count() as u64
-    }
-
-    pub(super) fn progress(&self, pass: Pass, waiting_for: Option<String>) -> Progress {
-        Progress { pass, waiting_for, ..self.totals }
     }
 }

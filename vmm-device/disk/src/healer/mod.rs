@@ -12,8 +12,9 @@ use std::time::{Duration, Instant};
 use rekindle_format::{BLOCK_BYTES, Digest, FANOUT, Geometry};
 
 use self::damage_map::DamageMap;
-pub use self::damage_map::Progress;
-use crate::protocol::{Checkpoint, ClientMessage, Pass, Request, RequestId, Response, Scope};
+use crate::protocol::{
+    Checkpoint, ClientMessage, HealState, HealStatus, Pass, Request, RequestId, Response, Scope,
+};
 use crate::{BlockBuffer, ImageFiles, Leaf, Tree};
 
 /// Enough to keep a long link full.
@@ -129,8 +130,16 @@ impl Healer {
         self.scratches.extend((0..count).map(|_| BlockBuffer::new(FANOUT as usize)));
     }
 
-    pub fn progress(&self) -> Progress {
-        self.damage_map.progress(self.at.pass, self.waiting_for.clone())
+    pub fn progress(&self) -> HealStatus {
+        HealStatus {
+            state: if self.at.pass == Pass::Survey {
+                HealState::Checking
+            } else {
+                HealState::Healing
+            },
+            waiting_for: self.waiting_for.clone(),
+            ..self.damage_map.totals.clone()
+        }
     }
 
     /// Does at most one span's work, or with helpers a few milliseconds' for each.

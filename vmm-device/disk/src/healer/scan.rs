@@ -4,11 +4,9 @@ use std::panic::resume_unwind;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{iter, thread};
 
-use rekindle_format::{BLOCK_BYTES, Block, Digest, FANOUT, Geometry, NodeId, Slots, hash_blocks};
+use rekindle_format::{Block, Digest, FANOUT, Geometry, NodeId, SPAN_BYTES, Slots, hash_blocks};
 
 use crate::{BlockBuffer, Leaf, Storage, read_blocks};
-
-const SPAN_BYTES: u64 = FANOUT * BLOCK_BYTES;
 
 #[derive(Default)]
 pub(super) struct ScanResult {

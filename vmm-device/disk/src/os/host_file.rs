@@ -4,9 +4,11 @@
 use std::fs::File;
 use std::io::{self, ErrorKind, IoSliceMut};
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
+use std::sync::Arc;
 
-use rustix::fs::{FallocateFlags, SeekFrom};
+use rustix::fs::{FallocateFlags, MemfdFlags, SeekFrom};
 use rustix::io::{Errno, ReadWriteFlags};
 
 use crate::Storage;
@@ -21,6 +23,8 @@ pub struct HostFile {
     file: File,
     is_device: bool,
     in_memory: bool,
+    /// Why it could not be opened for writing. Each write then says so.
+    unwritable: Option<String>,
 }
 
 impl HostFile {
@@ -29,7 +33,33 @@ impl HostFile {
         // A device's node lies on a file system in memory, but its data does not.
         let in_memory =
             !is_device && rustix::fs::fstatfs(&file).is_ok_and(|fs| fs.f_type == TMPFS_MAGIC);
-        Self { file, is_device, in_memory }
+        Self { file, is_device, in_memory, unwritable: None }
+    }
+
+    /// The `writable` file, or else the `read_only` one, or else an empty one.
+    pub fn best_of(
+        writable: io::Result<File>,
+        read_only: impl FnOnce() -> Option<File>,
+    ) -> io::Result<Arc<Self>> {
+        let unwritable = writable.as_ref().err().map(io::Error::to_string);
+        let file = match writable.ok().or_else(read_only) {
+            Some(file) => file,
+            None => rustix::fs::memfd_create("absent", MemfdFlags::CLOEXEC)?.into(),
+        };
+        Ok(Arc::new(Self { unwritable, ..Self::new(file) }))
+    }
+
+    pub fn read_only(file: Option<File>) -> io::Result<Arc<Self>> {
+        Self::best_of(Err(ErrorKind::PermissionDenied.into()), || file)
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.unwritable.is_none()
+    }
+
+    /// The same file, read-only, with a position and locks of its own.
+    pub fn reopen(&self) -> io::Result<File> {
+        File::open(format!("/proc/self/fd/{}", self.file.as_raw_fd()))
     }
 
     pub fn file(&self) -> &File {
@@ -56,6 +86,10 @@ impl HostFile {
         } else {
             bytes(system.f_bavail).saturating_sub(kept)
         })
+    }
+
+    fn writable(&self) -> io::Result<&File> {
+        self.unwritable.as_deref().map_or(Ok(&self.file), |why| Err(io::Error::other(why)))
     }
 
     fn write_zeros(&self, offset: u64, len: u64) -> io::Result<()> {
@@ -108,7 +142,7 @@ impl Storage for HostFile {
     }
 
     fn write(&self, data: &[u8], offset: u64) -> io::Result<()> {
-        self.file.write_all_at(data, offset)
+        self.writable()?.write_all_at(data, offset)
     }
 
     fn zero(&self, offset: u64, len: u64) -> io::Result<()> {
@@ -116,14 +150,14 @@ impl Storage for HostFile {
             return self.write_zeros(offset, len);
         }
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        match rustix::fs::fallocate(&self.file, punch, offset, len) {
+        match rustix::fs::fallocate(self.writable()?, punch, offset, len) {
             Err(Errno::OPNOTSUPP | Errno::NOSYS | Errno::INVAL) => self.write_zeros(offset, len),
             result => Ok(result?),
         }
     }
 
     fn sync(&self) -> io::Result<()> {
-        self.file.sync_data()
+        self.writable().map_or(Ok(()), File::sync_data)
     }
 
     fn next_data(&self, offset: u64) -> u64 {
@@ -139,6 +173,7 @@ impl Storage for HostFile {
     }
 
     fn resize(&self, size: u64) -> io::Result<()> {
-        if self.is_device { Ok(()) } else { self.file.set_len(size) }
+        let file = self.writable()?;
+        if self.is_device { Ok(()) } else { file.set_len(size) }
     }
 }

@@ -5,12 +5,10 @@ use std::io;
 use std::ops::Range;
 
 use rekindle_format::overlay::layout::data_offset;
-use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, Digest, FANOUT, Slots, is_zero};
+use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, Digest, FANOUT, SPAN_BYTES, Slots, is_zero};
 
 use super::{Extent, Overlay, OverlayError};
 use crate::SharedStorage;
-
-const SPAN_BYTES: u64 = FANOUT * BLOCK_BYTES;
 
 impl Overlay {
     /// Tells this overlay from every other.

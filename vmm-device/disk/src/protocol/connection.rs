@@ -12,8 +12,8 @@ use rekindle_format::BLOCK_SIZE;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
 };
 
 use crate::protocol::wire::{self, GREETING};
@@ -54,14 +54,7 @@ impl Connection {
 
     /// `path` may be `@name`, for an abstract socket.
     pub fn connect(path: &Path) -> io::Result<Self> {
-        let address = match crate::os::socket::abstract_name(path) {
-            Some(name) => SocketAddrUnix::new_abstract_name(name)?,
-            None => SocketAddrUnix::new(path)?,
-        };
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
-        net::connect(&socket, &address)?;
-        Ok(Self::new(socket))
+        Ok(Self::new(crate::os::socket::connect(path)?.into()))
     }
 
     /// Refuses longer messages than this from the other side, before they are parsed.

@@ -1,9 +1,9 @@
 //! The body of `GET /rekindle/drives/{id}`.
 
+use std::time::Duration;
+
 use rekindle_format::{BLOCK_BYTES, Digest, ImageName};
 use serde::Serialize;
-
-use crate::verified::{ReadStats, ServedFrom, StatsBySource};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct DriveStatus {
@@ -38,6 +38,7 @@ pub struct HealStatus {
     pub checked_blocks: u64,
     /// Of the checked blocks, those that are still wrong.
     pub wrong_blocks: u64,
+    /// Those that were found wrong and are right now, whoever asked for the repair.
     pub repaired_blocks: u64,
     pub waiting_for: Option<String>,
     pub error: Option<String>,
@@ -47,9 +48,12 @@ pub struct HealStatus {
 pub struct ReadStatus {
     pub requests: u64,
     pub failed_requests: u64,
+    /// Why the last of them failed.
     pub failed_because: Option<String>,
+    /// Requests that wait for the daemon now.
     pub waiting_requests: u64,
     pub waiting_for: Option<String>,
+    /// Blocks that were wrong on the disk when a request needed them.
     pub damaged_blocks: u64,
     pub unstored_repairs: u64,
     pub unstored_because: Option<String>,
@@ -60,50 +64,31 @@ pub struct ReadStatus {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct SourcesStatus {
     pub overlay: SourceStatus,
+    /// The tree says that the block is zeros.
     pub zeros: SourceStatus,
     pub disk: SourceStatus,
+    /// The daemon had a copy.
     pub host: SourceStatus,
     pub origin: SourceStatus,
+    /// Hash blocks from the daemon, wherever it got them.
     pub tree: SourceStatus,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct SourceStatus {
     pub bytes: u64,
+    /// How often a request was parked for this source, and for how long in all.
     pub stalls: u64,
     pub stalled_us: u64,
 }
 
-impl From<StatsBySource> for SourcesStatus {
-    fn from(sources: StatsBySource) -> Self {
-        let status = |source| {
-            let stats = sources.get(source);
-            let stalled_us = stats.stalled.as_micros() as u64;
-            SourceStatus { bytes: stats.blocks * BLOCK_BYTES, stalls: stats.stalls, stalled_us }
-        };
-        Self {
-            overlay: status(ServedFrom::Overlay),
-            zeros: status(ServedFrom::Zeros),
-            disk: status(ServedFrom::Disk),
-            host: status(ServedFrom::Host),
-            origin: status(ServedFrom::Origin),
-            tree: status(ServedFrom::Tree),
-        }
+impl SourceStatus {
+    pub(crate) fn served(&mut self, blocks: usize) {
+        self.bytes += blocks as u64 * BLOCK_BYTES;
     }
-}
 
-impl From<ReadStats> for ReadStatus {
-    fn from(stats: ReadStats) -> Self {
-        Self {
-            requests: stats.requests,
-            failed_requests: stats.failed_requests,
-            failed_because: stats.failed_because.clone(),
-            waiting_requests: stats.waiting_requests,
-            waiting_for: stats.waiting_for,
-            damaged_blocks: stats.damaged_blocks,
-            unstored_repairs: stats.unstored_repairs,
-            unstored_because: stats.unstored_because,
-            sources: stats.sources.into(),
-        }
+    pub(crate) fn stalled(&mut self, time: Duration) {
+        self.stalls += 1;
+        self.stalled_us += time.as_micros() as u64;
     }
 }

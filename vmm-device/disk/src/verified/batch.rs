@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rekindle_format::{BLOCK_BYTES, FANOUT};
 
 use super::job::Job;
-use super::{LocalRead, Member, ROUND_BLOCKS, ServedFrom, VerifiedDisk};
+use super::{LocalRead, Member, ROUND_BLOCKS, VerifiedDisk};
 use crate::protocol::RequestId;
 use crate::{Completed, IoRequest, read_blocks};
 
@@ -100,7 +100,7 @@ impl<R: IoRequest> VerifiedDisk<R> {
             let own = self.hashed.iter().skip(start);
             start += slots.len();
             *served = (job.offer(slots.zip(own), self.overlay.as_mut()))
-                .map(|count| self.stats.sources.served(ServedFrom::Disk, count));
+                .map(|count| self.stats.sources.disk.served(count));
         }
     }
 

@@ -4,14 +4,14 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, Block, Digest, FANOUT, HashBlock, Slots};
+use rekindle_format::{
+    BLOCK_BYTES, BLOCK_SIZE, Block, Digest, FANOUT, HashBlock, SPAN_BYTES, Slots,
+};
 
-use super::{ServedFrom, StatsBySource};
 use crate::overlay::{Extent, Overlay};
-use crate::protocol::Request;
+use crate::protocol::{Request, SourcesStatus};
 use crate::{DiskError, IoRequest, Leaf, Op};
 
-const SPAN_BYTES: u64 = FANOUT * BLOCK_BYTES;
 static ZEROS: Block = [0; BLOCK_SIZE];
 
 /// What a parked job waits for: the disk file, the daemon, or whichever of them is first.
@@ -100,12 +100,12 @@ impl<R: IoRequest> Job<R> {
         image_blocks: u64,
         mut overlay: Option<&mut Overlay>,
         scratch: &mut [Block],
-        sources: &mut StatsBySource,
+        sources: &mut SourcesStatus,
     ) -> Result<(), DiskError> {
         self.span = self.cursor / SPAN_BYTES;
         self.hashes = None;
         if let Op::Read { .. } = self.op {
-            sources.served(ServedFrom::Overlay, self.read_window(overlay.as_deref_mut(), scratch)?);
+            sources.overlay.served(self.read_window(overlay.as_deref_mut(), scratch)?);
         } else {
             self.write_window(overlay.as_deref_mut().ok_or(DiskError::ReadOnly)?, scratch)?;
         }
@@ -118,7 +118,7 @@ impl<R: IoRequest> Job<R> {
         &mut self,
         leaf: Leaf,
         overlay: Option<&mut Overlay>,
-        sources: &mut StatsBySource,
+        sources: &mut SourcesStatus,
     ) -> Result<(), DiskError> {
         let zeros = match leaf {
             Leaf::Zeros { .. } => self.needed,
@@ -218,9 +218,9 @@ impl<R: IoRequest> Job<R> {
         &mut self,
         slots: Slots,
         mut overlay: Option<&mut Overlay>,
-        sources: &mut StatsBySource,
+        sources: &mut SourcesStatus,
     ) -> Result<(), DiskError> {
-        sources.served(ServedFrom::Zeros, slots.len());
+        sources.zeros.served(slots.len());
         slots.iter().try_for_each(|slot| self.serve(slot, &ZEROS, overlay.as_deref_mut()))
     }
 

@@ -8,7 +8,6 @@ mod flush;
 mod job;
 mod overlay_io;
 mod read_ahead;
-mod stats;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
@@ -20,9 +19,10 @@ use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, Digest, FANOUT, Geometry, Slots};
 use self::job::{Job, Wait};
 use self::overlay_io::Flushes;
 pub use self::overlay_io::{OverlayIo, OverlayResult};
-pub use self::stats::{ReadStats, ServedFrom, SourceStats, StatsBySource};
 use crate::overlay::Overlay;
-use crate::protocol::{ClientMessage, MAX_BLOCKS_PER_REQUEST, Request, RequestId, Response, Scope};
+use crate::protocol::{
+    ClientMessage, MAX_BLOCKS_PER_REQUEST, ReadStatus, Request, RequestId, Response, Scope,
+};
 use crate::verified::read_ahead::ReadAhead;
 use crate::{Completed, DiskError, HashedBlocks, ImageFiles, IoRequest, Leaf, Op, Tree};
 
@@ -68,7 +68,7 @@ pub struct VerifiedDisk<R> {
     reads_elsewhere: usize,
     /// While fewer are under way, large reads go to other threads though they would not block.
     pub shared_reads: usize,
-    stats: ReadStats,
+    stats: ReadStatus,
     /// For the daemon; the caller empties it after each call.
     pub outbox: Vec<ClientMessage>,
     /// For threads that may block; the caller empties both after each call.
@@ -100,7 +100,7 @@ impl<R: IoRequest> VerifiedDisk<R> {
             hashed: HashedBlocks::with_capacity(ROUND_BLOCKS),
             reads_elsewhere: 0,
             shared_reads: 0,
-            stats: ReadStats::default(),
+            stats: ReadStatus::default(),
             outbox: Vec::new(),
             local_reads: Vec::new(),
             overlay_io: Vec::new(),
@@ -125,9 +125,9 @@ impl<R: IoRequest> VerifiedDisk<R> {
         self.files = files;
     }
 
-    pub fn stats(&self) -> ReadStats {
+    pub fn stats(&self) -> ReadStatus {
         let waiting = || self.parked.values().filter(|job| job.wait.requested.is_some());
-        ReadStats {
+        ReadStatus {
             waiting_requests: waiting().count() as u64,
             waiting_for: waiting().find_map(|job| job.wait.reason.clone()),
             ..self.stats.clone()
@@ -199,8 +199,8 @@ impl<R: IoRequest> VerifiedDisk<R> {
                 Ok(())
             }
             (Response::Data(path), Some(Request::Hashes { span, .. })) => {
-                self.stats.sources.served(ServedFrom::Tree, path.len() / BLOCK_SIZE);
-                self.stats.sources.stalled(ServedFrom::Tree, job.wait.length(now));
+                self.stats.sources.tree.served(path.len() / BLOCK_SIZE);
+                self.stats.sources.tree.stalled(job.wait.length(now));
                 match self.tree.accept(span, &path) {
                     Some(leaf) => self.learn(&mut job, leaf),
                     None => Err(job.unavailable("the daemon sent a wrong hash block")),
@@ -209,10 +209,10 @@ impl<R: IoRequest> VerifiedDisk<R> {
             (Response::Data(data), Some(Request::Blocks { slots, .. })) => {
                 let sources = &mut self.stats.sources;
                 let fetched = job.wait.fetched.min(slots.len());
-                sources.served(ServedFrom::Origin, fetched);
-                sources.served(ServedFrom::Host, slots.len() - fetched);
-                let slowest = if fetched > 0 { ServedFrom::Origin } else { ServedFrom::Host };
-                sources.stalled(slowest, job.wait.length(now));
+                sources.origin.served(fetched);
+                sources.host.served(slots.len() - fetched);
+                let slowest = if fetched > 0 { &mut sources.origin } else { &mut sources.host };
+                slowest.stalled(job.wait.length(now));
                 let sent = data.as_chunks().0;
                 let len = sent.len().min(slots.len());
                 let _ = self.hashed.fill(len, |blocks| {
@@ -248,11 +248,11 @@ impl<R: IoRequest> VerifiedDisk<R> {
             self.overlay.as_mut(),
         );
         if job.wait.since.is_some() {
-            self.stats.sources.stalled(ServedFrom::Disk, job.wait.length(now));
+            self.stats.sources.disk.stalled(job.wait.length(now));
         }
         job.wait.since = Some(now);
         let result = result.map(|served| {
-            self.stats.sources.served(ServedFrom::Disk, served);
+            self.stats.sources.disk.served(served);
             self.repair(request_id, &mut job);
         });
         self.proceed(now, request_id, job, result, done);

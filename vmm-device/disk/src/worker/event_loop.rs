@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rekindle_format::{BLOCK_BYTES, FANOUT};
+use rekindle_format::SPAN_BYTES;
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
@@ -67,7 +67,7 @@ impl<B: Backend> Worker<B> {
         let release = lock(&mailbox.status).release.clone();
         let release = format!("{}:{}", release.name, release.version);
         Ok(Self {
-            spans: parts.stream.size.div_ceil(FANOUT * BLOCK_BYTES),
+            spans: parts.stream.size.div_ceil(SPAN_BYTES),
             repairer: Repairer::new(parts).map_err(io::Error::other)?,
             _span: tracing::warn_span!("disk", release).entered(),
             backend,
