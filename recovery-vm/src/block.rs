@@ -11,7 +11,7 @@ use virtio_drivers::device::blk::{BlkReq, BlkResp, SECTOR_SIZE, VirtIOBlk};
 use virtio_drivers::transport::mmio::MmioTransport;
 use virtio_drivers::{BufferDirection, Error, Hal, PAGE_SIZE, PhysAddr};
 
-use crate::machine;
+use crate::arch;
 
 /// It ends with the VM. The driver's `drop` would wait for a live queue to stop, which takes a reset.
 pub struct Device(ManuallyDrop<VirtIOBlk<OneToOne, MmioTransport<'static>>>);
@@ -31,12 +31,13 @@ impl Device {
 
     /// Takes whole sectors. Unlike the driver's own blocking read, it does not spin while it waits.
     pub fn read(&mut self, offset: u64, bytes: &mut [u8]) -> Result<(), Error> {
-        let (request, response) = (&mut BlkReq::default(), &mut BlkResp::default());
+        let request = &mut BlkReq::default();
+        let response = &mut BlkResp::default();
         let sector = offset as usize / SECTOR_SIZE;
         // SAFETY: The three buffers stay borrowed and untouched until the request is completed below.
         let token = unsafe { self.0.read_blocks_nb(sector, request, bytes, response) }?;
         while self.0.peek_used().is_none() {
-            machine::wait_for_device();
+            arch::wait_for_device();
         }
         // SAFETY: They are the buffers of `token`, the only request.
         unsafe { self.0.complete_read_blocks(token, request, bytes, response) }

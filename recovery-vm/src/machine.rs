@@ -1,15 +1,16 @@
-//! What an operating system would provide: the entry point, a heap, a way to wait and a way out.
+//! What an operating system would provide: the entry point, a heap and a way out.
 
 #![allow(unsafe_code)]
 
-use core::arch::asm;
 use core::fmt::{self, Write};
 use core::slice;
 
 use linked_list_allocator::LockedHeap;
 use rekindle_handover::{DONE, EXIT_PORT, HEAP, JOB, JOB_SIZE, Job, MESSAGE_PORT, OUTPUT};
 
+use crate::arch::write_port;
 use crate::block::Device;
+use crate::extract::extract;
 
 #[cfg_attr(unikernel, global_allocator)]
 static ALLOCATOR: LockedHeap = LockedHeap::empty();
@@ -39,15 +40,10 @@ unsafe extern "C" fn start() -> ! {
     let output = unsafe { slice::from_raw_parts_mut(OUTPUT as _, job.output_size() as usize) };
     // SAFETY: This is the only call.
     let Some(device) = (unsafe { Device::take() }) else { fail("it has no disk") };
-    match crate::recover(&job, device, output) {
+    match extract(&job, device, output) {
         Ok(()) => exit(DONE),
         Err(error) => fail(error),
     }
-}
-
-pub fn wait_for_device() {
-    // SAFETY: It only pauses. The compiler takes it to change memory, as the device does.
-    unsafe { asm!("hlt") };
 }
 
 fn fail(why: impl fmt::Display) -> ! {
@@ -66,9 +62,4 @@ fn exit(status: u8) -> ! {
     loop {
         write_port(EXIT_PORT, status);
     }
-}
-
-fn write_port(port: u16, byte: u8) {
-    // SAFETY: Neither of the monitor's two ports changes the machine's state.
-    unsafe { asm!("out dx, al", in("dx") port, in("al") byte) };
 }

@@ -1,7 +1,7 @@
 //! The VM's TPM, which is a link to its attester.
 //!
 //! The link is never made again. An attester that ends, or does not answer, is a violation. A violation
-//! that is to pause or stop the VM closes the gate before the command that caused it returns, so the
+//! that is to pause or stop the VM closes the barrier before the command that caused it returns, so the
 //! file that was measured does not run.
 
 use std::io::{self, BufReader};
@@ -20,14 +20,14 @@ use rekindle_disk::protocol::Refusal;
 use rekindle_format::ImageRef;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
+use crate::arch::layout;
 use crate::config::{AttestationConfig, OnViolation};
 use crate::error::{Context, Error};
-use crate::layout;
-use crate::machine::Gate;
-use crate::main_loop::MainLoop;
-use crate::monitor::{Event, Monitor, Step};
-use crate::patching::Fetched;
-use crate::threads::{self, Role, lock};
+use crate::patching::VerifiedPatch;
+use crate::pause::PauseBarrier;
+use crate::sandbox::Role;
+use crate::sync::lock;
+use crate::threads;
 
 /// Below that of a pause with a vCPU, which may be waiting here.
 const TIMEOUT: Duration = Duration::from_secs(25);
@@ -35,6 +35,9 @@ const TPM_FAILURE: [u8; 10] = [0x80, 0x01, 0, 0, 0, 10, 0, 0, 0x01, 0x01];
 
 counters!(Counters { tpm_commands, violations });
 
+/// Hands a violation to the main thread. It must not wait for room, since that thread may be waiting
+/// for the caller: it returns false.
+pub type NotifyMain = Box<dyn Fn(Error) -> bool + Send + Sync>;
 type Answer = (Notice, Vec<u8>);
 
 /// Dropping it ends the attester.
@@ -43,29 +46,30 @@ pub struct Attestation {
     stream: UnixStream,
     /// Held from a request until its answer.
     answers: Mutex<Receiver<Answer>>,
-    alarm: Arc<Alarm>,
+    handler: Arc<ViolationHandler>,
     pub counters: Arc<Counters>,
 }
 
 /// Acts on the first violation.
-struct Alarm {
-    monitor: Arc<Monitor>,
+struct ViolationHandler {
+    notify_main: NotifyMain,
     action: OnViolation,
     counters: Arc<Counters>,
-    state: Mutex<AlarmState>,
+    state: Mutex<ViolationState>,
 }
 
 #[derive(Default)]
-struct AlarmState {
+struct ViolationState {
     violation: Option<Violation>,
-    gate: Option<Arc<Gate>>,
+    barrier: Option<Arc<PauseBarrier>>,
     is_off: bool,
 }
 
 impl Attestation {
-    pub fn connect(config: &AttestationConfig, monitor: &Arc<Monitor>) -> Result<Self, Error> {
+    pub fn connect(config: &AttestationConfig, notify_main: NotifyMain) -> Result<Self, Error> {
         let connect = || -> io::Result<_> {
-            let (family, flags) = (AddressFamily::UNIX, SocketFlags::CLOEXEC);
+            let family = AddressFamily::UNIX;
+            let flags = SocketFlags::CLOEXEC;
             let socket = rustix::net::socket_with(family, SocketType::STREAM, flags, None)?;
             let mut stream = UnixStream::from(socket);
             // The second also bounds the wait for a listener that accepts nobody.
@@ -76,31 +80,33 @@ impl Attestation {
         };
         let failure = format!("cannot reach the attester at {}", config.socket.display());
         let (reader, stream) = connect().context(failure)?;
-        let (monitor, action, counters) =
-            (monitor.clone(), config.on_violation, Arc::<Counters>::default());
-        let alarm = Arc::new(Alarm {
-            monitor,
-            action,
+        let counters = Arc::<Counters>::default();
+        let handler = Arc::new(ViolationHandler {
+            notify_main,
+            action: config.on_violation,
             counters: counters.clone(),
             state: Mutex::default(),
         });
-        let ((sender, answers), shared) = (mpsc::sync_channel(1), alarm.clone());
+        let (sender, answers) = mpsc::sync_channel(1);
+        let shared = handler.clone();
         threads::spawn(Role::Attester, move || listen(reader, &shared, &sender))?;
         let registers = Crb::new(layout::TPM.start as u32).into();
-        Ok(Self { registers, stream, answers: answers.into(), alarm, counters })
+        Ok(Self { registers, stream, answers: answers.into(), handler, counters })
     }
 
     /// Unless violations are only reported, a boot that does not conform is refused.
     pub fn measure_boot(&self, report: BootReport, files: &[u8]) -> Result<(), Error> {
         self.ask(&Request::Boot(report.into()), files).context("cannot measure the boot")?;
-        match &lock(&self.alarm.state).violation {
-            Some(violation) if self.alarm.action != OnViolation::Report => Err(refusal(violation)),
+        match &lock(&self.handler.state).violation {
+            Some(violation) if self.handler.action != OnViolation::Report => {
+                Err(refusal(violation))
+            }
             _ => Ok(()),
         }
     }
 
     /// It fails if the policy does not allow the patch.
-    pub fn measure_patch(&self, patch: &Fetched) -> Result<(), Error> {
+    pub fn measure_patch(&self, patch: &VerifiedPatch) -> Result<(), Error> {
         let manifest = patch.manifest.clone().unwrap_or_default();
         self.ask(&Request::Patch { manifest }, b"").map(drop)
     }
@@ -116,17 +122,17 @@ impl Attestation {
         match self.ask(&Request::Status, b"") {
             Ok((Notice::Status(status), _)) => status,
             _ => {
-                let violation = lock(&self.alarm.state).violation.clone();
+                let violation = lock(&self.handler.state).violation.clone();
                 Status { state: State::Violated, violation, ..Status::default() }
             }
         }
     }
 
     /// Before the guest runs.
-    pub fn attach(&self, gate: Arc<Gate>) {
-        let mut state = lock(&self.alarm.state);
-        state.gate = Some(gate);
-        self.alarm.act(&state);
+    pub fn attach(&self, barrier: Arc<PauseBarrier>) {
+        let mut state = lock(&self.handler.state);
+        state.barrier = Some(barrier);
+        self.handler.act(&state);
     }
 
     pub fn read(&self, offset: u64, data: &mut [u8]) {
@@ -148,7 +154,7 @@ impl Attestation {
             Some(answer) => Ok(answer),
             None => {
                 let why = "the attester does not answer";
-                self.alarm.raise(Violation::new(why));
+                self.handler.raise(Violation::new(why));
                 // A late answer would be taken for the next one.
                 let _ = self.stream.shutdown(Shutdown::Both);
                 Err(Error::new(why))
@@ -159,23 +165,23 @@ impl Attestation {
 
 impl Drop for Attestation {
     fn drop(&mut self) {
-        lock(&self.alarm.state).is_off = true;
+        lock(&self.handler.state).is_off = true;
         let _ = self.stream.shutdown(Shutdown::Both);
     }
 }
 
-fn listen(stream: UnixStream, alarm: &Alarm, answers: &SyncSender<Answer>) {
+fn listen(stream: UnixStream, handler: &ViolationHandler, answers: &SyncSender<Answer>) {
     let mut notices = BufReader::new(stream);
     loop {
         match attester::receive(&mut notices) {
-            Ok((Notice::Violated(violation), _)) => alarm.raise(violation),
+            Ok((Notice::Violated(violation), _)) => handler.raise(violation),
             Ok(answer) => drop(answers.try_send(answer)),
-            Err(_) => return alarm.raise(Violation::new("the attester has ended")),
+            Err(_) => return handler.raise(Violation::new("the attester has ended")),
         }
     }
 }
 
-impl Alarm {
+impl ViolationHandler {
     fn raise(&self, violation: Violation) {
         let mut state = lock(&self.state);
         if state.violation.is_none() && !state.is_off {
@@ -187,30 +193,13 @@ impl Alarm {
     }
 
     /// Does nothing until there is both a violation and a machine.
-    fn act(&self, state: &AlarmState) {
-        let (Some(violation), Some(gate)) = (&state.violation, &state.gate) else { return };
-        let (action, refusal, held) = (self.action, refusal(violation), gate.clone());
-        if action != OnViolation::Report {
-            gate.set_held(true);
+    fn act(&self, state: &ViolationState) {
+        let (Some(violation), Some(barrier)) = (&state.violation, &state.barrier) else { return };
+        if self.action != OnViolation::Report {
+            barrier.set_held(true);
         }
-        let job = move |main: &mut MainLoop| {
-            main.monitor().metrics.write();
-            match action {
-                OnViolation::Report => {}
-                OnViolation::Stop => return Err(refusal),
-                // The operator may resume it, and it still does not conform.
-                OnViolation::Pause => {
-                    main.running()?.set_paused(true)?;
-                    held.set_held(false);
-                }
-            }
-            Ok(Step::Done(None))
-        };
-        // The main thread may be waiting for this one, so this one must not wait for room.
-        if self.monitor.events.try_send(Event::Job(Box::new(job), None)).is_err()
-            && action == OnViolation::Stop
-        {
-            crate::log::last_words(&violation.reason);
+        if !(self.notify_main)(refusal(violation)) && self.action == OnViolation::Stop {
+            crate::log::fatal(&violation.reason);
             std::process::exit(Refusal::trust("").exit_status().into());
         }
     }

@@ -18,7 +18,7 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::config::{Backing, Config, Drive, open_plain};
 use crate::error::{Context, Error};
-use crate::metrics::Source;
+use crate::metrics::CounterGroup;
 
 pub struct Devices {
     /// By their IDs. A vhost-user drive is not among them.
@@ -30,11 +30,11 @@ pub struct Devices {
 
 /// What the other parts of the monitor get of the devices.
 #[derive(Default)]
-pub struct Parts {
+pub struct DeviceHandles {
     /// In the guest's order.
     pub virtio: Vec<Box<dyn VirtioDevice>>,
     pub verified: BTreeMap<String, DriveHandle>,
-    pub metrics: Vec<Source>,
+    pub metrics: Vec<CounterGroup>,
 }
 
 impl Devices {
@@ -42,30 +42,35 @@ impl Devices {
         config: &Config,
         metadata: &Arc<Store>,
         mut open_disk: impl FnMut(&Drive) -> Result<OpenDisk, Error>,
-    ) -> Result<(Self, Parts), Error> {
+    ) -> Result<(Self, DeviceHandles), Error> {
         let failure = "cannot start the devices";
-        let (drives, interfaces, mut parts) = Default::default();
-        let mut devices =
-            Self { drives, interfaces, balloon: None, pool: Pool::new().context(failure)? };
+        let mut opened = DeviceHandles::default();
+        let mut devices = Self {
+            drives: BTreeMap::new(),
+            interfaces: BTreeMap::new(),
+            balloon: None,
+            pool: Pool::new().context(failure)?,
+        };
         for drive in config.drives() {
-            devices.add_drive(drive, &mut open_disk, &mut parts)?;
+            devices.add_drive(drive, &mut open_disk, &mut opened)?;
         }
-        devices.add_services(config, metadata, &mut parts).context(failure)?;
-        Ok((devices, parts))
+        devices.add_services(config, metadata, &mut opened).context(failure)?;
+        Ok((devices, opened))
     }
 
     fn add_drive(
         &mut self,
         drive: &Drive,
         open_disk: impl FnOnce(&Drive) -> Result<OpenDisk, Error>,
-        parts: &mut Parts,
+        opened: &mut DeviceHandles,
     ) -> Result<(), Error> {
         if let Backing::Remote(device) = &drive.backing {
-            parts.virtio.push(Box::new(device.with_cache(drive.cache)));
+            opened.virtio.push(Box::new(device.with_cache(drive.cache)));
             return Ok(());
         }
         let (disk, handle) = open_disk(drive)?;
-        let (id, failure) = (&drive.id, format!("cannot start drive {}", drive.id));
+        let id = &drive.id;
+        let failure = format!("cannot start drive {}", drive.id);
         let device = Block::new(disk, &Settings { serial: id.clone(), cache: drive.cache })
             .context(&failure)?;
         drive
@@ -73,9 +78,9 @@ impl Devices {
             .rate_limiter
             .map_or(Ok(()), |limits| device.set_limits(limits))
             .context(&failure)?;
-        parts.verified.extend(handle.map(|handle| (id.clone(), handle)));
-        parts.metrics.push(Source::new("block", Some(id), device.counters()));
-        parts.virtio.push(Box::new(device.clone()));
+        opened.verified.extend(handle.map(|handle| (id.clone(), handle)));
+        opened.metrics.push(CounterGroup::new("block", Some(id), device.counters()));
+        opened.virtio.push(Box::new(device.clone()));
         self.drives.insert(id.clone(), device);
         Ok(())
     }
@@ -84,38 +89,38 @@ impl Devices {
         &mut self,
         config: &Config,
         metadata: &Arc<Store>,
-        parts: &mut Parts,
+        opened: &mut DeviceHandles,
     ) -> io::Result<()> {
-        parts.metrics.push(Source::new("mmds", None, metadata.counters.clone()));
+        opened.metrics.push(CounterGroup::new("mmds", None, metadata.counters.clone()));
         for interface in &config.interfaces {
             let id = &interface.body.iface_id;
             let settings = config.mmds.as_ref().and_then(|mmds| mmds.settings_on(id));
             let endpoint = settings.map(|settings| Endpoint::new(metadata.clone(), settings));
             let net = Net::new(interface.tap.clone(), interface.body.settings(), endpoint);
-            parts.metrics.push(Source::new("net", Some(id), net.counters.clone()));
-            let handle = self.add(net, parts)?;
+            opened.metrics.push(CounterGroup::new("net", Some(id), net.counters.clone()));
+            let handle = self.add(net, opened)?;
             self.interfaces.insert(id.clone(), handle);
         }
         if let Some(vsock) = &config.vsock {
             let vsock = Vsock::new(vsock.cid, vsock.socket.clone(), max_vsock_streams())?;
-            parts.metrics.push(Source::new("vsock", None, vsock.counters.clone()));
-            self.add(vsock, parts)?;
+            opened.metrics.push(CounterGroup::new("vsock", None, vsock.counters.clone()));
+            self.add(vsock, opened)?;
         }
         if let Some(balloon) = config.balloon {
             let balloon = Balloon::new(balloon.settings());
-            parts.metrics.push(Source::new("balloon", None, balloon.counters.clone()));
-            self.balloon = Some(self.add(balloon, parts)?);
+            opened.metrics.push(CounterGroup::new("balloon", None, balloon.counters.clone()));
+            self.balloon = Some(self.add(balloon, opened)?);
         }
         if let Some(entropy) = config.entropy {
             let entropy = Entropy::new(entropy.rate_limiter);
-            parts.metrics.push(Source::new("entropy", None, entropy.counters.clone()));
-            self.add(entropy, parts)?;
+            opened.metrics.push(CounterGroup::new("entropy", None, entropy.counters.clone()));
+            self.add(entropy, opened)?;
         }
         self.pool.start()
     }
 
-    fn add<S: Service>(&mut self, service: S, parts: &mut Parts) -> io::Result<Handle<S>> {
-        self.pool.add(service).inspect(|handle| parts.virtio.push(Box::new(handle.clone())))
+    fn add<S: Service>(&mut self, service: S, opened: &mut DeviceHandles) -> io::Result<Handle<S>> {
+        self.pool.add(service).inspect(|handle| opened.virtio.push(Box::new(handle.clone())))
     }
 
     /// From its return until it is undone, no device of this process touches guest memory.

@@ -12,15 +12,13 @@ use rekindle_disk::drive::BootImage;
 use rekindle_format::Boot;
 use serde_json::{Value, json};
 
-use crate::boot::{self, BootDigests, BootFiles, BootReader, Loaded};
+use crate::arch::{DEFAULT_KERNEL_ARGUMENTS, Slot};
+use crate::boot::{self, LoadedGuest};
+use crate::boot_files::{BootDigests, BootFiles, BootReader};
 use crate::config::{BootSource, Config, Drive};
 use crate::error::{Error, ensure};
-use crate::layout::Slot;
 use crate::machine::recovery;
 
-/// Firecracker's: no console, and a panic ends the VM.
-const DEFAULT_ARGUMENTS: &str = "reboot=k panic=1 nomodule 8250.nr_uarts=0 i8042.noaux \
-                                 i8042.nomux i8042.dumbkbd swiotlb=noforce";
 /// A distribution's kernel needs its modules.
 const DEFAULT_IMAGE_ARGUMENTS: &str = "console=ttyS0 reboot=k panic=1";
 
@@ -32,7 +30,7 @@ pub struct FirstStage<'a> {
 }
 
 pub struct Outcome {
-    pub loaded: Loaded,
+    pub loaded: LoadedGuest,
     /// Of every file, if the VM has a TPM.
     pub digests: BootDigests,
     /// How long the recovery VM took, if it ran, with keeping its files.
@@ -44,7 +42,7 @@ pub struct Outcome {
 impl FirstStage<'_> {
     pub fn run(&self) -> Result<Outcome, Error> {
         let source = self.config.boot_source()?;
-        let outcome = |(loaded, digests): (Loaded, _), kernel: &str, recovery| {
+        let outcome = |(loaded, digests): (LoadedGuest, _), kernel: &str, recovery| {
             let release = self.image.as_ref().map(|(image, _)| image.release());
             let kaslr_us = loaded.kaslr.map(|took| took.as_micros() as u64);
             let record = json!({ "release": release, "kernel": kernel, "kaslr_us": kaslr_us });
@@ -94,7 +92,7 @@ impl FirstStage<'_> {
         source: &BootSource,
         boot: &Boot,
         stored: Arc<File>,
-    ) -> Result<Result<(Loaded, BootDigests), Error>, Mismatch> {
+    ) -> Result<Result<(LoadedGuest, BootDigests), Error>, Mismatch> {
         let mut readers = boot
             .files()
             .map(|(file, range)| BootReader::hashed(file.path.clone(), stored.clone(), range));
@@ -129,19 +127,21 @@ impl FirstStage<'_> {
         let plain = |file: &Option<_>| {
             file.as_ref().map(|file| BootReader::plain(file, self.has_tpm())).transpose()
         };
-        let (relocations, own_initrd) = (plain(&source.relocations)?, plain(&source.initrd)?);
+        let relocations = plain(&source.relocations)?;
+        let own_initrd = plain(&source.initrd)?;
         Ok(BootFiles { kernel, relocations, initrd: own_initrd.or(initrd) })
     }
 
-    fn load(&self, source: &BootSource, files: &mut BootFiles) -> Result<Loaded, Error> {
+    fn load(&self, source: &BootSource, files: &mut BootFiles) -> Result<LoadedGuest, Error> {
         let (image, drive) = self.image.as_ref().map(|(image, drive)| (image, *drive)).unzip();
         let boot = image.and_then(BootImage::boot);
-        let default = if image.is_some() { DEFAULT_IMAGE_ARGUMENTS } else { DEFAULT_ARGUMENTS };
+        let default =
+            if image.is_some() { DEFAULT_IMAGE_ARGUMENTS } else { DEFAULT_KERNEL_ARGUMENTS };
         let arguments = source.arguments.as_ref().or(boot.and_then(|boot| boot.cmdline.as_ref()));
         let is_root = drive.flatten().is_some_and(|drive| drive.is_root);
         let root = boot.filter(|_| is_root).and_then(|boot| boot.root.as_deref());
-        let (arguments, root) =
-            (arguments.map_or(default, String::as_str), self.config.root_arguments(root));
+        let arguments = arguments.map_or(default, String::as_str);
+        let root = self.config.root_arguments(root);
         boot::load(&self.config.machine, files, arguments, &root, self.slots, self.has_tpm())
     }
 }

@@ -1,25 +1,30 @@
 //! The monitor behind `rekindle-vmm`. It is a library so that the fuzzer can reach its API.
 
 pub mod api;
+mod arch;
 mod attestation;
 mod boot;
+mod boot_files;
 pub mod config;
+mod console;
 mod devices;
 pub mod error;
 mod first_stage;
 mod guest_link;
-mod layout;
 pub mod log;
 mod machine;
 pub mod main_loop;
+mod memory;
 pub mod metrics;
 pub mod monitor;
-mod outlet;
+mod nonblocking;
 mod patching;
+mod pause;
 pub mod sandbox;
 pub mod signals;
 pub mod snapshot;
 pub mod start_record;
+mod sync;
 pub mod terminal;
 pub mod threads;
 

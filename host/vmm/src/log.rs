@@ -20,8 +20,8 @@ use tracing::{Event, Metadata, Subscriber};
 
 use crate::FIRECRACKER_VERSION;
 use crate::error::Error;
-use crate::outlet::Outlet;
-use crate::threads::lock;
+use crate::nonblocking::NonBlockingWriter;
+use crate::sync::lock;
 
 pub(crate) static MISSED_LINES: LazyLock<Counter> = LazyLock::new(Counter::default);
 static LOG: LazyLock<Mutex<Log>> = LazyLock::new(Mutex::default);
@@ -72,8 +72,8 @@ pub struct Settings {
 #[derive(Default)]
 struct Log {
     id: String,
-    stderr: Option<Outlet>,
-    file: Option<Outlet>,
+    stderr: Option<NonBlockingWriter>,
+    file: Option<NonBlockingWriter>,
     level: Level,
     shows_level: bool,
     shows_origin: bool,
@@ -82,14 +82,14 @@ struct Log {
 
 /// Logs to standard error, until [`configure`] says otherwise.
 pub fn start(id: &str) {
-    let stderr = Outlet::inherited(io::stderr().as_fd()).ok();
-    RAW_FD.store(stderr.as_ref().map_or(-1, |outlet| outlet.as_fd().as_raw_fd()), Ordering::SeqCst);
+    let stderr = NonBlockingWriter::inherited(io::stderr().as_fd()).ok();
+    RAW_FD.store(stderr.as_ref().map_or(-1, |writer| writer.as_fd().as_raw_fd()), Ordering::SeqCst);
     *lock(&LOG) = Log { id: id.to_owned(), stderr, ..Log::default() };
-    let _ = tracing::subscriber::set_global_default(Lines);
+    let _ = tracing::subscriber::set_global_default(LogSubscriber);
 }
 
 pub fn configure(settings: Settings) -> Result<(), Error> {
-    let file = settings.log_path.map(|path| Outlet::open("log", &path)).transpose()?;
+    let file = settings.log_path.map(|path| NonBlockingWriter::open("log", &path)).transpose()?;
     let mut log = lock(&LOG);
     log.level = settings.level.unwrap_or_default();
     log.shows_level = settings.show_level.unwrap_or(log.shows_level);
@@ -108,9 +108,9 @@ pub fn configure(settings: Settings) -> Result<(), Error> {
 }
 
 /// Says why the process fails, on standard error and in the log's file.
-pub fn last_words(why: &str) {
+pub fn fatal(why: &str) {
     let mut log = lock(&LOG);
-    log.stderr.as_mut().map(|stderr| stderr.offer(format!("error: {why}\n").as_bytes()));
+    log.stderr.as_mut().map(|stderr| stderr.try_write(format!("error: {why}\n").as_bytes()));
     if log.file.is_some() {
         drop(log);
         tracing::error!("{why}");
@@ -124,7 +124,8 @@ pub(crate) fn raw_fd() -> RawFd {
 impl Log {
     fn line(&self, about: &Metadata, message: &str) -> String {
         let time = humantime::format_rfc3339_nanos(SystemTime::now()).to_string();
-        let (time, thread) = (time.trim_end_matches('Z'), std::thread::current());
+        let time = time.trim_end_matches('Z');
+        let thread = std::thread::current();
         let mut line = format!("{time} [{}:{}", self.id, thread.name().unwrap_or("-"));
         if self.shows_level {
             let _ = write!(line, ":{}", about.level());
@@ -138,9 +139,9 @@ impl Log {
 }
 
 /// Takes events, and ignores spans.
-struct Lines;
+struct LogSubscriber;
 
-impl Subscriber for Lines {
+impl Subscriber for LogSubscriber {
     fn register_callsite(&self, _: &'static Metadata<'static>) -> Interest {
         Interest::sometimes()
     }
@@ -155,8 +156,8 @@ impl Subscriber for Lines {
         event.record(&mut |_: &Field, value: &dyn fmt::Debug| _ = write!(message, "{value:?}"));
         let log = &mut *lock(&LOG);
         let line = log.line(event.metadata(), &message);
-        let outlet = log.file.as_mut().or(log.stderr.as_mut());
-        if !outlet.is_some_and(|outlet| outlet.offer(line.as_bytes())) {
+        let writer = log.file.as_mut().or(log.stderr.as_mut());
+        if !writer.is_some_and(|writer| writer.try_write(line.as_bytes())) {
             MISSED_LINES.add(1);
         }
     }

@@ -42,7 +42,7 @@ fn main() -> ExitCode {
             (error.one_line(), error.exit_status())
         }
     };
-    log::last_words(&why);
+    log::fatal(&why);
     status.into()
 }
 
@@ -71,14 +71,15 @@ fn run(args: Args) -> Result<(), Error> {
     let file = file.transpose()?;
 
     signals::catch()?;
-    let (seccomp, landlock) = (!args.no_seccomp, !args.no_landlock);
+    let seccomp = !args.no_seccomp;
+    let landlock = !args.no_landlock;
     sandbox::enter(sandbox::Settings { seccomp, landlock }, &args.allow_path)?;
     signals::watch(monitor.clone())?;
     if let Some((path, json)) = file {
         let file = ConfigFile::parse(&json).context(path.display())?;
-        monitor.start_from(file).context(path.display())?;
+        main_loop.handle().start_from(file).context(path.display())?;
     }
-    let serve = || api::serve(&args.api_sock, body_limit, monitor.clone());
+    let serve = || api::serve(&args.api_sock, body_limit, main_loop.handle());
     let _api = (!args.no_api).then(serve).transpose()?;
     monitor.metrics.note_startup(
         args.start_time_us,

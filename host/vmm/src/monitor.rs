@@ -1,10 +1,9 @@
-//! The VM as every thread sees it: its phase, its configuration, and the way to the main thread.
+//! The VM as every thread sees it: its phase, its configuration and its metrics.
 //!
 //! The one lock is never held across I/O. Whatever opens a file or waits for another thread is a
-//! [`Job`], which the main thread runs in the order of arrival.
+//! job for the main loop.
 
 use std::collections::BTreeMap;
-use std::sync::mpsc::SyncSender;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use rekindle_devices::mmds::Store;
@@ -12,33 +11,14 @@ use rekindle_disk::drive::DriveHandle;
 use rekindle_disk::protocol::DriveStatus;
 use serde_json::Value;
 
-use crate::config::{Config, ConfigFile, LoadBody};
+use crate::config::Config;
 use crate::error::{Context, Error, ensure};
-use crate::log;
-use crate::machine::Stop;
-use crate::main_loop::MainLoop;
 use crate::metrics::Metrics;
 use crate::start_record::StartRecord;
-use crate::threads::lock;
+use crate::sync::lock;
 
 /// How a request went, with the answer if it has one.
 pub type Outcome = Result<Option<Value>, Error>;
-/// Told of a job's outcome, once, on the main thread.
-pub(crate) type Reporter = Arc<dyn Fn(&Monitor, Outcome) + Send + Sync>;
-pub(crate) type Job = Box<dyn FnOnce(&mut MainLoop) -> Result<Step, Error> + Send>;
-
-pub(crate) enum Step {
-    Done(Option<Value>),
-    /// Work that may wait for another process, and so gets a thread. It returns the job's rest.
-    Aside(Box<dyn FnOnce() -> Result<Job, Error> + Send>),
-}
-
-pub(crate) enum Event {
-    /// With nobody to tell, a failure ends the process.
-    Job(Job, Option<Reporter>),
-    Stop(Result<Stop, Error>),
-}
-
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Phase {
     #[default]
@@ -75,7 +55,7 @@ pub(crate) struct State {
     /// A published snapshot's memory, if it is fetched on demand.
     pub memory: Option<DriveHandle>,
     /// Why the VM stands still, whatever its phase.
-    pub lacking_page: Option<String>,
+    pub missing_page: Option<String>,
 }
 
 pub struct Monitor {
@@ -83,17 +63,12 @@ pub struct Monitor {
     pub metrics: Metrics,
     pub metadata: Arc<Store>,
     state: Mutex<State>,
-    pub(crate) events: SyncSender<Event>,
 }
 
 impl Monitor {
-    pub(crate) fn new(
-        id: String,
-        metadata_limit: usize,
-        events: SyncSender<Event>,
-    ) -> Result<Self, Error> {
+    pub(crate) fn new(id: String, metadata_limit: usize) -> Result<Self, Error> {
         let metadata = Store::new(metadata_limit).context("cannot get random numbers")?.into();
-        Ok(Self { id, metrics: Metrics::default(), metadata, state: Mutex::default(), events })
+        Ok(Self { id, metrics: Metrics::default(), metadata, state: Mutex::default() })
     }
 
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {
@@ -134,40 +109,5 @@ impl Monitor {
     pub(crate) fn start_record(&self) -> Result<Arc<StartRecord>, Error> {
         let record = self.state().record.clone();
         record.ok_or_else(|| Error::new("there is no start record until the microVM runs"))
-    }
-
-    /// Returns at once.
-    pub(crate) fn submit(&self, job: Job, reporter: Option<Reporter>) -> Result<(), Error> {
-        let sent = self.events.try_send(Event::Job(job, reporter));
-        sent.map_err(|_| Error::new("the monitor is ending, or too many requests are waiting"))
-    }
-
-    /// Returns at once. After a start that fails, the VM can be configured and started again.
-    pub(crate) fn start(
-        &self,
-        snapshot: Option<LoadBody>,
-        reporter: Option<Reporter>,
-    ) -> Result<(), Error> {
-        let mut state = self.state();
-        state.phase.ensure_configuring()?;
-        let job =
-            move |main: &mut MainLoop| main.start(snapshot.as_ref()).map(|()| Step::Done(None));
-        self.submit(Box::new(job), reporter)?;
-        state.phase = Phase::Starting;
-        Ok(())
-    }
-
-    /// The VM starts as soon as the main loop runs.
-    pub fn start_from(&self, mut file: ConfigFile) -> Result<(), Error> {
-        file.logger.take().map_or(Ok(()), log::configure)?;
-        file.metrics.take().map_or(Ok(()), |settings| self.metrics.open(&settings.metrics_path))?;
-        let snapshot = file.snapshot.take();
-        self.reconfigure(|config| file.check().map(|checked| *config = checked))?;
-        self.start(snapshot, None)
-    }
-
-    /// Ends the process, unless it is ending already.
-    pub(crate) fn stop(&self, outcome: Result<Stop, Error>) {
-        let _ = self.events.send(Event::Stop(outcome));
     }
 }

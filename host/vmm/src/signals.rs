@@ -12,10 +12,11 @@ use vmm_sys_util::signal::{block_signal, create_sigset, register_signal_handler,
 
 use crate::error::{Context, Error};
 use crate::monitor::Monitor;
-use crate::threads::{self, Role};
+use crate::sandbox::Role;
+use crate::threads;
 use crate::{log, terminal};
 
-const METRICS_EVERY: Duration = Duration::from_secs(60);
+const METRICS_INTERVAL: Duration = Duration::from_secs(60);
 const FROM_OUTSIDE: [c_int; 3] = [SIGHUP, SIGTERM, SIGXCPU];
 const FAULTS: [c_int; 5] = [SIGSYS, SIGBUS, SIGSEGV, SIGXFSZ, SIGILL];
 
@@ -47,7 +48,8 @@ pub fn catch() -> Result<(), Error> {
 extern "C" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
     /// In `siginfo_t`: three integers, padding and an address come before the call's number.
     const CALL_AT: usize = 6;
-    let ((name, status), mut line) = (describe(signal), io::Cursor::new([0; 96]));
+    let (name, status) = describe(signal);
+    let mut line = io::Cursor::new([0; 96]);
     let _ = write!(line, "rekindle-vmm ends on {name}");
     if signal == SIGSYS {
         // SAFETY: The kernel hands a handler 128 initialized bytes.
@@ -65,7 +67,7 @@ extern "C" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, _: *mut libc::
 pub fn watch(monitor: Arc<Monitor>) -> Result<(), Error> {
     let set = create_sigset(&FROM_OUTSIDE).context("cannot handle signals")?;
     let work = move || loop {
-        match wait(&set, Instant::now() + METRICS_EVERY) {
+        match wait(&set, Instant::now() + METRICS_INTERVAL) {
             Some(signal) => end(&monitor, signal),
             None if monitor.phase().has_started() => monitor.metrics.write(),
             None => {}

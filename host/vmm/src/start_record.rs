@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 use rekindle_disk::drive::DriveHandle;
 use serde_json::{Map, Value, json};
 
-use crate::threads::lock;
+use crate::sync::lock;
 
-pub const LOOK_EVERY: Duration = Duration::from_millis(100);
+pub const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const QUIET_FOR: Duration = Duration::from_secs(3);
 const LONGEST_START: Duration = Duration::from_secs(120);
 
@@ -51,7 +51,7 @@ impl StartRecord {
     }
 
     /// Logs the record if the start is over. Returns whether it has to be called again.
-    pub fn look(&self, now: Instant, has_stopped: bool) -> bool {
+    pub fn poll(&self, now: Instant, has_stopped: bool) -> bool {
         let mut state = lock(&self.state);
         if state.finished.is_some() {
             return false;
@@ -81,8 +81,10 @@ impl StartRecord {
         let phases: Map<_, _> = self.phases.iter().chain([&guest]).map(phase).collect();
         let drive = |(id, handle): (&String, &DriveHandle)| {
             let status = handle.status();
-            let (name, version, root_hash, sources) =
-                (status.name, status.version, status.root_hash, status.reads.sources);
+            let name = status.name;
+            let version = status.version;
+            let root_hash = status.root_hash;
+            let sources = status.reads.sources;
             (
                 id.clone(),
                 json!({ "name": name, "version": version, "root_hash": root_hash, "sources": sources }),
@@ -106,10 +108,10 @@ mod tests {
             Value::Null,
             BTreeMap::new(),
         );
-        assert!(record.look(now + QUIET_FOR / 2, false));
+        assert!(record.poll(now + QUIET_FOR / 2, false));
         assert_eq!(record.get()["ended_by"], Value::Null);
-        assert!(!record.look(now + QUIET_FOR, false));
-        assert!(!record.look(now + QUIET_FOR, true));
+        assert!(!record.poll(now + QUIET_FOR, false));
+        assert!(!record.poll(now + QUIET_FOR, true));
         let phases = json!({ "drives": 2000, "guest": 0 });
         assert_eq!(
             record.get(),

@@ -1,32 +1,11 @@
 //! Starts the monitor's threads, so that what must hold for each of them has one place.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 
-use rekindle_disk::os::threads::Kind;
 use vmm_sys_util::signal::{SIGRTMIN, register_signal_handler};
 
 use crate::error::{Context, Error};
-use crate::sandbox;
-
-#[derive(Clone, Copy, Debug)]
-pub enum Role {
-    /// Tells the guest's module of changes.
-    Announcer,
-    Api,
-    /// Hears what the VM's attester says.
-    Attester,
-    Console,
-    /// Waits for the daemon or a vhost-user server, so that the main thread need not.
-    Opener,
-    /// Supplies the pages of a published snapshot.
-    Pager,
-    Recovery,
-    Signals,
-    Vcpu(u8),
-    /// One that a drive or a device starts for itself.
-    Other(Kind),
-}
+use crate::sandbox::{self, Role};
 
 /// The thread enters its sandbox before it does `work`.
 pub fn spawn(role: Role, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>, Error> {
@@ -44,7 +23,7 @@ pub fn spawn(role: Role, work: impl FnOnce() + Send + 'static) -> Result<JoinHan
 }
 
 /// A signal that does nothing but interrupt the system call of the thread that gets it.
-pub fn interrupting_signal() -> Result<i32, Error> {
+pub fn kick_signal() -> Result<i32, Error> {
     extern "C" fn nothing(_: i32, _: *mut libc::siginfo_t, _: *mut libc::c_void) {}
     let signal = SIGRTMIN() + 1;
     register_signal_handler(signal, nothing).context("cannot handle signals")?;
@@ -58,9 +37,4 @@ pub fn exit_on_panic() {
         report(panic);
         std::process::abort();
     }));
-}
-
-/// No thread survives a panic, so none can meet a poisoned lock.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

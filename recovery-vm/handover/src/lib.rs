@@ -89,7 +89,8 @@ mod tests {
 
     #[test]
     fn a_job_comes_back() {
-        let (kernel, initrd) = (File { path: "/é", size: 1 << 33 }, File { path: "/i", size: 2 });
+        let kernel = File { path: "/é", size: 1 << 33 };
+        let initrd = File { path: "/i", size: 2 };
         for (partition, initrd) in [(None, None), (Some(3), Some(initrd))] {
             let job = Job { partition, kernel, initrd };
             assert_eq!(Job::decode(&job.encode().unwrap()), Some(job));

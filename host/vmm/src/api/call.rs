@@ -10,8 +10,8 @@ use serde_json::Value;
 use super::http::{Request, Response};
 use crate::config::{self, Config, LoadBody};
 use crate::error::{Error, ensure};
-use crate::main_loop::{MainLoop, Running};
-use crate::monitor::{Monitor, Outcome, Reporter, Step};
+use crate::main_loop::{Handle, MainLoop, Reporter, Running, Step};
+use crate::monitor::{Monitor, Outcome};
 
 pub(super) struct Operation {
     /// The method and the path.
@@ -25,7 +25,7 @@ impl Operation {
     /// `None` if the main thread is to answer, through `later`.
     pub fn call(
         &'static self,
-        monitor: &Monitor,
+        main_loop: &Handle,
         Request { method, path, body }: &Request,
         id: &str,
         later: impl Fn(Response) + Send + Sync + 'static,
@@ -35,10 +35,11 @@ impl Operation {
             path: path.clone(),
             is_deprecated: false.into(),
         });
+        let monitor = &*main_loop.monitor;
         let kept = log.clone();
         let reporter: Reporter =
             Arc::new(move |monitor, outcome| later(kept.finish(monitor, outcome)));
-        let call = Call { monitor, id, body, log, reporter, is_deferred: false.into() };
+        let call = Call { monitor, main_loop, id, body, log, reporter, is_deferred: false.into() };
         let outcome = match method == "GET" && !body.is_empty() {
             true => Err(Error::new("a GET request cannot have a body")),
             false => (self.run)(&call),
@@ -80,6 +81,7 @@ impl RequestLog {
 /// One request, on the API's thread.
 pub(super) struct Call<'a> {
     pub monitor: &'a Monitor,
+    main_loop: &'a Handle,
     /// The one in the path.
     pub id: &'a str,
     body: &'a [u8],
@@ -114,13 +116,13 @@ impl Call<'_> {
         &self,
         job: impl FnOnce(&mut MainLoop) -> Result<Step, Error> + Send + 'static,
     ) -> Outcome {
-        self.monitor.submit(Box::new(job), Some(self.reporter.clone()))?;
+        self.main_loop.submit(Box::new(job), Some(self.reporter.clone()))?;
         self.is_deferred.set(true);
         Ok(None)
     }
 
     pub fn start(&self, snapshot: Option<LoadBody>) -> Outcome {
-        self.monitor.start(snapshot, Some(self.reporter.clone()))?;
+        self.main_loop.start(snapshot, Some(self.reporter.clone()))?;
         self.is_deferred.set(true);
         Ok(None)
     }

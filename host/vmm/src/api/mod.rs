@@ -28,8 +28,9 @@ pub use routes::route;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::error::{Context, Error};
-use crate::monitor::Monitor;
-use crate::threads::{self, Role};
+use crate::main_loop::Handle;
+use crate::sandbox::Role;
+use crate::threads;
 
 const MAX_CONNECTIONS: usize = 64;
 const ACCEPT_RETRY: Duration = Duration::from_millis(10);
@@ -42,16 +43,16 @@ pub struct Api {
     _socket: Arc<Socket>,
 }
 
-pub fn serve(path: &Path, body_limit: usize, monitor: Arc<Monitor>) -> Result<Api, Error> {
+pub fn serve(path: &Path, body_limit: usize, main_loop: Handle) -> Result<Api, Error> {
     let failure = "cannot serve the API";
     let socket = Arc::new(Socket::bind(path).context(failure)?);
     let _socket = socket.clone();
     let waker = Arc::new(Waker::new().context(failure)?);
     let mut server =
-        Server { socket, body_limit, monitor, waker: waker.clone(), connections: Vec::new() };
+        Server { socket, body_limit, main_loop, waker: waker.clone(), connections: Vec::new() };
     let thread = threads::spawn(Role::Api, move || {
         if let Err(error) = server.run().context(failure) {
-            server.monitor.stop(Err(error));
+            server.main_loop.stop(Err(error));
         }
     })?;
     Ok(Api { waker, thread: Some(thread), _socket })
@@ -67,17 +68,17 @@ impl Drop for Api {
     }
 }
 
-fn reply(monitor: &Monitor, request: &Request, waker: &Arc<Waker>) -> Reply {
+fn reply(main_loop: &Handle, request: &Request, waker: &Arc<Waker>) -> Reply {
     let pending = PendingResponse::new(waker.clone());
     let later = pending.clone();
-    let response = route(monitor, request, move |response| later.complete(response));
+    let response = route(main_loop, request, move |response| later.complete(response));
     response.map_or(Reply::Later(pending), Reply::Now)
 }
 
 struct Server {
     socket: Arc<Socket>,
     body_limit: usize,
-    monitor: Arc<Monitor>,
+    main_loop: Handle,
     waker: Arc<Waker>,
     connections: Vec<Connection>,
 }
@@ -97,7 +98,7 @@ impl Server {
             let mut ready = events.iter();
             self.connections.retain_mut(|connection| {
                 let events = ready.next().copied().unwrap_or(PollFlags::empty());
-                let route = |request| reply(&self.monitor, &request, &self.waker);
+                let route = |request| reply(&self.main_loop, &request, &self.waker);
                 connection.advance(events, route).is_ok()
             });
             if closing {

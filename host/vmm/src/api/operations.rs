@@ -11,8 +11,8 @@ use crate::config::{
     MmdsVersion, VsockBody,
 };
 use crate::error::{Error, ensure};
-use crate::main_loop::Running;
-use crate::monitor::{Outcome, Phase, Step};
+use crate::main_loop::{Running, Step};
+use crate::monitor::{Outcome, Phase};
 use crate::{FIRECRACKER_VERSION, log, metrics};
 
 const fn op(name: &'static str, metric: &'static str, run: fn(&Call) -> Outcome) -> Operation {
@@ -86,7 +86,7 @@ fn lacks(feature: &str) -> Outcome {
 fn describe_instance(call: &Call) -> Outcome {
     let state = match call.monitor.phase() {
         Phase::Configuring | Phase::Starting => "Not started",
-        Phase::Running if call.monitor.state().lacking_page.is_none() => "Running",
+        Phase::Running if call.monitor.state().missing_page.is_none() => "Running",
         Phase::Running | Phase::Paused => "Paused",
     };
     let id = &call.monitor.id;
@@ -169,7 +169,7 @@ fn put_drive(call: &Call) -> Outcome {
     call.monitor.phase().ensure_configuring()?;
     let old = call.monitor.state().config.drive(call.id).ok().cloned();
     call.defer(|_| {
-        Ok(Step::Aside(Box::new(move || {
+        Ok(Step::Blocking(Box::new(move || {
             let drive = body.check(old.as_ref())?;
             Ok(Box::new(|main| {
                 main.monitor().phase().ensure_configuring()?;

@@ -2,8 +2,9 @@
 
 use super::call::Call;
 use crate::config::{PatchName, RevertBody};
-use crate::monitor::{Outcome, Step};
-use crate::patching::Fetched;
+use crate::main_loop::Step;
+use crate::monitor::Outcome;
+use crate::patching::VerifiedPatch;
 
 pub fn turn_on(call: &Call) -> Outcome {
     call.store(|config, patching| config.patching = Some(patching))
@@ -21,8 +22,8 @@ pub fn apply(call: &Call) -> Outcome {
         let spec = main.monitor().config().patch_spec(&name);
         let daemon = main.options.daemon_socket.clone();
         let is_measured = main.monitor().config().attestation.is_some();
-        Ok(Step::Aside(Box::new(move || {
-            let fetched = Fetched::fetch(&spec, &daemon, is_measured)?;
+        Ok(Step::Blocking(Box::new(move || {
+            let fetched = VerifiedPatch::fetch(&spec, &daemon, is_measured)?;
             Ok(Box::new(|main| main.running()?.apply_patch(fetched)))
         })))
     })

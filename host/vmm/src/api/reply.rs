@@ -8,7 +8,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use rustix::fd::OwnedFd;
 
 use super::http::Response;
-use crate::threads::lock;
+use crate::sync::lock;
 
 pub struct Waker {
     pub eventfd: OwnedFd,

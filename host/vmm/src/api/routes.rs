@@ -4,11 +4,11 @@ use super::call::Operation;
 use super::http::{Request, Response};
 use super::operations::OPERATIONS;
 use crate::error::Error;
-use crate::monitor::Monitor;
+use crate::main_loop::Handle;
 
 /// `None` if the main thread is to answer, through `later`.
 pub fn route(
-    monitor: &Monitor,
+    main_loop: &Handle,
     request: &Request,
     later: impl Fn(Response) + Send + Sync + 'static,
 ) -> Option<Response> {
@@ -18,7 +18,7 @@ pub fn route(
     let Some((operation, id)) = found else {
         return Some(Error::new(format!("{method} {path} is not supported")).into());
     };
-    operation.call(monitor, request, id, later)
+    operation.call(main_loop, request, id, later)
 }
 
 /// `None` if the request is for another operation. The ID is empty if the path has none.

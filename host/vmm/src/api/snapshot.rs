@@ -23,6 +23,6 @@ pub fn memory_status(call: &Call) -> Outcome {
     let why =
         || Error::new("the microVM's memory is not fetched on demand from a published snapshot");
     let mut status = json!(state.memory.as_ref().ok_or_else(why)?.status());
-    status["paused_because"] = json!(state.lacking_page);
+    status["paused_because"] = json!(state.missing_page);
     Ok(Some(status))
 }

@@ -10,7 +10,8 @@ use serde_json::{Value, json};
 
 use super::call::Call;
 use crate::error::Error;
-use crate::monitor::{Outcome, Step};
+use crate::main_loop::Step;
+use crate::monitor::Outcome;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -36,7 +37,7 @@ fn ask_daemon(
 ) -> Outcome {
     call.defer(|main| {
         let daemon = main.options.daemon_socket.clone();
-        Ok(Step::Aside(Box::new(move || {
+        Ok(Step::Blocking(Box::new(move || {
             let answer = ask(&daemon).map_err(Error::Refused)?;
             Ok(Box::new(|_| Ok(Step::Done(Some(answer)))))
         })))

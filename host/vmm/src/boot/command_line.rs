@@ -2,10 +2,10 @@
 
 use rekindle_devices::mmio;
 
+use crate::arch::Slot;
 use crate::error::{Context, Error, ensure};
-use crate::layout::Slot;
 
-/// Linux on x86 silently drops what is beyond this.
+/// Linux silently drops what is beyond this.
 const MAX_BYTES: usize = 2047;
 
 pub fn check(line: &str) -> Result<(), Error> {
@@ -34,7 +34,8 @@ pub fn has_word(line: &str, word: &str) -> bool {
 
 /// Linux hands all from a lone, unquoted `--` onward to init.
 fn init_arguments_start(line: &str) -> usize {
-    let (mut start, mut quoted) = (0, false);
+    let mut start = 0;
+    let mut quoted = false;
     for (at, c) in line.char_indices().chain([(line.len(), ' ')]) {
         quoted ^= c == '"';
         if c.is_ascii_whitespace() && !quoted {

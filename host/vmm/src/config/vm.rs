@@ -2,6 +2,7 @@
 
 use rekindle_devices::limiter::Limits;
 use rekindle_disk::config::ImageSpec;
+use rekindle_format::snapshot::MAX_DEVICES;
 use serde_json::{Value, json};
 
 use super::attestation::AttestationConfig;
@@ -13,7 +14,6 @@ use super::network::{Interface, InterfaceBody, MmdsConfig};
 use super::patching::{PatchName, PatchingConfig};
 use super::small_devices::{BalloonConfig, EntropyConfig, SerialConfig, VsockConfig};
 use crate::error::{Error, ensure};
-use crate::layout::MAX_VIRTIO_DEVICES;
 
 /// Change a copy, and keep that if [`Config::check`] passes.
 #[derive(Clone, Default)]
@@ -43,7 +43,7 @@ impl Config {
         let count = self.drives.len()
             + self.interfaces.len()
             + single.map(usize::from).iter().sum::<usize>();
-        ensure!(count <= MAX_VIRTIO_DEVICES, "a microVM has room for {MAX_VIRTIO_DEVICES} devices");
+        ensure!(count <= MAX_DEVICES, "a microVM has room for {MAX_DEVICES} devices");
         if let Some(balloon) = self.balloon {
             ensure!(!balloon.free_page_hinting, "`free_page_hinting` is not supported");
             let memory = self.machine.memory_mib;

@@ -18,10 +18,9 @@ use rekindle_disk::drive::DriveHandle;
 use serde::{Deserialize, Serialize};
 use vmm_sys_util::eventfd::EventFd;
 
-use crate::main_loop::MainLoop;
-use crate::monitor::{Monitor, Step};
+use crate::monitor::Monitor;
 use crate::patching::{Offer, Services};
-use crate::threads::lock;
+use crate::sync::lock;
 
 const MAX_WAITING_RANGES: usize = 64;
 
@@ -41,7 +40,11 @@ pub struct LinkState {
     staged_version: Option<u64>,
 }
 
+/// Queues a call of [`GuestLink::answer_call`] on the main thread. False if the queue is full.
+pub type WakeMain = Box<dyn Fn() -> bool + Send + Sync>;
+
 pub struct GuestLink {
+    wake_main: WakeMain,
     monitor: Arc<Monitor>,
     daemon_socket: PathBuf,
     /// The one that the guest is told of, as it was at the start.
@@ -56,14 +59,17 @@ pub struct GuestLink {
 
 impl GuestLink {
     pub fn new(
-        main: &MainLoop,
+        monitor: Arc<Monitor>,
+        daemon_socket: PathBuf,
+        wake_main: WakeMain,
         drive: Option<(String, DriveHandle)>,
         state: LinkState,
     ) -> Arc<Self> {
         let (ranges, inbox) = mpsc::sync_channel(MAX_WAITING_RANGES);
         Arc::new(Self {
-            monitor: main.monitor().clone(),
-            daemon_socket: main.options.daemon_socket.clone(),
+            monitor,
+            daemon_socket,
+            wake_main,
             drive,
             machine: OnceLock::new(),
             state: state.into(),
@@ -98,28 +104,15 @@ impl GuestLink {
         if std::mem::replace(&mut self.state().is_main_called, true) {
             return true;
         }
-        let job = |main: &mut MainLoop| {
-            main.attend_to_guest();
-            Ok(Step::Done(None))
-        };
-        let is_sent = self.monitor.submit(Box::new(job), None).is_ok();
+        let is_sent = (self.wake_main)();
         self.state().is_main_called &= is_sent;
         is_sent
     }
 
-    /// On the main thread, in answer to [`Self::call_main`].
-    pub fn answer_call(self: &Arc<Self>) {
-        self.state().is_main_called = false;
-        if let Some(inbox) = lock(&self.inbox).take_if(|_| self.drive.is_some())
-            && let Err(why) = watch::start(self, inbox)
-        {
-            tracing::warn!("the guest will not hear of its drive: {why}");
-        }
-    }
-
     /// It may have been swapped since the start.
     fn drive(&self) -> Option<DriveHandle> {
-        let ((id, first), state) = (self.drive.as_ref()?, self.monitor.state());
+        let (id, first) = self.drive.as_ref()?;
+        let state = self.monitor.state();
         if state.phase.has_started() { state.drives.get(id).cloned() } else { Some(first.clone()) }
     }
 }

@@ -37,7 +37,8 @@ impl GuestLink {
         let (Some((memory, _)), Ok(address)) = (self.machine.get(), written.try_into()) else {
             return;
         };
-        let (address, mut page) = (GuestAddress(u64::from_le_bytes(address)), [0; PAGE]);
+        let address = GuestAddress(u64::from_le_bytes(address));
+        let mut page = [0; PAGE];
         if memory.read_slice(&mut page, address).is_err() || !page.starts_with(MAGIC) {
             return;
         }
@@ -121,7 +122,8 @@ impl GuestLink {
 
     fn heal_first(&self, data: &[u8]) -> Result<(), Refusal> {
         let size = self.drive().ok_or(Refusal::Off)?.status().size;
-        let (start, length) = (number(data, 0, 8)?, number(data, 8, 8)?);
+        let start = number(data, 0, 8)?;
+        let length = number(data, 8, 8)?;
         let end = start.checked_add(length).filter(|&end| end <= size).ok_or(Refusal::Invalid)?;
         self.ranges.try_send(start..end).map_err(|_| Refusal::Busy)
     }
@@ -129,8 +131,8 @@ impl GuestLink {
     /// `struct rekindle_offer`.
     fn take_offer(&self, data: &[u8]) -> Result<(), Refusal> {
         let word = |index: usize| number(data, 8 * index, 8);
-        let (text_pages, data_pages) =
-            (number(data, 40, 4)? as usize, number(data, 44, 4)? as usize);
+        let text_pages = number(data, 40, 4)? as usize;
+        let data_pages = number(data, 44, 4)? as usize;
         let pages = |first, count| (first..first + count).map(word).collect::<Result<_, _>>();
         let offer = Offer {
             init_task: word(0)?,
@@ -144,7 +146,8 @@ impl GuestLink {
         let (memory, _) = self.machine.get().ok_or(Refusal::Busy)?;
         offer.is_in(memory).then_some(()).ok_or(Refusal::Invalid)?;
         let mut state = self.state();
-        (state.offer, state.are_patches_due) = (Some(offer), true);
+        state.offer = Some(offer);
+        state.are_patches_due = true;
         drop(state);
         // Otherwise the next patch takes it. The module must stay loaded either way.
         self.call_main();

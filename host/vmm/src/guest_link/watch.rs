@@ -15,18 +15,31 @@ use super::GuestLink;
 use crate::config::Backing;
 use crate::error::Error;
 use crate::monitor::Phase;
-use crate::threads::{self, Role};
+use crate::sandbox::Role;
+use crate::sync::lock;
+use crate::threads;
 
-const LOOK_EVERY: Duration = Duration::from_millis(500);
-const ASK_DAEMON_EVERY: Duration = Duration::from_secs(5);
-
-pub fn start(link: &Arc<GuestLink>, ranges: Receiver<Range<u64>>) -> Result<(), Error> {
-    let (announcer, asker) = (link.clone(), link.clone());
-    threads::spawn(Role::Announcer, move || announcer.announce())?;
-    threads::spawn(Role::Other(Kind::Healer), move || asker.ask_daemon(&ranges)).map(drop)
-}
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+const DAEMON_POLL_INTERVAL: Duration = Duration::from_secs(5);
 
 impl GuestLink {
+    /// On the main thread, in answer to [`Self::call_main`].
+    pub fn answer_call(self: &Arc<Self>) {
+        self.state().is_main_called = false;
+        if let Some(ranges) = lock(&self.inbox).take_if(|_| self.drive.is_some())
+            && let Err(why) = self.start_threads(ranges)
+        {
+            tracing::warn!("the guest will not hear of its drive: {why}");
+        }
+    }
+
+    fn start_threads(self: &Arc<Self>, ranges: Receiver<Range<u64>>) -> Result<(), Error> {
+        let link = self.clone();
+        threads::spawn(Role::Announcer, move || link.announce())?;
+        let link = self.clone();
+        threads::spawn(Role::Other(Kind::Healer), move || link.ask_daemon(&ranges)).map(drop)
+    }
+
     fn announce(&self) {
         let mut told = None;
         loop {
@@ -40,19 +53,20 @@ impl GuestLink {
                 self.notify();
                 told = now;
             }
-            std::thread::sleep(LOOK_EVERY);
+            std::thread::sleep(POLL_INTERVAL);
         }
     }
 
     fn ask_daemon(&self, ranges: &Receiver<Range<u64>>) {
-        let (mut due, mut lines) = (Instant::now(), Throttle::default());
+        let mut due = Instant::now();
+        let mut lines = Throttle::default();
         loop {
             if due <= Instant::now() {
                 // While the daemon is away, what was last known stands.
                 if let Ok(version) = self.staged_version() {
                     self.state().staged_version = version;
                 }
-                due = Instant::now() + ASK_DAEMON_EVERY;
+                due = Instant::now() + DAEMON_POLL_INTERVAL;
             }
             if let Ok(range) = ranges.recv_timeout(due.saturating_duration_since(Instant::now()))
                 && let Some(Err(why)) = self.drive().map(|drive| drive.heal_first(range))
@@ -66,8 +80,8 @@ impl GuestLink {
     /// The highest version above the drive's that is staged in the drive's own trust domain.
     fn staged_version(&self) -> Result<Option<u64>, Refusal> {
         let (Some((id, _)), Some(drive)) = (&self.drive, self.drive()) else { return Ok(None) };
-        let (status, mut jobs) =
-            (drive.status(), rekindle_disk::drive::staging(&self.daemon_socket)?);
+        let status = drive.status();
+        let mut jobs = rekindle_disk::drive::staging(&self.daemon_socket)?;
         jobs.retain(|job| {
             let is_newer = job.release.name == status.name && job.release.version > status.version;
             is_newer && job.state == StagingState::Staged

@@ -7,7 +7,7 @@ use rekindle_disk::Throttle;
 use rustix::time::ClockId;
 
 use crate::metrics::micros;
-use crate::threads::lock;
+use crate::sync::lock;
 
 const BOOTED: u8 = 123;
 
@@ -27,7 +27,8 @@ impl BootTimer {
         if data == [BOOTED] && lock(&self.lines).admit(Instant::now()) {
             let wall = self.began.elapsed().as_micros();
             let cpu = micros(ClockId::ProcessCPUTime) - self.cpu_began;
-            let (wall_ms, cpu_ms) = (wall / 1000, cpu / 1000);
+            let wall_ms = wall / 1000;
+            let cpu_ms = cpu / 1000;
             // Tools parse this line.
             tracing::info!(
                 "Guest-boot-time = {wall:>6} us {wall_ms} ms, {cpu:>6} CPU us {cpu_ms} CPU ms"

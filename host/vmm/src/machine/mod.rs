@@ -4,64 +4,37 @@
 
 mod boot_timer;
 mod bus;
-mod console;
-mod cpuid;
-mod features;
-mod gate;
-mod memory;
-mod raw;
 pub mod recovery;
-mod saved;
+mod state;
 mod vcpu;
-mod vcpu_state;
 mod vm;
 
-use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 pub use boot_timer::BootTimer;
 use bus::Bus;
-use console::Console;
-pub use gate::Gate;
-use kvm_ioctls::Kvm;
-pub use memory::{allocate_ram, map_ram};
 use rekindle_devices::virtio::{GuestRam, VirtioDevice};
-pub use saved::MachineState;
-pub use vcpu::Vcpu;
+pub use state::MachineState;
 use vm::Vm;
 use vm_memory::{Bytes, GuestAddress};
 use vmm_sys_util::eventfd::EventFd;
 
+use crate::arch::{self, PlatformDevices, Stop, Vcpu, layout};
 use crate::attestation::Attestation;
-use crate::boot::Loaded;
+use crate::boot::LoadedGuest;
 use crate::config::Config;
+use crate::console::Console;
 use crate::error::{Context, Error, ensure};
 use crate::guest_link::GuestLink;
-use crate::metrics::Source;
-use crate::threads::{self, Role, lock};
-use crate::{layout, terminal};
+use crate::metrics::CounterGroup;
+use crate::pause::PauseBarrier;
+use crate::sandbox::Role;
+use crate::sync::lock;
+use crate::{terminal, threads};
 
 /// A vCPU that is inside a device may be waiting for a disk or a vhost-user server.
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-
-/// How a guest ends its VM.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stop {
-    PowerOff,
-    Reboot,
-    TripleFault,
-}
-
-impl fmt::Display for Stop {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::PowerOff => "the guest has powered off",
-            Self::Reboot => "the guest has rebooted, which ends a microVM",
-            Self::TripleFault => "the guest has reset by a triple fault, which ends a microVM",
-        })
-    }
-}
+const PAUSE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Called on the thread of each vCPU that stops.
 pub type OnStop = Arc<dyn Fn(Result<Stop, Error>) + Send + Sync>;
@@ -76,10 +49,9 @@ pub struct Peripherals {
 
 /// Dropping it closes the devices, in preparation for the end of the process.
 pub struct Machine {
-    kvm: Kvm,
     vm: Arc<Vm>,
     bus: Arc<Bus>,
-    pub gate: Arc<Gate>,
+    pub barrier: Arc<PauseBarrier>,
     /// Each is locked by its thread while it runs.
     vcpus: Vec<Arc<Mutex<Vcpu>>>,
     event_irq: EventFd,
@@ -88,21 +60,14 @@ pub struct Machine {
 impl Machine {
     pub fn start(
         config: &Config,
-        Loaded { memory, entry, .. }: Loaded,
+        LoadedGuest { memory, entry, .. }: LoadedGuest,
         peripherals: Peripherals,
         on_stop: OnStop,
     ) -> Result<Self, Error> {
         let mut machine = Self::assemble(config, memory, peripherals)?;
-        let mut features = cpuid::supported(&machine.kvm)?;
-        config.cpu.change_cpuid(&mut features)?;
-        for index in 0..config.machine.vcpus {
-            let leaves = cpuid::for_vcpu(&features, index, &config.machine)?;
-            let vcpu = Vcpu::new(machine.vm.clone(), index, leaves, &config.cpu)?;
-            // The others wait until the first wakes them.
-            if index == 0 {
-                vcpu.enter_kernel_at(entry)?;
-            }
-            machine.add_vcpu(vcpu, on_stop.clone())?;
+        let vm = machine.vm.clone();
+        for vcpu in arch::boot_vcpus(&vm.kvm, &vm.fd, config, entry)? {
+            machine.add_vcpu(vcpu?, on_stop.clone())?;
         }
         machine.new_generation()?;
         machine.attach_input(config)?;
@@ -116,48 +81,52 @@ impl Machine {
         memory: GuestRam,
         Peripherals { virtio, boot_timer, link, tpm, lossless_console }: Peripherals,
     ) -> Result<Self, Error> {
-        let kvm = Kvm::new().context("cannot open /dev/kvm")?;
+        let vm = Arc::new(Vm::new(memory)?);
         for capability in config.cpu.required_capabilities() {
-            let is_there = kvm.check_extension_raw(capability.into()) > 0;
+            let is_there = vm.kvm.check_extension_raw(capability.into()) > 0;
             ensure!(
                 is_there,
                 "the CPU template needs KVM's capability {capability}, which this host lacks"
             );
         }
-        let vm = Arc::new(Vm::new(&kvm, memory)?);
+        arch::create_interrupt_controllers(&vm.fd)?;
         if config.machine.track_dirty_pages {
             vm.track_dirty_pages()?;
         }
         let console =
             Console::new(vm.interrupt_line(layout::SERIAL_IRQ)?, &config.serial, lossless_console)?;
-        let transports = virtio
-            .into_iter()
-            .zip(layout::virtio_slots())
-            .map(|(device, slot)| vm.plug(device, slot));
-        let keyboard_irq = vm.interrupt_line(layout::KEYBOARD_IRQ)?;
-        let transports = transports.collect::<Result<_, _>>()?;
-        let bus = Bus::new(console, keyboard_irq, boot_timer, link, tpm, transports);
-        let gate = Arc::new(Gate::new(threads::interrupting_signal()?));
-        bus.tpm.iter().for_each(|tpm| tpm.attach(gate.clone()));
+        let console = Arc::new(console);
+        let platform = PlatformDevices::new(console.clone(), |irq| vm.interrupt_line(irq))?;
+        let plug = |(device, slot)| vm.plug(device, slot).map(Some).map(Mutex::new);
+        let virtio =
+            virtio.into_iter().zip(layout::virtio_slots()).map(plug).collect::<Result<_, _>>()?;
+        let bus = Bus { console, platform, boot_timer, link, tpm, virtio, exits: Arc::default() };
+        let barrier = Arc::new(PauseBarrier::new(threads::kick_signal()?));
+        bus.tpm.iter().for_each(|tpm| tpm.attach(barrier.clone()));
         let event_irq = vm.interrupt_line(layout::EVENT_IRQ)?;
         bus.link
             .attach(vm.memory.clone(), event_irq.try_clone().context("cannot share an interrupt")?);
-        Ok(Self { kvm, vm, bus: bus.into(), gate, vcpus: Vec::new(), event_irq })
+        Ok(Self { vm, bus: bus.into(), barrier, vcpus: Vec::new(), event_irq })
     }
 
     fn add_vcpu(&mut self, vcpu: Vcpu, on_stop: OnStop) -> Result<(), Error> {
-        let (role, vcpu) = (Role::Vcpu(vcpu.index), Arc::new(Mutex::new(vcpu)));
+        let role = Role::Vcpu(vcpu.index);
+        let vcpu = Arc::new(Mutex::new(vcpu));
         self.vcpus.push(vcpu.clone());
-        let (bus, gate) = (self.bus.clone(), self.gate.clone());
+        let bus = self.bus.clone();
+        let barrier = self.barrier.clone();
+        let vm = self.vm.clone();
         let work = move || {
+            // It keeps the memory mapped while the vCPU can run.
+            let _vm = vm;
             let mut outcome = None;
-            while outcome.is_none() && gate.pass() {
-                outcome = lock(&vcpu).run(&bus, &gate).transpose();
+            while outcome.is_none() && barrier.wait() {
+                outcome = vcpu::run(&mut lock(&vcpu), &bus, &barrier).transpose();
             }
-            gate.leave();
+            barrier.leave();
             outcome.map(&*on_stop);
         };
-        self.gate.add_thread(threads::spawn(role, work)?);
+        self.barrier.add_thread(threads::spawn(role, work)?);
         Ok(())
     }
 
@@ -179,7 +148,7 @@ impl Machine {
         written.context("cannot write the generation ID")
     }
 
-    /// Has the guest look at its ACPI devices.
+    /// Tells the guest that the generation ID or the link has news.
     pub fn notify_guest(&self) {
         // It fails only when the counter is full, and then an interrupt is pending.
         let _ = self.event_irq.write(1);
@@ -208,8 +177,8 @@ impl Machine {
 
     /// Once it succeeds, no vCPU runs, and none is half way through an access to a device.
     pub fn pause(&self) -> Result<(), Error> {
-        self.gate.set_resumed(false);
-        if self.gate.gather(LONGEST_PAUSE) {
+        self.barrier.set_resumed(false);
+        if self.barrier.stop_vcpus(PAUSE_TIMEOUT) {
             return Ok(());
         }
         self.resume();
@@ -217,7 +186,7 @@ impl Machine {
     }
 
     pub fn resume(&self) {
-        self.gate.set_resumed(true);
+        self.barrier.set_resumed(true);
     }
 
     /// Only while the machine is paused.
@@ -226,22 +195,21 @@ impl Machine {
     }
 
     pub fn press_ctrl_alt_del(&self) -> Result<(), Error> {
-        ensure!(self.bus.press_ctrl_alt_del(), "the guest does not read its keyboard");
+        ensure!(self.bus.platform.press_ctrl_alt_del(), "the guest does not read its keyboard");
         Ok(())
     }
 
-    pub fn metrics(&self) -> [Source; 3] {
-        [
-            Source::new("i8042", None, self.bus.keyboard_counters.clone()),
-            Source::new("uart", None, self.bus.console.counters.clone()),
-            Source::new("vcpu", None, self.bus.exits.clone()),
-        ]
+    pub fn metrics(&self) -> Vec<CounterGroup> {
+        let mut groups = self.bus.platform.metrics();
+        groups.push(CounterGroup::new("uart", None, self.bus.console.counters.clone()));
+        groups.push(CounterGroup::new("vcpu", None, self.bus.exits.clone()));
+        groups
     }
 }
 
 impl Drop for Machine {
     fn drop(&mut self) {
-        self.gate.abandon();
+        self.barrier.abandon();
         self.bus.unplug_all();
     }
 }

@@ -10,16 +10,13 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use kvm_bindings::CpuId;
-use kvm_ioctls::{Kvm, VcpuExit, VcpuFd};
+use kvm_ioctls::{VcpuExit, VcpuFd};
 use rekindle_devices::block::{Block, Cache, Settings};
 use rekindle_devices::mmio::Transport;
 use rekindle_devices::virtio::GuestRam;
 use rekindle_disk::drive::BootImage;
 use rekindle_format::{Boot, BootFile};
-use rekindle_handover::{
-    Job, {self as handover},
-};
+use rekindle_handover::{self as handover, Job};
 use rekindle_kernel::Elf;
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::time::{ClockId, clock_gettime};
@@ -28,12 +25,11 @@ use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 use vmm_sys_util::signal::Killable;
 
-use super::cpuid;
 use super::vm::Vm;
-use crate::boot::long_mode;
+use crate::arch::{self, RecoveryExit};
 use crate::error::{Context, Error};
-use crate::layout;
-use crate::threads::{self, Role};
+use crate::sandbox::Role;
+use crate::threads;
 
 static PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/recovery-vm"));
 
@@ -41,8 +37,8 @@ static PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/recovery-vm"))
 const BASE_TIME: Duration = Duration::from_secs(10);
 const TIME_PER_MIB: Duration = Duration::from_secs(1);
 /// With its waits for the disk, each of which has a deadline of its own.
-const LONGEST_RUN: Duration = Duration::from_secs(600);
-const LOOK_EVERY: Duration = Duration::from_millis(100);
+const RUN_TIMEOUT: Duration = Duration::from_secs(600);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const MAX_MESSAGE: usize = 512;
 
 /// Returns a sealed memory file that should hold the unpacked files, end to end.
@@ -98,8 +94,6 @@ fn load(memory: &GuestRam, job: &Job) -> Option<u64> {
             PROGRAM.get(segment.file.start as usize..segment.file.end as usize)?,
         )?;
     }
-    write(layout::GDT, &long_mode::gdt())?;
-    write(layout::PAGE_TABLES, &long_mode::page_tables())?;
     write(handover::JOB, &job.encode()?)?;
     Some(elf.entry)
 }
@@ -109,7 +103,7 @@ struct Guest {
     device: Transport,
     device_finished: EventFd,
     /// Waits for that, or for a signal.
-    sleeper: Epoll,
+    epoll: Epoll,
     message: Vec<u8>,
     /// Drops last, since it keeps the memory mapped.
     _vm: Vm,
@@ -117,36 +111,27 @@ struct Guest {
 
 impl Guest {
     fn new(memory: GuestRam, entry: u64, device: Block) -> Result<Self, Error> {
-        let kvm = Kvm::new().context("cannot open /dev/kvm")?;
         let failure = "cannot set up the recovery VM";
         let device_finished = EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK).context(failure)?;
-        let (sleeper, readable) =
-            (Epoll::new().context(failure)?, EpollEvent::new(EventSet::IN, 0));
-        sleeper
-            .ctl(ControlOperation::Add, device_finished.as_raw_fd(), readable)
-            .context(failure)?;
+        let epoll = Epoll::new().context(failure)?;
+        let readable = EpollEvent::new(EventSet::IN, 0);
+        epoll.ctl(ControlOperation::Add, device_finished.as_raw_fd(), readable).context(failure)?;
         let line = device_finished.try_clone().context(failure)?;
         let device = Transport::new(Box::new(device), Arc::new(memory.clone()), line);
-        let vm = Vm::without_interrupts(&kvm, memory)?;
-        let features = CpuId::from_entries(&cpuid::supported(&kvm)?).context(failure)?;
-        let vcpu = vm.create_vcpu(0).context(failure)?;
-        vcpu.set_cpuid2(&features)
-            .and_then(|()| vcpu.get_sregs())
-            .and_then(|at_reset| vcpu.set_sregs(&long_mode::special_registers(at_reset)))
-            .and_then(|()| vcpu.set_regs(&long_mode::registers(entry)))
-            .context(failure)?;
+        let vm = Vm::new(memory)?;
+        let vcpu = arch::recovery::create_vcpu(&vm.kvm, &vm.fd, &vm.memory, entry)?;
         let device = device.context(failure)?;
-        Ok(Self { vcpu, device, device_finished, sleeper, message: Vec::new(), _vm: vm })
+        Ok(Self { vcpu, device, device_finished, epoll, message: Vec::new(), _vm: vm })
     }
 
     /// Signals the thread now and then, so that it looks at the time whatever the guest does.
     fn run_on_thread(self, allowance: Duration) -> Result<(), Error> {
-        let signal = threads::interrupting_signal()?;
+        let signal = threads::kick_signal()?;
         let (report, outcome) = mpsc::sync_channel(1);
         let thread =
             threads::spawn(Role::Recovery, move || drop(report.send(self.run(allowance))))?;
         loop {
-            match outcome.recv_timeout(LOOK_EVERY) {
+            match outcome.recv_timeout(POLL_INTERVAL) {
                 Err(RecvTimeoutError::Timeout) => drop(thread.kill(signal)),
                 outcome => return outcome.context("the recovery VM was lost")?,
             }
@@ -154,7 +139,7 @@ impl Guest {
     }
 
     fn run(mut self, allowance: Duration) -> Result<(), Error> {
-        let deadline = Instant::now() + LONGEST_RUN;
+        let deadline = Instant::now() + RUN_TIMEOUT;
         let used = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
         while used() < allowance && Instant::now() < deadline {
             if let ControlFlow::Break(outcome) = self.step() {
@@ -175,23 +160,18 @@ impl Guest {
             Ok(VcpuExit::MmioWrite(at, data)) if is_device(at) => {
                 self.device.write(register(at), data)
             }
-            Ok(VcpuExit::Hlt) => {
-                let _ = self.sleeper.wait(-1, &mut [EpollEvent::default()]);
-                let _ = self.device_finished.read();
-            }
-            Ok(VcpuExit::IoOut(handover::MESSAGE_PORT, text)) => {
-                self.message.extend(text.iter().take(MAX_MESSAGE - self.message.len()));
-            }
-            Ok(VcpuExit::IoOut(handover::EXIT_PORT, [handover::DONE])) => {
-                return ControlFlow::Break(Ok(()));
-            }
-            Ok(VcpuExit::IoOut(handover::EXIT_PORT, _)) => {
-                return fail(String::from_utf8_lossy(&self.message).into_owned());
-            }
-            Ok(VcpuExit::Shutdown) => {
-                return fail("the recovery VM ended by a triple fault".into());
-            }
-            Ok(exit) => return fail(format!("the recovery VM failed: KVM reports {exit:x?}")),
+            Ok(exit) => match arch::recovery::decode_exit(exit) {
+                RecoveryExit::WaitsForDisk => {
+                    let _ = self.epoll.wait(-1, &mut [EpollEvent::default()]);
+                    let _ = self.device_finished.read();
+                }
+                RecoveryExit::Message(text) => {
+                    self.message.extend(text.iter().take(MAX_MESSAGE - self.message.len()));
+                }
+                RecoveryExit::Done => return ControlFlow::Break(Ok(())),
+                RecoveryExit::Failed => return fail(String::from_utf8_lossy(&self.message).into()),
+                RecoveryExit::Crashed(how) => return fail(format!("the recovery VM {how}")),
+            },
             Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => {}
             Err(error) => return fail(format!("the recovery VM failed: {error}")),
         }

@@ -1,36 +1,28 @@
-//! The KVM virtual machine: guest RAM and the in-kernel interrupt controllers.
+//! The KVM virtual machine: its RAM, and the lines between it and the devices.
 
 use std::sync::Arc;
 
-use kvm_bindings::{
-    KVM_MEM_LOG_DIRTY_PAGES, KVM_PIT_SPEAKER_DUMMY, kvm_pit_config, kvm_userspace_memory_region,
-};
-use kvm_ioctls::{IoEventAddress, Kvm, VcpuFd, VmFd};
+use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, kvm_userspace_memory_region};
+use kvm_ioctls::{IoEventAddress, Kvm, VmFd};
 use rekindle_devices::mmio::{NOTIFY_OFFSET, Transport};
 use rekindle_devices::virtio::{GuestRam, VirtioDevice};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion, MmapRegion};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
+use crate::arch::{self, Slot};
 use crate::error::{Context, Error};
-use crate::layout::{self, Slot};
 
 pub struct Vm {
+    pub(super) kvm: Kvm,
     // Fields drop in this order, so KVM lets go of the memory before it is unmapped.
     pub(super) fd: VmFd,
     pub(super) memory: Arc<GuestRam>,
 }
 
 impl Vm {
-    pub fn new(kvm: &Kvm, memory: GuestRam) -> Result<Self, Error> {
-        let vm = Self::without_interrupts(kvm, memory)?;
-        let timer = kvm_pit_config { flags: KVM_PIT_SPEAKER_DUMMY, ..Default::default() };
-        vm.fd.create_irq_chip().context("KVM cannot create the interrupt controllers")?;
-        vm.fd.create_pit2(timer).context("KVM cannot create the timer")?;
-        Ok(vm)
-    }
-
-    /// A vCPU of such a VM leaves KVM when it halts.
-    pub fn without_interrupts(kvm: &Kvm, memory: GuestRam) -> Result<Self, Error> {
+    /// It has no interrupt controllers yet. Whoever runs one of its vCPUs must keep it meanwhile.
+    pub fn new(memory: GuestRam) -> Result<Self, Error> {
+        let kvm = Kvm::new().context("cannot open /dev/kvm")?;
         let fd = loop {
             match kvm.create_vm() {
                 // It gives up whenever a signal is pending.
@@ -38,9 +30,9 @@ impl Vm {
                 created => break created.context("KVM cannot create a VM")?,
             }
         };
-        let vm = Self { fd, memory: Arc::new(memory) };
+        let vm = Self { kvm, fd, memory: Arc::new(memory) };
         vm.map_memory(0).context("KVM cannot take the guest's memory")?;
-        vm.fd.set_tss_address(layout::KVM_TSS).context("KVM cannot place its task segment")?;
+        arch::prepare_vm(&vm.fd)?;
         Ok(vm)
     }
 
@@ -74,15 +66,10 @@ impl Vm {
                 userspace_addr: region.as_ptr() as u64,
             };
             // SAFETY: The region is a whole mapping that overlaps no other, and Rust reaches it by
-            // volatile accesses only. It outlives the guest, since each vCPU holds this `Vm`.
+            // volatile accesses only. It outlives the guest, since each vCPU's thread holds this.
             unsafe { self.fd.set_user_memory_region(mapping) }?;
         }
         Ok(())
-    }
-
-    /// The caller must keep `self` for as long as the vCPU.
-    pub(super) fn create_vcpu(&self, index: u8) -> Result<VcpuFd, kvm_ioctls::Error> {
-        self.fd.create_vcpu(index.into())
     }
 
     /// Each write to the result is an edge on line `irq`.

@@ -7,12 +7,11 @@ use rekindle_devices::tpm::attester::BootReport;
 use rekindle_disk::drive::{BootImage, DriveHandle};
 use serde_json::json;
 
-use super::{MainLoop, Running};
-use crate::attestation::Attestation;
-use crate::config::{Backing, Config};
+use super::{MainLoop, Running, Step};
+use crate::attestation::{Attestation, NotifyMain};
+use crate::config::{Backing, Config, OnViolation};
 use crate::error::Error;
 use crate::first_stage::Outcome;
-use crate::monitor::Step;
 
 impl MainLoop {
     /// An attester serves one start, so this comes after all that is likely to fail.
@@ -37,9 +36,32 @@ impl MainLoop {
             cmdline: loaded.command_line.clone(),
         };
         let files = release.map(BootImage::file_list).transpose().map_err(Error::Refused)?;
-        let attestation = Attestation::connect(settings, &self.monitor)?;
+        let attestation = Attestation::connect(settings, self.on_violation(settings.on_violation))?;
         attestation.measure_boot(report, &files.unwrap_or_default())?;
         Ok(Some(attestation.into()))
+    }
+
+    fn on_violation(&self, action: OnViolation) -> NotifyMain {
+        let main_loop = self.handle();
+        Box::new(move |refusal| {
+            let job = move |main: &mut Self| main.handle_violation(action, refusal);
+            main_loop.submit(Box::new(job), None).is_ok()
+        })
+    }
+
+    fn handle_violation(&mut self, action: OnViolation, refusal: Error) -> Result<Step, Error> {
+        self.monitor.metrics.write();
+        match action {
+            OnViolation::Report => {}
+            OnViolation::Stop => return Err(refusal),
+            // The operator may resume it, and it still does not conform.
+            OnViolation::Pause => {
+                let running = self.running()?;
+                running.set_paused(true)?;
+                running.machine.barrier.set_held(false);
+            }
+        }
+        Ok(Step::Done(None))
     }
 }
 
@@ -47,7 +69,7 @@ impl Running {
     pub fn attestation_status(&self) -> Result<Step, Error> {
         let none = || Error::new("the microVM was started without /rekindle/attestation");
         let attestation = self.machine.attestation().ok_or_else(none)?.clone();
-        Ok(Step::Aside(Box::new(move || {
+        Ok(Step::Blocking(Box::new(move || {
             let status = json!(attestation.status());
             Ok(Box::new(|_| Ok(Step::Done(Some(status)))))
         })))

@@ -1,6 +1,7 @@
 //! The main thread: it alone opens files, changes the configuration and owns the running VM.
 
 mod attestation;
+mod drives;
 mod patches;
 mod restore;
 mod running;
@@ -10,19 +11,58 @@ mod start;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver};
+use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::Instant;
 
 pub(crate) use running::Running;
+use serde_json::Value;
 
+use crate::arch::Stop;
 use crate::error::{Error, ensure};
-use crate::monitor::{Event, Job, Monitor, Reporter, Step};
+use crate::monitor::{Monitor, Outcome};
+use crate::sandbox::Role;
 use crate::start_record;
-use crate::threads::{self, Role};
+use crate::threads;
 
 /// A client that hangs up leaves its job behind, so the API's connections are no bound.
 const MAX_WAITING_JOBS: usize = 128;
 const MAX_OPENERS: usize = 32;
+
+/// Told of a job's outcome, once, on the main thread.
+pub(crate) type Reporter = Arc<dyn Fn(&Monitor, Outcome) + Send + Sync>;
+pub(crate) type Job = Box<dyn FnOnce(&mut MainLoop) -> Result<Step, Error> + Send>;
+
+pub(crate) enum Step {
+    Done(Option<Value>),
+    /// Work that may wait for another process, and so gets a thread. It returns the job's rest.
+    Blocking(Box<dyn FnOnce() -> Result<Job, Error> + Send>),
+}
+
+enum Event {
+    /// With nobody to tell, a failure ends the process.
+    Job(Job, Option<Reporter>),
+    Stop(Result<Stop, Error>),
+}
+
+/// How other threads reach the main thread, which runs their jobs in the order of arrival.
+#[derive(Clone)]
+pub struct Handle {
+    pub monitor: Arc<Monitor>,
+    events: SyncSender<Event>,
+}
+
+impl Handle {
+    /// Returns at once.
+    pub(crate) fn submit(&self, job: Job, reporter: Option<Reporter>) -> Result<(), Error> {
+        let sent = self.events.try_send(Event::Job(job, reporter));
+        sent.map_err(|_| Error::new("the monitor is ending, or too many requests are waiting"))
+    }
+
+    /// Ends the process, unless it is ending already.
+    pub(crate) fn stop(&self, outcome: Result<Stop, Error>) {
+        let _ = self.events.send(Event::Stop(outcome));
+    }
+}
 
 pub struct Options {
     pub daemon_socket: PathBuf,
@@ -33,6 +73,7 @@ pub struct Options {
 pub struct MainLoop {
     monitor: Arc<Monitor>,
     pub(crate) options: Options,
+    events: SyncSender<Event>,
     inbox: Receiver<Event>,
     running: Option<Running>,
     /// Each opener holds a clone.
@@ -42,17 +83,21 @@ pub struct MainLoop {
 impl MainLoop {
     pub fn new(id: String, metadata_limit: usize, options: Options) -> Result<Self, Error> {
         let (events, inbox) = mpsc::sync_channel(MAX_WAITING_JOBS);
-        let monitor = Arc::new(Monitor::new(id, metadata_limit, events)?);
-        Ok(Self { monitor, options, inbox, running: None, openers: Arc::default() })
+        let monitor = Arc::new(Monitor::new(id, metadata_limit)?);
+        Ok(Self { monitor, options, events, inbox, running: None, openers: Arc::default() })
     }
 
     pub fn monitor(&self) -> &Arc<Monitor> {
         &self.monitor
     }
 
+    pub fn handle(&self) -> Handle {
+        Handle { monitor: self.monitor.clone(), events: self.events.clone() }
+    }
+
     pub(crate) fn running(&mut self) -> Result<&mut Running, Error> {
         // A device that waits for the page would hold this thread up too.
-        if let Some(why) = &self.monitor.state().lacking_page {
+        if let Some(why) = &self.monitor.state().missing_page {
             return Err(Error::new(format!(
                 "the microVM is paused until it has a page of its memory: {why}"
             )));
@@ -68,7 +113,7 @@ impl MainLoop {
             }
         };
         let had_started = self.running.take().is_some();
-        self.look_at_start(true);
+        self.poll_start_record(true);
         // This removes the vsock's socket.
         self.monitor.state().config = Arc::default();
         if had_started {
@@ -87,7 +132,7 @@ impl MainLoop {
         };
         let outcome = match job(self) {
             Ok(Step::Done(answer)) => Ok(answer),
-            Ok(Step::Aside(work)) => match self.set_aside(work, reporter.clone()) {
+            Ok(Step::Blocking(work)) => match self.spawn_opener(work, reporter.clone()) {
                 Ok(()) => return ControlFlow::Continue(()),
                 Err(error) => Err(error),
             },
@@ -101,7 +146,7 @@ impl MainLoop {
         ControlFlow::Continue(())
     }
 
-    fn set_aside(
+    fn spawn_opener(
         &self,
         work: impl FnOnce() -> Result<Job, Error> + Send + 'static,
         reporter: Option<Reporter>,
@@ -110,7 +155,8 @@ impl MainLoop {
             Arc::strong_count(&self.openers) <= MAX_OPENERS,
             "too many requests are waiting for other processes"
         );
-        let (events, counted) = (self.monitor.events.clone(), self.openers.clone());
+        let events = self.events.clone();
+        let counted = self.openers.clone();
         let open = move || {
             let rest = work().unwrap_or_else(|error| Box::new(|_| Err(error)));
             let _ = events.send(Event::Job(rest, reporter));
@@ -120,16 +166,16 @@ impl MainLoop {
     }
 
     fn next_event(&self) -> Event {
-        while self.look_at_start(false) {
-            if let Ok(event) = self.inbox.recv_timeout(start_record::LOOK_EVERY) {
+        while self.poll_start_record(false) {
+            if let Ok(event) = self.inbox.recv_timeout(start_record::POLL_INTERVAL) {
                 return event;
             }
         }
-        self.inbox.recv().expect("the monitor holds a sender")
+        self.inbox.recv().expect("the main loop holds a sender")
     }
 
     /// Whether the guest is still starting.
-    fn look_at_start(&self, has_stopped: bool) -> bool {
-        self.monitor.start_record().is_ok_and(|record| record.look(Instant::now(), has_stopped))
+    fn poll_start_record(&self, has_stopped: bool) -> bool {
+        self.monitor.start_record().is_ok_and(|record| record.poll(Instant::now(), has_stopped))
     }
 }

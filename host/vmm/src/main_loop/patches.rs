@@ -8,19 +8,19 @@ use rekindle_disk::drive::DriveHandle;
 use rekindle_format::ImageRef;
 use serde_json::{Value, json};
 
-use super::{MainLoop, Running};
+use super::{MainLoop, Running, Step};
+use crate::arch::Position;
 use crate::config::Config;
 use crate::error::{Context, Error, ensure};
 use crate::guest_link::{GuestLink, LinkState};
-use crate::monitor::{Phase, Step};
-use crate::patching::{Fetched, KernelPatches, Position, Processors, Stack};
+use crate::monitor::Phase;
+use crate::patching::{KernelPatches, Vcpus, VerifiedPatch};
 
 const AGENT_TIMEOUT: Duration = Duration::from_secs(60);
 const BETWEEN_PAUSES: Duration = Duration::from_millis(2);
 /// The daemon and the fetching thread still tidy up. On busy cores a vCPU would wait behind them on its
 /// way to the pause, while the others already stand still.
 const AFTER_A_FETCH: Duration = Duration::from_millis(20);
-const FIVE_LEVELS: u64 = 1 << 12;
 
 impl MainLoop {
     pub(super) fn guest_link(
@@ -30,7 +30,17 @@ impl MainLoop {
         state: LinkState,
     ) -> Arc<GuestLink> {
         let drive = config.drives().find_map(|drive| handles.get_key_value(&drive.id));
-        GuestLink::new(self, drive.map(|(id, handle)| (id.clone(), handle.clone())), state)
+        let drive = drive.map(|(id, handle)| (id.clone(), handle.clone()));
+        let main_loop = self.handle();
+        let wake_main =
+            Box::new(move || main_loop.submit(Box::new(Self::serve_guest_link), None).is_ok());
+        GuestLink::new(
+            self.monitor.clone(),
+            self.options.daemon_socket.clone(),
+            wake_main,
+            drive,
+            state,
+        )
     }
 
     /// A patch that cannot be had stops the start, since the VM would have the hole that it closes.
@@ -38,26 +48,28 @@ impl MainLoop {
         &self,
         config: &Config,
     ) -> Result<(KernelPatches, LinkState), Error> {
-        let (mut kernel, mut link) = (KernelPatches::default(), LinkState::default());
+        let mut kernel = KernelPatches::default();
+        let mut link = LinkState::default();
         link.is_patching = config.patching.is_some();
         for name in config.patching.iter().flat_map(|patching| &patching.at_boot) {
-            let fetched = Fetched::fetch(
+            let verified = VerifiedPatch::fetch(
                 &config.patch_spec(name),
                 &self.options.daemon_socket,
                 config.attestation.is_some(),
             )?;
-            let release = fetched.release.clone();
-            match fetched.patch.is_for_kernel() {
-                true => kernel.apply_at_boot(fetched).context(release)?,
-                false => _ = link.services.apply(fetched).context(release)?,
+            let release = verified.release.clone();
+            match verified.patch.is_for_kernel() {
+                true => kernel.apply_at_boot(verified).context(release)?,
+                false => _ = link.services.apply(verified).context(release)?,
             }
         }
         Ok((kernel, link))
     }
 
-    pub(crate) fn attend_to_guest(&mut self) {
+    fn serve_guest_link(&mut self) -> Result<Step, Error> {
         self.running.iter().for_each(|running| running.machine.link().answer_call());
         self.running().iter().for_each(|running| running.take_offer());
+        Ok(Step::Done(None))
     }
 }
 
@@ -67,9 +79,9 @@ impl Running {
         let Some(offer) = link.state().offer.take() else { return };
         let mut patches = self.kernel_patches.borrow_mut();
         patches.accept(offer, self.machine.memory(), self);
-        for (fetched, why) in patches.failures() {
+        for (verified, why) in patches.failures() {
             if self.patch_lines.borrow_mut().admit(Instant::now()) {
-                tracing::error!("the patch {} is not applied: {why}", fetched.release);
+                tracing::error!("the patch {} is not applied: {why}", verified.release);
             }
         }
         let mut state = link.state();
@@ -86,39 +98,43 @@ impl Running {
     pub fn list_patches(&self) -> Result<Value, Error> {
         self.ensure_patching()?;
         let kernel = self.kernel_patches.borrow();
-        let (mut patches, room) = (kernel.describe(self.machine.memory()), kernel.room());
+        let mut patches = kernel.describe(self.machine.memory());
+        let room = kernel.room();
         let state = self.machine.link().state();
         patches.extend(state.services.describe());
-        let (module, agent) = (state.has_module, state.services.has_agent);
+        let module = state.has_module;
+        let agent = state.services.has_agent;
         Ok(json!({ "module": module, "agent": agent, "room": room, "patches": patches }))
     }
 
-    pub fn apply_patch(&self, fetched: Fetched) -> Result<Step, Error> {
+    pub fn apply_patch(&self, verified: VerifiedPatch) -> Result<Step, Error> {
         self.ensure_patching()?;
-        let (name, link) = (fetched.release.clone(), self.machine.link());
+        let name = verified.release.clone();
+        let link = self.machine.link();
         let failure = format!("cannot apply {name}");
         // First, so that no patch is ever in the guest and not in the log.
         self.machine
             .attestation()
-            .map_or(Ok(()), |tpm| tpm.measure_patch(&fetched))
+            .map_or(Ok(()), |tpm| tpm.measure_patch(&verified))
             .context(&failure)?;
-        if fetched.patch.is_for_kernel() {
+        if verified.patch.is_for_kernel() {
             std::thread::sleep(AFTER_A_FETCH);
             let applied =
-                self.kernel_patches.borrow_mut().apply(fetched, self.machine.memory(), self);
+                self.kernel_patches.borrow_mut().apply(verified, self.machine.memory(), self);
             return Ok(paused_for(&name, applied.context(failure)?));
         }
         ensure!(link.state().services.has_agent, "{failure}: the guest runs no rekindle-patcher");
         ensure!(self.monitor.phase() == Phase::Running, "{failure}: the microVM is paused");
-        let generation = link.state().services.apply(fetched).context(&failure)?;
+        let generation = link.state().services.apply(verified).context(&failure)?;
         Ok(self.await_agent(name, generation, failure))
     }
 
     pub fn revert_patch(&self, name: &ImageRef) -> Result<Step, Error> {
         self.ensure_patching()?;
-        let (link, mut kernel) = (self.machine.link(), self.kernel_patches.borrow_mut());
+        let link = self.machine.link();
+        let mut kernel = self.kernel_patches.borrow_mut();
         let state = link.state();
-        let named = kernel.all().chain(state.services.all()).filter(|it| it.answers_to(name));
+        let named = kernel.all().chain(state.services.all()).filter(|it| it.matches(name));
         let named = named.map(|it| (it.release.clone(), it.id, it.patch.is_for_kernel()));
         let mut named: Vec<_> = named.collect();
         drop(state);
@@ -142,7 +158,7 @@ impl Running {
     fn await_agent(&self, name: ImageRef, generation: u64, failure: String) -> Step {
         let link = self.machine.link().clone();
         link.notify();
-        Step::Aside(Box::new(move || {
+        Step::Blocking(Box::new(move || {
             let outcome =
                 link.await_report(generation, AGENT_TIMEOUT).services.conclude(generation);
             if outcome.is_err() {
@@ -161,7 +177,7 @@ fn paused_for(name: &ImageRef, pause: Duration) -> Step {
     Step::Done(Some(json!({ "name": name, "pause_us": pause.as_micros() as u64 })))
 }
 
-impl Processors for Running {
+impl Vcpus for Running {
     fn while_paused<T>(&self, work: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
         // Devices go on: they write to no code.
         let is_running = self.monitor.phase() == Phase::Running;
@@ -174,19 +190,8 @@ impl Processors for Running {
     }
 
     fn positions(&self, with_stacks: bool) -> Result<Vec<Position>, Error> {
-        let positions = self.machine.vcpus().map(|vcpu| {
-            let registers = vcpu.registers()?;
-            let special = with_stacks.then(|| vcpu.fd.get_sregs()).transpose()?;
-            let stack = special.filter(|special| special.cs.dpl == 0).map(|special| Stack {
-                pointer: registers.rsp,
-                page_table: special.cr3,
-                levels: if special.cr4 & FIVE_LEVELS == 0 { 4 } else { 5 },
-            });
-            Ok(Position { instruction: registers.rip, stack })
-        });
-        positions
-            .collect::<Result<_, kvm_ioctls::Error>>()
-            .context("cannot read a vCPU's registers")
+        let positions = self.machine.vcpus().map(|vcpu| vcpu.position(with_stacks));
+        positions.collect::<Result<_, _>>().context("cannot read a vCPU's registers")
     }
 
     fn let_run(&self) -> bool {

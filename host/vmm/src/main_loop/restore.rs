@@ -17,25 +17,28 @@ use super::{MainLoop, Running};
 use crate::config::{
     BackendType, Backing, Drive, HugePages, LoadBody, MachineConfig, SnapshotSource,
 };
-use crate::devices::{Devices, OpenDisk, Parts, open_disk};
+use crate::devices::{DeviceHandles, Devices, OpenDisk, open_disk};
 use crate::error::{Context, Error, ensure};
-use crate::machine::{Gate, Machine, Peripherals, allocate_ram};
+use crate::machine::{Machine, Peripherals};
+use crate::memory::allocate_ram;
 use crate::monitor::Monitor;
+use crate::pause::PauseBarrier;
 use crate::snapshot::page_server::{self, PageServer};
-use crate::snapshot::{OnLack, Pager, Saved, Userfault, memory_file, read_state};
+use crate::snapshot::{OnMissingPage, Pager, SavedVm, Userfault, memory_file, read_state};
 use crate::start_record::StartRecord;
 
-/// A vCPU that waits for the page itself may not come to the gate, and need not.
-const GATHER_FOR: Duration = Duration::from_millis(100);
+/// A vCPU that waits for the page itself may not come to the barrier, and need not.
+const STOP_TIMEOUT: Duration = Duration::from_millis(100);
 
-enum Source {
+enum OpenSnapshot {
     Files { state: PathBuf, backend_type: BackendType, backend_path: PathBuf },
     Published(Box<Release>, Box<ImageSpec>),
 }
 
 /// Who supplies the pages that guest RAM does not have yet.
-enum Supplier {
-    Nobody,
+enum PageFaultHandler {
+    /// Anonymous memory, or a mapped file.
+    Kernel,
     Server(PageServer),
     Pager(Pager, DriveHandle),
 }
@@ -52,27 +55,28 @@ impl Drop for NewOverlays {
 
 impl MainLoop {
     pub(super) fn restore(&self, body: &LoadBody) -> Result<(Running, StartRecord), Error> {
-        let (began, before) = (Instant::now(), self.monitor.config());
+        let began = Instant::now();
+        let before = self.monitor.config();
         ensure!(
             before.is_blank(),
             "a snapshot brings its own machine and devices, so none may be configured"
         );
-        let (source, snapshot) = Source::open(body, &self.options.daemon_socket)?;
+        let (source, snapshot) = OpenSnapshot::open(body, &self.options.daemon_socket)?;
         let (name, published) = source.describe();
         let failure = format!("cannot load the snapshot {name}");
-        let Snapshot { drives, machine: Saved { config, machine: state, link, patches }, .. } =
+        let Snapshot { drives, machine: SavedVm { config, machine: state, link, patches }, .. } =
             snapshot;
         let mut config = body.configure(config, &drives, published.as_ref()).context(&failure)?;
         config.serial = before.serial.clone();
 
         let mut overlays = NewOverlays::default();
         let open = |drive: &Drive| self.reopen(drive, &drives, &source, &mut overlays);
-        let (devices, parts) = Devices::open(&config, &self.monitor.metadata, open)?;
+        let (devices, opened) = Devices::open(&config, &self.monitor.metadata, open)?;
         devices.set_paused(true);
         let drives_open = Instant::now();
-        let (memory, supplier) = source.into_memory(&config.machine)?;
+        let (memory, fault_handler) = source.into_memory(&config.machine)?;
         let memory_ready = Instant::now();
-        let Parts { virtio, verified: handles, metrics } = parts;
+        let DeviceHandles { virtio, verified: handles, metrics } = opened;
         let peripherals = Peripherals {
             virtio,
             boot_timer: None,
@@ -89,9 +93,9 @@ impl MainLoop {
             self.on_stop(),
         );
         let machine = machine.context(&failure)?;
-        if let Supplier::Pager(pager, _) = &supplier {
+        if let PageFaultHandler::Pager(pager, _) = &fault_handler {
             pager
-                .commit(pause_on_lack(self.monitor.clone(), machine.gate.clone()))
+                .commit(pause_on_missing_page(self.monitor.clone(), machine.barrier.clone()))
                 .context(&failure)?;
         }
         machine.attach_input(&config)?;
@@ -103,12 +107,13 @@ impl MainLoop {
             running.machine.link().call_main();
         }
         running.has_base.set(true);
-        match supplier {
-            Supplier::Nobody => {}
+        match fault_handler {
+            PageFaultHandler::Kernel => {}
             // vCPUs outlive the machine, and must never find zeros where a page is missing.
-            Supplier::Server(server) => std::mem::forget(server),
-            Supplier::Pager(pager, handle) => {
-                (running.pager, self.monitor.state().memory) = (Some(pager), Some(handle));
+            PageFaultHandler::Server(server) => std::mem::forget(server),
+            PageFaultHandler::Pager(pager, handle) => {
+                running.pager = Some(pager);
+                self.monitor.state().memory = Some(handle);
             }
         }
         if body.resume_vm {
@@ -131,7 +136,7 @@ impl MainLoop {
         &self,
         drive: &Drive,
         all: &[snapshot::Drive],
-        source: &Source,
+        source: &OpenSnapshot,
         overlays: &mut NewOverlays,
     ) -> Result<OpenDisk, Error> {
         let socket = &self.options.daemon_socket;
@@ -152,19 +157,20 @@ impl MainLoop {
     }
 }
 
-impl Source {
-    fn open(body: &LoadBody, daemon_socket: &Path) -> Result<(Self, Snapshot<Saved>), Error> {
+impl OpenSnapshot {
+    fn open(body: &LoadBody, daemon_socket: &Path) -> Result<(Self, Snapshot<SavedVm>), Error> {
         match body.source()? {
             SnapshotSource::Files { state, memory } => {
-                let (snapshot, backend_type, backend_path) =
-                    (read_state(&state)?, memory.backend_type, memory.backend_path);
+                let snapshot = read_state(&state)?;
+                let backend_type = memory.backend_type;
+                let backend_path = memory.backend_path;
                 Ok((Self::Files { state, backend_type, backend_path }, snapshot))
             }
             SnapshotSource::Published(spec) => {
                 let release = Release::open(&spec, ReleaseKind::Snapshot, daemon_socket)
                     .map_err(Error::Refused)?;
                 let state = release.read(STATE_STREAM, MAX_SIZE).map_err(Error::Refused)?;
-                let snapshot = Snapshot::<Saved>::decode(&state).context(release.name())?;
+                let snapshot = Snapshot::<SavedVm>::decode(&state).context(release.name())?;
                 snapshot
                     .check_limits(&snapshot.machine.config, release.opened().size)
                     .context(release.name())?;
@@ -191,15 +197,15 @@ impl Source {
         }
     }
 
-    fn into_memory(self, machine: &MachineConfig) -> Result<(GuestRam, Supplier), Error> {
+    fn into_memory(self, machine: &MachineConfig) -> Result<(GuestRam, PageFaultHandler), Error> {
         match self {
             Self::Files { backend_type: BackendType::File, backend_path, .. } => {
-                Ok((memory_file::load(&backend_path, machine)?, Supplier::Nobody))
+                Ok((memory_file::load(&backend_path, machine)?, PageFaultHandler::Kernel))
             }
             Self::Files { backend_type: BackendType::Uffd, backend_path, .. } => {
                 let memory = allocate_ram(machine)?;
                 let server = page_server::connect(&backend_path, &memory, machine)?;
-                Ok((memory, Supplier::Server(server)))
+                Ok((memory, PageFaultHandler::Server(server)))
             }
             Self::Published(release, _) => published_memory(*release, machine),
         }
@@ -209,16 +215,17 @@ impl Source {
 fn published_memory(
     release: Release,
     machine: &MachineConfig,
-) -> Result<(GuestRam, Supplier), Error> {
-    let (name, has, needs) =
-        (release.name(), release.opened().size, u64::from(machine.memory_mib) << 20);
+) -> Result<(GuestRam, PageFaultHandler), Error> {
+    let name = release.name();
+    let has = release.opened().size;
+    let needs = u64::from(machine.memory_mib) << 20;
     ensure!(has == needs, "{name} has {has} bytes of memory, and its state needs {needs}");
     let memory = allocate_ram(machine)?;
     if machine.huge_pages == HugePages::None {
         match Userfault::register(&memory, false) {
             Ok(faults) => {
                 let (drive, handle) = release.into_drive().map_err(Error::Refused)?;
-                return Ok((memory, Supplier::Pager(Pager::start(faults, drive)?, handle)));
+                return Ok((memory, PageFaultHandler::Pager(Pager::start(faults, drive)?, handle)));
             }
             Err(why) => tracing::warn!(
                 "{name}: all of its memory is fetched first, for lack of userfaultfd: {why}"
@@ -228,19 +235,19 @@ fn published_memory(
     let store =
         |offset, data: &[u8]| memory_file::store(&memory, offset, data).map_err(Refusal::failed);
     release.copy(MEMORY_STREAM, store).map_err(Error::Refused)?;
-    Ok((memory, Supplier::Nobody))
+    Ok((memory, PageFaultHandler::Kernel))
 }
 
-fn pause_on_lack(monitor: Arc<Monitor>, gate: Arc<Gate>) -> OnLack {
-    Box::new(move |lack| {
-        gate.set_held(lack.is_some());
-        match lack {
+fn pause_on_missing_page(monitor: Arc<Monitor>, barrier: Arc<PauseBarrier>) -> OnMissingPage {
+    Box::new(move |missing| {
+        barrier.set_held(missing.is_some());
+        match missing {
             Some(why) => {
-                gate.gather(GATHER_FOR);
+                barrier.stop_vcpus(STOP_TIMEOUT);
                 tracing::error!("the microVM is paused until it has a page of its memory: {why}");
             }
             None => tracing::info!("the microVM has the pages that it lacked"),
         }
-        monitor.state().lacking_page = lack.map(str::to_owned);
+        monitor.state().missing_page = missing.map(str::to_owned);
     })
 }

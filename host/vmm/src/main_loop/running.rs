@@ -6,16 +6,15 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rekindle_devices::balloon::Balloon;
-use rekindle_devices::limiter::Limits;
 use rekindle_devices::service::Handle;
 use rekindle_disk::Throttle;
 use serde_json::Value;
 
-use crate::config::{Backing, BalloonConfig, Drive, DrivePatch, InterfacePatch};
-use crate::devices::{self, Devices};
-use crate::error::{Context, Error, ensure};
+use crate::config::{BalloonConfig, InterfacePatch};
+use crate::devices::Devices;
+use crate::error::{Error, ensure};
 use crate::machine::Machine;
-use crate::monitor::{Job, Monitor, Phase, Step};
+use crate::monitor::{Monitor, Phase};
 use crate::patching::KernelPatches;
 use crate::snapshot::Pager;
 
@@ -38,8 +37,6 @@ impl Running {
     /// It waits for no origin. While the VM is paused, its memory and its devices stand still.
     pub fn set_paused(&self, is_paused: bool) -> Result<(), Error> {
         let began = Instant::now();
-        let (phase, metric) =
-            if is_paused { (Phase::Paused, "pause_vm") } else { (Phase::Running, "resume_vm") };
         // The vCPUs stop first and go on last, since they may be waiting for a device.
         if is_paused {
             self.machine.pause()?;
@@ -48,60 +45,10 @@ impl Running {
         if !is_paused {
             self.machine.resume();
         }
-        self.monitor.state().phase = phase;
+        self.monitor.state().phase = if is_paused { Phase::Paused } else { Phase::Running };
+        let metric = if is_paused { "pause_vm" } else { "resume_vm" };
         self.monitor.metrics.note_latency(metric, began.elapsed());
         Ok(())
-    }
-
-    pub fn patch_drive(&self, patch: DrivePatch) -> Result<Step, Error> {
-        let drive = self.monitor.config().drive(&patch.drive_id)?.clone();
-        let (id, changes_nothing) =
-            (&drive.id, !patch.names_a_disk() && patch.rate_limiter.is_none());
-        let is_measured = drive.is_root && self.machine.attestation().is_some();
-        ensure!(
-            !(is_measured && patch.names_a_disk()),
-            "the root drive {id} is measured, so it stays"
-        );
-        if let Backing::Remote(device) = drive.backing {
-            ensure!(
-                changes_nothing,
-                "drive {id} is served over vhost-user, so only its server can change it"
-            );
-            return Ok(Step::Aside(Box::new(move || {
-                device.refresh().context(format!("cannot refresh drive {}", drive.id))?;
-                Ok(Box::new(|_| Ok(Step::Done(None))))
-            })));
-        }
-        ensure!(!changes_nothing, "give `path_on_host`, `image` or `rate_limiter`");
-        if !patch.names_a_disk() {
-            return self.limit_drive(drive, patch.rate_limiter);
-        }
-        let daemon_socket = self.daemon_socket.clone();
-        Ok(Step::Aside(Box::new(move || {
-            let mut drive = patch.move_drive(drive)?;
-            let (disk, handle) = devices::open_disk(&drive, &daemon_socket)?;
-            let swap: Job = Box::new(move |main| {
-                let (running, id) = (main.running()?, drive.id.clone());
-                running.devices.drives[&id]
-                    .replace_disk(disk)
-                    .context(format!("cannot change drive {id}"))?;
-                let mut state = running.monitor.state();
-                state.drives.remove(&id);
-                state.drives.extend(handle.map(|handle| (id.clone(), handle)));
-                // Another request may have changed them meanwhile.
-                drive.body.rate_limiter = state.config.drive(&id)?.body.rate_limiter;
-                drop(state);
-                running.limit_drive(drive, patch.rate_limiter)
-            });
-            Ok(swap)
-        })))
-    }
-
-    fn limit_drive(&self, mut drive: Drive, change: Option<Limits>) -> Result<Step, Error> {
-        let limited = self.devices.drives[&drive.id].set_limits(change.unwrap_or_default());
-        limited.context(format!("cannot change drive {}", drive.id))?;
-        drive.body.rate_limiter = Limits::merge(drive.body.rate_limiter, change);
-        self.monitor.reconfigure(|config| config.set_drive(drive)).map(|()| Step::Done(None))
     }
 
     pub fn patch_interface(&self, patch: &InterfacePatch) -> Result<(), Error> {

@@ -14,12 +14,13 @@ use crate::config::{Config, CreateBody, SnapshotType};
 use crate::error::{Context, Error, ensure};
 use crate::monitor::Phase;
 use crate::snapshot::memory_file::{self, Pages};
-use crate::snapshot::{Saved, Staged};
+use crate::snapshot::{AtomicFile, SavedVm};
 
 impl Running {
     /// It waits for no drive's origin: requests in flight start again after a load.
     pub fn save(&self, body: &CreateBody) -> Result<(), Error> {
-        let (began, config) = (Instant::now(), self.monitor.config());
+        let began = Instant::now();
+        let config = self.monitor.config();
         ensure!(
             self.monitor.phase() == Phase::Paused,
             "a snapshot needs a paused microVM; PATCH /vm first"
@@ -31,15 +32,15 @@ impl Running {
                 drive.id
             )));
         }
-        let (mut state, memory) =
-            (Staged::create(&body.snapshot_path)?, Staged::create(&body.mem_file_path)?);
+        let mut state = AtomicFile::create(&body.snapshot_path)?;
+        let memory = AtomicFile::create(&body.mem_file_path)?;
         let mut files = Vec::new();
         let drives = config
             .drives()
             .map(|drive| self.save_drive(&drive.id, &body.snapshot_path, &mut files));
         let drives = drives.collect::<Result<_, _>>()?;
         // Before the memory, which KVM may still write to as it gives up its state.
-        let machine = Saved {
+        let machine = SavedVm {
             config: config.to_json(),
             machine: self.machine.save()?,
             link: self.machine.link().state().clone(),
@@ -55,7 +56,7 @@ impl Running {
         let bytes = snapshot.encode().context("cannot write the state")?;
         state.file.write_all(&bytes).map_err(|why| state.failed(why))?;
         files.extend([memory, state]);
-        Staged::commit(files)?;
+        AtomicFile::commit(files)?;
         self.keep_layers(&snapshot.drives, &body.snapshot_path);
         self.machine.forget_changes();
         self.has_base.set(true);
@@ -80,14 +81,14 @@ impl Running {
         &self,
         id: &str,
         state: &Path,
-        files: &mut Vec<Staged>,
+        files: &mut Vec<AtomicFile>,
     ) -> Result<snapshot::Drive, Error> {
         let failure = format!("cannot save drive {id}");
         ensure!(snapshot::Drive::is_usable_id(id), "{failure}: its ID is empty or has a slash");
         let mut saved = snapshot::Drive { id: id.to_owned(), release: None };
         let status = self.monitor.drive_status(id).ok();
         let staged =
-            status.as_ref().map(|_| Staged::create(&saved.layer_path(state))).transpose()?;
+            status.as_ref().map(|_| AtomicFile::create(&saved.layer_path(state))).transpose()?;
         let file =
             staged.as_ref().map(|staged| staged.file.try_clone()).transpose().context(&failure)?;
         let file = file.map(|file| Arc::new(HostFile::new(file)) as SharedStorage);
@@ -110,7 +111,7 @@ impl Running {
         &self,
         config: &Config,
         kind: SnapshotType,
-        staged: &Staged,
+        staged: &AtomicFile,
     ) -> Result<bool, Error> {
         let memory = self.machine.memory();
         let changed =

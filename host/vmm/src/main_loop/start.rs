@@ -7,21 +7,50 @@ use std::time::Instant;
 use rekindle_disk::config::ImageSpec;
 use rekindle_disk::drive::{BootImage, DriveHandle};
 
-use super::{MainLoop, Running};
-use crate::config::{Backing, Config, Drive, LoadBody};
-use crate::devices::{Devices, Parts, open_disk};
+use super::{Handle, MainLoop, Reporter, Running, Step};
+use crate::arch::layout;
+use crate::config::{Backing, Config, ConfigFile, Drive, LoadBody};
+use crate::devices::{DeviceHandles, Devices, open_disk};
 use crate::error::Error;
 use crate::first_stage::FirstStage;
-use crate::layout;
+use crate::log;
 use crate::machine::{BootTimer, Machine, OnStop, Peripherals};
-use crate::metrics::Source;
+use crate::metrics::CounterGroup;
 use crate::monitor::Phase;
 use crate::patching::KernelPatches;
 use crate::start_record::StartRecord;
 
+impl Handle {
+    /// Returns at once. After a start that fails, the VM can be configured and started again.
+    pub(crate) fn start(
+        &self,
+        snapshot: Option<LoadBody>,
+        reporter: Option<Reporter>,
+    ) -> Result<(), Error> {
+        let mut state = self.monitor.state();
+        state.phase.ensure_configuring()?;
+        let job =
+            move |main: &mut MainLoop| main.start(snapshot.as_ref()).map(|()| Step::Done(None));
+        self.submit(Box::new(job), reporter)?;
+        state.phase = Phase::Starting;
+        Ok(())
+    }
+
+    /// The VM starts as soon as the main loop runs.
+    pub fn start_from(&self, mut file: ConfigFile) -> Result<(), Error> {
+        file.logger.take().map_or(Ok(()), log::configure)?;
+        file.metrics
+            .take()
+            .map_or(Ok(()), |settings| self.monitor.metrics.open(&settings.metrics_path))?;
+        let snapshot = file.snapshot.take();
+        self.monitor.reconfigure(|config| file.check().map(|checked| *config = checked))?;
+        self.start(snapshot, None)
+    }
+}
+
 impl MainLoop {
     /// Boots the configuration, or loads a snapshot.
-    pub(crate) fn start(&mut self, snapshot: Option<&LoadBody>) -> Result<(), Error> {
+    fn start(&mut self, snapshot: Option<&LoadBody>) -> Result<(), Error> {
         let started = match snapshot {
             Some(body) => self.restore(body),
             None => self.boot(&self.monitor.config()),
@@ -30,7 +59,8 @@ impl MainLoop {
         let (running, record) = started.inspect_err(|_| state.phase = Phase::Configuring)?;
         let is_paused = snapshot.is_some_and(|body| !body.resume_vm);
         state.phase = if is_paused { Phase::Paused } else { Phase::Running };
-        (state.drives, state.record) = (record.drives.clone(), Some(Arc::new(record)));
+        state.drives = record.drives.clone();
+        state.record = Some(Arc::new(record));
         drop(state);
         self.running = Some(running);
         self.monitor.metrics.write();
@@ -38,8 +68,8 @@ impl MainLoop {
     }
 
     pub(super) fn on_stop(&self) -> OnStop {
-        let monitor = self.monitor.clone();
-        Arc::new(move |outcome| monitor.stop(outcome))
+        let main_loop = self.handle();
+        Arc::new(move |outcome| main_loop.stop(outcome))
     }
 
     pub(super) fn adopt(
@@ -47,11 +77,12 @@ impl MainLoop {
         machine: Machine,
         devices: Devices,
         patches: KernelPatches,
-        mut metrics: Vec<Source>,
+        mut metrics: Vec<CounterGroup>,
     ) -> Running {
         metrics.extend(machine.metrics());
-        self.monitor.metrics.add_sources(metrics);
-        let (monitor, daemon_socket) = (self.monitor.clone(), self.options.daemon_socket.clone());
+        self.monitor.metrics.add_groups(metrics);
+        let monitor = self.monitor.clone();
+        let daemon_socket = self.options.daemon_socket.clone();
         Running {
             machine,
             devices,
@@ -65,11 +96,13 @@ impl MainLoop {
     }
 
     fn boot(&self, config: &Config) -> Result<(Running, StartRecord), Error> {
-        let (began, boot_timer) = (Instant::now(), self.options.boot_timer.then(BootTimer::start));
-        let (source, daemon_socket) = (config.boot_source()?, &self.options.daemon_socket);
-        let (devices, parts) =
+        let began = Instant::now();
+        let boot_timer = self.options.boot_timer.then(BootTimer::start);
+        let source = config.boot_source()?;
+        let daemon_socket = &self.options.daemon_socket;
+        let (devices, opened) =
             Devices::open(config, &self.monitor.metadata, |drive| open_disk(drive, daemon_socket))?;
-        let Parts { virtio, verified: handles, mut metrics } = parts;
+        let DeviceHandles { virtio, verified: handles, mut metrics } = opened;
         let image = source.image.as_deref().map(|spec| self.boot_image(spec, config, &handles));
         let image = image.transpose()?;
         let (mut patches, link) = self.patches_at_boot(config)?;
@@ -87,7 +120,7 @@ impl MainLoop {
                 .all()
                 .chain(link.services.all())
                 .try_for_each(|patch| tpm.measure_patch(patch))?;
-            metrics.push(Source::new("attestation", None, tpm.counters.clone()));
+            metrics.push(CounterGroup::new("attestation", None, tpm.counters.clone()));
         }
         let link = self.guest_link(config, &handles, link);
         let peripherals = Peripherals {
@@ -98,7 +131,8 @@ impl MainLoop {
             lossless_console: self.options.lossless_console,
         };
         let machine = Machine::start(config, first_stage.loaded, peripherals, self.on_stop())?;
-        let (now, recovery) = (Instant::now(), first_stage.recovery);
+        let now = Instant::now();
+        let recovery = first_stage.recovery;
         let mut phases = vec![
             ("drives", drives_open - began),
             ("kernel", kernel_loaded - drives_open - recovery.unwrap_or_default()),

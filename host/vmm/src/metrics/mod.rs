@@ -15,8 +15,8 @@ use serde_json::{Value, json};
 
 use crate::error::{Error, ensure};
 use crate::log;
-use crate::outlet::Outlet;
-use crate::threads::lock;
+use crate::nonblocking::NonBlockingWriter;
+use crate::sync::lock;
 
 /// The body of `PUT /metrics`.
 #[derive(Deserialize)]
@@ -25,13 +25,13 @@ pub struct Settings {
 }
 
 /// Counters that add to one of Firecracker's groups, or are one of ours. With an ID, they also have a group `GROUP_ID` to themselves.
-pub(crate) struct Source {
+pub(crate) struct CounterGroup {
     pub group: &'static str,
     pub id: Option<String>,
     pub counters: Arc<dyn Report>,
 }
 
-impl Source {
+impl CounterGroup {
     pub fn new(
         group: &'static str,
         id: Option<&str>,
@@ -46,8 +46,8 @@ pub struct Metrics(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    outlet: Option<Outlet>,
-    sources: Vec<Source>,
+    writer: Option<NonBlockingWriter>,
+    groups: Vec<CounterGroup>,
     /// By group and name. Each line starts them from zero.
     counts: BTreeMap<(String, String), u64>,
     gauges: BTreeMap<(String, String), u64>,
@@ -55,14 +55,14 @@ struct State {
 
 impl Metrics {
     pub fn open(&self, path: &Path) -> Result<(), Error> {
-        ensure!(lock(&self.0).outlet.is_none(), "the metrics have a file already");
-        let outlet = Outlet::open("metrics file", path)?;
-        lock(&self.0).outlet = Some(outlet);
+        ensure!(lock(&self.0).writer.is_none(), "the metrics have a file already");
+        let writer = NonBlockingWriter::open("metrics file", path)?;
+        lock(&self.0).writer = Some(writer);
         Ok(())
     }
 
-    pub(crate) fn add_sources(&self, sources: Vec<Source>) {
-        lock(&self.0).sources.extend(sources);
+    pub(crate) fn add_groups(&self, groups: Vec<CounterGroup>) {
+        lock(&self.0).groups.extend(groups);
     }
 
     /// A name that Firecracker does not have is left out of the lines.
@@ -96,11 +96,14 @@ impl Metrics {
     /// Writes a line, if there is a file and it has room.
     pub fn write(&self) {
         let state = &mut *lock(&self.0);
-        if state.outlet.is_none() {
+        if state.writer.is_none() {
             return;
         }
         let line = state.take_line();
-        if !state.outlet.as_mut().is_some_and(|outlet| outlet.offer(format!("{line}\n").as_bytes()))
+        if !state
+            .writer
+            .as_mut()
+            .is_some_and(|writer| writer.try_write(format!("{line}\n").as_bytes()))
         {
             let missed = line["logger"]["missed_metrics_count"].as_u64().unwrap_or(0) + 1;
             state.counts.insert(("logger".into(), "missed_metrics_count".into()), missed);
@@ -116,7 +119,7 @@ impl State {
     fn take_line(&mut self) -> Value {
         let zeros = zeros();
         let mut line = zeros.clone();
-        for Source { group, id, counters } in &self.sources {
+        for CounterGroup { group, id, counters } in &self.groups {
             let report = counters.report();
             match line.get_mut(group) {
                 Some(total) => add(total, &report),
@@ -190,9 +193,9 @@ mod tests {
             let counters = Arc::new(block::Counters::default());
             counters.read_count.add(1);
             counters.read_agg.record(Duration::from_micros(micros));
-            Source::new("block", Some(&micros.to_string()), counters)
+            CounterGroup::new("block", Some(&micros.to_string()), counters)
         });
-        let mut state = State { sources: drives.into(), ..State::default() };
+        let mut state = State { groups: drives.into(), ..State::default() };
         let line = state.take_line();
         assert_eq!(
             (&line["block"]["read_count"], &line["block_7"]["read_count"]),

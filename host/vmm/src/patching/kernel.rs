@@ -15,13 +15,13 @@ use serde_json::{Value, json};
 use vm_memory::Bytes;
 
 use super::offer::Area;
-use super::{Fetched, Offer, Position};
+use super::{Offer, VerifiedPatch};
+use crate::arch::{Position, TRAP};
 use crate::error::{Context, Error, ensure};
 
 const MAX_PAUSES: u32 = 50;
-const TRAP: u8 = 0xcc;
 
-pub trait Processors {
+pub trait Vcpus {
     /// Runs `work` while no vCPU does.
     fn while_paused<T>(&self, work: impl FnOnce() -> Result<T, Error>) -> Result<T, Error>;
 
@@ -52,7 +52,8 @@ struct Place {
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Entry {
-    fetched: Fetched,
+    #[serde(rename = "fetched")]
+    verified: VerifiedPatch,
     state: State,
 }
 
@@ -71,40 +72,42 @@ impl KernelPatches {
         self.moves = moves.0;
     }
 
-    pub fn all(&self) -> impl Iterator<Item = &Fetched> {
-        self.entries.iter().map(|entry| &entry.fetched)
+    pub fn all(&self) -> impl Iterator<Item = &VerifiedPatch> {
+        self.entries.iter().map(|entry| &entry.verified)
     }
 
-    pub fn apply_at_boot(&mut self, fetched: Fetched) -> Result<(), Error> {
-        fetched.check_beside(self.all())?;
-        self.entries.push(Entry { fetched, state: State::Waiting });
+    pub fn apply_at_boot(&mut self, verified: VerifiedPatch) -> Result<(), Error> {
+        verified.check_conflicts(self.all())?;
+        self.entries.push(Entry { verified, state: State::Waiting });
         Ok(())
     }
 
     /// An offer comes from a kernel that has no patches yet, so it gets all that are listed.
-    pub fn accept(&mut self, offer: Offer, memory: &GuestRam, cpus: &impl Processors) {
-        (self.offer, self.places, self.free) = (offer, Vec::new(), Place::default());
-        for Entry { fetched, .. } in std::mem::take(&mut self.entries) {
+    pub fn accept(&mut self, offer: Offer, memory: &GuestRam, cpus: &impl Vcpus) {
+        self.offer = offer;
+        self.places = Vec::new();
+        self.free = Place::default();
+        for Entry { verified, .. } in std::mem::take(&mut self.entries) {
             let state = match self.offer.text_pages.is_empty() {
                 true => Ok(State::Waiting),
-                false => self.install(&fetched, memory, cpus).map(|(state, _)| state),
+                false => self.install(&verified, memory, cpus).map(|(state, _)| state),
             };
             let state = state.unwrap_or_else(|why| State::Failed(why.to_string()));
-            self.entries.push(Entry { fetched, state });
+            self.entries.push(Entry { verified, state });
         }
     }
 
     /// Returns how long the guest stood still.
     pub fn apply(
         &mut self,
-        fetched: Fetched,
+        verified: VerifiedPatch,
         memory: &GuestRam,
-        cpus: &impl Processors,
+        cpus: &impl Vcpus,
     ) -> Result<Duration, Error> {
         ensure!(!self.offer.text_pages.is_empty(), "the guest has not loaded the module rekindle");
-        fetched.check_beside(self.all())?;
-        let (state, pause) = self.install(&fetched, memory, cpus)?;
-        self.entries.push(Entry { fetched, state });
+        verified.check_conflicts(self.all())?;
+        let (state, pause) = self.install(&verified, memory, cpus)?;
+        self.entries.push(Entry { verified, state });
         Ok(pause)
     }
 
@@ -113,13 +116,14 @@ impl KernelPatches {
         &mut self,
         id: &PatchId,
         memory: &GuestRam,
-        cpus: &impl Processors,
+        cpus: &impl Vcpus,
     ) -> Result<Duration, Error> {
         let mut pause = Duration::ZERO;
-        if let Some(Entry { fetched, state: State::Applied(originals) }) =
-            self.entries.iter().find(|entry| entry.fetched.id == *id)
+        if let Some(Entry { verified, state: State::Applied(originals) }) =
+            self.entries.iter().find(|entry| entry.verified.id == *id)
         {
-            let (linked, began) = (self.link(fetched, self.place_of(id))?, Instant::now());
+            let linked = self.link(verified, self.place_of(id))?;
+            let began = Instant::now();
             // A jump is one instruction, so no vCPU is inside one.
             cpus.while_paused(|| {
                 for ((address, jump), original) in linked.jumps.iter().zip(originals) {
@@ -131,26 +135,26 @@ impl KernelPatches {
             })?;
             pause = began.elapsed();
         }
-        self.entries.retain(|entry| entry.fetched.id != *id);
+        self.entries.retain(|entry| entry.verified.id != *id);
         Ok(pause)
     }
 
     /// It looks at the guest's memory, to see whether each is still there.
     pub fn describe(&self, memory: &GuestRam) -> Vec<Value> {
-        let describe = |Entry { fetched, state }: &Entry| match state {
-            State::Waiting => fetched.describe("waiting", None),
-            State::Failed(why) => fetched.describe("failed", Some(why)),
-            State::Applied(_) => match self.check_intact(fetched, memory) {
-                Ok(()) => fetched.describe("applied", None),
-                Err(why) => fetched.describe("undone", Some(&why.to_string())),
+        let describe = |Entry { verified, state }: &Entry| match state {
+            State::Waiting => verified.describe("waiting", None),
+            State::Failed(why) => verified.describe("failed", Some(why)),
+            State::Applied(_) => match self.check_intact(verified, memory) {
+                Ok(()) => verified.describe("applied", None),
+                Err(why) => verified.describe("undone", Some(&why.to_string())),
             },
         };
         self.entries.iter().map(describe).collect()
     }
 
-    pub fn failures(&self) -> impl Iterator<Item = (&Fetched, &str)> {
+    pub fn failures(&self) -> impl Iterator<Item = (&VerifiedPatch, &str)> {
         self.entries.iter().filter_map(|entry| match &entry.state {
-            State::Failed(why) => Some((&entry.fetched, why.as_str())),
+            State::Failed(why) => Some((&entry.verified, why.as_str())),
             _ => None,
         })
     }
@@ -161,10 +165,10 @@ impl KernelPatches {
         json!({ "code_bytes": code, "data_bytes": left(&self.offer.data_pages, self.free.data) })
     }
 
-    fn check_intact(&self, fetched: &Fetched, memory: &GuestRam) -> Result<(), Error> {
-        let place = self.place_of(&fetched.id);
-        let linked = self.link(fetched, place)?;
-        for (site, (address, jump)) in fetched.patch.sites.iter().zip(&linked.jumps) {
+    fn check_intact(&self, verified: &VerifiedPatch, memory: &GuestRam) -> Result<(), Error> {
+        let place = self.place_of(&verified.id);
+        let linked = self.link(verified, place)?;
+        for (site, (address, jump)) in verified.patch.sites.iter().zip(&linked.jumps) {
             let function = &site.function;
             ensure!(self.read(memory, *address)? == *jump, "the guest has changed {function}");
         }
@@ -175,29 +179,32 @@ impl KernelPatches {
 
     fn install(
         &mut self,
-        fetched: &Fetched,
+        verified: &VerifiedPatch,
         memory: &GuestRam,
-        cpus: &impl Processors,
+        cpus: &impl Vcpus,
     ) -> Result<(State, Duration), Error> {
-        self.check_build(fetched, memory)?;
-        let (patch, place) = (&fetched.patch, self.place_of(&fetched.id));
-        let (text, data) = (Area(&self.offer.text_pages), Area(&self.offer.data_pages));
+        self.check_build(verified, memory)?;
+        let patch = &verified.patch;
+        let place = self.place_of(&verified.id);
+        let text = Area(&self.offer.text_pages);
+        let data = Area(&self.offer.data_pages);
         let end =
             |start: u32, bytes: &[u8]| (start as usize + bytes.len()).next_multiple_of(ALIGNMENT);
-        let (code_end, data_end) = (end(place.code, &patch.code), end(place.data, &patch.data));
+        let code_end = end(place.code, &patch.code);
+        let data_end = end(place.data, &patch.data);
         ensure!(
             code_end <= text.size() && data_end <= data.size(),
             "it is too large for what is left of the module's memory, which only a restart frees"
         );
-        let linked = self.link(fetched, place)?;
-        self.originals(fetched, &linked, memory)?;
+        let linked = self.link(verified, place)?;
+        self.originals(verified, &linked, memory)?;
 
-        let is_new = !self.places.iter().any(|(id, _)| *id == fetched.id);
+        let is_new = !self.places.iter().any(|(id, _)| *id == verified.id);
         text.write(memory, place.code, &linked.code)?;
         data.write(memory, place.data, if is_new { &linked.data } else { &[] })?;
-        let outcome = self.redirect(fetched, &linked, memory, cpus);
+        let outcome = self.redirect(verified, &linked, memory, cpus);
         if is_new && outcome.is_ok() {
-            self.places.push((fetched.id, place));
+            self.places.push((verified.id, place));
             self.free = Place { code: code_end as u32, data: data_end as u32 };
         } else if is_new {
             text.write(memory, place.code, &vec![TRAP; linked.code.len()])?;
@@ -208,19 +215,19 @@ impl KernelPatches {
 
     fn redirect(
         &self,
-        fetched: &Fetched,
+        verified: &VerifiedPatch,
         linked: &Linked,
         memory: &GuestRam,
-        cpus: &impl Processors,
+        cpus: &impl Vcpus,
     ) -> Result<(State, Duration), Error> {
-        let with_stacks = fetched.patch.sites.iter().any(|site| !site.is_one_instruction);
+        let with_stacks = verified.patch.sites.iter().any(|site| !site.is_one_instruction);
         let is_cut = |address| linked.jumps.iter().any(|(site, _)| is_inside(*site, address));
         let attempt = || {
-            if cpus.positions(with_stacks)?.iter().any(|it| it.goes_on_at(memory, &is_cut)) {
+            if cpus.positions(with_stacks)?.iter().any(|it| it.resumes_at(memory, &is_cut)) {
                 return Ok(None);
             }
             // Each write goes where a read has just succeeded, so none fails.
-            let originals = self.originals(fetched, linked, memory)?;
+            let originals = self.originals(verified, linked, memory)?;
             linked.jumps.iter().try_for_each(|(at, jump)| self.write(memory, *at, jump))?;
             Ok(Some(originals))
         };
@@ -240,13 +247,14 @@ impl KernelPatches {
 
     fn originals(
         &self,
-        fetched: &Fetched,
+        verified: &VerifiedPatch,
         linked: &Linked,
         memory: &GuestRam,
     ) -> Result<Vec<[u8; JUMP]>, Error> {
-        let sites = fetched.patch.sites.iter().zip(&linked.jumps);
+        let sites = verified.patch.sites.iter().zip(&linked.jumps);
         let checked = sites.map(|(site, (address, _))| {
-            let (found, function) = (self.read(memory, *address)?, &site.function);
+            let found = self.read(memory, *address)?;
+            let function = &site.function;
             ensure!(
                 site.expects(&found),
                 "{function} does not start as expected; is it being traced?"
@@ -256,15 +264,15 @@ impl KernelPatches {
         checked.collect()
     }
 
-    fn check_build(&self, fetched: &Fetched, memory: &GuestRam) -> Result<(), Error> {
-        let Target::Kernel { init_task, build_id_at } = fetched.patch.target else {
+    fn check_build(&self, verified: &VerifiedPatch, memory: &GuestRam) -> Result<(), Error> {
+        let Target::Kernel { init_task, build_id_at } = verified.patch.target else {
             return Err(Error::new("it is not for a kernel"));
         };
         let address = build_id_at.wrapping_sub(init_task).wrapping_add(self.offer.init_task);
-        let mut found = vec![0; fetched.patch.build_id.len()];
+        let mut found = vec![0; verified.patch.build_id.len()];
         let is_read = memory.read_slice(&mut found, self.offer.physical(address)).is_ok();
         ensure!(
-            is_read && found == fetched.patch.build_id,
+            is_read && found == verified.patch.build_id,
             "it is for another build of the kernel"
         );
         Ok(())
@@ -275,8 +283,8 @@ impl KernelPatches {
         self.places.iter().find(|(other, _)| other == id).map_or(self.free, |(_, place)| *place)
     }
 
-    fn link(&self, fetched: &Fetched, place: Place) -> Result<Linked, Error> {
-        let offset = match fetched.patch.target {
+    fn link(&self, verified: &VerifiedPatch, place: Place) -> Result<Linked, Error> {
+        let offset = match verified.patch.target {
             Target::Kernel { init_task, .. } => self.offer.init_task.wrapping_sub(init_task),
             Target::Service => 0,
         };
@@ -291,11 +299,12 @@ impl KernelPatches {
             return_thunk: self.offer.return_thunk,
             symbol: &symbol,
         };
-        fetched.patch.link(&places).map_err(|why| Error::new(why.to_string()))
+        verified.patch.link(&places).map_err(|why| Error::new(why.to_string()))
     }
 
     fn read(&self, memory: &GuestRam, address: u64) -> Result<[u8; JUMP], Error> {
-        let (mut bytes, at) = ([0; JUMP], self.offer.physical(address));
+        let mut bytes = [0; JUMP];
+        let at = self.offer.physical(address);
         memory.read_slice(&mut bytes, at).context("it names an address outside the guest")?;
         Ok(bytes)
     }

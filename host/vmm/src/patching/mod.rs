@@ -6,13 +6,12 @@
 mod kernel;
 mod offer;
 mod services;
-mod stacks;
 #[cfg(test)]
 mod tests;
 
 use std::path::Path;
 
-pub use kernel::{KernelPatches, Processors};
+pub use kernel::{KernelPatches, Vcpus};
 pub use offer::Offer;
 use rekindle_disk::config::ImageSpec;
 use rekindle_disk::drive::Release;
@@ -22,7 +21,6 @@ use rekindle_patch::{Patch, STREAM};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 pub use services::Services;
-pub use stacks::{Position, Stack};
 
 use crate::error::{Context, Error, ensure};
 
@@ -32,7 +30,7 @@ const MAX_TOTAL_BYTES: usize = 4 << 20;
 
 /// A patch whose signature the daemon has checked.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Fetched {
+pub struct VerifiedPatch {
     /// `NAME:VERSION`.
     pub release: ImageRef,
     pub id: PatchId,
@@ -43,7 +41,7 @@ pub struct Fetched {
     pub manifest: Option<String>,
 }
 
-impl Fetched {
+impl VerifiedPatch {
     /// It may wait for an origin.
     pub fn fetch(spec: &ImageSpec, daemon_socket: &Path, is_measured: bool) -> Result<Self, Error> {
         let release =
@@ -51,14 +49,16 @@ impl Fetched {
         let file = release.read(STREAM, Patch::MAX_FILE_BYTES as u64).map_err(Error::Refused)?;
         let manifest =
             is_measured.then(|| release.manifest()).transpose().map_err(Error::Refused)?;
-        let (release, id) = (release.name().clone(), Digest::of(&file).0);
+        let release = release.name().clone();
+        let id = Digest::of(&file).0;
         let patch = Patch::parse(&file).context(&release)?;
         Ok(Self { release, id, file_bytes: file.len() as u32, patch, manifest })
     }
 
     /// Whether it may join the `others` of its kind.
-    fn check_beside<'a>(&self, others: impl Iterator<Item = &'a Self>) -> Result<(), Error> {
-        let (mut count, mut bytes) = (1, self.file_bytes as usize);
+    fn check_conflicts<'a>(&self, others: impl Iterator<Item = &'a Self>) -> Result<(), Error> {
+        let mut count = 1;
+        let mut bytes = self.file_bytes as usize;
         for other in others {
             let name = &other.release;
             ensure!(
@@ -70,7 +70,8 @@ impl Fetched {
                     "it conflicts with {name}: both replace {function}"
                 )));
             }
-            (count, bytes) = (count + 1, bytes + other.file_bytes as usize);
+            count += 1;
+            bytes += other.file_bytes as usize;
         }
         ensure!(
             count <= MAX_PATCHES && bytes <= MAX_TOTAL_BYTES,
@@ -80,7 +81,7 @@ impl Fetched {
     }
 
     /// Without a version, a name stands for any.
-    pub fn answers_to(&self, name: &ImageRef) -> bool {
+    pub fn matches(&self, name: &ImageRef) -> bool {
         *name == self.release
             || name.name == self.release.name && !matches!(name.selector, Selector::Version(_))
     }

@@ -60,7 +60,8 @@ impl Area<'_> {
         size: usize,
         mut access: impl FnMut(GuestAddress, std::ops::Range<usize>) -> vm_memory::GuestMemoryResult<()>,
     ) -> Result<(), Error> {
-        let (failure, mut done) = ("cannot reach the module's memory", 0);
+        let failure = "cannot reach the module's memory";
+        let mut done = 0;
         while done < size {
             let at = start as usize + done;
             let end = size.min(done + PAGE - at % PAGE);

@@ -4,7 +4,7 @@ use rekindle_patch::orders::{self, Order, PatchId, Report};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::Fetched;
+use super::VerifiedPatch;
 use crate::error::{Error, ensure};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -19,7 +19,8 @@ pub struct Services {
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Entry {
-    fetched: Fetched,
+    #[serde(rename = "fetched")]
+    verified: VerifiedPatch,
     generation: u64,
     /// Otherwise it stays until the agent has taken it out.
     is_wanted: bool,
@@ -31,26 +32,29 @@ impl Services {
         self.generation
     }
 
-    pub fn all(&self) -> impl Iterator<Item = &Fetched> {
-        self.entries.iter().map(|entry| &entry.fetched)
+    pub fn all(&self) -> impl Iterator<Item = &VerifiedPatch> {
+        self.entries.iter().map(|entry| &entry.verified)
     }
 
     /// Returns the order's generation.
-    pub fn apply(&mut self, fetched: Fetched) -> Result<u64, Error> {
-        let stays = |entry: &Entry| entry.is_wanted || entry.fetched.id != fetched.id;
-        fetched.check_beside(self.entries.iter().filter(|it| stays(it)).map(|it| &it.fetched))?;
+    pub fn apply(&mut self, verified: VerifiedPatch) -> Result<u64, Error> {
+        let stays = |entry: &Entry| entry.is_wanted || entry.verified.id != verified.id;
+        verified
+            .check_conflicts(self.entries.iter().filter(|it| stays(it)).map(|it| &it.verified))?;
         self.entries.retain(stays);
         let generation = self.advance();
-        self.entries.push(Entry { fetched, generation, is_wanted: true, report: None });
+        self.entries.push(Entry { verified, generation, is_wanted: true, report: None });
         Ok(generation)
     }
 
     pub fn revert(&mut self, id: &PatchId) -> u64 {
         let generation = self.advance();
         // No agent has seen it.
-        self.entries.retain(|entry| self.has_agent || entry.fetched.id != *id);
-        for entry in self.entries.iter_mut().filter(|entry| entry.fetched.id == *id) {
-            (entry.generation, entry.is_wanted, entry.report) = (generation, false, None);
+        self.entries.retain(|entry| self.has_agent || entry.verified.id != *id);
+        for entry in self.entries.iter_mut().filter(|entry| entry.verified.id == *id) {
+            entry.generation = generation;
+            entry.is_wanted = false;
+            entry.report = None;
         }
         generation
     }
@@ -65,11 +69,11 @@ impl Services {
     pub fn read_orders(&mut self, offset: u64, limit: usize) -> (u64, Vec<u8>) {
         self.has_agent = true;
         if self.encoded.is_empty() {
-            let order = |Entry { fetched, generation, is_wanted, .. }| Order {
-                id: fetched.id,
+            let order = |Entry { verified, generation, is_wanted, .. }| Order {
+                id: verified.id,
                 generation,
                 is_wanted,
-                patch: fetched.patch,
+                patch: verified.patch,
             };
             self.encoded = orders::encode(&Vec::from_iter(self.entries.iter().cloned().map(order)));
         }
@@ -80,7 +84,7 @@ impl Services {
     /// One that answers no current order is dropped.
     pub fn note(&mut self, report: Report) {
         let is_asked =
-            |it: &Entry| (it.generation, it.fetched.id) == (report.generation, report.id);
+            |it: &Entry| (it.generation, it.verified.id) == (report.generation, report.id);
         let Some(index) = self.entries.iter().position(is_asked) else { return };
         if self.entries[index].is_wanted || report.error.is_some() {
             self.entries[index].report = Some(report);
@@ -102,7 +106,8 @@ impl Services {
     /// not succeeded is taken back.
     pub fn conclude(&mut self, generation: u64) -> Result<u32, Error> {
         let Some(entry) = self.entry(generation) else { return Ok(0) };
-        let (id, is_wanted) = (entry.fetched.id, entry.is_wanted);
+        let id = entry.verified.id;
+        let is_wanted = entry.is_wanted;
         let judge = || {
             let report = entry.report.as_ref();
             let report = report.ok_or_else(|| Error::new("the guest's agent does not answer"))?;
@@ -116,7 +121,7 @@ impl Services {
     }
 
     pub fn describe(&self) -> Vec<Value> {
-        let describe = |Entry { fetched, is_wanted, report, .. }: &Entry| {
+        let describe = |Entry { verified, is_wanted, report, .. }: &Entry| {
             let error = report.as_ref().and_then(|report| report.error.as_deref());
             let state = match (is_wanted, report) {
                 (false, _) => "reverting",
@@ -124,7 +129,7 @@ impl Services {
                 (true, Some(_)) if error.is_some() => "failed",
                 (true, Some(_)) => "applied",
             };
-            let mut value = fetched.describe(state, error);
+            let mut value = verified.describe(state, error);
             value["processes"] = report.as_ref().map(|report| report.processes).into();
             value
         };

@@ -9,6 +9,7 @@ use rekindle_patch::{Site, Target};
 use vm_memory::{Bytes, GuestAddress};
 
 use super::*;
+use crate::arch::{Position, Stack};
 
 const LINKED: u64 = 0xffff_ffff_8100_0000;
 const RUNNING: u64 = LINKED + (6 << 20);
@@ -24,7 +25,7 @@ struct Cpus {
     stays_for: Cell<u32>,
 }
 
-impl Processors for Cpus {
+impl Vcpus for Cpus {
     fn while_paused<T>(&self, work: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
         work()
     }
@@ -42,7 +43,7 @@ impl Processors for Cpus {
     }
 }
 
-fn patch(number: u8, functions: &[u64]) -> Fetched {
+fn patch(number: u8, functions: &[u64]) -> VerifiedPatch {
     let site = |&offset: &u64| Site {
         function: format!("f{offset:x}"),
         symbol: LINKED.wrapping_add(offset),
@@ -60,7 +61,7 @@ fn patch(number: u8, functions: &[u64]) -> Fetched {
         sites: functions.iter().map(site).collect(),
     };
     let release = format!("fix:{number}").parse().unwrap();
-    Fetched { release, id: [number; 32], file_bytes: 1, patch, manifest: None }
+    VerifiedPatch { release, id: [number; 32], file_bytes: 1, patch, manifest: None }
 }
 
 fn guest() -> (GuestRam, KernelPatches) {
@@ -89,16 +90,22 @@ fn dump(memory: &GuestRam) -> Vec<u8> {
 }
 
 #[track_caller]
-fn refuses(guest: &mut (GuestRam, KernelPatches), fetched: Fetched, cpus: &Cpus, reason: &str) {
+fn refuses(
+    guest: &mut (GuestRam, KernelPatches),
+    verified: VerifiedPatch,
+    cpus: &Cpus,
+    reason: &str,
+) {
     let before = dump(&guest.0);
-    let refusal = guest.1.apply(fetched, &guest.0, cpus).unwrap_err().to_string();
+    let refusal = guest.1.apply(verified, &guest.0, cpus).unwrap_err().to_string();
     assert!(refusal.contains(reason), "{refusal}");
     assert!(dump(&guest.0) == before, "the guest was touched");
 }
 
 #[test]
 fn a_refused_patch_leaves_the_guest_untouched() {
-    let (mut guest, cpus) = (guest(), Cpus::default());
+    let mut guest = guest();
+    let cpus = Cpus::default();
     guest.1.apply(patch(1, &[0x100]), &guest.0, &cpus).unwrap();
     let mut other_build = patch(2, &[0x200]);
     other_build.patch.build_id[19] = 8;
@@ -153,7 +160,8 @@ fn an_interrupt_that_would_return_into_the_bytes_counts_too() {
 #[test]
 fn what_the_guest_undoes_is_seen_and_not_overwritten() {
     for (address, reason) in [(PHYSICAL + 0x200, "changed f200"), (0x1001, "patch's code")] {
-        let ((memory, mut patches), cpus) = (guest(), Cpus::default());
+        let (memory, mut patches) = guest();
+        let cpus = Cpus::default();
         patches.apply(patch(1, &[0x100, 0x200]), &memory, &cpus).unwrap();
         assert_eq!(patches.describe(&memory)[0]["state"], "applied");
         memory.write_obj(0x90u8, GuestAddress(address)).unwrap();
@@ -191,7 +199,8 @@ proptest! {
         let [a, b, text, page, symbol, instruction, pointer, data] = words;
         let (init_task, init_task_physical) = if is_honest[0] { (RUNNING, PHYSICAL) } else { (a, b) };
         let text = if is_honest[1] { RUNNING + (1 << 30) } else { text };
-        let (text_pages, data_pages) = (vec![page; 2], vec![page]);
+        let text_pages = vec![page; 2];
+        let data_pages = vec![page];
         let offer = Offer { init_task, init_task_physical, return_thunk: a, text, data, text_pages, data_pages };
         let cpus = Cpus { instruction, stack_pointer: Some(pointer), stays_for: 1000.into() };
         patches.apply_at_boot(patch(1, &[0x100])).unwrap();

@@ -9,18 +9,19 @@ use std::mem::offset_of;
 use libc::*;
 use seccompiler::sock_filter;
 
+use crate::arch::seccomp::AUDIT_ARCH;
+
 /// A call is allowed if these bits of the low half of this argument have this value.
 pub(super) type Condition = (u8, u32, u32);
 /// For each call, the conditions of which one must hold, or `None` if it is always allowed.
 pub(super) type Rules = BTreeMap<c_long, Option<Vec<Condition>>>;
 
 pub(super) const ALL_BITS: u32 = u32::MAX;
-const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
 
 /// Calls in `lacking` fail with `ENOSYS`, and all others that `rules` does not allow raise `SIGSYS`.
 /// `None` if the program would be longer than a jump reaches.
 pub(super) fn compile(rules: &Rules, lacking: &[c_long]) -> Option<Vec<sock_filter>> {
-    let mut program = Backwards::default();
+    let mut program = ReverseAssembler::default();
     let allow = program.answer(SECCOMP_RET_ALLOW);
     let lack = program.answer(SECCOMP_RET_ERRNO | ENOSYS as u32);
     let kill = program.answer(SECCOMP_RET_KILL_PROCESS);
@@ -33,7 +34,8 @@ pub(super) fn compile(rules: &Rules, lacking: &[c_long]) -> Option<Vec<sock_filt
     }
     // These run first, since the kernel remembers its answer for the others.
     for (&call, conditions) in rules.iter().filter_map(|(call, it)| Some((call, it.as_ref()?))) {
-        let (other_calls, mut otherwise) = (program.start(), trap);
+        let other_calls = program.start();
+        let mut otherwise = trap;
         for alike in conditions.chunk_by(|one, next| (one.0, one.1) == (next.0, next.1)) {
             for &(_, mask, value) in alike {
                 otherwise = program.branch(value & mask, allow, otherwise)?;
@@ -47,7 +49,7 @@ pub(super) fn compile(rules: &Rules, lacking: &[c_long]) -> Option<Vec<sock_filt
         program.branch(call as u32, otherwise, other_calls)?;
     }
     let native = program.load(offset_of!(seccomp_data, nr));
-    program.branch(AUDIT_ARCH_X86_64, native, kill)?;
+    program.branch(AUDIT_ARCH, native, kill)?;
     program.load(offset_of!(seccomp_data, arch));
     Some(program.0.into_iter().rev().collect())
 }
@@ -58,9 +60,9 @@ struct Label(usize);
 
 /// Jumps go only forwards, so a program that is written from its end knows every target.
 #[derive(Default)]
-struct Backwards(Vec<sock_filter>);
+struct ReverseAssembler(Vec<sock_filter>);
 
-impl Backwards {
+impl ReverseAssembler {
     fn start(&self) -> Label {
         Label(self.0.len())
     }
@@ -93,8 +95,8 @@ mod tests {
     };
 
     use super::*;
+    use crate::sandbox::Role;
     use crate::sandbox::calls::rules;
-    use crate::threads::Role;
 
     fn by_seccompiler(rules: &Rules) -> BpfProgram {
         let rule = |&(argument, mask, value): &Condition| {
@@ -103,14 +105,21 @@ mod tests {
             SeccompRule::new(vec![test.unwrap()]).unwrap()
         };
         let rules = rules.iter().map(|(call, it)| (*call, it.iter().flatten().map(rule).collect()));
-        let (trap, allow) = (SeccompAction::Trap, SeccompAction::Allow);
-        let filter = SeccompFilter::new(rules.collect(), trap, allow, TargetArch::x86_64);
+        let trap = SeccompAction::Trap;
+        let allow = SeccompAction::Allow;
+        let filter = SeccompFilter::new(
+            rules.collect(),
+            trap,
+            allow,
+            TargetArch::try_from(std::env::consts::ARCH).unwrap(),
+        );
         filter.unwrap().try_into().unwrap()
     }
 
     /// `data` is a `seccomp_data`.
     fn run(program: &[sock_filter], data: [u32; 16]) -> u32 {
-        let (mut next, mut value) = (0, 0);
+        let mut next = 0;
+        let mut value = 0;
         loop {
             let sock_filter { code, jt, jf, k } = program[next];
             next += 1;
@@ -133,23 +142,24 @@ mod tests {
 
     #[test]
     fn every_answer_is_seccompilers() {
-        const X32: u32 = 1 << 30;
-        const AUDIT_ARCH_I386: u32 = 0x4000_0003;
+        const OTHER_ABI: u32 = 1 << 30;
+        const OTHER_ARCH: u32 = 0x4000_0003;
         for role in [Role::Opener, Role::Api, Role::Console, Role::Pager, Role::Vcpu(0)] {
             let rules = rules(role);
-            let (ours, theirs) = (compile(&rules, &[]).unwrap(), by_seccompiler(&rules));
+            let ours = compile(&rules, &[]).unwrap();
+            let theirs = by_seccompiler(&rules);
             let agree =
                 |data| assert_eq!(run(&ours, data), run(&theirs, data), "{role:?} {data:?}");
-            for number in (0..600).flat_map(|number| [number, number | X32]) {
-                agree(call(number, AUDIT_ARCH_X86_64));
-                agree(call(number, AUDIT_ARCH_I386));
+            for number in (0..600).flat_map(|number| [number, number | OTHER_ABI]) {
+                agree(call(number, AUDIT_ARCH));
+                agree(call(number, OTHER_ARCH));
             }
             // Each value that a rule names, and those a bit away, in each half of each argument.
             for (&number, conditions) in &rules {
                 for &(.., value) in conditions.iter().flatten() {
                     for near in (0..32).map(|bit| value ^ 1 << bit).chain([value]) {
                         for (word, others) in (4..16).flat_map(|word| [(word, 0), (word, !0)]) {
-                            let mut data = call(number as u32, AUDIT_ARCH_X86_64);
+                            let mut data = call(number as u32, AUDIT_ARCH);
                             data[4..].fill(others);
                             data[word] = near;
                             agree(data);
@@ -163,7 +173,7 @@ mod tests {
     #[test]
     fn a_lacking_call_fails_without_a_signal() {
         let program = compile(&rules(Role::Api), &[SYS_clone3]).unwrap();
-        let answer = run(&program, call(SYS_clone3 as u32, AUDIT_ARCH_X86_64));
+        let answer = run(&program, call(SYS_clone3 as u32, AUDIT_ARCH));
         assert_eq!(answer, SECCOMP_RET_ERRNO | ENOSYS as u32);
     }
 

@@ -7,13 +7,12 @@ use libc::*;
 use rekindle_disk::os::threads::Kind;
 
 use super::bpf::{self, ALL_BITS, Condition, Rules};
+use super::role::Role;
+use crate::arch::seccomp;
 use crate::error::{Context, Error};
-use crate::threads::Role;
 
 const KVM_REQUESTS: u32 = 0xae00;
 const KVM_RUN: u32 = KVM_REQUESTS | 0x80;
-const KVM_GET_REGS: u32 = _IOR::<kvm_bindings::kvm_regs>(0xae, 0x81) as u32;
-const KVM_KVMCLOCK_CTRL: u32 = KVM_REQUESTS | 0xad;
 const USERFAULTFD_REQUESTS: u32 = 0xaa00;
 
 #[derive(Default)]
@@ -45,7 +44,8 @@ impl Policy {
             .allow_if(SYS_mmap, (2, PROT_EXEC as u32, 0))
             .allow_if(SYS_mprotect, (2, PROT_EXEC as u32, 0))
             .allow(&[SYS_futex, SYS_sched_getaffinity, SYS_sched_yield, SYS_restart_syscall])
-            .allow(&[SYS_clock_gettime, SYS_clock_nanosleep, SYS_poll, SYS_ppoll])
+            .allow(&[SYS_clock_gettime, SYS_clock_nanosleep, SYS_ppoll])
+            .allow(seccomp::BASIC_CALLS)
             .allow(&[SYS_read, SYS_write, SYS_close])
             .allow_requests(SYS_fcntl, &[F_GETFD as u32, F_DUPFD_CLOEXEC as u32])
             .allow(&[SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_sigaltstack])
@@ -54,7 +54,7 @@ impl Policy {
     }
 
     fn events(&mut self) -> &mut Self {
-        self.allow(&[SYS_epoll_ctl, SYS_epoll_pwait, SYS_epoll_wait])
+        self.allow(&[SYS_epoll_ctl, SYS_epoll_pwait]).allow(seccomp::EPOLL_CALLS)
     }
 
     fn streams(&mut self) -> &mut Self {
@@ -103,7 +103,8 @@ impl Policy {
             Role::Vcpu(_) => self
                 .streams()
                 .allow(&[SYS_epoll_ctl, SYS_sendmsg])
-                .allow_requests(SYS_ioctl, &[KVM_RUN, KVM_GET_REGS, KVM_KVMCLOCK_CTRL])
+                .allow_requests(SYS_ioctl, &[KVM_RUN])
+                .allow_requests(SYS_ioctl, seccomp::VCPU_IOCTLS)
                 .allow_requests(SYS_ioctl, &[TUNSETOFFLOAD as u32]),
             Role::Other(Kind::Block) => self.reading_images().starting_threads().allow(&[
                 SYS_pwrite64,
@@ -129,15 +130,16 @@ impl Policy {
             .chain(others);
         roles
             .fold(self, Self::role)
-            .allow(&[SYS_open, SYS_openat, SYS_getcwd, SYS_memfd_create])
-            .allow(&[SYS_linkat, SYS_rename, SYS_renameat2, SYS_unlink, SYS_unlinkat])
-            .allow(&[SYS_readlink, SYS_userfaultfd])
+            .allow(seccomp::MAIN_THREAD_CALLS)
+            .allow(&[SYS_openat, SYS_getcwd, SYS_memfd_create])
+            .allow(&[SYS_linkat, SYS_renameat2, SYS_unlinkat])
+            .allow(&[SYS_userfaultfd])
             .allow_requests(SYS_fcntl, &[F_GETFL as u32, F_SETFL as u32, F_ADD_SEALS as u32])
             .allow(&[SYS_bind, SYS_listen, SYS_setsockopt, SYS_rt_sigaction])
             .allow_if(SYS_ioctl, (1, 0xff00, KVM_REQUESTS))
             .allow_requests(SYS_ioctl, &[TUNSETIFF as u32, TUNSETVNETHDRSZ as u32])
             .allow_requests(SYS_ioctl, &[TCGETS as u32, TCGETS2 as u32, TIOCGPGRP as u32])
-            .allow(&[SYS_getpgid, SYS_getpgrp])
+            .allow(&[SYS_getpgid])
             .allow_if(SYS_prlimit64, (0, ALL_BITS, 0))
             .allow(&[SYS_seccomp, SYS_landlock_create_ruleset, SYS_landlock_restrict_self])
             .allow_if(SYS_prctl, (0, ALL_BITS, PR_SET_NO_NEW_PRIVS as u32))

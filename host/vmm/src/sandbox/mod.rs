@@ -6,13 +6,15 @@
 mod bpf;
 mod calls;
 mod files;
+mod role;
 
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
+pub use role::Role;
+
 use crate::error::{Context, Error};
 use crate::log;
-use crate::threads::Role;
 
 #[derive(Clone, Copy)]
 pub struct Settings {
@@ -45,7 +47,7 @@ pub(crate) fn confine(role: Role) {
     let outcome =
         outcome.and_then(|()| if settings.seccomp { calls::filter(role) } else { Ok(()) });
     if let Err(why) = outcome {
-        log::last_words(&format!("cannot confine the thread {role:?}: {why}"));
+        log::fatal(&format!("cannot confine the thread {role:?}: {why}"));
         std::process::exit(1);
     }
 }

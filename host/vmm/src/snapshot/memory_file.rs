@@ -14,7 +14,7 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
 use crate::config::{BootFile, HugePages, MachineConfig};
 use crate::error::{Context, Error, ensure};
-use crate::machine::{allocate_ram, map_ram};
+use crate::memory::{allocate_ram, map_ram};
 
 /// A word of a dirty log stands for this much.
 const CHUNK: usize = 64 * BLOCK_SIZE;
@@ -32,7 +32,8 @@ impl Region {
     pub fn of(memory: &GuestRam) -> Vec<Self> {
         let regions = memory.iter().scan(0, |end, region| {
             let offset = std::mem::replace(end, *end + region.len());
-            let (guest_address, host_address) = (region.start_addr().0, region.as_ptr() as u64);
+            let guest_address = region.start_addr().0;
+            let host_address = region.as_ptr() as u64;
             Some(Self { offset, size: region.len(), guest_address, host_address })
         });
         regions.collect()
@@ -65,8 +66,8 @@ pub fn write(memory: &GuestRam, pages: &Pages, file: &File) -> io::Result<()> {
         for (word, at) in (0..region.size).step_by(CHUNK).enumerate() {
             let chosen = if let Pages::Changed(log) = pages { log[index][word] } else { u64::MAX };
             for run in runs(chosen) {
-                let (at, data) =
-                    (at + run.start * BLOCK_BYTES, &mut buffer[..run.count() * BLOCK_SIZE]);
+                let at = at + run.start * BLOCK_BYTES;
+                let data = &mut buffer[..run.count() * BLOCK_SIZE];
                 memory
                     .read_slice(data, GuestAddress(region.guest_address + at))
                     .map_err(io::Error::other)?;
@@ -99,7 +100,9 @@ pub fn copy_earlier(path: &Path, size: u64, to: &File) -> io::Result<bool> {
     if path.metadata().map_or(true, |found| found.len() != size) {
         return Ok(false);
     }
-    let (earlier, mut buffer, mut offset) = (HostFile::new(File::open(path)?), vec![0; CHUNK], 0);
+    let earlier = HostFile::new(File::open(path)?);
+    let mut buffer = vec![0; CHUNK];
+    let mut offset = 0;
     while let Some(start) = Some(earlier.next_data(offset)).filter(|&start| start < size) {
         let hole =
             rustix::fs::seek(earlier.file(), rustix::fs::SeekFrom::Hole(start)).unwrap_or(size);
@@ -116,8 +119,8 @@ pub fn copy_earlier(path: &Path, size: u64, to: &File) -> io::Result<bool> {
 /// RAM that holds the file at `path`. Unless it needs huge pages, it is mapped and not read.
 pub fn load(path: &Path, machine: &MachineConfig) -> Result<GuestRam, Error> {
     let file = BootFile::open("memory file", path.into())?.file;
-    let (has, needs) =
-        (file.metadata().context(path.display())?.len(), u64::from(machine.memory_mib) << 20);
+    let has = file.metadata().context(path.display())?.len();
+    let needs = u64::from(machine.memory_mib) << 20;
     ensure!(
         has == needs,
         "{} has {has} bytes, and the snapshot's memory has {needs}",

@@ -1,10 +1,10 @@
 //! Snapshots: their files, and the ways in which their memory comes back. `docs/snapshots.md` has the
 //! behaviour, and `main_loop` the steps of taking and loading one.
 
+mod atomic_file;
 pub mod memory_file;
 pub mod page_server;
 mod pager;
-mod staged;
 mod userfault;
 
 use std::io::Read;
@@ -14,8 +14,8 @@ use rekindle_format::snapshot::{MAX_SIZE, Snapshot};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub use pager::{OnLack, Pager};
-pub use staged::Staged;
+pub use atomic_file::AtomicFile;
+pub use pager::{OnMissingPage, Pager};
 pub use userfault::Userfault;
 
 use crate::config::BootFile;
@@ -24,11 +24,12 @@ use crate::guest_link::LinkState;
 use crate::machine::MachineState;
 use crate::patching::KernelPatches;
 
-const _: () = assert!(rekindle_format::snapshot::MAX_DEVICES == crate::layout::MAX_VIRTIO_DEVICES);
+const _: () =
+    assert!(rekindle_format::snapshot::MAX_DEVICES == crate::arch::layout::MAX_VIRTIO_DEVICES);
 
 /// What the monitor keeps in a state file. A field that is added later must have a default.
 #[derive(Serialize, Deserialize)]
-pub struct Saved {
+pub struct SavedVm {
     /// In the form of `GET /vm/config`.
     pub config: Value,
     pub machine: MachineState,
@@ -38,8 +39,9 @@ pub struct Saved {
     pub patches: KernelPatches,
 }
 
-pub fn read_state(path: &Path) -> Result<Snapshot<Saved>, Error> {
-    let (file, mut bytes) = (BootFile::open("snapshot", path.into())?.file, Vec::new());
+pub fn read_state(path: &Path) -> Result<Snapshot<SavedVm>, Error> {
+    let file = BootFile::open("snapshot", path.into())?.file;
+    let mut bytes = Vec::new();
     (&*file).take(MAX_SIZE).read_to_end(&mut bytes).context(path.display())?;
     Snapshot::decode(&bytes).context(path.display())
 }

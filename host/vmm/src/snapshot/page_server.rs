@@ -1,14 +1,13 @@
 //! Hands guest RAM's page faults to another process, by Firecracker's handshake.
 
-use std::io::{self, IoSlice};
-use std::mem::MaybeUninit;
-use std::os::fd::AsFd;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use rekindle_devices::virtio::GuestRam;
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use serde_json::json;
+use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 
 use super::Userfault;
 use super::memory_file::Region;
@@ -38,11 +37,7 @@ pub fn connect(
     let message = json!(Vec::from_iter(faults.regions().iter().map(describe))).to_string();
     let send = || -> io::Result<UnixStream> {
         let socket = rekindle_disk::os::socket::connect(path)?;
-        let (mut space, files) =
-            ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [faults.as_fd()]);
-        let mut extra = SendAncillaryBuffer::new(&mut space);
-        extra.push(SendAncillaryMessage::ScmRights(&files));
-        sendmsg(&socket, &[IoSlice::new(message.as_bytes())], &mut extra, SendFlags::NOSIGNAL)?;
+        socket.send_with_fd(message.as_bytes(), faults.as_fd().as_raw_fd())?;
         Ok(socket)
     };
     let socket = send().context(format!("cannot reach the page server at {}", path.display()))?;

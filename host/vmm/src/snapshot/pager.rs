@@ -1,7 +1,7 @@
 //! Supplies a published snapshot's pages as they are touched. Each is a read of a verified drive, so it
 //! is hashed before it reaches guest RAM, and waits or fails as a block does.
 //!
-//! A page that cannot be had stays missing, and is asked for again until it comes.
+//! A page that cannot be had stays missing, and is requested again until it comes.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -18,25 +18,27 @@ use rustix::fd::OwnedFd;
 
 use super::Userfault;
 use crate::error::{Context, Error};
-use crate::threads::{self, Role, lock};
+use crate::sandbox::Role;
+use crate::sync::lock;
+use crate::threads;
 
 /// The daemon asks for a block that failed no sooner.
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 const FILL_BYTES: u64 = 128 << 10;
 const FILLS_AT_ONCE: usize = 16;
 
-/// Told why pages are lacking, and with `None` that they have come.
-pub type OnLack = Box<dyn Fn(Option<&str>) + Send>;
+/// Told why pages are missing, and with `None` that they have come.
+pub type OnMissingPage = Box<dyn Fn(Option<&str>) + Send>;
 
 enum Guest {
     /// With the reason why it must never run, if there is one.
     Loading(Option<String>),
-    Running(OnLack),
+    Running(OnMissingPage),
 }
 
 struct Shared {
     faults: Userfault,
-    bell: OwnedFd,
+    wakeup: OwnedFd,
     guest: Mutex<Guest>,
 }
 
@@ -47,31 +49,30 @@ pub struct Pager {
 }
 
 impl Pager {
-    pub fn start(faults: Userfault, disk: impl Disk<Pages> + 'static) -> Result<Self, Error> {
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).context("pager")?;
-        let shared = Arc::new(Shared { faults, bell, guest: Mutex::new(Guest::Loading(None)) });
+    pub fn start(faults: Userfault, disk: impl Disk<PageRead> + 'static) -> Result<Self, Error> {
+        let wakeup = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).context("pager")?;
+        let shared = Arc::new(Shared { faults, wakeup, guest: Mutex::new(Guest::Loading(None)) });
         let (fills, inbox) = mpsc::sync_channel(1);
-        let (asked, lacking, done) = Default::default();
         let worker = Worker {
             shared: shared.clone(),
             disk,
-            asked,
-            lacking,
+            requested: BTreeSet::new(),
+            missing: BTreeSet::new(),
             retry_at: None,
             fill: None,
-            done,
+            done: Completed::default(),
         };
         threads::spawn(Role::Pager, move || worker.run(&inbox))?;
         Ok(Self { shared, fills: Some(fills) })
     }
 
     /// The guest may run only after this has succeeded.
-    pub fn commit(&self, on_lack: OnLack) -> Result<(), Error> {
+    pub fn commit(&self, on_missing: OnMissingPage) -> Result<(), Error> {
         let mut guest = lock(&self.shared.guest);
         if let Guest::Loading(Some(why)) = &*guest {
             return Err(Error::new(format!("a page of its memory cannot be had: {why}")));
         }
-        *guest = Guest::Running(on_lack);
+        *guest = Guest::Running(on_missing);
         // vCPUs outlive the pager, and must never find zeros where a page is missing.
         std::mem::forget(self.shared.clone());
         Ok(())
@@ -85,31 +86,31 @@ impl Pager {
             .try_for_each(|fills| fills.send(report.clone()))
             .context("the pager has ended")?;
         drop(report);
-        self.ring();
+        self.wake();
         outcome.recv().context("the pager has ended")?.context("a page of its memory cannot be had")
     }
 
-    fn ring(&self) {
-        // It fails only when the counter is full, and then the bell is ringing.
-        let _ = rustix::io::write(&self.shared.bell, &1_u64.to_ne_bytes());
+    fn wake(&self) {
+        // It fails only when the counter is full, and then a wakeup is pending.
+        let _ = rustix::io::write(&self.shared.wakeup, &1_u64.to_ne_bytes());
     }
 }
 
 impl Drop for Pager {
     fn drop(&mut self) {
         self.fills = None;
-        self.ring();
+        self.wake();
     }
 }
 
 /// A read into guest RAM.
-pub struct Pages {
+pub struct PageRead {
     shared: Arc<Shared>,
     bytes: Range<u64>,
     is_fill: bool,
 }
 
-impl IoRequest for Pages {
+impl IoRequest for PageRead {
     fn op(&self) -> Op {
         Op::Read { offset: self.bytes.start, len: self.bytes.end - self.bytes.start }
     }
@@ -125,7 +126,7 @@ impl IoRequest for Pages {
     }
 }
 
-struct Fill {
+struct Prefetch {
     left: Range<u64>,
     open: usize,
     outcome: Result<(), String>,
@@ -137,22 +138,22 @@ struct Worker<D> {
     disk: D,
     /// Pages by their offsets. Each has a thread or an asynchronous fault of KVM's that waits for it,
     /// so these are few.
-    asked: BTreeSet<u64>,
-    lacking: BTreeSet<u64>,
+    requested: BTreeSet<u64>,
+    missing: BTreeSet<u64>,
     retry_at: Option<Instant>,
-    fill: Option<Fill>,
-    done: Completed<Pages>,
+    fill: Option<Prefetch>,
+    done: Completed<PageRead>,
 }
 
-impl<D: Disk<Pages>> Worker<D> {
+impl<D: Disk<PageRead>> Worker<D> {
     fn run(mut self, inbox: &Receiver<SyncSender<Result<(), String>>>) {
         loop {
             let [has_faults, is_called, has_answers] = self.wait();
             if is_called {
-                let _ = rustix::io::read(&self.shared.bell, &mut [0; 8]);
+                let _ = rustix::io::read(&self.shared.wakeup, &mut [0; 8]);
                 match inbox.try_recv() {
                     Ok(report) => {
-                        self.fill = Some(Fill {
+                        self.fill = Some(Prefetch {
                             left: 0..self.disk.size(),
                             open: 0,
                             outcome: Ok(()),
@@ -165,8 +166,8 @@ impl<D: Disk<Pages>> Worker<D> {
             }
             if has_faults {
                 for page in self.shared.faults.faults() {
-                    if !self.lacking.contains(&page) {
-                        self.ask(page);
+                    if !self.missing.contains(&page) {
+                        self.request(page);
                     }
                 }
             }
@@ -174,7 +175,7 @@ impl<D: Disk<Pages>> Worker<D> {
                 self.disk.poll(&mut self.done);
             }
             if self.retry_at.take_if(|at| *at <= Instant::now()).is_some() {
-                self.lacking.clone().into_iter().for_each(|page| self.ask(page));
+                self.missing.clone().into_iter().for_each(|page| self.request(page));
             }
             self.advance_fill();
             while let Some((pages, outcome)) = self.done.pop() {
@@ -184,8 +185,9 @@ impl<D: Disk<Pages>> Worker<D> {
     }
 
     fn wait(&self) -> [bool; 3] {
-        let Shared { faults, bell, .. } = &*self.shared;
-        let sources = [faults.as_fd(), bell.as_fd(), self.disk.wake_fd().unwrap_or(bell.as_fd())];
+        let Shared { faults, wakeup, .. } = &*self.shared;
+        let sources =
+            [faults.as_fd(), wakeup.as_fd(), self.disk.wake_fd().unwrap_or(wakeup.as_fd())];
         let mut watched = sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
         let can_fill = self.fill.as_ref().is_some_and(|fill| {
             fill.open == 0 || fill.open < FILLS_AT_ONCE && !fill.left.is_empty()
@@ -196,9 +198,9 @@ impl<D: Disk<Pages>> Worker<D> {
         watched.map(|source| !source.revents().is_empty())
     }
 
-    fn ask(&mut self, page: u64) {
-        if self.asked.insert(page) {
-            let pages = Pages {
+    fn request(&mut self, page: u64) {
+        if self.requested.insert(page) {
+            let pages = PageRead {
                 shared: self.shared.clone(),
                 bytes: page..page + BLOCK_BYTES,
                 is_fill: false,
@@ -216,34 +218,36 @@ impl<D: Disk<Pages>> Worker<D> {
             && !fill.left.is_empty()
         {
             let bytes = fill.left.start..fill.left.end.min(fill.left.start + FILL_BYTES);
-            (fill.left.start, fill.open) = (bytes.end, fill.open + 1);
+            fill.left.start = bytes.end;
+            fill.open += 1;
             self.disk.submit(
-                Pages { shared: self.shared.clone(), bytes, is_fill: true },
+                PageRead { shared: self.shared.clone(), bytes, is_fill: true },
                 &mut self.done,
             );
         }
     }
 
-    fn finish(&mut self, pages: &Pages, outcome: Result<(), String>) {
+    fn finish(&mut self, pages: &PageRead, outcome: Result<(), String>) {
         if let Some(fill) = self.fill.as_mut().filter(|_| pages.is_fill) {
             fill.open -= 1;
             if outcome.is_err() {
-                (fill.left.start, fill.outcome) = (fill.left.end, outcome);
+                fill.left.start = fill.left.end;
+                fill.outcome = outcome;
             }
             return;
         }
         let page = pages.bytes.start;
-        self.asked.remove(&page);
+        self.requested.remove(&page);
         match (outcome, &mut *lock(&self.shared.guest)) {
-            (Ok(()), Guest::Running(on_lack)) => {
-                if self.lacking.remove(&page) && self.lacking.is_empty() {
-                    on_lack(None);
+            (Ok(()), Guest::Running(on_missing)) => {
+                if self.missing.remove(&page) && self.missing.is_empty() {
+                    on_missing(None);
                 }
             }
             (Ok(()), Guest::Loading(_)) => {}
-            (Err(why), Guest::Running(on_lack)) => {
-                if self.lacking.insert(page) && self.lacking.len() == 1 {
-                    on_lack(Some(&why));
+            (Err(why), Guest::Running(on_missing)) => {
+                if self.missing.insert(page) && self.missing.len() == 1 {
+                    on_missing(Some(&why));
                 }
                 self.retry_at.get_or_insert(Instant::now() + RETRY_AFTER);
             }

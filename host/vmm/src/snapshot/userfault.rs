@@ -7,24 +7,22 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
+use linux_raw_sys::general::{
+    UFFD_API, UFFD_EVENT_PAGEFAULT, UFFD_FEATURE_EVENT_REMOVE, UFFDIO_REGISTER_MODE_MISSING,
+    USERFAULTFD_IOC, uffd_msg, uffdio_api, uffdio_copy, uffdio_range, uffdio_register,
+    uffdio_zeropage,
+};
+use linux_raw_sys::ioctl::{
+    UFFDIO_API, UFFDIO_COPY, UFFDIO_REGISTER, UFFDIO_UNREGISTER, UFFDIO_WAKE, UFFDIO_ZEROPAGE,
+};
 use rekindle_devices::virtio::GuestRam;
 use rekindle_format::{BLOCK_BYTES, Block, is_zero};
+use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
+use rustix::mm::{UserfaultfdFlags, userfaultfd};
 
 use super::memory_file::Region;
 
-const KIND: u32 = 0xaa;
-const API_VERSION: u64 = 0xaa;
-const NEW: libc::Ioctl = libc::_IO(KIND, 0);
-const API: libc::Ioctl = libc::_IOWR::<[u64; 3]>(KIND, 0x3f);
-const REGISTER: libc::Ioctl = libc::_IOWR::<[u64; 4]>(KIND, 0);
-const UNREGISTER: libc::Ioctl = libc::_IOR::<[u64; 2]>(KIND, 1);
-const WAKE: libc::Ioctl = libc::_IOR::<[u64; 2]>(KIND, 2);
-const COPY: libc::Ioctl = libc::_IOWR::<[u64; 5]>(KIND, 3);
-const ZERO: libc::Ioctl = libc::_IOWR::<[u64; 4]>(KIND, 4);
-
-const FEATURE_REMOVE_EVENTS: u64 = 1 << 3;
-const MODE_MISSING: u64 = 1;
-const EVENT_FAULT: u8 = 0x12;
+const MESSAGE_BYTES: usize = size_of::<uffd_msg>();
 
 pub struct Userfault {
     fd: OwnedFd,
@@ -38,10 +36,15 @@ impl Userfault {
     /// to hear of each page that it frees.
     pub fn register(memory: &GuestRam, reports_removals: bool) -> io::Result<Self> {
         let this = Self { fd: create()?, regions: Region::of(memory), _memory: memory.clone() };
-        let features = if reports_removals { FEATURE_REMOVE_EVENTS } else { 0 };
-        this.request(API, [API_VERSION, features, 0])?;
+        let features = if reports_removals { UFFD_FEATURE_EVENT_REMOVE.into() } else { 0 };
+        this.request::<UFFDIO_API, _>(uffdio_api { api: UFFD_API.into(), features, ioctls: 0 })?;
         for region in &this.regions {
-            this.request(REGISTER, [region.host_address, region.size, MODE_MISSING, 0])?;
+            let mode = UFFDIO_REGISTER_MODE_MISSING.into();
+            this.request::<UFFDIO_REGISTER, _>(uffdio_register {
+                range: range_of(region),
+                mode,
+                ioctls: 0,
+            })?;
         }
         Ok(this)
     }
@@ -52,33 +55,50 @@ impl Userfault {
 
     /// The offsets, in the memory file, of pages that someone has begun to wait for.
     pub fn faults(&self) -> Vec<u64> {
-        let mut messages = [[0_u8; 32]; 64];
+        let mut messages = [[0; MESSAGE_BYTES]; 64];
         let bytes = rustix::io::read(&self.fd, messages.as_flattened_mut()).unwrap_or(0);
-        let faults = messages[..bytes / 32].iter().filter(|message| message[0] == EVENT_FAULT);
-        let offset = |message: &[u8; 32]| {
-            let address = u64::from_ne_bytes(message.as_chunks().0[2]) / BLOCK_BYTES * BLOCK_BYTES;
+        let offset = |&message: &[u8; MESSAGE_BYTES]| {
+            // SAFETY: A message is made of integers, so any bytes are one, whatever its event.
+            let (event, address) = unsafe {
+                let message: uffd_msg = std::mem::transmute(message);
+                (message.event, message.arg.pagefault.address)
+            };
+            let address = (u32::from(event) == UFFD_EVENT_PAGEFAULT)
+                .then_some(address / BLOCK_BYTES * BLOCK_BYTES)?;
             self.regions.iter().find_map(|region| {
                 let within =
                     address.checked_sub(region.host_address).filter(|at| *at < region.size)?;
                 Some(region.offset + within)
             })
         };
-        faults.filter_map(offset).collect()
+        messages[..bytes / MESSAGE_BYTES].iter().filter_map(offset).collect()
     }
 
     /// Supplies the page at `offset` of the memory file, unless it is there. Zeros take no memory.
     pub fn supply(&self, offset: u64, page: &Block) -> io::Result<()> {
         let region = self.regions.iter().find(|region| region.in_file().contains(&offset));
         let region = region.ok_or(io::ErrorKind::InvalidInput)?;
-        let address = region.host_address + offset - region.offset;
+        let range =
+            uffdio_range { start: region.host_address + offset - region.offset, len: BLOCK_BYTES };
+        let copy = uffdio_copy {
+            dst: range.start,
+            src: page.as_ptr() as u64,
+            len: range.len,
+            mode: 0,
+            copy: 0,
+        };
         loop {
             let supplied = match is_zero(page) {
-                true => self.request(ZERO, [address, BLOCK_BYTES, 0, 0]),
-                false => self.request(COPY, [address, page.as_ptr() as u64, BLOCK_BYTES, 0, 0]),
+                true => self.request::<UFFDIO_ZEROPAGE, _>(uffdio_zeropage {
+                    range,
+                    mode: 0,
+                    zeropage: 0,
+                }),
+                false => self.request::<UFFDIO_COPY, _>(copy),
             };
             match supplied.as_ref().map_err(io::Error::kind) {
                 Err(io::ErrorKind::AlreadyExists) => {
-                    return self.request(WAKE, [address, BLOCK_BYTES]);
+                    return self.request::<UFFDIO_WAKE, _>(range);
                 }
                 Err(io::ErrorKind::WouldBlock) => {}
                 _ => return supplied,
@@ -89,17 +109,20 @@ impl Userfault {
     /// Missing pages are zeros from now on. Only for RAM on which no guest will ever run.
     pub fn abandon(&self) {
         for region in &self.regions {
-            let _ = self.request(UNREGISTER, [region.host_address, region.size]);
+            let _ = self.request::<UFFDIO_UNREGISTER, _>(range_of(region));
         }
     }
 
-    fn request<const N: usize>(&self, request: libc::Ioctl, mut words: [u64; N]) -> io::Result<()> {
-        // SAFETY: Each caller gives as many words as its request's structure has. Beyond those, the
+    fn request<const OPCODE: Opcode, T>(&self, mut argument: T) -> io::Result<()> {
+        // SAFETY: Each caller gives the structure that belongs to its request. Beyond that, the
         // kernel only reads a page that is borrowed for the call, and fills missing pages of guest
         // RAM, which stays mapped and which Rust reaches by volatile accesses only.
-        let result = unsafe { libc::ioctl(self.fd.as_raw_fd(), request, words.as_mut_ptr()) };
-        if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+        Ok(unsafe { ioctl(&self.fd, Updater::<OPCODE, T>::new(&mut argument)) }?)
     }
+}
+
+fn range_of(region: &Region) -> uffdio_range {
+    uffdio_range { start: region.host_address, len: region.size }
 }
 
 impl AsFd for Userfault {
@@ -110,14 +133,15 @@ impl AsFd for Userfault {
 
 /// The device needs only the right to open it, and the call needs a capability or a sysctl.
 fn create() -> io::Result<OwnedFd> {
-    let flags = libc::O_CLOEXEC | libc::O_NONBLOCK;
-    let device = File::options().read(true).write(true).open("/dev/userfaultfd");
-    // SAFETY: Both take only flags, and return a new descriptor, which nothing else owns.
+    let flags = UserfaultfdFlags::CLOEXEC | UserfaultfdFlags::NONBLOCK;
+    let Ok(device) = File::options().read(true).write(true).open("/dev/userfaultfd") else {
+        // SAFETY: Only `Userfault` registers memory with it.
+        return Ok(unsafe { userfaultfd(flags) }?);
+    };
+    let new = opcode::none(USERFAULTFD_IOC as u8, 0);
+    // SAFETY: It takes only flags, and returns a new descriptor, which nothing else owns.
     unsafe {
-        let fd = match &device {
-            Ok(device) => libc::ioctl(device.as_raw_fd(), NEW, flags),
-            Err(_) => libc::syscall(libc::SYS_userfaultfd, flags) as i32,
-        };
+        let fd = libc::ioctl(device.as_raw_fd(), new as _, flags.bits());
         if fd < 0 { Err(io::Error::last_os_error()) } else { Ok(OwnedFd::from_raw_fd(fd)) }
     }
 }

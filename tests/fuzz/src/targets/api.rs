@@ -67,7 +67,7 @@ fn call(main: &mut MainLoop, method: &str, path: &str, body: Vec<u8>) -> Respons
     let (later, answers) = mpsc::channel();
     let request = Request { method: method.into(), path: path.into(), body };
     let mut response =
-        route(main.monitor(), &request, move |response| later.send(response).unwrap());
+        route(&main.handle(), &request, move |response| later.send(response).unwrap());
     loop {
         if let Some(response) = response.or(answers.try_recv().ok()) {
             return response;

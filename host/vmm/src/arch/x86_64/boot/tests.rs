@@ -7,6 +7,8 @@ use rekindle_format::Digest;
 use vm_memory::ByteValued;
 
 use super::*;
+use crate::boot::{LoadedGuest, command_line, load};
+use crate::boot_files::BootReader;
 use crate::config::BootFile;
 
 const MIB: u64 = 1 << 20;
@@ -64,7 +66,11 @@ fn plain(bytes: &[u8]) -> BootReader {
     BootReader::plain(&file(bytes), false).unwrap()
 }
 
-fn load_files(files: &mut BootFiles, arguments: &str, memory_mib: u32) -> Result<Loaded, Error> {
+fn load_files(
+    files: &mut BootFiles,
+    arguments: &str,
+    memory_mib: u32,
+) -> Result<LoadedGuest, Error> {
     load(&MachineConfig { memory_mib, ..Default::default() }, files, arguments, &[], &[], false)
 }
 
@@ -78,7 +84,7 @@ fn boot(kernel: &[u8], initrd: &[u8], memory_mib: u32) -> Result<(u64, GuestRam)
 fn placement(kernel: &[u8], beside: Option<&[u8]>, arguments: &str) -> (u64, u64, bool) {
     let initrd = Some(plain(&[1; 3 * MIB as usize]));
     let mut files = BootFiles { kernel: plain(kernel), relocations: beside.map(plain), initrd };
-    let Loaded { memory, entry, .. } = load_files(&mut files, arguments, 12).unwrap();
+    let LoadedGuest { memory, entry, .. } = load_files(&mut files, arguments, 12).unwrap();
     let params: boot_params = memory.read_obj(GuestAddress(layout::ZERO_PAGE)).unwrap();
     let pointer: u64 = memory.read_obj(GuestAddress(entry)).unwrap();
     (entry - 2 * MIB, pointer - POINTER, params.hdr.loadflags & 2 != 0)
@@ -103,7 +109,8 @@ fn a_kernel_with_relocations_moves_but_stays_clear_of_the_initrd() {
 fn a_change_anywhere_in_a_signed_kernel_is_noticed() {
     let kernel = relocatable();
     let ends_intact = |stored: &[u8], arguments| {
-        let (size, digest) = (kernel.len() as u64, Digest::of(&kernel));
+        let size = kernel.len() as u64;
+        let digest = Digest::of(&kernel);
         let stored = file(&[b"before", stored].concat()).file;
         let kernel = BootReader::hashed("kernel".into(), stored, 6..6 + size);
         let mut files = BootFiles { kernel, relocations: None, initrd: None };

@@ -1,4 +1,4 @@
-//! Reads one boot file, and takes its digest if that is to be checked or measured.
+//! Reads the boot files, and takes the digest of each that is to be checked or measured.
 //!
 //! The digest is taken of the very bytes that are handed out, so a file that changes meanwhile cannot
 //! pass. For that, reads of a hashed file go from front to back, apart from its head and its tail.
@@ -17,6 +17,33 @@ use crate::error::{Context, Error, ensure};
 /// Small enough to be in the processor's cache still when it is hashed.
 const CHUNK: usize = 128 << 10;
 
+pub struct BootFiles {
+    pub kernel: BootReader,
+    /// Those in a file of their own.
+    pub relocations: Option<BootReader>,
+    pub initrd: Option<BootReader>,
+}
+
+/// Of the files that were hashed.
+#[derive(Default)]
+pub struct BootDigests {
+    pub kernel: Option<Digest>,
+    pub relocations: Option<Digest>,
+    pub initrd: Option<Digest>,
+}
+
+impl BootFiles {
+    /// `None` if a file that is hashed cannot be read to its end.
+    pub fn digests(self) -> Option<BootDigests> {
+        let digest = |reader: Option<BootReader>| {
+            reader.filter(BootReader::is_hashed).map_or(Some(None), |it| it.digest().map(Some))
+        };
+        let kernel = digest(Some(self.kernel))?;
+        let relocations = digest(self.relocations)?;
+        Some(BootDigests { kernel, relocations, initrd: digest(self.initrd)? })
+    }
+}
+
 pub struct BootReader {
     /// For errors.
     pub name: String,
@@ -26,11 +53,11 @@ pub struct BootReader {
     head: Vec<u8>,
     /// The end of the file, as far as it has been read out of turn.
     tail: Vec<u8>,
-    check: Option<Check>,
+    check: Option<PartialHash>,
 }
 
 #[derive(Default)]
-struct Check {
+struct PartialHash {
     hasher: Hasher,
     hashed: u64,
 }
@@ -40,13 +67,19 @@ impl BootReader {
     pub fn plain(named: &BootFile, is_hashed: bool) -> Result<Self, Error> {
         let name = named.path.display().to_string();
         let size = named.file.metadata().context(format!("cannot read {name}"))?.len();
-        let (head, tail) = Default::default();
-        let check = is_hashed.then(Check::default);
-        Ok(Self { name, file: named.file.clone(), range: 0..size, head, tail, check })
+        let check = is_hashed.then(PartialHash::default);
+        Ok(Self {
+            name,
+            file: named.file.clone(),
+            range: 0..size,
+            head: Vec::new(),
+            tail: Vec::new(),
+            check,
+        })
     }
 
     pub fn hashed(name: String, file: Arc<File>, range: Range<u64>) -> Self {
-        let check = Some(Check::default());
+        let check = Some(PartialHash::default());
         Self { name, file, range, head: Vec::new(), tail: Vec::new(), check }
     }
 
@@ -101,7 +134,7 @@ impl BootReader {
     }
 
     fn hash_up_to(&mut self, offset: u64) -> Result<(), Error> {
-        let Some(Check { hashed, .. }) = self.check else { return Ok(()) };
+        let Some(PartialHash { hashed, .. }) = self.check else { return Ok(()) };
         ensure!(hashed <= offset, "its segments overlap");
         let mut skipped = vec![0; CHUNK.min((offset - hashed) as usize)];
         (hashed..offset)

@@ -17,14 +17,14 @@ const FLAGS: i32 = libc::O_NONBLOCK | libc::O_NOCTTY;
 /// Opening a terminal's master side again would make a new terminal.
 const TERMINAL_MASTER: u64 = libc::makedev(5, 2);
 
-pub struct Outlet {
+pub struct NonBlockingWriter {
     file: File,
     /// Its mode is shared with other processes, so it is asked for room before each write.
     may_block: bool,
     unsent: Vec<u8>,
 }
 
-impl Outlet {
+impl NonBlockingWriter {
     /// Opens for reading too, so that a FIFO needs no reader yet and outlasts each one.
     pub fn open(what: &str, path: &Path) -> Result<Self, Error> {
         let file =
@@ -48,13 +48,13 @@ impl Outlet {
     }
 
     /// False if `message` is lost.
-    pub fn offer(&mut self, message: &[u8]) -> bool {
+    pub fn try_write(&mut self, message: &[u8]) -> bool {
         self.flush();
-        !self.is_backed_up() && self.insist(message)
+        !self.is_backed_up() && self.enqueue(message)
     }
 
-    /// Queues `message` in any case, so the caller must [`Outlet::wait`]. False if the file fails.
-    pub fn insist(&mut self, message: &[u8]) -> bool {
+    /// Never drops `message`, so the caller must [`Self::wait`]. False if the file fails.
+    pub fn enqueue(&mut self, message: &[u8]) -> bool {
         self.unsent.extend_from_slice(message);
         self.flush()
     }
@@ -95,7 +95,7 @@ impl Outlet {
     }
 }
 
-impl AsFd for Outlet {
+impl AsFd for NonBlockingWriter {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
     }
@@ -111,18 +111,19 @@ mod tests {
 
     #[test]
     fn a_reader_that_stops_loses_whole_messages_and_blocks_nobody() {
-        let (pipe, sockets) = (io::pipe().unwrap(), UnixStream::pair().unwrap());
+        let pipe = io::pipe().unwrap();
+        let sockets = UnixStream::pair().unwrap();
         let ends: [(OwnedFd, OwnedFd); 2] =
             [(pipe.0.into(), pipe.1.into()), (sockets.0.into(), sockets.1.into())];
         for (reader, writer) in ends {
-            let mut outlet = Outlet::inherited(writer.as_fd()).unwrap();
-            let taken = (0..200).filter(|&fill| outlet.offer(&[fill; 10_000])).count();
+            let mut writer = NonBlockingWriter::inherited(writer.as_fd()).unwrap();
+            let taken = (0..200).filter(|&fill| writer.try_write(&[fill; 10_000])).count();
             assert!((1..200).contains(&taken));
             let mut all = vec![0; taken * 10_000];
             std::thread::scope(|scope| {
                 scope.spawn(|| File::from(reader).read_exact(&mut all).unwrap());
-                while outlet.is_backed_up() {
-                    outlet.wait();
+                while writer.is_backed_up() {
+                    writer.wait();
                 }
             });
             assert!((0..).zip(all.chunks(10_000)).all(|(fill, message)| message == [fill; 10_000]));

@@ -18,7 +18,7 @@ use acpi_tables::{Aml, AmlSink};
 use rekindle_devices::mmio;
 use rekindle_devices::tpm::crb;
 
-use crate::layout::{self, Slot};
+use crate::arch::{Slot, layout};
 
 const OEM: [u8; 6] = *b"REKNDL";
 const MODEL: [u8; 8] = *b"MICROVM ";
@@ -42,7 +42,8 @@ pub fn tables(vcpus: u8, slots: &[Slot], has_tpm: bool) -> Vec<u8> {
     xsdt.add_entry(append(&fadt(dsdt)));
     xsdt.add_entry(append(&madt(vcpus)));
     if has_tpm {
-        let (class, control) = (PlatformClass::Client, layout::TPM.start + crb::CONTROL_AREA);
+        let class = PlatformClass::Client;
+        let control = layout::TPM.start + crb::CONTROL_AREA;
         xsdt.add_entry(append(&Tpm2::new(OEM, MODEL, REVISION, class, control, StartMethod::Crb)));
     }
 
@@ -112,7 +113,8 @@ fn dsdt(slots: &[Slot], has_tpm: bool) -> impl Aml {
 /// The VM generation ID, the device of the guest's module, and the one that tells of their changes.
 fn events(code: &mut dyn AmlSink) {
     const CHANGED: u8 = 0x80;
-    let (name, address) = ("\\_SB_.VGEN", layout::GENERATION_ID as u32);
+    let name = "\\_SB_.VGEN";
+    let address = layout::GENERATION_ID as u32;
     Device::new(
         name.into(),
         vec![
@@ -123,7 +125,8 @@ fn events(code: &mut dyn AmlSink) {
         ],
     )
     .to_aml_bytes(code);
-    let (link, doorbell) = ("\\_SB_.RKND", Memory32Fixed::new(true, layout::DOORBELL as u32, 8));
+    let link = "\\_SB_.RKND";
+    let doorbell = Memory32Fixed::new(true, layout::DOORBELL as u32, 8);
     Device::new(
         link.into(),
         vec![
@@ -146,7 +149,10 @@ fn events(code: &mut dyn AmlSink) {
 }
 
 fn edge(irq: u32) -> Interrupt {
-    let (consumer, edge_triggered, active_low, shared) = (true, true, false, false);
+    let consumer = true;
+    let edge_triggered = true;
+    let active_low = false;
+    let shared = false;
     Interrupt::new(consumer, edge_triggered, active_low, shared, irq)
 }
 

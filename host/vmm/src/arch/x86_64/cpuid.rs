@@ -58,7 +58,8 @@ pub fn for_vcpu(
     index: u8,
     machine: &MachineConfig,
 ) -> Result<CpuId, Error> {
-    let (apic_id, package) = (u32::from(index), Group::of(machine.vcpus));
+    let apic_id = u32::from(index);
+    let package = Group::of(machine.vcpus);
     let core = Group::of(if machine.smt { machine.vcpus.min(2) } else { 1 });
     let is_intel =
         supported.iter().any(|leaf| leaf.function == 0 && leaf.ebx.to_le_bytes() == *b"Genu");
@@ -98,7 +99,9 @@ pub fn for_vcpu(
             }
             AMD_TOPOLOGY => {
                 let place = core.last_id() << 8 | apic_id >> core.bits;
-                (leaf.eax, leaf.ebx, leaf.ecx) = (apic_id, place, 0);
+                leaf.eax = apic_id;
+                leaf.ebx = place;
+                leaf.ecx = 0;
             }
             _ => {}
         }

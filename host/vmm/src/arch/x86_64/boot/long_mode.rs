@@ -2,8 +2,9 @@
 //! with the first four GiB mapped one to one.
 
 use kvm_bindings::{kvm_dtable, kvm_regs, kvm_segment, kvm_sregs};
+use kvm_ioctls::VcpuFd;
 
-use crate::layout;
+use crate::arch::layout;
 
 const PAGE: u64 = 4096;
 const ENTRIES: u64 = 512;
@@ -32,7 +33,13 @@ pub fn page_tables() -> Vec<u8> {
     top.chain(gibibytes).chain(pages).flat_map(u64::to_le_bytes).collect()
 }
 
-pub fn registers(entry: u64) -> kvm_regs {
+/// The vCPU is fresh from its reset, and memory has [`gdt`] and [`page_tables`].
+pub fn enter_at(vcpu: &VcpuFd, entry: u64) -> Result<(), kvm_ioctls::Error> {
+    vcpu.set_sregs(&special_registers(vcpu.get_sregs()?))?;
+    vcpu.set_regs(&registers(entry))
+}
+
+fn registers(entry: u64) -> kvm_regs {
     kvm_regs {
         rip: entry,
         rsi: layout::ZERO_PAGE,
@@ -42,8 +49,9 @@ pub fn registers(entry: u64) -> kvm_regs {
     }
 }
 
-pub fn special_registers(at_reset: kvm_sregs) -> kvm_sregs {
-    let (code, data) = (segment(2), segment(3));
+fn special_registers(at_reset: kvm_sregs) -> kvm_sregs {
+    let code = segment(2);
+    let data = segment(3);
     kvm_sregs {
         cs: code,
         ds: data,

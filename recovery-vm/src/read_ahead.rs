@@ -14,7 +14,7 @@ const SMALLEST: u64 = 32 << 10;
 const LARGEST: u64 = 2 << 20;
 const BLOCK: u64 = 4096;
 
-pub struct Window(RefCell<State>);
+pub struct ReadAhead(RefCell<State>);
 
 struct State {
     device: Device,
@@ -23,13 +23,13 @@ struct State {
     held: Range<u64>,
 }
 
-impl Window {
+impl ReadAhead {
     pub fn new(device: Device) -> Self {
         Self(RefCell::new(State { device, bytes: vec![0; LARGEST as usize], held: 0..0 }))
     }
 }
 
-impl Disk for Window {
+impl Disk for ReadAhead {
     fn read(&self, mut offset: u64, mut bytes: &mut [u8]) -> Result<(), String> {
         let mut state = self.0.borrow_mut();
         while !bytes.is_empty() {
@@ -39,7 +39,8 @@ impl Disk for Window {
             let count = bytes.len().min((state.held.end - offset) as usize);
             let held = &state.bytes[(offset - state.held.start) as usize..];
             bytes[..count].copy_from_slice(&held[..count]);
-            (offset, bytes) = (offset + count as u64, &mut bytes[count..]);
+            offset += count as u64;
+            bytes = &mut bytes[count..];
         }
         Ok(())
     }

@@ -3,6 +3,9 @@
 use rekindle_devices::virtio::GuestRam;
 use vm_memory::{Bytes, GuestAddress};
 
+/// `int3`.
+pub const TRAP: u8 = 0xcc;
+
 const PAGE: u64 = 4096;
 const ADDRESS_BITS: u64 = 0x000f_ffff_ffff_f000;
 const PRESENT: u64 = 1;
@@ -27,7 +30,7 @@ pub struct Stack {
 }
 
 impl Position {
-    pub fn goes_on_at(&self, memory: &GuestRam, is_wanted: &impl Fn(u64) -> bool) -> bool {
+    pub fn resumes_at(&self, memory: &GuestRam, is_wanted: &impl Fn(u64) -> bool) -> bool {
         let in_stack = |stack: &Stack| stack.has_frame(memory, stack.pointer, MAX_DEPTH, is_wanted);
         is_wanted(self.instruction) || self.stack.as_ref().is_some_and(in_stack)
     }
@@ -53,7 +56,8 @@ impl Stack {
     /// Up to the top of that stack.
     fn words(&self, memory: &GuestRam, from: u64) -> Vec<u64> {
         let pages = (0..MAX_STACK_PAGES).map_while(|index| {
-            let (address, mut page) = (from.checked_add(index * PAGE)?, [0; PAGE as usize]);
+            let address = from.checked_add(index * PAGE)?;
+            let mut page = [0; PAGE as usize];
             memory.read_slice(&mut page, self.page_of(memory, address)?).ok().map(|()| page)
         });
         let bytes = pages.collect::<Vec<_>>().concat();

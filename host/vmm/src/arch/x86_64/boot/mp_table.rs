@@ -1,6 +1,6 @@
 //! The MultiProcessor table, from which a kernel without ACPI learns of its vCPUs and interrupts.
 
-use crate::layout::{IO_APIC, IO_APIC_LINES, LOCAL_APIC, MP_TABLE};
+use crate::arch::layout::{IO_APIC, IO_APIC_LINES, LOCAL_APIC, MP_TABLE};
 
 const VERSION: u8 = 4;
 const POINTER_BYTES: usize = 16;
@@ -29,7 +29,8 @@ pub fn table(vcpus: u8) -> Vec<u8> {
     entries.push(vec![LOCAL_INTERRUPT, FROM_PIC, 0, 0, 0, 0, 0, 0]);
     entries.push(vec![LOCAL_INTERRUPT, NMI, 0, 0, 0, 0, 0xff, 1]);
 
-    let (count, entries) = (entries.len() as u16, entries.concat());
+    let count = entries.len() as u16;
+    let entries = entries.concat();
     let length = (HEADER_BYTES + entries.len()) as u16;
     let table = [
         &b"PCMP"[..],

@@ -20,8 +20,8 @@ use vmm_sys_util::eventfd::EventFd;
 
 use crate::config::SerialConfig;
 use crate::error::{Context, Error};
-use crate::outlet::Outlet;
-use crate::threads::lock;
+use crate::nonblocking::NonBlockingWriter;
+use crate::sync::lock;
 
 counters!(Counters { read_count, write_count, missed_write_count, rate_limiter_dropped_bytes });
 
@@ -34,7 +34,7 @@ pub struct Console {
 
 struct Uart {
     /// The output is apart, so that it outlasts a restored chip.
-    chip: Serial<Line, NoEvents, Vec<u8>>,
+    chip: Serial<IrqLine, NoEvents, Vec<u8>>,
     output: Output,
     input_is_waiting: bool,
 }
@@ -59,17 +59,16 @@ struct Registers {
 
 impl Console {
     pub fn new(irq: EventFd, config: &SerialConfig, is_lossless: bool) -> Result<Self, Error> {
-        let outlet = match &config.serial_out_path {
-            Some(path) => Outlet::open("serial output", path)?,
-            None => {
-                Outlet::inherited(io::stdout().as_fd()).context("cannot use standard output")?
-            }
+        let writer = match &config.serial_out_path {
+            Some(path) => NonBlockingWriter::open("serial output", path)?,
+            None => NonBlockingWriter::inherited(io::stdout().as_fd())
+                .context("cannot use standard output")?,
         };
         let limiter = Limiter::new(Some(Limits { bandwidth: config.rate_limiter, ops: None }));
         let counters = Arc::<Counters>::default();
-        let output = Output { outlet, limiter, is_lossless, counters: counters.clone() };
+        let output = Output { writer, limiter, is_lossless, counters: counters.clone() };
         let uart = Mutex::new(Uart {
-            chip: Serial::new(Line(irq.into()), Vec::new()),
+            chip: Serial::new(IrqLine(irq.into()), Vec::new()),
             output,
             input_is_waiting: false,
         });
@@ -102,7 +101,7 @@ impl Console {
     /// A signal ends the wait.
     pub fn wait_for_reader(&self) {
         let mut uart = lock(&self.uart);
-        uart.output.outlet.wait();
+        uart.output.writer.wait();
         self.note_backlog(&uart.output);
     }
 
@@ -121,7 +120,7 @@ impl Console {
 
     fn note_backlog(&self, output: &Output) {
         self.is_backed_up
-            .store(output.is_lossless && output.outlet.is_backed_up(), Ordering::Relaxed);
+            .store(output.is_lossless && output.writer.is_backed_up(), Ordering::Relaxed);
     }
 
     fn wake_input(&self, uart: &mut Uart) {
@@ -135,7 +134,8 @@ impl Console {
     pub fn forward_stdin(&self) {
         // A background job that reads its terminal is stopped, guest and all, unless it blocks this.
         let _ = vmm_sys_util::signal::block_signal(libc::SIGTTIN);
-        let (stdin, mut buffer) = (io::stdin(), [0; 64]);
+        let stdin = io::stdin();
+        let mut buffer = [0; 64];
         loop {
             match rustix::io::read(&stdin, &mut buffer) {
                 Ok(count @ 1..) => self.enqueue(&buffer[..count]),
@@ -163,9 +163,9 @@ impl Console {
 }
 
 #[derive(Clone)]
-struct Line(Arc<EventFd>);
+struct IrqLine(Arc<EventFd>);
 
-impl Trigger for Line {
+impl Trigger for IrqLine {
     type E = std::convert::Infallible;
 
     fn trigger(&self) -> Result<(), Self::E> {
@@ -177,7 +177,7 @@ impl Trigger for Line {
 
 /// Unbuffered, so that a killed monitor has shown all that its guest wrote.
 struct Output {
-    outlet: Outlet,
+    writer: NonBlockingWriter,
     limiter: Limiter,
     is_lossless: bool,
     counters: Arc<Counters>,
@@ -185,10 +185,14 @@ struct Output {
 
 impl Output {
     fn send(&mut self, bytes: &[u8]) {
-        let send = if self.is_lossless { Outlet::insist } else { Outlet::offer };
+        let send = if self.is_lossless {
+            NonBlockingWriter::enqueue
+        } else {
+            NonBlockingWriter::try_write
+        };
         let counter = if self.limiter.blocked_until(Instant::now()).is_some() {
             &self.counters.rate_limiter_dropped_bytes
-        } else if send(&mut self.outlet, bytes) {
+        } else if send(&mut self.writer, bytes) {
             self.limiter.charge(bytes.len() as u64);
             &self.counters.write_count
         } else {

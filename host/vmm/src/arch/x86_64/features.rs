@@ -51,7 +51,8 @@ impl Features {
     }
 
     pub fn check(&self, host: &[kvm_cpuid_entry2]) -> Result<(), Error> {
-        let (was, is) = (&self.vendor, vendor(host));
+        let was = &self.vendor;
+        let is = vendor(host);
         ensure!(*was == is, "it was taken on a {was} processor, and this one is {is}");
         for &(function, index, used) in &self.leaves {
             let here = registers(host, function, index);

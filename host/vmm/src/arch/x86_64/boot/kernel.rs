@@ -11,9 +11,10 @@ use rekindle_kernel::plan::{self, Plan};
 use rekindle_kernel::{Elf, Moves, Placement, Relocations, Shuffle};
 use vm_memory::ByteValued;
 
-use super::{BootFiles, BootReader};
+use crate::arch::Kaslr;
+use crate::arch::layout::HIGH_RAM;
+use crate::boot_files::{BootFiles, BootReader};
 use crate::error::{Context, Error, ensure};
-use crate::layout::HIGH_RAM;
 
 const BZIMAGE_MAGIC: u32 = u32::from_le_bytes(*b"HdrS");
 const SETUP_HEADER_AT: usize = 0x1f1;
@@ -25,32 +26,21 @@ const PAGE: u64 = 4096;
 const NO_PLAN: &str = "it has no plan for `shuffle_functions`; `rekindle publish --kernel` makes \
                        one from the file that `images/guests/make small-sections` builds";
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Randomness {
-    None,
-    Place,
-    PlaceAndOrder,
-}
-
 pub struct Kernel {
     pub entry: u64,
     /// With the initrd's place filled in.
-    pub header: setup_header,
+    pub(super) header: setup_header,
     /// How long it took to choose a random place and to relocate, if that was done.
     pub kaslr: Option<Duration>,
     pub moves: Moves,
 }
 
 /// `ram` starts at address zero. Leaves room in it for the initrd.
-pub fn load(
-    ram: &mut [u8],
-    files: &mut BootFiles,
-    randomness: Randomness,
-) -> Result<Kernel, Error> {
+pub fn load(ram: &mut [u8], files: &mut BootFiles, wanted: Kaslr) -> Result<Kernel, Error> {
     let head = files.kernel.read_head()?;
     match Elf::parse(&head) {
-        Ok(elf) => load_elf(ram, files, &elf, randomness),
-        Err(_) if randomness == Randomness::PlaceAndOrder => Err(Error::new(NO_PLAN)),
+        Ok(elf) => load_elf(ram, files, &elf, wanted),
+        Err(_) if wanted == Kaslr::BaseAndFunctions => Err(Error::new(NO_PLAN)),
         Err(rekindle_kernel::Error::NotElf) => load_bzimage(ram, files, &head),
         Err(why) => Err(Error::new(why.to_string())),
     }
@@ -60,7 +50,7 @@ fn load_elf(
     ram: &mut [u8],
     files: &mut BootFiles,
     elf: &Elf,
-    randomness: Randomness,
+    wanted: Kaslr,
 ) -> Result<Kernel, Error> {
     ensure!(elf.memory.start >= HIGH_RAM, "it is linked for an address below 1 MiB");
     // An ELF kernel has no header of its own; these are the values in a 64-bit bzImage's.
@@ -75,7 +65,7 @@ fn load_elf(
     let free_end = place_initrd(&mut header, files, elf.memory.end, ram)?;
 
     let began = Instant::now();
-    let wants_kaslr = randomness != Randomness::None;
+    let wants_kaslr = wanted != Kaslr::Off;
     let table = if wants_kaslr { read_relocations(files, elf)? } else { Vec::new() };
     let relocations = Relocations::parse(&table).ok();
     let placement = match relocations {
@@ -85,7 +75,7 @@ fn load_elf(
         .context("the host gives no random numbers")?,
         None => Placement::default(),
     };
-    let wants_order = randomness == Randomness::PlaceAndOrder;
+    let wants_order = wanted == Kaslr::BaseAndFunctions;
     ensure!(relocations.is_some() || !wants_order, "{NO_PLAN}");
     let plan = wants_order.then(|| read_plan(files, elf)).transpose()?;
     let Range { start, end } = elf.memory;
@@ -184,9 +174,11 @@ fn place_initrd(
     kernel_end: u64,
     ram: &[u8],
 ) -> Result<u64, Error> {
-    let (ram_end, needed) = (ram.len() as u64, kernel_end.div_ceil(1 << 20));
+    let ram_end = ram.len() as u64;
+    let needed = kernel_end.div_ceil(1 << 20);
     ensure!(kernel_end <= ram_end, "it needs {needed} MiB to start; raise `mem_size_mib`");
-    (header.ramdisk_image, header.ramdisk_size) = (0, 0);
+    header.ramdisk_image = 0;
+    header.ramdisk_size = 0;
     let Some(initrd) = &files.initrd else { return Ok(ram_end) };
     let limit = ram_end.min(u64::from(header.initrd_addr_max) + 1);
     let address = limit.saturating_sub(initrd.size()) / PAGE * PAGE;
@@ -195,7 +187,8 @@ fn place_initrd(
         "the initrd {} does not fit beside the kernel; raise `mem_size_mib`",
         initrd.name
     );
-    (header.ramdisk_image, header.ramdisk_size) = (address as u32, initrd.size() as u32);
+    header.ramdisk_image = address as u32;
+    header.ramdisk_size = initrd.size() as u32;
     Ok(address)
 }
 

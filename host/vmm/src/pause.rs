@@ -1,4 +1,4 @@
-//! Where the vCPUs wait: until the machine is complete, and while it is paused.
+//! The barrier at which the vCPUs wait: until the machine is complete, and while it is paused.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Condvar, Mutex, PoisonError};
@@ -7,16 +7,16 @@ use std::time::{Duration, Instant};
 
 use vmm_sys_util::signal::Killable;
 
-use crate::threads::lock;
+use crate::sync::lock;
 
-const INTERRUPT_EVERY: Duration = Duration::from_millis(1);
+const KICK_INTERVAL: Duration = Duration::from_millis(1);
 
-pub struct Gate {
+pub struct PauseBarrier {
     /// It changes under the lock only.
     is_open: AtomicBool,
     state: Mutex<State>,
     changed: Condvar,
-    interrupting_signal: i32,
+    kick_signal: i32,
 }
 
 #[derive(Default)]
@@ -29,13 +29,17 @@ struct State {
     threads: Vec<JoinHandle<()>>,
 }
 
-impl Gate {
-    pub fn new(interrupting_signal: i32) -> Self {
-        let (is_open, state, changed) = Default::default();
-        Self { is_open, state, changed, interrupting_signal }
+impl PauseBarrier {
+    pub fn new(kick_signal: i32) -> Self {
+        Self {
+            is_open: false.into(),
+            state: Mutex::default(),
+            changed: Condvar::new(),
+            kick_signal,
+        }
     }
 
-    /// Each vCPU's, before the gate first opens.
+    /// Each vCPU's, before the barrier first opens.
     pub fn add_thread(&self, thread: JoinHandle<()>) {
         lock(&self.state).threads.push(thread);
     }
@@ -49,7 +53,7 @@ impl Gate {
         self.change(|state| state.is_resumed = is_resumed);
     }
 
-    /// Keeps the gate closed whatever the operator wishes.
+    /// Keeps the barrier closed whatever the operator wishes.
     pub fn set_held(&self, is_held: bool) {
         self.change(|state| state.is_held = is_held);
     }
@@ -61,14 +65,14 @@ impl Gate {
         self.changed.notify_all();
     }
 
-    /// The gate will never open.
+    /// The barrier will never open.
     pub fn abandon(&self) {
         lock(&self.state).is_abandoned = true;
         self.changed.notify_all();
     }
 
-    /// Waits while the gate is closed. False if it has been abandoned.
-    pub fn pass(&self) -> bool {
+    /// Waits while the barrier is closed. False if it has been abandoned.
+    pub fn wait(&self) -> bool {
         let mut state = lock(&self.state);
         state.idle += 1;
         self.changed.notify_all();
@@ -84,16 +88,17 @@ impl Gate {
         self.changed.notify_all();
     }
 
-    /// Calls the vCPUs to the closed gate. Returns whether all came within `timeout`.
-    pub fn gather(&self, timeout: Duration) -> bool {
-        let (mut state, deadline) = (lock(&self.state), Instant::now() + timeout);
+    /// Kicks the vCPUs until they wait at the closed barrier. False if one is late.
+    pub fn stop_vcpus(&self, timeout: Duration) -> bool {
+        let mut state = lock(&self.state);
+        let deadline = Instant::now() + timeout;
         let is_one_out = |state: &mut State| state.idle < state.threads.len();
         while is_one_out(&mut state) && Instant::now() < deadline {
             // A signal that comes just before a vCPU enters the guest is lost, so it is repeated.
             for thread in &state.threads {
-                let _ = thread.kill(self.interrupting_signal);
+                let _ = thread.kill(self.kick_signal);
             }
-            let waited = self.changed.wait_timeout_while(state, INTERRUPT_EVERY, is_one_out);
+            let waited = self.changed.wait_timeout_while(state, KICK_INTERVAL, is_one_out);
             state = waited.unwrap_or_else(PoisonError::into_inner).0;
         }
         !is_one_out(&mut state)

@@ -8,9 +8,9 @@ use rekindle_devices::virtio::GuestRam;
 use rustix::fs::{MemfdFlags, SealFlags};
 use vm_memory::{FileOffset, GuestAddress, GuestRegionMmap, MmapRegion};
 
+use crate::arch::layout;
 use crate::config::{HugePages, MachineConfig};
 use crate::error::{Context, Error};
-use crate::layout;
 
 /// The host commits a small page only once the guest touches it. Huge pages are reserved at once,
 /// so that a host with too few refuses the start, and does not kill the guest later.
@@ -40,10 +40,11 @@ fn map_regions(
     file: Option<Arc<File>>,
     flags: i32,
 ) -> Result<GuestRam, Box<dyn AnyError>> {
-    let (mut regions, mut offset) = (Vec::new(), 0);
+    let mut regions = Vec::new();
+    let mut offset = 0;
     for range in layout::ram(mib) {
-        let (part, len) =
-            (file.clone().map(|file| FileOffset::from_arc(file, offset)), range.end - range.start);
+        let part = file.clone().map(|file| FileOffset::from_arc(file, offset));
+        let len = range.end - range.start;
         let mapping =
             MmapRegion::build(part, len as usize, libc::PROT_READ | libc::PROT_WRITE, flags)?;
         regions.push(

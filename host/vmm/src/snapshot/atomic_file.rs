@@ -11,8 +11,8 @@ use rustix::fs::FlockOperation;
 
 use crate::error::{Context, Error, ensure};
 
-/// Dropping it before [`Staged::commit`] leaves nothing behind.
-pub struct Staged {
+/// Dropping it before [`AtomicFile::commit`] leaves nothing behind.
+pub struct AtomicFile {
     pub file: File,
     /// Behind any symbolic links.
     pub path: PathBuf,
@@ -20,7 +20,7 @@ pub struct Staged {
     part: Option<PathBuf>,
 }
 
-impl Staged {
+impl AtomicFile {
     pub fn create(path: &Path) -> Result<Self, Error> {
         let failure = format!("cannot write {}", path.display());
         let path =
@@ -67,7 +67,7 @@ impl Staged {
     }
 }
 
-impl Drop for Staged {
+impl Drop for AtomicFile {
     fn drop(&mut self) {
         self.part.iter().for_each(|part| drop(fs::remove_file(part)));
     }

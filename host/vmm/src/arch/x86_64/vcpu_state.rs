@@ -7,7 +7,7 @@ use kvm_bindings::{
 use kvm_ioctls::Kvm;
 use serde::{Deserialize, Serialize};
 
-use super::raw::Raw;
+use super::hex_bytes::HexBytes;
 use super::vcpu::Vcpu;
 use crate::error::{Context, Error, ensure};
 
@@ -22,18 +22,18 @@ const MSRS_AT_ONCE: usize = 128;
 
 #[derive(Serialize, Deserialize)]
 pub struct VcpuState {
-    cpuid: Vec<Raw<kvm_cpuid_entry2>>,
+    cpuid: Vec<HexBytes<kvm_cpuid_entry2>>,
     tsc_khz: u32,
-    mp_state: Raw<kvm_mp_state>,
-    regs: Raw<kvm_regs>,
-    sregs: Raw<kvm_sregs>,
-    xsave: Raw<kvm_xsave>,
-    xcrs: Raw<kvm_xcrs>,
-    debug_regs: Raw<kvm_debugregs>,
-    lapic: Raw<kvm_lapic_state>,
+    mp_state: HexBytes<kvm_mp_state>,
+    regs: HexBytes<kvm_regs>,
+    sregs: HexBytes<kvm_sregs>,
+    xsave: HexBytes<kvm_xsave>,
+    xcrs: HexBytes<kvm_xcrs>,
+    debug_regs: HexBytes<kvm_debugregs>,
+    lapic: HexBytes<kvm_lapic_state>,
     /// In the order in which they are put back.
     msrs: Vec<(u32, u64)>,
-    events: Raw<kvm_vcpu_events>,
+    events: HexBytes<kvm_vcpu_events>,
 }
 
 impl VcpuState {
@@ -67,17 +67,17 @@ impl Vcpu {
         let read = || {
             Ok::<_, kvm_ioctls::Error>(VcpuState {
                 // First, since it makes KVM take up pending events, which changes the rest.
-                mp_state: Raw(fd.get_mp_state()?),
-                cpuid: self.cpuid.as_slice().iter().copied().map(Raw).collect(),
+                mp_state: HexBytes(fd.get_mp_state()?),
+                cpuid: self.cpuid.as_slice().iter().copied().map(HexBytes).collect(),
                 tsc_khz: fd.get_tsc_khz().unwrap_or(0),
-                regs: Raw(fd.get_regs()?),
-                sregs: Raw(fd.get_sregs()?),
-                xsave: Raw(fd.get_xsave()?),
-                xcrs: Raw(fd.get_xcrs()?),
-                debug_regs: Raw(fd.get_debug_regs()?),
-                lapic: Raw(fd.get_lapic()?),
+                regs: HexBytes(fd.get_regs()?),
+                sregs: HexBytes(fd.get_sregs()?),
+                xsave: HexBytes(fd.get_xsave()?),
+                xcrs: HexBytes(fd.get_xcrs()?),
+                debug_regs: HexBytes(fd.get_debug_regs()?),
+                lapic: HexBytes(fd.get_lapic()?),
                 msrs: msrs.iter().filter_map(|&msr| Some((msr, self.msr(msr)?))).collect(),
-                events: Raw(fd.get_vcpu_events()?),
+                events: HexBytes(fd.get_vcpu_events()?),
             })
         };
         let state = read().context(format!("KVM cannot read vCPU {}", self.index))?;
@@ -90,7 +90,8 @@ impl Vcpu {
 
     #[allow(unsafe_code)]
     pub(super) fn restore(&self, saved: &VcpuState) -> Result<(), Error> {
-        let (fd, failure) = (&self.fd, format!("KVM refuses the state of vCPU {}", self.index));
+        let fd = &self.fd;
+        let failure = format!("KVM refuses the state of vCPU {}", self.index);
         self.set_tsc_rate(saved.tsc_khz)?;
         // Each of these resets or depends on a part of those before it.
         fd.set_mp_state(saved.mp_state.0)
@@ -105,8 +106,7 @@ impl Vcpu {
             .context(&failure)?;
         self.restore_msrs(&saved.msrs).context(&failure)?;
         fd.set_vcpu_events(&saved.events.0).context(&failure)?;
-        // Tells the guest's watchdogs that it has not hung, if it uses KVM's clock.
-        let _ = fd.kvmclock_ctrl();
+        self.report_pause();
         Ok(())
     }
 

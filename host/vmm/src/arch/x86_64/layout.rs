@@ -1,29 +1,32 @@
-//! The guest's physical addresses, I/O ports and interrupt lines.
+//! The guest's physical addresses, I/O ports and interrupt lines. What is `pub` here, each
+//! architecture has.
 
 use std::ops::Range;
 
 use rekindle_devices::mmio;
 use rekindle_devices::tpm::crb;
 
-pub const GDT: u64 = 0x500;
-pub const ZERO_PAGE: u64 = 0x7000;
-pub const STACK_TOP: u64 = 0x9000;
+use crate::arch::Slot;
+
+pub(super) const GDT: u64 = 0x500;
+pub(super) const ZERO_PAGE: u64 = 0x7000;
+pub(super) const STACK_TOP: u64 = 0x9000;
 /// Six pages: the two upper levels, and a directory for each of the first four GiB.
-pub const PAGE_TABLES: u64 = 0x9000;
-pub const COMMAND_LINE: u64 = 0x2_0000;
+pub(super) const PAGE_TABLES: u64 = 0x9000;
+pub(super) const COMMAND_LINE: u64 = 0x2_0000;
 /// Below one MiB, the guest is told that its RAM ends here, as on a PC.
-pub const LOW_RAM_END: u64 = 0x9_fc00;
+pub(super) const LOW_RAM_END: u64 = 0x9_fc00;
 /// For a kernel without ACPI, which searches this last KiB of low memory.
-pub const MP_TABLE: u64 = LOW_RAM_END;
+pub(super) const MP_TABLE: u64 = LOW_RAM_END;
 /// Sixteen bytes that differ in each VM, and in each clone of a snapshot.
 pub const GENERATION_ID: u64 = 0xd_f000;
 /// Starts with the root pointer, where a kernel that searches for it looks first.
-pub const ACPI_TABLES: u64 = 0xe_0000;
-pub const RESET_VECTOR: u64 = 0xf_fff0;
-pub const HIGH_RAM: u64 = 1 << 20;
+pub(super) const ACPI_TABLES: u64 = 0xe_0000;
+pub(super) const RESET_VECTOR: u64 = 0xf_fff0;
+pub(super) const HIGH_RAM: u64 = 1 << 20;
 
 /// Kept free of RAM, for devices.
-pub const DEVICE_GAP: Range<u64> = 3 << 30..4 << 30;
+pub(super) const DEVICE_GAP: Range<u64> = 3 << 30..4 << 30;
 /// Where Firecracker's guests say that they have booted.
 pub const BOOT_TIMER: u64 = DEVICE_GAP.start;
 const FIRST_VIRTIO_SLOT: u64 = BOOT_TIMER + mmio::SIZE;
@@ -31,35 +34,28 @@ const FIRST_VIRTIO_SLOT: u64 = BOOT_TIMER + mmio::SIZE;
 pub const DOORBELL: u64 = 0xd000_0000;
 /// Where a PC has its TPM.
 pub const TPM: Range<u64> = 0xfed4_0000..0xfed4_0000 + crb::SIZE;
-pub const IO_APIC: u32 = 0xfec0_0000;
-pub const LOCAL_APIC: u32 = 0xfee0_0000;
+pub(super) const IO_APIC: u32 = 0xfec0_0000;
+pub(super) const LOCAL_APIC: u32 = 0xfee0_0000;
 /// Three pages that KVM needs for itself on Intel processors.
-pub const KVM_TSS: usize = 0xfffb_d000;
+pub(super) const KVM_TSS: usize = 0xfffb_d000;
 
-pub const SERIAL_PORTS: Range<u16> = 0x3f8..0x400;
+pub(super) const SERIAL_PORTS: Range<u16> = 0x3f8..0x400;
 pub const SERIAL_IRQ: u32 = 4;
 /// Has the guest look at all its ACPI devices that have events.
 pub const EVENT_IRQ: u32 = 3;
-pub const KEYBOARD_PORT: u16 = 0x60;
-pub const KEYBOARD_IRQ: u32 = 1;
+pub(super) const KEYBOARD_PORT: u16 = 0x60;
+pub(super) const KEYBOARD_IRQ: u32 = 1;
 /// The keyboard controller's command port, and the command that resets a PC.
-pub const RESET_PORT: u16 = 0x64;
-pub const RESET_COMMAND: u8 = 0xfe;
+pub(super) const RESET_PORT: u16 = 0x64;
+pub(super) const RESET_COMMAND: u8 = 0xfe;
 /// ACPI's sleep control and status register, and the sleep type that means off.
-pub const SLEEP_PORT: u16 = 0x600;
-pub const SLEEP_TYPE_OFF: u8 = 5;
+pub(super) const SLEEP_PORT: u16 = 0x600;
+pub(super) const SLEEP_TYPE_OFF: u8 = 5;
 
-pub const IO_APIC_LINES: u32 = 24;
+pub(super) const IO_APIC_LINES: u32 = 24;
 /// The remaining lines. Each virtio device has one to itself.
 const VIRTIO_IRQS: Range<u32> = 5..IO_APIC_LINES;
 pub const MAX_VIRTIO_DEVICES: usize = (VIRTIO_IRQS.end - VIRTIO_IRQS.start) as usize;
-
-/// Where one virtio device is.
-#[derive(Clone, Copy)]
-pub struct Slot {
-    pub address: u64,
-    pub irq: u32,
-}
 
 pub fn virtio_slots() -> impl Iterator<Item = Slot> {
     let addresses = (FIRST_VIRTIO_SLOT..).step_by(mmio::SIZE as usize);

@@ -1,0 +1,47 @@
+//! The whole machine in a snapshot, apart from its memory.
+
+use rekindle_devices::virtio::GuestRam;
+use serde::{Deserialize, Serialize};
+
+use super::bus::BusState;
+use super::{Machine, OnStop, Peripherals};
+use crate::arch::VmState;
+use crate::config::Config;
+use crate::error::Error;
+
+#[derive(Serialize, Deserialize)]
+pub struct MachineState {
+    #[serde(flatten)]
+    vm: VmState,
+    bus: BusState,
+}
+
+impl Machine {
+    /// The vCPUs and the devices are paused.
+    pub fn save(&self) -> Result<MachineState, Error> {
+        let bus = self.bus.save()?;
+        let vm = VmState::save(&self.vm.kvm, &self.vm.fd, &Vec::from_iter(self.vcpus()))?;
+        Ok(MachineState { vm, bus })
+    }
+
+    /// The devices are paused, and the result is too.
+    pub fn restore(
+        config: &Config,
+        memory: GuestRam,
+        saved: MachineState,
+        advances_clock: bool,
+        peripherals: Peripherals,
+        on_stop: OnStop,
+    ) -> Result<Self, Error> {
+        let mut machine = Self::assemble(config, memory, peripherals)?;
+        let vm = machine.vm.clone();
+        for vcpu in saved.vm.create_vcpus(&vm.kvm, &vm.fd, config)? {
+            machine.add_vcpu(vcpu?, on_stop.clone())?;
+        }
+        saved.vm.restore(&vm.fd, machine.vcpus(), advances_clock)?;
+        machine.bus.restore(saved.bus)?;
+        machine.new_generation()?;
+        machine.notify_guest();
+        Ok(machine)
+    }
+}
