@@ -160,6 +160,11 @@ impl Repairer {
         }
     }
 
+    /// A client has come.
+    pub fn connect(&self) {
+        self.account.iter().for_each(|account| account.search_again());
+    }
+
     pub fn disconnect(&mut self, client: ClientId) {
         let requesters: Vec<_> = self.requesters(client).collect();
         requesters.into_iter().for_each(|requester| self.cancel(requester));

@@ -28,12 +28,20 @@ struct Work {
 impl Account {
     pub fn new(now: Instant, cache: Arc<Cache>, own: Vec<Box<dyn Item>>) -> Arc<Self> {
         let work = Work { now, priority: Priority::Background, full: Default::default() };
+        cache.search_again();
         Arc::new(Self { cache, own, work: Mutex::new(work) })
     }
 
     /// `file`, with each write charged to this account.
     pub fn meter(self: &Arc<Self>, file: SharedStorage, area: Area) -> SharedStorage {
         Arc::new(Metered { file, area, account: self.clone() })
+    }
+
+    /// A new client must not be refused by a search for room that was made before it came: the
+    /// guests that filled the cache may have left since.
+    pub fn search_again(&self) {
+        self.work().full = Default::default();
+        self.cache.search_again();
     }
 
     /// Holds for the writes from now on.

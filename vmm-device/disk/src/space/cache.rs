@@ -4,7 +4,7 @@
 //! picks up what other processes did.
 
 use std::io::{self, ErrorKind};
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
@@ -29,6 +29,7 @@ pub struct Cache {
     evicted: AtomicU64,
     /// By [`Priority`]: when there was last nothing more to displace.
     exhausted_at: Mutex<[Option<Instant>; 2]>,
+    must_search_again: AtomicBool,
 }
 
 impl Cache {
@@ -40,6 +41,7 @@ impl Cache {
             batch: SMALLEST_BATCH.into(),
             evicted: 0.into(),
             exhausted_at: Mutex::default(),
+            must_search_again: false.into(),
         }
     }
 
@@ -98,6 +100,9 @@ impl Cache {
         if self.spend(priority, area, bytes) {
             return Ok(());
         }
+        if self.must_search_again.swap(false, Relaxed) {
+            *exhausted_at = Default::default();
+        }
         let mut usage = self.usage();
         let batch = (self.limit(usage) / 32).clamp(SMALLEST_BATCH, LARGEST_BATCH);
         self.batch.store(batch, Relaxed);
@@ -119,6 +124,10 @@ impl Cache {
             Some(limit) if usage.room >= needed && limit <= usage.most() => Err(too_small(limit)),
             _ => Err(no_space()),
         }
+    }
+
+    pub(super) fn search_again(&self) {
+        self.must_search_again.store(true, Relaxed);
     }
 
     /// Pays for `bytes` if they have been allowed already.

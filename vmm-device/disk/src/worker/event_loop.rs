@@ -157,6 +157,7 @@ impl<B: Backend> Worker<B> {
         let Client { drive_pid, guard: _guard, .. } = client;
         self.peers.insert(id, Peer { connection, watches_writable: false, drive_pid, _guard });
         self.publish_drives();
+        self.repairer.connect();
         self.receive(id)
     }
 

@@ -46,6 +46,23 @@ fn an_image_reads_through_a_cache_of_a_quarter_of_its_size() {
 }
 
 #[test]
+fn a_heal_that_follows_a_guest_at_once_finds_its_room() {
+    let mut fleet = fast(0);
+    fleet.confine(1 << 40, Some(SIZE * 3 / 2));
+    let guest = add_whole(&mut fleet, Rank::Running);
+    let refused = fleet.add_heal();
+    fleet.finish();
+    assert!(fleet.nodes[refused].healed.clone().unwrap().unwrap_err().contains("cache is full"));
+
+    for number in [guest, refused] {
+        *fleet.nodes[number].image.rank.lock().unwrap() = Rank::Idle;
+    }
+    let next = fleet.add_heal();
+    fleet.finish();
+    assert_eq!(fleet.nodes[next].healed, Some(Ok(())));
+}
+
+#[test]
 fn discards_past_the_image_are_free() {
     let mut fleet = fast(0);
     fleet.confine(16 * MIB, None);
@@ -111,7 +128,6 @@ fn live(seed: u64) -> Tally {
     for node in &fleet.nodes[retained + 1..] {
         *node.image.rank.lock().unwrap() = Rank::Idle;
     }
-    fleet.run_for(Duration::from_secs(1));
     let last = fleet.add_heal();
     fleet.finish();
     assert_eq!(fleet.nodes[last].healed, Some(Ok(())));
