@@ -1,11 +1,26 @@
-//! Holds the crates' manifests to the table in `docs/architecture.md`.
+//! Holds the source to `docs/architecture.md`: which folder and crate may use which, and no circles.
+
+#[path = "architecture/circles.rs"]
+mod circles;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use rekindle_e2e::project_root;
 use serde_json::Value;
+
+/// The other top-level folders that each may use, in its tests and build scripts too.
+fn folders_below(folder: &str) -> &'static [&'static str] {
+    match folder {
+        "images" | "server" => &[],
+        "vmm-device" | "recovery-vm" => &["images"],
+        "host" => &["vmm-device", "images", "server", "recovery-vm"],
+        "tests" => &["host", "vmm-device", "images", "server", "recovery-vm"],
+        "benches" => &["tests", "host", "vmm-device", "images"],
+        _ => panic!("{folder} has no place among the top-level folders"),
+    }
+}
 
 fn cargo(arguments: &str) -> String {
     let mut cargo = Command::new(env!("CARGO"));
@@ -14,35 +29,80 @@ fn cargo(arguments: &str) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-/// Each folder in the table, and the last column's names.
-fn table() -> BTreeMap<String, BTreeSet<String>> {
-    let page = std::fs::read_to_string(project_root().join("docs/architecture.md")).unwrap();
-    let rows = page.lines().skip_while(|line| *line != "| Folder | Job | May use |").skip(2);
+fn packages() -> Vec<Value> {
+    let metadata: Value =
+        serde_json::from_str(&cargo("metadata --no-deps --format-version 1")).unwrap();
+    metadata["packages"].as_array().unwrap().clone()
+}
+
+fn relative(path: &Value) -> Option<PathBuf> {
+    Some(Path::new(path.as_str()?).strip_prefix(project_root()).unwrap().to_owned())
+}
+
+fn folder_of(package: &Value) -> PathBuf {
+    relative(&package["manifest_path"]).unwrap().parent().unwrap().to_owned()
+}
+
+/// The folders of a crate and of one that it uses, and whether that is for its tests only.
+fn dependencies() -> Vec<(PathBuf, PathBuf, bool)> {
+    let mut all = Vec::new();
+    for package in packages() {
+        for dependency in package["dependencies"].as_array().unwrap() {
+            let is_dev = dependency["kind"] == "dev";
+            all.extend(relative(&dependency["path"]).map(|to| (folder_of(&package), to, is_dev)));
+        }
+    }
+    assert!(!all.is_empty());
+    all
+}
+
+fn page() -> String {
+    std::fs::read_to_string(project_root().join("docs/architecture.md")).unwrap()
+}
+
+/// Each crate in the page's table, and the names in its last column.
+fn table() -> BTreeMap<PathBuf, BTreeSet<String>> {
+    let page = page();
+    let rows = page.lines().skip_while(|line| !line.starts_with("| Crate |")).skip(2);
     let row = |line: &str| {
         let cells: Vec<_> = line.split('|').map(str::trim).collect();
-        let names = cells[3].split(", ").filter(|name| !name.is_empty()).map(str::to_owned);
-        (cells[1].trim_matches('`').to_owned(), names.collect())
+        let names = cells[4].split(", ").filter(|name| !name.is_empty()).map(str::to_owned);
+        (cells[1].trim_matches('`').into(), names.collect())
     };
     rows.take_while(|line| line.starts_with('|')).map(row).collect()
 }
 
 #[test]
-fn each_crate_uses_only_what_the_table_allows() {
-    let table = table();
-    let metadata: Value =
-        serde_json::from_str(&cargo("metadata --no-deps --format-version 1")).unwrap();
+fn dependencies_between_top_level_folders_point_down() {
+    for (user, used, _) in dependencies() {
+        let [from, to] = [&user, &used].map(|path| path.iter().next().unwrap().to_str().unwrap());
+        assert!(from == to || folders_below(from).contains(&to), "{user:?} may not use {used:?}");
+    }
+}
+
+#[test]
+fn the_table_has_each_crate_and_what_it_uses() {
+    let is_product = |folder: &Path| !folder.starts_with("tests") && !folder.starts_with("benches");
+    let mut found =
+        BTreeMap::from_iter(packages().iter().map(|it| (folder_of(it), BTreeSet::new())));
+    for (user, used, _) in dependencies().into_iter().filter(|(.., is_dev)| !is_dev) {
+        found
+            .get_mut(&user)
+            .unwrap()
+            .insert(used.file_name().unwrap().to_str().unwrap().to_owned());
+    }
+    found.retain(|folder, _| is_product(folder));
+    assert_eq!(table(), found);
+}
+
+#[test]
+fn no_files_form_a_circle() {
     let mut checked = 0;
-    for package in metadata["packages"].as_array().unwrap() {
-        let manifest = Path::new(package["manifest_path"].as_str().unwrap());
-        let folder = manifest.parent().unwrap().strip_prefix(project_root()).unwrap();
-        let allowed = folder.ancestors().find_map(|row| table.get(row.to_str().unwrap()));
-        let allowed = allowed.unwrap_or_else(|| panic!("the table lacks {}", folder.display()));
-        let dependencies = package["dependencies"].as_array().unwrap().iter();
-        let shipped = dependencies.filter(|dependency| dependency["kind"] != "dev");
-        for path in shipped.filter_map(|dependency| dependency["path"].as_str()) {
-            let name = path.rsplit('/').next().unwrap();
-            let is_allowed = allowed.contains(name) || allowed.contains("any");
-            assert!(is_allowed, "{} may not use {name}", folder.display());
+    for package in packages().iter().filter(|package| !folder_of(package).starts_with("tests")) {
+        let targets = package["targets"].as_array().unwrap().iter();
+        for target in targets.filter(|it| it["kind"][0] == "lib" || it["kind"][0] == "bin") {
+            let found = circles::circles(Path::new(target["src_path"].as_str().unwrap()));
+            assert!(found.is_empty(), "these files use one another: {found:#?}");
             checked += 1;
         }
     }
@@ -50,10 +110,18 @@ fn each_crate_uses_only_what_the_table_allows() {
 }
 
 #[test]
-fn each_folder_in_the_table_exists() {
-    for folder in table().keys() {
-        assert!(project_root().join(folder).is_dir(), "there is no {folder}");
-    }
+fn a_circle_is_found_through_re_exports() {
+    let folder = tempfile::tempdir().unwrap();
+    let write = |name: &str, text: &str| std::fs::write(folder.path().join(name), text).unwrap();
+    let root = folder.path().join("lib.rs");
+    write("lib.rs", "mod a; mod b; pub use a::A;");
+    write("a.rs", "pub struct A(Option<Box<super::b::B>>);");
+    write("b.rs", "pub struct B;");
+    assert!(circles::circles(&root).is_empty());
+
+    write("b.rs", "use crate::A; pub struct B(A);");
+    let [a, b] = ["a.rs", "b.rs"].map(|name| folder.path().join(name));
+    assert_eq!(circles::circles(&root), [[(a.clone(), b.clone()), (b, a)].into()].into());
 }
 
 #[test]
