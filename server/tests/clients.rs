@@ -237,3 +237,16 @@ fn a_failure_to_start_is_one_line_that_names_its_cause() {
         assert!(refusal.contains(words) && !refusal.contains('\n'), "{refusal}");
     }
 }
+
+#[test]
+fn a_certificate_and_a_key_are_read_as_editors_save_them() {
+    let site = Site::new();
+    let files = site.certify("ours");
+    let marked =
+        |path| format!("\u{feff}{}", fs::read_to_string(path).unwrap().replace('\n', "\r\n"));
+    let utf16: Vec<u8> = marked(&files.key).encode_utf16().flat_map(u16::to_le_bytes).collect();
+    fs::write(&files.cert, marked(&files.cert)).unwrap();
+    fs::write(&files.key, utf16).unwrap();
+    let server = Server::bind(Config { tls: Some(files), ..site.config() }).unwrap();
+    assert!(server.url().starts_with("https://"));
+}
