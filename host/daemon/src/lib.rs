@@ -20,7 +20,7 @@ mod service;
 mod state;
 mod worker;
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::UNIX_EPOCH;
 
 pub use config::{Config, DomainConfig, KeyConfig, LogFormat, TpmConfig};
 pub use operator::{doctor, floors};
@@ -29,5 +29,5 @@ pub use service::Daemon;
 
 /// Seconds since 1970, UTC.
 fn now() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+    UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }

@@ -23,11 +23,3 @@ pub trait Anchor: Send + Sync {
     /// Makes a place for the digest, unless there is one.
     fn prepare(&self, owner_password: &[u8]) -> Result<(), AnchorError>;
 }
-
-pub struct TpmSettings {
-    /// A device's path, or a TCTI such as `swtpm:port=2321`.
-    pub device: String,
-    pub index: u32,
-    /// What the index's password is derived from.
-    pub secret: Option<String>,
-}

@@ -6,7 +6,7 @@ use rekindle_format::Digest;
 
 use crate::pcrs::Pcrs;
 use crate::timeout::TimeoutTpm;
-use crate::{Anchor, SignedPcrs, TpmSettings};
+use crate::{Anchor, SignedPcrs};
 
 /// No call takes more than ten seconds, and one at a time succeeds.
 pub struct HostTpm(TimeoutTpm<dyn Pcrs>);
@@ -29,12 +29,17 @@ impl HostTpm {
     }
 }
 
-/// Does not touch the TPM yet.
-pub fn open_tpm(settings: TpmSettings) -> Result<Box<dyn Anchor>, String> {
+/// `device` is as for [`HostTpm::open`]. The password of `index` is derived from `secret`.
+#[cfg_attr(not(feature = "tpm"), expect(unused_variables))]
+pub fn open_tpm(
+    device: &str,
+    index: u32,
+    secret: Option<String>,
+) -> Result<Box<dyn Anchor>, String> {
     #[cfg(feature = "tpm")]
-    return Ok(Box::new(crate::tpm::Index::new(settings)?));
+    return Ok(Box::new(crate::tpm::Index::new(device, index, secret)?));
     #[cfg(not(feature = "tpm"))]
-    Err(not_built_in(&settings.device))
+    Err(not_built_in(device))
 }
 
 #[cfg(not(feature = "tpm"))]
@@ -46,7 +51,6 @@ fn not_built_in(device: &str) -> String {
 mod tests {
     #[test]
     fn a_build_without_the_feature_refuses_a_tpm() {
-        let settings = super::TpmSettings { device: "/nowhere".to_owned(), index: 1, secret: None };
-        assert!(super::open_tpm(settings).err().unwrap().contains("--features tpm"));
+        assert!(super::open_tpm("/nowhere", 1, None).err().unwrap().contains("--features tpm"));
     }
 }

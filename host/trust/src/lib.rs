@@ -13,7 +13,7 @@ mod timeout;
 #[cfg(feature = "tpm")]
 mod tpm;
 
-pub use anchor::{Anchor, AnchorError, TpmSettings};
+pub use anchor::{Anchor, AnchorError};
 pub use deny::Denial;
 pub use domain::{Domain, NamePattern, TrustedKey};
 pub use floors::{Floors, FloorsError, Reset, Subject, Table};

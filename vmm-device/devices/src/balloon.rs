@@ -56,7 +56,7 @@ crate::counters!(Counters {
     free_page_report_fails,
 });
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Settings {
     pub target_mib: u32,
     pub deflate_on_oom: bool,
@@ -65,6 +65,7 @@ pub struct Settings {
     pub free_page_reporting: bool,
 }
 
+#[derive(Default)]
 pub struct Balloon {
     settings: Settings,
     accepted: u64,
@@ -77,9 +78,7 @@ pub struct Balloon {
 
 impl Balloon {
     pub fn new(settings: Settings) -> Self {
-        let statistics = Default::default();
-        let counters = Default::default();
-        Self { settings, accepted: 0, actual_pages: [0; 4], statistics, held: None, counters }
+        Self { settings, ..Self::default() }
     }
 
     pub fn set_target(&mut self, mib: u32) {

@@ -35,22 +35,6 @@ impl Report for Counter {
     }
 }
 
-/// The last value that was set.
-#[derive(Debug, Default)]
-pub struct Gauge(AtomicU64);
-
-impl Gauge {
-    pub fn set(&self, value: u64) {
-        self.0.store(value, Relaxed);
-    }
-}
-
-impl Report for Gauge {
-    fn report(&self) -> Value {
-        self.0.load(Relaxed).into()
-    }
-}
-
 /// The shortest and longest time ever, and the sum since the last report.
 #[derive(Debug, Default)]
 pub struct Latency {

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use vm_memory::bitmap::{Bitmap, BitmapSlice, NewBitmap, WithBitmapSlice};
+use vm_memory::bitmap::{Bitmap, NewBitmap, RefSlice, WithBitmapSlice};
 
 const PAGE: usize = 4096;
 
@@ -37,63 +37,32 @@ impl DirtyBitmap {
 }
 
 impl<'a> WithBitmapSlice<'a> for DirtyBitmap {
-    type S = DirtySlice<'a>;
+    type S = RefSlice<'a, Self>;
 }
 
 impl Bitmap for DirtyBitmap {
+    #[inline]
     fn mark_dirty(&self, offset: usize, len: usize) {
-        self.slice_at(0).mark_dirty(offset, len);
+        let Some(words) = self.0.get() else { return };
+        for page in offset / PAGE..(offset + len).div_ceil(PAGE) {
+            words.get(page / 64).map(|word| word.fetch_or(1 << (page % 64), Relaxed));
+        }
     }
 
     fn dirty_at(&self, offset: usize) -> bool {
-        self.slice_at(0).dirty_at(offset)
+        let page = offset / PAGE;
+        self.words().get(page / 64).is_some_and(|word| word.load(Relaxed) >> (page % 64) & 1 == 1)
     }
 
     #[inline]
-    fn slice_at(&self, start: usize) -> DirtySlice<'_> {
-        DirtySlice { whole: self, start }
+    fn slice_at(&self, start: usize) -> RefSlice<'_, Self> {
+        RefSlice::new(self, start)
     }
 }
 
 impl NewBitmap for DirtyBitmap {
     fn with_len(_: usize) -> Self {
         Self::default()
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct DirtySlice<'a> {
-    whole: &'a DirtyBitmap,
-    start: usize,
-}
-
-impl WithBitmapSlice<'_> for DirtySlice<'_> {
-    type S = Self;
-}
-
-impl BitmapSlice for DirtySlice<'_> {}
-
-impl Bitmap for DirtySlice<'_> {
-    #[inline]
-    fn mark_dirty(&self, offset: usize, len: usize) {
-        let Some(words) = self.whole.0.get() else { return };
-        let start = self.start + offset;
-        for page in start / PAGE..(start + len).div_ceil(PAGE) {
-            words.get(page / 64).map(|word| word.fetch_or(1 << (page % 64), Relaxed));
-        }
-    }
-
-    fn dirty_at(&self, offset: usize) -> bool {
-        let page = (self.start + offset) / PAGE;
-        self.whole
-            .words()
-            .get(page / 64)
-            .is_some_and(|word| word.load(Relaxed) >> (page % 64) & 1 == 1)
-    }
-
-    #[inline]
-    fn slice_at(&self, offset: usize) -> Self {
-        Self { start: self.start + offset, ..*self }
     }
 }
 

@@ -23,7 +23,7 @@ pub(super) async fn signed<T>(
     accept: impl Fn(&[u8]) -> Result<T, Refusal>,
 ) -> Result<T, Refusal> {
     let deadline = Instant::now() + timeout;
-    let mut refusal = None::<Refusal>;
+    let mut refusals = Vec::new();
     let mut attempts = JoinSet::new();
     let mut untried = origins.iter().cloned().peekable();
     loop {
@@ -41,17 +41,11 @@ pub(super) async fn signed<T>(
         };
         match outcome.map_err(Refusal::failed).and_then(checked) {
             Ok(found) => return Ok(found),
-            // A bad signature says more than a missing file.
-            Err(why)
-                if refusal.as_ref().is_none_or(|first| {
-                    why.kind == RefusalKind::Trust && first.kind != why.kind
-                }) =>
-            {
-                refusal = Some(why);
-            }
-            Err(_) => {}
+            Err(why) => refusals.push(why),
         }
     }
+    // A bad signature says more than a missing file.
+    let refusal = refusals.into_iter().min_by_key(|why| why.kind != RefusalKind::Trust);
     let advice = "name one with --origin, or with `origins` in the configuration";
     Err(refusal.unwrap_or_else(|| {
         Refusal::failed(format!("the host does not know it, and has no origin to ask; {advice}"))

@@ -65,8 +65,8 @@ impl OwnershipRecord {
 pub(crate) fn find(state: &State, disk: &DiskFile) -> Option<(DomainState, OwnershipRecord)> {
     let identity = identity(&disk.file.file().metadata().ok()?);
     state.domains().into_iter().find_map(|domain| {
-        let record = domain.disk_record(known_disks::id_of(&disk.path), "healed").read()?;
-        let healed: OwnershipRecord = serde_json::from_slice(&record).ok()?;
+        let record = domain.disk_record(known_disks::id_of(&disk.path), "healed");
+        let healed: OwnershipRecord = record.read_json()?;
         (healed.identity == identity).then_some((domain, healed))
     })
 }

@@ -61,12 +61,8 @@ pub(crate) fn open_disk(
         disk.check_fits(release.disk.size).map_err(|why| failed(&why))?;
     }
     let is_foreign = writes && !disk.is_managed && disk.file.is_writable();
-    let must_wipe = match is_foreign {
-        true => {
-            check_named_disk(host, request, release, &disk).map_err(|why| why.about(&subject))?
-        }
-        false => false,
-    };
+    let must_wipe = is_foreign
+        && check_named_disk(host, request, release, &disk).map_err(|why| why.about(&subject))?;
     let claim = || if writes { disk.claim(release) } else { disk.file.reopen() };
     let claims = [claim().map_err(|why| failed(&why))?, claim().map_err(|why| failed(&why))?];
     if must_wipe {

@@ -76,13 +76,8 @@ impl Daemon {
             .enable_all()
             .build()
             .map_err(cannot_start)?;
-        let host = Arc::new(Host::new(
-            config,
-            read_config,
-            path.clone(),
-            runtime.handle().clone(),
-            is_private,
-        )?);
+        let handle = runtime.handle().clone();
+        let host = Arc::new(Host::new(config, read_config, path.clone(), handle, is_private)?);
         let socket = Socket::bind(&path).map_err(Refusal::failed)?;
         let listener = Listener::start(&host.runtime, socket, None, dispatch::handler(&host))
             .map_err(cannot_start)?;

@@ -55,12 +55,11 @@ impl Grants {
     /// Takes up the grants of the daemon before.
     pub(crate) fn restore(&self, handler: &Handler) {
         for record in self.state.grants() {
-            let grant =
-                record.read().and_then(|bytes| serde_json::from_slice::<Grant>(&bytes).ok());
             let is_wanted = |grant: &Grant| {
                 grant.socket.symlink_metadata().is_ok_and(|found| found.file_type().is_socket())
             };
-            match grant.filter(is_wanted).map(|grant| self.add(grant, handler.clone())) {
+            match record.read_json().filter(is_wanted).map(|grant| self.add(grant, handler.clone()))
+            {
                 Some(Ok(())) => {}
                 Some(Err(refusal)) => tracing::warn!("a grant could not be taken up: {refusal}"),
                 None => record.remove(),

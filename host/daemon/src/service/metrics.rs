@@ -1,13 +1,12 @@
 //! The host's status as Prometheus metrics, at `/metrics`.
 
-use std::convert::Infallible;
 use std::fmt::Debug;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use hyper::body::Incoming;
-use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::header::CONTENT_TYPE;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
@@ -61,17 +60,15 @@ async fn accept(listener: TcpListener, status: GetStatus) {
 async fn respond(
     request: Request<Incoming>,
     status: GetStatus,
-) -> Result<Response<String>, Infallible> {
-    let mut response = Response::new(String::new());
+) -> hyper::http::Result<Response<String>> {
+    let empty = |code| Response::builder().status(code).body(String::new());
     if (request.method(), request.uri().path()) != (&Method::GET, "/metrics") {
-        *response.status_mut() = StatusCode::NOT_FOUND;
-    } else if let Ok(Ok(page)) = spawn_blocking(move || render(&status())).await {
-        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(TEXT_FORMAT));
-        *response.body_mut() = page;
-    } else {
-        *response.status_mut() = StatusCode::INTERNAL_SERVER_ERROR;
+        return empty(StatusCode::NOT_FOUND);
     }
-    Ok(response)
+    match spawn_blocking(move || render(&status())).await {
+        Ok(Ok(page)) => Response::builder().header(CONTENT_TYPE, TEXT_FORMAT).body(page),
+        _ => empty(StatusCode::INTERNAL_SERVER_ERROR),
+    }
 }
 
 /// The metrics of one scrape.

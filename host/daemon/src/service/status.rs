@@ -3,7 +3,7 @@
 use rekindle_disk::protocol::{
     DiskStatus, FloorsStatus, HostStatus, ImageStatus, ReleaseName, Totals,
 };
-use rekindle_format::{Manifest, Signed, layout};
+use rekindle_format::{Manifest, layout};
 use rekindle_trust::{Domain, Table, Verified};
 
 use super::host::Host;
@@ -18,8 +18,14 @@ pub(crate) fn gather(host: &Host) -> HostStatus {
     let manifests = host.workers.pool.manifests();
     for disk in &mut disks {
         let signed = manifests.get(&disk.id);
-        disk.revoked =
-            signed.and_then(|signed| revocation(&host.admitter, &disk.release, signed, &floors));
+        let revocation = |signed| {
+            host.admitter.lookup_as_new(&disk.release)?.revocation(
+                signed,
+                disk.release.version,
+                &floors,
+            )
+        };
+        disk.revoked = signed.and_then(revocation).map(|refusal| refusal.message);
     }
     let warn_until = now().saturating_add(host.config.expiry_warning().as_secs());
     host.state.sweeper.sweep();
@@ -50,15 +56,6 @@ pub(crate) fn gather(host: &Host) -> HostStatus {
     }
 }
 
-fn revocation(
-    admitter: &Admitter,
-    release: &ReleaseName,
-    signed: &Signed<Manifest>,
-    floors: &Table,
-) -> Option<String> {
-    Some(admitter.lookup_as_new(release)?.revocation(signed, release.version, floors)?.message)
-}
-
 fn annotate(
     admitter: &Admitter,
     image: &mut ImageStatus,
@@ -72,7 +69,7 @@ fn annotate(
     let lookup = admitter.lookup_as_new(&image.release)?;
     image.id = Some(signed.id());
     image.expires = document.expires;
-    image.revoked = revocation(admitter, &image.release, &signed, floors);
+    image.revoked = lookup.revocation(&signed, *version, floors).map(|refusal| refusal.message);
     image.channels = Vec::from_iter(state.channels(name));
     image.channels.retain(|channel| lookup.followed(channel, floors) == image.id);
     Some(())

@@ -71,8 +71,7 @@ impl DomainState {
 
     /// Those that a channel was last looked up at, in place of the domain's own.
     pub(crate) fn noted_origins(&self, name: &ImageName, channel: &ChannelName) -> Vec<String> {
-        let noted = self.origins(name, channel).read();
-        noted.and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default()
+        self.origins(name, channel).read_json().unwrap_or_default()
     }
 
     /// Failing to only means that the next daemon asks the domain's own.

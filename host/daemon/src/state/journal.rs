@@ -72,9 +72,8 @@ impl FileJournal {
     }
 
     fn at(state: &DomainState, stream: &Stream, disk: &Path, files: [Arc<HostFile>; 3]) -> Self {
-        let record = state.disk_record(known_disks::id_of(disk), "progress");
         Self {
-            record,
+            record: state.disk_record(known_disks::id_of(disk), "progress"),
             trimmed: state.disk_record(known_disks::id_of(disk), "trimmed"),
             content: content_id(stream),
             disk_path: disk.to_owned(),
@@ -85,7 +84,7 @@ impl FileJournal {
     }
 
     fn load(&self) -> Option<Checkpoint> {
-        let record: Record = serde_json::from_slice(&self.record.read()?).ok()?;
+        let record: Record = self.record.read_json()?;
         let checkpoint = Checkpoint { pass: *Pass::ALL.get(record.pass)?, span: record.span };
         (self.stamp(checkpoint)? == record.stamp && !self.is_trimmed()).then_some(checkpoint)
     }

@@ -19,7 +19,7 @@ use rekindle_disk::config::text_file;
 use rekindle_disk::protocol::{CacheStatus, Refusal};
 use rekindle_disk::space::{Cache, Quota};
 use rekindle_format::Digest;
-use rekindle_trust::{Anchor, Domain, Floors, FloorsError, TpmSettings, open_tpm};
+use rekindle_trust::{Anchor, Domain, Floors, FloorsError, open_tpm};
 use rustix::fs::OFlags;
 
 use self::cache::{Spools, StateStore};
@@ -156,8 +156,7 @@ fn open_anchor(config: &TpmConfig) -> Result<Box<dyn Anchor>, Refusal> {
         }
     };
     let secret = config.secret_file.as_ref().map(read).transpose()?;
-    let settings = TpmSettings { device: config.device.clone(), index: config.index, secret };
-    open_tpm(settings).map_err(Refusal::failed)
+    open_tpm(&config.device, config.index, secret).map_err(Refusal::failed)
 }
 
 pub(crate) fn floors_refusal(error: FloorsError) -> Refusal {

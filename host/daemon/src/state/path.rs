@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 use rekindle_disk::os::HostFile;
 use rekindle_format::MAX_SIGNED_SIZE;
+use serde::de::DeserializeOwned;
 
 #[derive(Clone)]
 pub(crate) struct StatePath {
@@ -60,6 +61,10 @@ impl StatePath {
         let mut bytes = Vec::new();
         self.open_existing()?.take(MAX_SIGNED_SIZE as u64 + 1).read_to_end(&mut bytes).ok()?;
         Some(bytes)
+    }
+
+    pub(crate) fn read_json<T: DeserializeOwned>(&self) -> Option<T> {
+        serde_json::from_slice(&self.read()?).ok()
     }
 
     /// Sets the content of a small file, atomically and durably.

@@ -4,7 +4,7 @@
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::UNIX_EPOCH;
 
 use super::Table;
 use super::file::Replica;
@@ -27,7 +27,7 @@ impl Deferred {
         let folder = state.join(FOLDER);
         fs::create_dir_all(&folder)?;
         File::open(state)?.sync_all()?;
-        let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
+        let time = UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
         let path = folder.join(format!("{time}-{}", std::process::id()));
         let written = Replica::absent(path.clone()).write(raises, &File::open(folder)?);
         written.inspect_err(|_| drop(fs::remove_file(path)))

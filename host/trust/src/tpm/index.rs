@@ -14,7 +14,7 @@ use tss_esapi::structures::{Auth, NvPublic};
 use tss_esapi::{Context, Error};
 
 use super::{Device, PASSWORD, code};
-use crate::{Anchor, AnchorError, TpmSettings};
+use crate::{Anchor, AnchorError};
 
 const MAGIC: &[u8] = b"rkfloor1";
 const SIZE: usize = MAGIC.len() + size_of::<Digest>();
@@ -26,9 +26,9 @@ pub(crate) struct Index {
 }
 
 impl Index {
-    pub(crate) fn new(TpmSettings { device, index, secret }: TpmSettings) -> Result<Self, String> {
+    pub(crate) fn new(device: &str, index: u32, secret: Option<String>) -> Result<Self, String> {
         Ok(Self {
-            device: Device::new(&device)?,
+            device: Device::new(device)?,
             index: NvIndexTpmHandle::new(index).map_err(|_| {
                 format!("{index:#x} is no NV index; they run from 0x01000000 to 0x01ffffff")
             })?,

@@ -21,6 +21,7 @@ use serde_json::json;
 use virtio_queue::QueueState;
 use virtio_queue::desc::split::Descriptor;
 use vm_memory::{Bytes, GuestAddress};
+use zerocopy::IntoBytes;
 
 use crate::Parser;
 use crate::input::Input;
@@ -189,7 +190,7 @@ fn vsock_seeds() -> Vec<Vec<u8>> {
             flags: packet::NEITHER,
             ..Default::default()
         };
-        [&packet::Header { src_cid, dst_cid, dst_port, len, kind, op, ..rest }.to_bytes()[..], data]
+        [packet::Header { src_cid, dst_cid, dst_port, len, kind, op, ..rest }.as_bytes(), data]
             .concat()
     };
     let room = (LEND, 0, &[0, 1][..]);

@@ -23,15 +23,7 @@ use crate::virtio::{
 
 const QUEUE_SIZES: [u16; 1] = [256];
 
-enum Command {
-    Activate { driver: Driver, ring: Ring, memory: Arc<GuestRam>, features: u64 },
-    Reset,
-    SetPaused(bool),
-    SetLimits(Limits),
-    ReplaceDisk(BlockDisk),
-    Visit(Box<dyn FnOnce(&mut Engine) + Send>),
-    Exit,
-}
+type Command = Box<dyn FnOnce(&mut Worker) + Send>;
 
 struct Driver {
     kick: EventFd,
@@ -48,18 +40,22 @@ pub struct Block {
 
 struct WorkerHandle {
     commands: SyncSender<Command>,
-    replies: Receiver<io::Result<()>>,
     doorbell: EventFd,
     thread: Option<JoinHandle<()>>,
 }
 
 impl WorkerHandle {
-    /// Returns once the thread has carried out `command`.
-    fn command(&self, command: Command) -> io::Result<()> {
+    /// Runs `work` on the thread, between two requests, and waits for its result.
+    fn call<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Worker) -> T + Send + 'static,
+    ) -> io::Result<T> {
         let gone = || io::Error::other("it has ended");
+        let (reply, result) = mpsc::sync_channel(1);
+        let command: Command = Box::new(move |worker| drop(reply.send(work(worker))));
         self.commands.send(command).map_err(|_| gone())?;
         self.doorbell.write(1)?;
-        self.replies.recv().map_err(|_| gone())?
+        result.recv().map_err(|_| gone())
     }
 }
 
@@ -72,16 +68,16 @@ impl Block {
         let events = EventLoop::new(&engine)?;
         events.watch(doorbell.as_raw_fd(), EventSource::Doorbell)?;
         let (commands, inbox) = mpsc::sync_channel(1);
-        let (outbox, replies) = mpsc::sync_channel(1);
         let worker = Worker {
             engine,
             events,
             properties: properties.clone(),
             driver: None,
             is_paused: false,
+            is_ending: false,
         };
-        let thread = Some(threads::spawn(Kind::Block, move || worker.run(&inbox, &outbox))?);
-        let link = Arc::new(Mutex::new(WorkerHandle { commands, replies, doorbell, thread }));
+        let thread = Some(threads::spawn(Kind::Block, move || worker.run(&inbox))?);
+        let link = Arc::new(Mutex::new(WorkerHandle { commands, doorbell, thread }));
         Ok(Self { properties, counters, link })
     }
 
@@ -93,17 +89,17 @@ impl Block {
     /// origin: requests that the disk holds stay unfinished.
     pub fn set_paused(&self, is_paused: bool) {
         // A thread that has ended touches nothing either.
-        let _ = self.command(Command::SetPaused(is_paused));
+        let _ = lock(&self.link).call(move |worker| worker.is_paused = is_paused);
     }
 
     /// Changes the rates that `limits` names.
     pub fn set_limits(&self, limits: Limits) -> io::Result<()> {
-        self.command(Command::SetLimits(limits))
+        lock(&self.link).call(move |worker| worker.engine.set_limits(limits))
     }
 
     /// The guest is told of the new size. `disk` is read-only if the old one was.
     pub fn replace_disk(&self, disk: BlockDisk) -> io::Result<()> {
-        self.command(Command::ReplaceDisk(disk))
+        lock(&self.link).call(|worker| worker.replace_disk(disk))?
     }
 
     /// Runs `work` on the device's thread, between two requests.
@@ -111,20 +107,7 @@ impl Block {
         &self,
         work: impl FnOnce(&mut BlockDisk) -> T + Send + 'static,
     ) -> io::Result<T> {
-        self.visit(|engine| work(engine.disk()))
-    }
-
-    fn visit<T: Send + 'static>(
-        &self,
-        work: impl FnOnce(&mut Engine) -> T + Send + 'static,
-    ) -> io::Result<T> {
-        let (report, result) = mpsc::sync_channel(1);
-        self.command(Command::Visit(Box::new(move |engine| drop(report.send(work(engine))))))?;
-        result.recv().map_err(io::Error::other)
-    }
-
-    fn command(&self, command: Command) -> io::Result<()> {
-        lock(&self.link).command(command)
+        lock(&self.link).call(|worker| work(worker.engine.disk()))
     }
 }
 
@@ -151,28 +134,28 @@ impl VirtioDevice for Block {
             queues.into_iter().next().ok_or(ActivateError::BadQueue(0))?;
         let ring = Ring::new(queue, features, &memory).ok_or(ActivateError::BadQueue(0))?;
         let driver = Driver { kick, interrupt };
-        self.command(Command::Activate { driver, ring, memory, features })
-            .map_err(ActivateError::Worker)
+        let activate = move |worker: &mut Worker| worker.activate(driver, ring, memory, features);
+        lock(&self.link).call(activate).flatten().map_err(ActivateError::Worker)
     }
 
     fn reset(&mut self) {
         // A thread that has ended touches nothing either.
-        let _ = self.command(Command::Reset);
+        let _ = lock(&self.link).call(Worker::reset);
     }
 
     fn save(&self) -> io::Result<DeviceState> {
-        let positions =
-            self.visit(|engine| engine.rings().map(|ring| ring.position()).collect())?;
-        Ok(DeviceState { positions, own: lock(&self.properties).capacity().into() })
+        let positions = lock(&self.link)
+            .call(|worker| worker.engine.rings().map(|ring| ring.position()).collect())?;
+        Ok(DeviceState { positions, own: lock(&self.properties).capacity.into() })
     }
 
     fn restore(&mut self, DeviceState { positions, own }: DeviceState) -> io::Result<()> {
-        let capacity = lock(&self.properties).capacity();
+        let capacity = lock(&self.properties).capacity;
         if own.as_u64().is_none_or(|saved| capacity < saved) {
             return Err(io::Error::other(format!("its disk had {own} bytes, and has {capacity}")));
         }
-        self.visit(move |engine| {
-            for (ring, position) in engine.rings().zip(positions) {
+        lock(&self.link).call(move |worker| {
+            for (ring, position) in worker.engine.rings().zip(positions) {
                 ring.resume(position.used, &position.unfinished);
             }
         })
@@ -181,7 +164,7 @@ impl VirtioDevice for Block {
 
 impl Drop for WorkerHandle {
     fn drop(&mut self) {
-        let _ = self.command(Command::Exit);
+        let _ = self.call(|worker| worker.is_ending = true);
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
         }
@@ -194,38 +177,41 @@ struct Worker {
     properties: Arc<Mutex<DiskProperties>>,
     driver: Option<Driver>,
     is_paused: bool,
+    is_ending: bool,
 }
 
 impl Worker {
-    fn run(mut self, inbox: &Receiver<Command>, outbox: &SyncSender<io::Result<()>>) {
+    fn run(mut self, inbox: &Receiver<Command>) {
         while let Some(command) = self.next_command(inbox) {
-            let mut reply = Ok(());
-            match command {
-                Command::Activate { driver, ring, memory, features } => {
-                    self.reset();
-                    reply = self.events.watch(driver.kick.as_raw_fd(), EventSource::Kick(0)).map(
-                        |()| {
-                            self.driver = Some(driver);
-                            self.engine.set_features(features);
-                            self.engine.set_memory(memory);
-                            self.engine.start(0, ring);
-                        },
-                    );
-                }
-                Command::Reset => self.reset(),
-                Command::SetPaused(is_paused) => self.is_paused = is_paused,
-                Command::SetLimits(limits) => self.engine.set_limits(limits),
-                Command::ReplaceDisk(disk) => {
-                    self.engine.replace_disk(disk);
-                    reply = self.events.watch_disk(&self.engine);
-                    *lock(&self.properties) = self.engine.properties().clone();
-                    self.driver.iter().for_each(|driver| driver.interrupt.config_changed());
-                }
-                Command::Visit(work) => work(&mut self.engine),
-                Command::Exit => return self.reset(),
+            command(&mut self);
+            if self.is_ending {
+                return self.reset();
             }
-            let _ = outbox.send(reply);
         }
+    }
+
+    fn activate(
+        &mut self,
+        driver: Driver,
+        ring: Ring,
+        memory: Arc<GuestRam>,
+        features: u64,
+    ) -> io::Result<()> {
+        self.reset();
+        self.events.watch(driver.kick.as_raw_fd(), EventSource::Kick(0))?;
+        self.driver = Some(driver);
+        self.engine.set_features(features);
+        self.engine.set_memory(memory);
+        self.engine.start(0, ring);
+        Ok(())
+    }
+
+    fn replace_disk(&mut self, disk: BlockDisk) -> io::Result<()> {
+        self.engine.replace_disk(disk);
+        let watched = self.events.watch_disk(&self.engine);
+        *lock(&self.properties) = self.engine.properties().clone();
+        self.driver.iter().for_each(|driver| driver.interrupt.config_changed());
+        watched
     }
 
     /// Serves the guest until there is one.

@@ -7,10 +7,8 @@ use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_SIZE_MAX, VIRTIO_BLK_F_WRITE_ZEROES,
     virtio_blk_config,
 };
-use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
-use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 
-use crate::queue::MAX_SEGMENTS;
+use crate::queue::{self, MAX_SEGMENTS};
 
 pub(super) const SECTOR: u64 = 512;
 const SERIAL_LEN: usize = 20;
@@ -40,11 +38,12 @@ pub struct Settings {
 /// What a driver can learn about a device. Only the capacity ever changes.
 #[derive(Clone, Debug)]
 pub struct DiskProperties {
-    pub(super) capacity: u64,
-    pub(super) read_only: bool,
+    /// In bytes.
+    pub(crate) capacity: u64,
+    pub(crate) read_only: bool,
     pub(super) queues: u16,
     pub(super) cache: Cache,
-    pub(super) serial: [u8; SERIAL_LEN],
+    pub(crate) serial: [u8; SERIAL_LEN],
 }
 
 impl DiskProperties {
@@ -54,24 +53,8 @@ impl DiskProperties {
         Self { capacity, read_only, queues, cache: settings.cache, serial }
     }
 
-    /// In bytes.
-    pub fn capacity(&self) -> u64 {
-        self.capacity
-    }
-
-    pub fn serial(&self) -> &[u8] {
-        &self.serial
-    }
-
-    pub fn read_only(&self) -> bool {
-        self.read_only
-    }
-
     pub fn features(&self) -> u64 {
         [
-            (VIRTIO_F_VERSION_1, true),
-            (VIRTIO_RING_F_EVENT_IDX, true),
-            (VIRTIO_RING_F_INDIRECT_DESC, true),
             (VIRTIO_BLK_F_SIZE_MAX, true),
             (VIRTIO_BLK_F_SEG_MAX, true),
             (VIRTIO_BLK_F_BLK_SIZE, true),
@@ -82,7 +65,7 @@ impl DiskProperties {
             (VIRTIO_BLK_F_WRITE_ZEROES, !self.read_only),
         ]
         .into_iter()
-        .fold(0, |features, (bit, offered)| features | u64::from(offered) << bit)
+        .fold(queue::FEATURES, |features, (bit, offered)| features | u64::from(offered) << bit)
     }
 
     /// Fills `data` from the configuration space.

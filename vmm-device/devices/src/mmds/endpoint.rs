@@ -203,9 +203,7 @@ impl Endpoint {
                 self.store.counters.connections_destroyed.add(1);
                 return false;
             }
-            connection.serve_front_end(socket, |input| {
-                http::answer(input, &self.store, self.settings, now)
-            });
+            connection.serve(socket, |input| http::answer(input, &self.store, self.settings, now));
             true
         });
         self.interface.poll(clock, &mut self.link, &mut self.sockets);
@@ -214,11 +212,7 @@ impl Endpoint {
 
 impl Connection {
     /// A request is read only once the last response is on its way, which bounds both buffers.
-    fn serve_front_end(
-        &mut self,
-        socket: &mut Socket,
-        answer: impl Fn(&[u8]) -> Option<http::Answer>,
-    ) {
+    fn serve(&mut self, socket: &mut Socket, answer: impl Fn(&[u8]) -> Option<http::Answer>) {
         while socket.may_send() {
             let sent = socket.send_slice(self.output.make_contiguous()).unwrap_or(0);
             self.output.drain(..sent);

@@ -20,11 +20,13 @@ pub(super) struct InterruptLine {
 
 impl InterruptLine {
     pub fn new(irq: EventFd) -> Self {
-        let causes = Default::default();
-        let config_generation = Default::default();
-        let broken = Default::default();
-        let bypassed = Default::default();
-        Self { irq, causes, config_generation, broken, bypassed }
+        Self {
+            irq,
+            causes: 0.into(),
+            config_generation: 0.into(),
+            broken: false.into(),
+            bypassed: false.into(),
+        }
     }
 
     pub fn causes(&self) -> u32 {

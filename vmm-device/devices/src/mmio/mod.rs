@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rekindle_disk::Throttle;
+use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_config::{
     VIRTIO_CONFIG_S_ACKNOWLEDGE as ACKNOWLEDGE, VIRTIO_CONFIG_S_DRIVER as DRIVER,
     VIRTIO_CONFIG_S_DRIVER_OK as DRIVER_OK, VIRTIO_CONFIG_S_FAILED as FAILED,
@@ -37,19 +38,28 @@ const MAGIC: u32 = u32::from_le_bytes(*b"virt");
 const VERSION: u32 = 2;
 
 /// All that the driver has written since the last reset.
-#[derive(Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 struct Registers {
     status: u32,
     device_features_page: u32,
     driver_features_page: u32,
     driver_features: u64,
     selected_queue: u32,
-    queues: Vec<QueueState>,
+    queues: Vec<QueueRegisters>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+struct QueueRegisters {
+    size: u16,
+    ready: bool,
+    desc_table: u64,
+    avail_ring: u64,
+    used_ring: u64,
 }
 
 impl Registers {
     fn new(device: &dyn VirtioDevice) -> Self {
-        let queue = |&max_size| QueueState { max_size, size: max_size, ..QueueState::default() };
+        let queue = |&size| QueueRegisters { size, ..QueueRegisters::default() };
         Self { queues: device.queue_sizes().iter().map(queue).collect(), ..Self::default() }
     }
 }
@@ -107,7 +117,7 @@ impl Transport {
 
     fn read_register(&self, register: u32) -> u32 {
         let registers = &self.registers;
-        let queue = registers.queues.get(registers.selected_queue as usize);
+        let selected = registers.selected_queue as usize;
         match register {
             VIRTIO_MMIO_MAGIC_VALUE => MAGIC,
             VIRTIO_MMIO_VERSION => VERSION,
@@ -116,8 +126,12 @@ impl Transport {
                 page @ 0..2 => (self.device.features() >> (32 * page)) as u32,
                 _ => 0,
             },
-            VIRTIO_MMIO_QUEUE_NUM_MAX => queue.map_or(0, |queue| queue.max_size.into()),
-            VIRTIO_MMIO_QUEUE_READY => queue.is_some_and(|queue| queue.ready).into(),
+            VIRTIO_MMIO_QUEUE_NUM_MAX => {
+                self.device.queue_sizes().get(selected).map_or(0, |&max| max.into())
+            }
+            VIRTIO_MMIO_QUEUE_READY => {
+                registers.queues.get(selected).is_some_and(|queue| queue.ready).into()
+            }
             VIRTIO_MMIO_INTERRUPT_STATUS => self.line.causes(),
             VIRTIO_MMIO_STATUS if self.line.is_broken() => registers.status | NEEDS_RESET,
             VIRTIO_MMIO_STATUS => registers.status,
@@ -208,10 +222,14 @@ impl Transport {
 
     fn activate(&mut self) -> Result<(), ActivateError> {
         let mut queues = Vec::new();
-        for (index, (state, kick)) in self.registers.queues.iter().zip(&self.kicks).enumerate() {
+        for (index, &max_size) in self.device.queue_sizes().iter().enumerate() {
+            let QueueRegisters { size, ready, desc_table, avail_ring, used_ring } =
+                self.registers.queues[index];
+            let unused = QueueState { max_size, ..QueueState::default() };
+            let state = QueueState { size, ready, desc_table, avail_ring, used_ring, ..unused };
             queues.push(ActiveQueue {
-                queue: Queue::try_from(*state).map_err(|_| ActivateError::BadQueue(index))?,
-                kick: kick.try_clone().map_err(ActivateError::Worker)?,
+                queue: Queue::try_from(state).map_err(|_| ActivateError::BadQueue(index))?,
+                kick: self.kicks[index].try_clone().map_err(ActivateError::Worker)?,
             });
         }
         self.device.activate(Activation {

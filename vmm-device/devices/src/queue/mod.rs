@@ -74,10 +74,8 @@ impl Queues {
     /// Services return buffers in order, so those that one holds are simply taken again.
     pub(crate) fn positions(&self) -> Vec<QueuePosition> {
         let used = |ring: &Option<Ring>| ring.as_ref().map_or(0, |ring| ring.position().used);
-        self.rings
-            .iter()
-            .map(|ring| QueuePosition { used: used(ring), unfinished: Vec::new() })
-            .collect()
+        let position = |used| QueuePosition { used, unfinished: Vec::new() };
+        self.rings.iter().map(used).map(position).collect()
     }
 
     pub(crate) fn resume(&mut self, positions: &[QueuePosition]) {

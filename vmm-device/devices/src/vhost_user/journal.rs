@@ -62,7 +62,7 @@ pub(super) struct QueueJournal {
 }
 
 fn label(drive: &DiskProperties) -> Vec<u8> {
-    [&MAGIC[..], &drive.capacity().to_ne_bytes(), drive.serial()].concat()
+    [&MAGIC[..], &drive.capacity.to_ne_bytes(), &drive.serial].concat()
 }
 
 impl QueueJournal {

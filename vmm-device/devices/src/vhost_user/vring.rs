@@ -82,7 +82,7 @@ fn inherit(drive: &DiskProperties, used: u16, journal: Option<&QueueJournal>) ->
         return Ok(Vec::new());
     }
     let cause = match journal.map(|journal| journal.recover(drive, used)) {
-        _ if !drive.read_only() => "writes that it had not flushed may be lost",
+        _ if !drive.read_only => "writes that it had not flushed may be lost",
         Some(Some(heads)) => return Ok(heads),
         Some(None) => "its drive was not this one",
         None => "there is no record of its requests in flight",

@@ -24,6 +24,7 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use serde_json::Value;
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
+use zerocopy::IntoBytes;
 
 use crate::queue::{Broken, Buffer, Queues};
 use crate::service::{NextTurn, Service, TURN, sooner};
@@ -211,9 +212,8 @@ impl Vsock {
                 return Ok(None);
             }
             let Some(buffer) = queues.take(TX)? else { return Ok(None) };
-            let mut header = [0; HEADER_BYTES];
-            queues.read(&buffer, 0, &mut header)?;
-            let header = Header::parse(&header);
+            let mut header = Header::default();
+            queues.read(&buffer, 0, header.as_mut_bytes())?;
             let mut packet = std::mem::take(&mut self.packet);
             let data = packet.get_mut(..header.len as usize);
             let data = data
@@ -281,17 +281,15 @@ impl Vsock {
                 self.lent = Some(buffer);
                 continue;
             };
-            let src_port = ports.host;
-            let dst_port = ports.guest;
             let header = Header {
                 src_cid: HOST_CID,
                 dst_cid: self.cid,
-                src_port,
-                dst_port,
+                src_port: ports.host,
+                dst_port: ports.guest,
                 kind: STREAM,
                 ..header
             };
-            self.packet[..HEADER_BYTES].copy_from_slice(&header.to_bytes());
+            self.packet[..HEADER_BYTES].copy_from_slice(header.as_bytes());
             queues.answer(RX, buffer, &self.packet[..HEADER_BYTES + header.len as usize])?;
             self.counters.rx_packets_count.add(1);
             self.counters.rx_bytes_count.add(header.len.into());

@@ -1,6 +1,8 @@
 //! The header of a vsock packet.
 
-pub const HEADER_BYTES: usize = 44;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+pub const HEADER_BYTES: usize = size_of::<Header>();
 pub const HOST_CID: u64 = 2;
 pub const STREAM: u16 = 1;
 
@@ -17,7 +19,9 @@ pub const NO_RECEIVE: u32 = 1;
 pub const NO_SEND: u32 = 2;
 pub const NEITHER: u32 = NO_RECEIVE | NO_SEND;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+/// As it lies in the guest's memory: 44 bytes, little-endian like every supported host.
+#[derive(Clone, Copy, Default, FromBytes, Immutable, IntoBytes)]
+#[repr(C, packed(4))]
 pub struct Header {
     pub src_cid: u64,
     pub dst_cid: u64,
@@ -31,24 +35,3 @@ pub struct Header {
     pub buf_alloc: u32,
     pub fwd_cnt: u32,
 }
-
-/// The fields lie in this order, little-endian and with no gaps.
-macro_rules! layout {
-    ($($field:ident: $kind:ty),*) => {
-        impl Header {
-            pub fn parse(bytes: &[u8; HEADER_BYTES]) -> Self {
-                let mut bytes = bytes.iter().copied();
-                let mut next = |_| bytes.next().unwrap_or(0);
-                Self { $($field: <$kind>::from_le_bytes(std::array::from_fn(&mut next))),* }
-            }
-
-            pub fn to_bytes(self) -> [u8; HEADER_BYTES] {
-                let mut bytes = std::iter::empty()$(.chain(self.$field.to_le_bytes()))*;
-                std::array::from_fn(|_| bytes.next().unwrap_or(0))
-            }
-        }
-    };
-}
-
-layout!(src_cid: u64, dst_cid: u64, src_port: u32, dst_port: u32, len: u32, kind: u16, op: u16,
-        flags: u32, buf_alloc: u32, fwd_cnt: u32);

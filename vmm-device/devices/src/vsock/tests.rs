@@ -1,6 +1,8 @@
 use std::io::Write;
 use std::os::unix::net::UnixListener;
 
+use zerocopy::FromBytes;
+
 use super::*;
 use crate::service::testing::Bench;
 
@@ -35,7 +37,7 @@ impl World {
             buf_alloc: 10,
             ..header
         };
-        self.bench.guest.send(TX, &[&header.to_bytes()[..], data].concat());
+        self.bench.guest.send(TX, &[header.as_bytes(), data].concat());
     }
 
     /// Each packet's operation, flags and data.
@@ -44,8 +46,8 @@ impl World {
         let returned = self.bench.guest.returned(RX);
         let packet = |bytes: Vec<u8>| {
             self.bench.guest.lend(RX, 4096);
-            let (header, data) = bytes.split_first_chunk().unwrap();
-            let header = Header::parse(header);
+            let (header, data) = bytes.split_at(44);
+            let header = Header::read_from_bytes(header).unwrap();
             assert_eq!((header.dst_cid, header.dst_port), (CID.into(), GUEST_PORT));
             (header.op, header.flags, data.to_vec())
         };

@@ -8,7 +8,7 @@ use std::time::SystemTime;
 use rekindle_disk::space::{Item, Rank};
 use rekindle_format::{Boot, Digest, Manifest};
 
-use super::files::{allocated, delete, modified, punch_holes};
+use super::files::{allocated, delete_all, modified, punch_holes};
 use crate::lock;
 use crate::state::{DomainState, content_id, journal, kept_overlays, known_disks, locks};
 
@@ -16,7 +16,7 @@ pub(crate) struct Content {
     domain: DomainState,
     id: Digest,
     /// It belongs to a release that is retained for another of its streams.
-    is_retained: bool,
+    pub(super) is_retained: bool,
     /// Where the next blocks are taken from its disk file.
     hand: Mutex<u64>,
 }
@@ -30,10 +30,6 @@ impl Content {
     pub(crate) fn ids_of(manifest: &Manifest) -> impl Iterator<Item = Digest> {
         let streams = manifest.streams.values().map(content_id);
         streams.chain(manifest.boot.iter().map(Boot::content_id))
-    }
-
-    pub(super) fn retained_if(self, is_retained: bool) -> Self {
-        Self { is_retained, ..self }
     }
 
     pub(crate) fn bytes(&self) -> u64 {
@@ -50,7 +46,7 @@ impl Content {
 
     /// The tree goes last: its lock is what keeps others out.
     pub(crate) fn delete(&self, _lock: Option<File>) -> u64 {
-        self.files().iter().map(|path| delete(path)).sum()
+        delete_all(&self.files())
     }
 
     fn files(&self) -> Vec<PathBuf> {

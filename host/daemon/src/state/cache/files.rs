@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use rekindle_disk::Storage;
@@ -38,6 +38,10 @@ pub(super) fn modified(path: &Path) -> Option<SystemTime> {
 pub(super) fn delete(path: &Path) -> u64 {
     let bytes = allocated(path);
     fs::remove_file(path).or_else(|_| fs::remove_dir(path)).map_or(0, |()| bytes)
+}
+
+pub(super) fn delete_all(paths: &[PathBuf]) -> u64 {
+    paths.iter().map(|path| delete(path)).sum()
 }
 
 /// Punches about `bytes` out of a file in use, going on from `hand` as a clock does. Guests read it

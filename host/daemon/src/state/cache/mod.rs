@@ -16,9 +16,9 @@ use rekindle_disk::os::HostFile;
 use rekindle_disk::space::{Item, Store};
 
 pub(crate) use self::content::Content;
-use self::files::walk;
+use self::files::{delete_all, walk};
 pub(crate) use self::records::Displaced;
-use self::records::{Catalog, Leftovers, StoredRelease, UnusedName};
+use self::records::{Garbage, StoredRelease, stale_catalog, unused_name};
 pub(crate) use self::spools::Spools;
 use crate::state::kept_overlays::{self, Sweeper};
 use crate::state::{DomainState, StatePath, content_id, known_disks};
@@ -61,7 +61,7 @@ impl Store for StateStore {
                 abandoned.push(path.to_owned());
             }
         });
-        items.push(Box::new(Leftovers(abandoned)));
+        items.push(Box::new(Garbage(move || delete_all(&abandoned))));
         items
     }
 }
@@ -76,7 +76,9 @@ fn add_domain(domain: &DomainState, limit: u64, items: &mut Vec<Box<dyn Item>>) 
         }
     }
     for id in domain.content_ids() {
-        items.push(Box::new(Content::new(domain, id).retained_if(retained.contains(&id))));
+        let mut content = Content::new(domain, id);
+        content.is_retained = retained.contains(&id);
+        items.push(Box::new(content));
     }
     for (file, manifest) in releases {
         if !manifest.main_stream().is_some_and(|main| retained.contains(&content_id(main))) {
@@ -84,14 +86,12 @@ fn add_domain(domain: &DomainState, limit: u64, items: &mut Vec<Box<dyn Item>>) 
             items.push(Box::new(StoredRelease { file, contents }));
         }
     }
-    items.extend(
-        domain.names().into_iter().filter_map(UnusedName::find).map(|it| Box::new(it) as _),
-    );
+    items.extend(domain.names().into_iter().filter_map(unused_name));
     let mut held = 0;
     for id in domain.known_disk_ids() {
         let size = known_disks::disk_size(domain, id);
         held += size.unwrap_or(0);
         items.push(Box::new(Displaced::new(domain, id, size.is_none())));
     }
-    items.extend(Catalog::if_stale(domain.catalog(), held, limit).map(|it| Box::new(it) as _));
+    items.extend(stale_catalog(domain.catalog(), held, limit));
 }

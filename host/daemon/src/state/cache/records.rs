@@ -1,13 +1,12 @@
 //! The items of the state folder that are no image's content.
 
 use std::fs;
-use std::path::PathBuf;
 use std::time::SystemTime;
 
 use rekindle_disk::space::{Item, Rank};
 
 use super::Content;
-use super::files::{allocated, delete, modified, punch_holes, walk};
+use super::files::{allocated, delete, delete_all, modified, punch_holes, walk};
 use crate::state::{DomainState, StatePath};
 
 /// The catalog's first level, which a few megabytes of content touch all over.
@@ -15,16 +14,16 @@ const SMALLEST_CATALOG: u64 = (2 << 20) + (64 << 10);
 /// A catalog of blocks that the host still has takes less than a fiftieth of them.
 const HELD_PER_CATALOG_BYTE: u64 = 16;
 
-/// Leftovers that nobody needs.
-pub(super) struct Leftovers(pub(super) Vec<PathBuf>);
+/// What nobody needs, as the function that frees it.
+pub(super) struct Garbage<F>(pub(super) F);
 
-impl Item for Leftovers {
+impl<F: Fn() -> u64 + Send + Sync> Item for Garbage<F> {
     fn rank(&self) -> Rank {
         Rank::Garbage
     }
 
     fn evict(&self) -> u64 {
-        self.0.iter().map(|path| delete(path)).sum()
+        self.0()
     }
 }
 
@@ -49,29 +48,19 @@ impl Item for StoredRelease {
 }
 
 /// The folder of an image's name, with channels and no release left.
-pub(super) struct UnusedName(StatePath);
-
-impl UnusedName {
-    pub(super) fn find(folder: StatePath) -> Option<Self> {
-        folder.join("releases").children().is_empty().then_some(Self(folder))
-    }
-}
-
-impl Item for UnusedName {
-    fn rank(&self) -> Rank {
-        Rank::Garbage
-    }
-
-    fn evict(&self) -> u64 {
+pub(super) fn unused_name(folder: StatePath) -> Option<Box<dyn Item>> {
+    let releases = folder.join("releases");
+    let is_unused = releases.children().is_empty();
+    let evict = move || {
         // It fails if a release has come meanwhile.
-        let releases = self.0.join("releases").path;
-        if fs::remove_dir(&releases).is_err() && releases.exists() {
+        if fs::remove_dir(&releases.path).is_err() && releases.path.exists() {
             return 0;
         }
         let mut files = Vec::new();
-        walk(&self.0.path, 1, &mut |path, _| files.push(path.to_owned()));
+        walk(&folder.path, 1, &mut |path, _| files.push(path.to_owned()));
         files.iter().rev().map(|path| delete(path)).sum()
-    }
+    };
+    is_unused.then(|| Box::new(Garbage(evict)) as _)
 }
 
 /// The blocks that an update has displaced from a disk file; and once that file is gone, all that
@@ -111,7 +100,7 @@ impl Item for Displaced {
 
     fn evict(&self) -> u64 {
         match self.rank() {
-            Rank::Garbage => Leftovers(self.domain.disk_record_files(self.disk_record)).evict(),
+            Rank::Garbage => delete_all(&self.domain.disk_record_files(self.disk_record)),
             Rank::Idle => self.trim(u64::MAX),
             _ => 0,
         }
@@ -123,24 +112,14 @@ impl Item for Displaced {
 }
 
 /// A catalog that has outgrown what it describes. It fills again as disks are healed.
-pub(super) struct Catalog(StatePath);
-
-impl Catalog {
-    /// `held` is the size of the domain's disk files.
-    pub(super) fn if_stale(file: StatePath, held: u64, limit: u64) -> Option<Self> {
-        let needed = (held / HELD_PER_CATALOG_BYTE).min(limit / 4).max(SMALLEST_CATALOG);
-        (allocated(&file.path) > if held == 0 { 0 } else { needed }).then_some(Self(file))
-    }
-}
-
-impl Item for Catalog {
-    fn rank(&self) -> Rank {
-        Rank::Garbage
-    }
-
-    /// In place, since others have it open.
-    fn evict(&self) -> u64 {
-        let bytes = allocated(&self.0.path);
-        self.0.open_writable().and_then(|file| file.set_len(0).ok()).map_or(0, |()| bytes)
-    }
+/// `held` is the size of the domain's disk files.
+pub(super) fn stale_catalog(file: StatePath, held: u64, limit: u64) -> Option<Box<dyn Item>> {
+    let needed = (held / HELD_PER_CATALOG_BYTE).min(limit / 4).max(SMALLEST_CATALOG);
+    let is_stale = allocated(&file.path) > if held == 0 { 0 } else { needed };
+    // In place, since others have it open.
+    let evict = move || {
+        let bytes = allocated(&file.path);
+        file.open_writable().and_then(|file| file.set_len(0).ok()).map_or(0, |()| bytes)
+    };
+    is_stale.then(|| Box::new(Garbage(evict)) as _)
 }

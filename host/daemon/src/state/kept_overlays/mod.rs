@@ -48,7 +48,7 @@ pub(crate) fn record(
 /// The overlays on `content`, as of the last [sweep](Sweeper::sweep).
 pub(crate) fn on(domain: &DomainState, content: Digest) -> impl Iterator<Item = KeptOverlay> {
     let records = domain.overlays().join(content.to_string()).children().into_iter();
-    records.filter_map(|record| read(&record))
+    records.filter_map(|record| record.read_json())
 }
 
 /// The contents that have had an overlay.
@@ -58,15 +58,11 @@ pub(crate) fn contents(domain: &DomainState) -> BTreeSet<Digest> {
 
 pub(crate) fn forget(domain: &DomainState, content: Digest, name: &ImageName, version: u64) {
     for record in domain.overlays().join(content.to_string()).children() {
-        if read(&record).is_some_and(|overlay| (&overlay.name, overlay.version) == (name, version))
-        {
+        let overlay = record.read_json::<KeptOverlay>();
+        if overlay.is_some_and(|overlay| (&overlay.name, overlay.version) == (name, version)) {
             record.remove();
         }
     }
-}
-
-fn read(record: &StatePath) -> Option<KeptOverlay> {
-    serde_json::from_slice(&record.read()?).ok()
 }
 
 fn write(record: &StatePath, overlay: &KeptOverlay) -> io::Result<()> {

@@ -5,8 +5,8 @@ use std::fs;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use super::KeptOverlay;
 use super::location::Listings;
-use super::read;
 use crate::lock;
 use crate::state::{DomainState, StatePath};
 
@@ -50,7 +50,7 @@ fn sweep_domain(domain: &DomainState) {
     let mut listings = Listings::new();
     for folder in domain.overlays().children() {
         for record in folder.children() {
-            let Some(overlay) = read(&record) else { continue };
+            let Some(overlay) = record.read_json::<KeptOverlay>() else { continue };
             let mut exists = || overlay.place.may_hold(overlay.root_hash, &mut listings);
             if exists() {
                 continue;
