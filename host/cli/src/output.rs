@@ -2,6 +2,7 @@
 //! has gone away is no reason to stop, so nothing here fails.
 
 use std::io::{self, IsTerminal, Write};
+use std::process::ExitCode;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
@@ -13,6 +14,8 @@ use serde::Serialize;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
+
+use crate::error::CommandResult;
 
 /// Between two plain lines of progress, and before the first.
 const LINE_EVERY: Duration = Duration::from_secs(2);
@@ -80,6 +83,12 @@ pub struct ReportFormat {
 }
 
 impl ReportFormat {
+    /// The report of a command that has succeeded.
+    pub fn finish(&self, facts: &impl Serialize, text: &str) -> CommandResult {
+        self.print(facts, text);
+        Ok(ExitCode::SUCCESS)
+    }
+
     pub fn print(&self, facts: &impl Serialize, text: &str) {
         match self.json.then(|| serde_json::to_string(facts)) {
             Some(Ok(json)) => say(&json),

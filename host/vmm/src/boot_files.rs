@@ -68,14 +68,7 @@ impl BootReader {
         let name = named.path.display().to_string();
         let size = named.file.metadata().context(format!("cannot read {name}"))?.len();
         let check = is_hashed.then(PartialHash::default);
-        Ok(Self {
-            name,
-            file: named.file.clone(),
-            range: 0..size,
-            head: Vec::new(),
-            tail: Vec::new(),
-            check,
-        })
+        Ok(Self { check, ..Self::hashed(name, named.file.clone(), 0..size) })
     }
 
     pub fn hashed(name: String, file: Arc<File>, range: Range<u64>) -> Self {

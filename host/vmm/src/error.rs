@@ -10,7 +10,7 @@ pub enum Error {
     Failed(String),
     /// A verified drive did not open, which may be a matter of trust.
     #[error("{0}")]
-    Refused(Refusal),
+    Refused(#[from] Refusal),
     /// The one refusal that the API gives a status of its own.
     #[error("{0}")]
     TooLarge(String),

@@ -67,7 +67,7 @@ impl FirstStage<'_> {
             "the boot files of {release} take {needed} MiB; raise `mem_size_mib`"
         );
 
-        if let Some(kept) = image.kept_files().map_err(Error::Refused)? {
+        if let Some(kept) = image.kept_files()? {
             match self.load_signed(source, boot, Arc::new(kept)) {
                 Ok(loaded) => return Ok(outcome(loaded?, "kept", None)),
                 Err(Mismatch(path)) => tracing::warn!("{release}: the kept {path} is damaged"),

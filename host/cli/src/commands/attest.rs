@@ -158,8 +158,7 @@ pub fn identity(args: Identity) -> CommandResult {
     let key = Quote::from(signed).fingerprint();
     let lines = String::from_iter(pcrs.iter().map(|(pcr, it)| format!("\npcrs.{pcr} = \"{it}\"")));
     let table = format!("[host]\nkeys = [\"{key}\"]{lines}");
-    args.report.print(&json!({ "key": key, "pcrs": pcrs }), &table);
-    Ok(ExitCode::SUCCESS)
+    args.report.finish(&json!({ "key": key, "pcrs": pcrs }), &table)
 }
 
 pub fn attest(args: Attest) -> CommandResult {
@@ -193,8 +192,7 @@ pub fn attest(args: Attest) -> CommandResult {
     };
     let mut facts = json!(verdict);
     facts["conforms"] = true.into();
-    args.report.print(&facts, &text);
-    Ok(ExitCode::SUCCESS)
+    args.report.finish(&facts, &text)
 }
 
 pub fn allow(args: Allow) -> CommandResult {

@@ -94,8 +94,7 @@ pub fn heal(args: Heal) -> CommandResult {
         report.total_blocks,
         ByteSize(report.traffic.fetched_bytes),
     );
-    args.report.print(&report, &text);
-    Ok(ExitCode::SUCCESS)
+    args.report.finish(&report, &text)
 }
 
 pub fn check(args: Check) -> CommandResult {

@@ -6,27 +6,17 @@ use std::path::Path;
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
-use clap::Args;
 use rekindle_daemon::doctor::{Finding, examine};
 use rekindle_sandbox::{GuestFile, Installation, trial_boot};
 use serde_json::json;
 
-use crate::args::Host;
+use super::host::Status;
 use crate::error::CommandResult;
-use crate::output::ReportFormat;
 
 /// Enough even for a host that is itself emulated.
 const TRIAL_TIME: Duration = Duration::from_secs(120);
 
-#[derive(Args)]
-pub struct Doctor {
-    #[command(flatten)]
-    pub report: ReportFormat,
-    #[command(flatten)]
-    pub host: Host,
-}
-
-pub fn doctor(args: Doctor) -> CommandResult {
+pub fn doctor(args: Status) -> CommandResult {
     let installation = Installation::find();
     let mut findings: Vec<Finding> = vec![
         ("KVM".to_owned(), kvm(&installation)),

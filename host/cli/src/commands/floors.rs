@@ -113,16 +113,14 @@ fn adopt(args: Adopt) -> CommandResult {
     let changed = floors::adopt(&args.host.config()?, args.force, &password)?;
     have_it_logged(&args.host);
     let text = if changed { "adopted the floors" } else { "the floors are in order already" };
-    args.report.print(&json!({ "changed": changed }), text);
-    Ok(ExitCode::SUCCESS)
+    args.report.finish(&json!({ "changed": changed }), text)
 }
 
 fn reset(Reset { name, to, reason, domain, report, host }: Reset) -> CommandResult {
     let before = floors::reset(&host.config()?, domain.as_deref(), &name, to, &reason)?;
     have_it_logged(&host);
     let facts = json!({ "name": name, "before": before, "floor": to });
-    report.print(&facts, &format!("the floor of {name} was {before}, and is now {to}"));
-    Ok(ExitCode::SUCCESS)
+    report.finish(&facts, &format!("the floor of {name} was {before}, and is now {to}"))
 }
 
 /// A daemon logs a reset when it next looks at the floors, as it does for its status.

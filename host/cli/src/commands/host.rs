@@ -1,7 +1,6 @@
 //! `status`, `reload`, `remove` and `grant`: what an operator asks of the host's daemon.
 
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 
 use clap::Args;
 use rekindle_disk::config::ByteSize;
@@ -78,8 +77,7 @@ pub fn status(args: Status) -> CommandResult {
     };
     let report =
         StatusReport { daemon: (!daemon.is_private()).then(|| daemon.socket()), status: &status };
-    args.report.print(&report, describe(&report).trim_end());
-    Ok(ExitCode::SUCCESS)
+    args.report.finish(&report, describe(&report).trim_end())
 }
 
 pub fn reload(args: Status) -> CommandResult {
@@ -92,8 +90,7 @@ pub fn reload(args: Status) -> CommandResult {
     }
     let mut text = "reloaded\n".to_owned();
     revoked(&mut text, &reloaded.revoked);
-    args.report.print(&reloaded, text.trim_end());
-    Ok(ExitCode::SUCCESS)
+    args.report.finish(&reloaded, text.trim_end())
 }
 
 pub fn remove(args: Remove) -> CommandResult {
@@ -109,11 +106,8 @@ pub fn remove(args: Remove) -> CommandResult {
     };
     let releases: Vec<_> =
         removed.versions.iter().map(|version| format!("{name}:{version}")).collect();
-    args.report.print(
-        &removed,
-        &format!("removed {}, and freed {}", releases.join(", "), ByteSize(removed.freed_bytes)),
-    );
-    Ok(ExitCode::SUCCESS)
+    let freed = ByteSize(removed.freed_bytes);
+    args.report.finish(&removed, &format!("removed {}, and freed {freed}", releases.join(", ")))
 }
 
 pub fn grant(args: Grant) -> CommandResult {
@@ -126,8 +120,7 @@ pub fn grant(args: Grant) -> CommandResult {
         uid: args.uid,
     };
     daemon.call(Control::Grant(grant.clone()))?;
-    args.report.print(&grant, &format!("listening on {}", grant.socket.display()));
-    Ok(ExitCode::SUCCESS)
+    args.report.finish(&grant, &format!("listening on {}", grant.socket.display()))
 }
 
 fn running_daemon(host: &Host, advice: &str) -> Result<DaemonHandle, Refusal> {

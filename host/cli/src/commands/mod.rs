@@ -84,7 +84,7 @@ pub enum Command {
     /// Make a socket of the daemon's that serves only the named images
     Grant(host::Grant),
     /// Name what this machine lacks
-    Doctor(doctor::Doctor),
+    Doctor(host::Status),
     /// Print a script that completes these commands in a shell
     Completions { shell: clap_complete::Shell },
 }

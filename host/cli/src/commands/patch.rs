@@ -1,7 +1,6 @@
 //! `patch`: builds live patches, and has a VM's monitor list, apply and revert them.
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use clap::{Args, Subcommand};
 use rekindle_build::patch::{KernelPatch, Made, ServicePatch};
@@ -108,29 +107,23 @@ pub fn patch(args: Patch) -> CommandResult {
     match args.action {
         Action::Kernel { files, kernel, headers, original, fixed, build } => {
             let flags = build.flags.clone();
-            build.run(|| KernelPatch { kernel, headers, original, fixed, files, flags }.make())?;
+            build.run(|| KernelPatch { kernel, headers, original, fixed, files, flags }.make())
         }
-        Action::Service { source, program, symbols, build } => {
-            build.run(|| {
-                ServicePatch { program, symbols, source, flags: build.flags.clone() }.make()
-            })?;
-        }
+        Action::Service { source, program, symbols, build } => build
+            .run(|| ServicePatch { program, symbols, source, flags: build.flags.clone() }.make()),
         Action::List(vm) => {
             let list = vm.api().patches()?;
             let lines = Vec::from_iter(list.patches.iter().map(line));
             let text = if lines.is_empty() { "no patches".to_owned() } else { lines.join("\n") };
-            vm.report.print(&json!(list), &text);
+            vm.report.finish(&json!(list), &text)
         }
         Action::Apply { patch, origins, domain, vm } => {
             let origins = (!origins.is_empty()).then(|| absolute_origins(&origins));
-            vm.print(
-                "applied",
-                &vm.api().apply_patch(&PatchName { name: patch, domain, origins })?,
-            );
+            let patch = PatchName { name: patch, domain, origins };
+            vm.finish("applied", &vm.api().apply_patch(&patch)?)
         }
-        Action::Revert { patch, vm } => vm.print("reverted", &vm.api().revert_patch(patch)?),
+        Action::Revert { patch, vm } => vm.finish("reverted", &vm.api().revert_patch(patch)?),
     }
-    Ok(ExitCode::SUCCESS)
 }
 
 fn line(patch: &PatchStatus) -> String {
@@ -145,7 +138,7 @@ impl Build {
     fn run(
         &self,
         make: impl FnOnce() -> Result<Made, rekindle_build::patch::Error>,
-    ) -> Result<(), Refusal> {
+    ) -> CommandResult {
         let output = OutputFile::new(&self.output, Some(PATCH_MAGIC), self.overwrite);
         let output = output.map_err(Refusal::failed)?;
         let Made { patch, warnings } = make().map_err(Refusal::failed)?;
@@ -156,14 +149,13 @@ impl Build {
         let code = patch.code.len();
         let data = patch.data.len();
         let id = hex::encode(&patch.build_id);
-        self.report.print(
+        self.report.finish(
             &json!({ "build_id": id, "functions": functions, "code_bytes": code, "data_bytes": data }),
             &format!(
                 "{path} replaces {} in the build {id}, with {code} bytes of code and {data} of data",
                 functions.join(", ")
             ),
-        );
-        Ok(())
+        )
     }
 }
 
@@ -172,12 +164,12 @@ impl Vm {
         ApiClient::new(self.api_sock.clone())
     }
 
-    fn print(&self, verb: &str, change: &PatchChange) {
+    fn finish(&self, verb: &str, change: &PatchChange) -> CommandResult {
         let detail = match (change.pause_us, change.processes) {
             (Some(pause), _) => format!(", in a pause of {pause} µs"),
             (_, Some(count @ 1..)) => format!(" to {count} processes"),
             _ => String::new(),
         };
-        self.report.print(change, &format!("{verb} {}{detail}", change.name));
+        self.report.finish(change, &format!("{verb} {}{detail}", change.name))
     }
 }

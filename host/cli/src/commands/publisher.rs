@@ -1,7 +1,6 @@
 //! `keygen`, `publish`, `promote` and `sign`.
 
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use clap::Args;
@@ -142,8 +141,7 @@ pub fn keygen(args: Keygen) -> CommandResult {
     let made = rekindle_build::keygen(&args.path, args.overwrite).map_err(Refusal::failed)?;
     let secret = made.secret_path.display();
     let public = made.public_path.display();
-    args.report.print(&made, &format!("wrote {secret} (keep it secret) and {public}"));
-    Ok(ExitCode::SUCCESS)
+    args.report.finish(&made, &format!("wrote {secret} (keep it secret) and {public}"))
 }
 
 pub fn publish(args: Publish) -> CommandResult {
@@ -194,8 +192,7 @@ pub fn publish(args: Publish) -> CommandResult {
     };
     let on_disk = done.boot.iter().filter(|boot| boot.stream == DISK_STREAM).flat_map(Boot::files);
     let found: String = on_disk.map(|(file, _)| format!("\nboots with {}", file.path)).collect();
-    args.report.print(&done, &format!("{text}{found}\nroot hash {}", done.root_hash));
-    Ok(ExitCode::SUCCESS)
+    args.report.finish(&done, &format!("{text}{found}\nroot hash {}", done.root_hash))
 }
 
 pub fn promote(args: Promote) -> CommandResult {
@@ -213,8 +210,7 @@ pub fn promote(args: Promote) -> CommandResult {
     warn(&done.warnings);
     let verb = if done.changed { "now points" } else { "already points" };
     args.report
-        .print(&done, &format!("{}:{} {verb} to version {version}", done.name, done.channel));
-    Ok(ExitCode::SUCCESS)
+        .finish(&done, &format!("{}:{} {verb} to version {version}", done.name, done.channel))
 }
 
 pub fn sign(args: Sign) -> CommandResult {
@@ -232,8 +228,7 @@ pub fn sign(args: Sign) -> CommandResult {
     warn(&done.warnings);
     let channels: String = done.channels.iter().map(|to| format!(", {}:{to}", done.name)).collect();
     let verb = if done.changed { "signed" } else { "this key has already signed" };
-    args.report.print(&done, &format!("{verb} {}:{version}{channels}", done.name));
-    Ok(ExitCode::SUCCESS)
+    args.report.finish(&done, &format!("{verb} {}:{version}{channels}", done.name))
 }
 
 fn read_public_key(path: &Path) -> Result<PublicKey, Refusal> {

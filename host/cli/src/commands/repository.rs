@@ -1,7 +1,6 @@
 //! `list`, `mirror`, `pin`, `unpin` and `prune`: they tend a repository, and need no key.
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use clap::Args;
 use rekindle_disk::config::{ByteSize, Period};
@@ -86,8 +85,7 @@ pub fn list(args: Selection) -> CommandResult {
     let images = images.map_err(Refusal::failed)?;
     let text =
         if images.is_empty() { format!("{repository} holds no image") } else { table(&images) };
-    args.report.print(&json!({ "images": images }), &text);
-    Ok(ExitCode::SUCCESS)
+    args.report.finish(&json!({ "images": images }), &text)
 }
 
 pub fn mirror(Mirror { from, to: args }: Mirror) -> CommandResult {
@@ -101,8 +99,7 @@ pub fn mirror(Mirror { from, to: args }: Mirror) -> CommandResult {
     let mut lines: Vec<_> =
         lines.map(|(verb, what)| format!("{verb} {}", what.join(", "))).collect();
     lines.push(format!("{to} is up to date; {} copied", ByteSize(done.copied_bytes)));
-    args.report.print(&done, &lines.join("\n"));
-    Ok(ExitCode::SUCCESS)
+    args.report.finish(&done, &lines.join("\n"))
 }
 
 pub fn pin(args: Pin, pinned: bool) -> CommandResult {
@@ -123,8 +120,7 @@ pub fn pin(args: Pin, pinned: bool) -> CommandResult {
         (false, false) => "was not pinned",
     };
     let facts = json!({ "name": name, "version": version, "pinned": pinned, "changed": changed });
-    args.report.print(&facts, &format!("{name}:{version} {state}"));
-    Ok(ExitCode::SUCCESS)
+    args.report.finish(&facts, &format!("{name}:{version} {state}"))
 }
 
 pub fn prune(Prune { images: args, keep_retired, dry_run }: Prune) -> CommandResult {
@@ -142,8 +138,7 @@ pub fn prune(Prune { images: args, keep_retired, dry_run }: Prune) -> CommandRes
         false => "freed",
     };
     lines.push(format!("{} {verb}", ByteSize(freed)));
-    args.report.print(&json!({ "dry_run": dry_run, "images": done }), &lines.join("\n"));
-    Ok(ExitCode::SUCCESS)
+    args.report.finish(&json!({ "dry_run": dry_run, "images": done }), &lines.join("\n"))
 }
 
 fn show_progress() -> impl FnMut(Activity) {

@@ -1,7 +1,6 @@
 //! `stage`: has the daemon fetch a release while VMs go on with the one before.
 
 use std::path::Path;
-use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::Args;
@@ -38,8 +37,7 @@ pub fn stage(args: Stage) -> CommandResult {
         StagingState::Staged => format!("{release} is staged"),
         _ => format!("the daemon is staging {release}; `rekindle status` shows how far it is"),
     };
-    args.report.print(&job, &text);
-    Ok(ExitCode::SUCCESS)
+    args.report.finish(&job, &text)
 }
 
 fn wait(mut job: StagingStatus, spec: &ImageSpec, socket: &Path) -> Result<StagingStatus, Refusal> {

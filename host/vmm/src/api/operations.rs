@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 use super::call::{Call, Operation};
 use super::{patches, snapshot, staging};
 use crate::config::{
-    BootSourceBody, DriveBody, DrivePatch, InterfaceBody, InterfacePatch, MachineBody, MmdsConfig,
-    MmdsVersion, VsockBody,
+    BootSourceBody, Config, DriveBody, DrivePatch, InterfaceBody, InterfacePatch, MachineBody,
+    MmdsConfig, MmdsVersion, VsockBody,
 };
 use crate::error::{Error, ensure};
 use crate::main_loop::{Running, Step};
@@ -28,8 +28,8 @@ pub(super) const OPERATIONS: &[Operation] = &[
     op("PATCH /vm", "", set_state),
     op("PUT /actions", "actions", act),
     op("GET /machine-config", "machine_cfg", |call| answer(call.monitor.state().config.machine)),
-    op("PUT /machine-config", "machine_cfg", put_machine),
-    op("PATCH /machine-config", "machine_cfg", patch_machine),
+    op("PUT /machine-config", "machine_cfg", |call| set_machine(call, Config::set_machine)),
+    op("PATCH /machine-config", "machine_cfg", |call| set_machine(call, Config::patch_machine)),
     op("PUT /cpu-config", "cpu_cfg", |call| call.store(|config, template| config.cpu = template)),
     op("PUT /boot-source", "boot_source", put_boot_source),
     op("PUT /drives/{drive_id}", "drive", put_drive),
@@ -133,16 +133,10 @@ fn act(call: &Call) -> Outcome {
     }
 }
 
-fn put_machine(call: &Call) -> Outcome {
+fn set_machine(call: &Call, set: fn(&mut Config, &MachineBody) -> Result<(), Error>) -> Outcome {
     let body: MachineBody = call.body()?;
     call.deprecated_if(body.cpu_template.is_some());
-    call.configure(move |config| config.set_machine(&body))
-}
-
-fn patch_machine(call: &Call) -> Outcome {
-    let body: MachineBody = call.body()?;
-    call.deprecated_if(body.cpu_template.is_some());
-    call.configure(move |config| config.patch_machine(&body))
+    call.configure(move |config| set(config, &body))
 }
 
 fn put_boot_source(call: &Call) -> Outcome {

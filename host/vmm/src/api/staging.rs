@@ -9,7 +9,6 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::call::Call;
-use crate::error::Error;
 use crate::main_loop::Step;
 use crate::monitor::Outcome;
 
@@ -37,9 +36,6 @@ fn ask_daemon(
 ) -> Outcome {
     call.defer(|main| {
         let daemon = main.options.daemon_socket.clone();
-        Ok(Step::Blocking(Box::new(move || {
-            let answer = ask(&daemon).map_err(Error::Refused)?;
-            Ok(Box::new(|_| Ok(Step::Done(Some(answer)))))
-        })))
+        Ok(Step::wait_for(move || Ok(Some(ask(&daemon)?))))
     })
 }

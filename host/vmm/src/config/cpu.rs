@@ -24,7 +24,8 @@ impl CpuTemplate {
 
     pub(crate) fn change_cpuid(&self, leaves: &mut [kvm_cpuid_entry2]) -> Result<(), Error> {
         for change in &self.cpuid_modifiers {
-            let (function, index) = (change.leaf.0, change.subleaf.0);
+            let function = change.leaf.0;
+            let index = change.subleaf.0;
             let found = leaves.iter_mut().find(|it| (it.function, it.index) == (function, index));
             let leaf = found.ok_or_else(|| {
                 Error::new(format!("the CPU template names CPUID leaf {function:#x}, subleaf {index:#x}, which this host lacks"))

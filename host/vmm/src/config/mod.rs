@@ -31,7 +31,7 @@ pub use network::{Interface, InterfaceBody, InterfacePatch, Mac, MmdsConfig, Mmd
 pub use patching::{PatchName, PatchingConfig, RevertBody};
 pub use small_devices::{BalloonConfig, EntropyConfig, SerialConfig, VsockBody, VsockConfig};
 pub use snapshot::{
-    BackendType, CreateBody, DriveOverride, LoadBody, NetworkOverride, SnapshotSource,
+    Backend, BackendType, CreateBody, DriveOverride, LoadBody, NetworkOverride, SnapshotSource,
     SnapshotType, VsockOverride,
 };
 pub use vm::Config;

@@ -25,7 +25,7 @@ impl MainLoop {
         let Some(settings) = &config.attestation else { return Ok(None) };
         let root = config.root();
         let report = BootReport {
-            manifest: release.map(BootImage::manifest).transpose().map_err(Error::Refused)?,
+            manifest: release.map(BootImage::manifest).transpose()?,
             root: root.and_then(|root| drives.get(&root.id)).map(|drive| drive.status().root_hash),
             keeps_overlay: root.is_some_and(
                 |root| matches!(&root.backing, Backing::Verified(image) if image.overlay.is_some()),
@@ -35,7 +35,7 @@ impl MainLoop {
             initrd: digests.initrd,
             cmdline: loaded.command_line.clone(),
         };
-        let files = release.map(BootImage::file_list).transpose().map_err(Error::Refused)?;
+        let files = release.map(BootImage::file_list).transpose()?;
         let attestation = Attestation::connect(settings, self.on_violation(settings.on_violation))?;
         attestation.measure_boot(report, &files.unwrap_or_default())?;
         Ok(Some(attestation.into()))
@@ -69,9 +69,6 @@ impl Running {
     pub fn attestation_status(&self) -> Result<Step, Error> {
         let none = || Error::new("the microVM was started without /rekindle/attestation");
         let attestation = self.machine.attestation().ok_or_else(none)?.clone();
-        Ok(Step::Blocking(Box::new(move || {
-            let status = json!(attestation.status());
-            Ok(Box::new(|_| Ok(Step::Done(Some(status)))))
-        })))
+        Ok(Step::wait_for(move || Ok(Some(json!(attestation.status())))))
     }
 }

@@ -22,10 +22,10 @@ impl Running {
                 changes_nothing,
                 "drive {id} is served over vhost-user, so only its server can change it"
             );
-            return Ok(Step::Blocking(Box::new(move || {
+            return Ok(Step::wait_for(move || {
                 device.refresh().context(format!("cannot refresh drive {}", drive.id))?;
-                Ok(Box::new(|_| Ok(Step::Done(None))))
-            })));
+                Ok(None)
+            }));
         }
         ensure!(!changes_nothing, "give `path_on_host`, `image` or `rate_limiter`");
         if !patch.names_a_disk() {

@@ -38,6 +38,16 @@ pub(crate) enum Step {
     Blocking(Box<dyn FnOnce() -> Result<Job, Error> + Send>),
 }
 
+impl Step {
+    /// Blocking work that leaves nothing for the main thread but to answer.
+    pub fn wait_for(work: impl FnOnce() -> Outcome + Send + 'static) -> Self {
+        Self::Blocking(Box::new(|| {
+            let answer = work()?;
+            Ok(Box::new(|_| Ok(Self::Done(answer))))
+        }))
+    }
+}
+
 enum Event {
     /// With nobody to tell, a failure ends the process.
     Job(Job, Option<Reporter>),

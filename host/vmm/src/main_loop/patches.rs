@@ -158,7 +158,7 @@ impl Running {
     fn await_agent(&self, name: ImageRef, generation: u64, failure: String) -> Step {
         let link = self.machine.link().clone();
         link.notify();
-        Step::Blocking(Box::new(move || {
+        Step::wait_for(move || {
             let outcome =
                 link.await_report(generation, AGENT_TIMEOUT).services.conclude(generation);
             if outcome.is_err() {
@@ -167,9 +167,8 @@ impl Running {
                 link.notify();
                 drop(link.await_report(latest, AGENT_TIMEOUT / 12));
             }
-            let answer = json!({ "name": name, "processes": outcome.context(failure)? });
-            Ok(Box::new(|_| Ok(Step::Done(Some(answer)))))
-        }))
+            Ok(Some(json!({ "name": name, "processes": outcome.context(failure)? })))
+        })
     }
 }
 

@@ -15,7 +15,7 @@ use serde_json::json;
 
 use super::{MainLoop, Running};
 use crate::config::{
-    BackendType, Backing, Drive, HugePages, LoadBody, MachineConfig, SnapshotSource,
+    Backend, BackendType, Backing, Drive, HugePages, LoadBody, MachineConfig, SnapshotSource,
 };
 use crate::devices::{DeviceHandles, Devices, OpenDisk, open_disk};
 use crate::error::{Context, Error, ensure};
@@ -31,7 +31,7 @@ use crate::start_record::StartRecord;
 const STOP_TIMEOUT: Duration = Duration::from_millis(100);
 
 enum OpenSnapshot {
-    Files { state: PathBuf, backend_type: BackendType, backend_path: PathBuf },
+    Files { state: PathBuf, memory: Backend },
     Published(Box<Release>, Box<ImageSpec>),
 }
 
@@ -162,14 +162,11 @@ impl OpenSnapshot {
         match body.source()? {
             SnapshotSource::Files { state, memory } => {
                 let snapshot = read_state(&state)?;
-                let backend_type = memory.backend_type;
-                let backend_path = memory.backend_path;
-                Ok((Self::Files { state, backend_type, backend_path }, snapshot))
+                Ok((Self::Files { state, memory }, snapshot))
             }
             SnapshotSource::Published(spec) => {
-                let release = Release::open(&spec, ReleaseKind::Snapshot, daemon_socket)
-                    .map_err(Error::Refused)?;
-                let state = release.read(STATE_STREAM, MAX_SIZE).map_err(Error::Refused)?;
+                let release = Release::open(&spec, ReleaseKind::Snapshot, daemon_socket)?;
+                let state = release.read(STATE_STREAM, MAX_SIZE)?;
                 let snapshot = Snapshot::<SavedVm>::decode(&state).context(release.name())?;
                 snapshot
                     .check_limits(&snapshot.machine.config, release.opened().size)
@@ -199,10 +196,14 @@ impl OpenSnapshot {
 
     fn into_memory(self, machine: &MachineConfig) -> Result<(GuestRam, PageFaultHandler), Error> {
         match self {
-            Self::Files { backend_type: BackendType::File, backend_path, .. } => {
-                Ok((memory_file::load(&backend_path, machine)?, PageFaultHandler::Kernel))
-            }
-            Self::Files { backend_type: BackendType::Uffd, backend_path, .. } => {
+            Self::Files {
+                memory: Backend { backend_type: BackendType::File, backend_path },
+                ..
+            } => Ok((memory_file::load(&backend_path, machine)?, PageFaultHandler::Kernel)),
+            Self::Files {
+                memory: Backend { backend_type: BackendType::Uffd, backend_path },
+                ..
+            } => {
                 let memory = allocate_ram(machine)?;
                 let server = page_server::connect(&backend_path, &memory, machine)?;
                 Ok((memory, PageFaultHandler::Server(server)))
@@ -224,7 +225,7 @@ fn published_memory(
     if machine.huge_pages == HugePages::None {
         match Userfault::register(&memory, false) {
             Ok(faults) => {
-                let (drive, handle) = release.into_drive().map_err(Error::Refused)?;
+                let (drive, handle) = release.into_drive()?;
                 return Ok((memory, PageFaultHandler::Pager(Pager::start(faults, drive)?, handle)));
             }
             Err(why) => tracing::warn!(
@@ -234,7 +235,7 @@ fn published_memory(
     }
     let store =
         |offset, data: &[u8]| memory_file::store(&memory, offset, data).map_err(Refusal::failed);
-    release.copy(MEMORY_STREAM, store).map_err(Error::Refused)?;
+    release.copy(MEMORY_STREAM, store)?;
     Ok((memory, PageFaultHandler::Kernel))
 }
 
