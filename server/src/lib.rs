@@ -10,12 +10,12 @@ mod files;
 pub mod range;
 mod reply;
 mod tls;
-mod watchdog;
 
 use std::convert::Infallible;
 use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,12 +26,12 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
+use tokio_io_timeout::TimeoutWriter;
 use tokio_rustls::TlsAcceptor;
 
 pub use crate::error::ServerError;
 use crate::files::Files;
 pub use crate::tls::TlsFiles;
-use crate::watchdog::Watchdog;
 
 /// Bounds a request's head, and what is queued for a client beyond one piece of a file.
 const BUFFER_SIZE: usize = 32 << 10;
@@ -157,7 +157,10 @@ async fn handshake(
     limits: Limits,
 ) -> io::Result<()> {
     socket.set_nodelay(true)?;
-    let socket = Watchdog::new(socket, limits.write_time);
+    // hyper would wait for ever on a client that has stopped reading.
+    let mut socket = TimeoutWriter::new(socket);
+    socket.set_timeout(Some(limits.write_time));
+    let socket = pin!(socket);
     match tls {
         Some(tls) => {
             let stream = tokio::time::timeout(limits.request_time, tls.accept(socket)).await??;

@@ -5,7 +5,7 @@ use alloc::rc::Rc;
 use alloc::string::String;
 use alloc::vec::Vec;
 
-use crate::{Disk, Error, Volume, partitions};
+use crate::{Disk, Error, Volume};
 
 /// The second is for a partition that is mounted at `/boot`.
 const FOLDERS: [&str; 2] = ["/boot/", "/"];
@@ -35,16 +35,11 @@ pub struct BootFiles {
 
 /// Finds nothing on a disk that holds no ext4, bare or in a GPT partition.
 pub fn find(disk: &Rc<dyn Disk>) -> Result<BootFiles, Error> {
-    let mut places = Vec::from([(None, 0)]);
-    if !Volume::starts_at(&**disk, 0) {
-        let partitions = partitions::list(&**disk)?.into_iter();
-        places = partitions.map(|at| (Some((at.number, at.uuid)), at.offset)).collect();
-    }
     let mut found = BootFiles::default();
     let mut has_root = false;
-    for (partition, offset) in places.into_iter().filter(|at| Volume::starts_at(&**disk, at.1)) {
+    for (partition, offset) in Volume::locate_all(&**disk)? {
         let volume = Volume::at(disk.clone(), offset)?;
-        let (number, uuid) = partition.unzip();
+        let (number, uuid) = partition.map(|it| (it.number, it.uuid)).unzip();
         if found.kernel.is_none()
             && let Some(kernel) = find_kernel(&volume)?
         {

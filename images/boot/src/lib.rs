@@ -11,7 +11,6 @@ mod find;
 mod partitions;
 mod unpack;
 mod volume;
-mod walk;
 
 use alloc::string::String;
 use alloc::sync::Arc;
@@ -19,8 +18,7 @@ use alloc::sync::Arc;
 pub use find::{BootFiles, find};
 pub use partitions::{Partition, read_gpt};
 pub use unpack::unpack_kernel;
-pub use volume::{FileVisitor, Volume};
-pub use walk::walk;
+pub use volume::{FileVisitor, Volume, walk};
 
 /// What a disk is read through.
 pub trait Disk {

@@ -10,7 +10,7 @@ use core::cell::Cell;
 use byteorder::{ByteOrder as _, LE};
 use ext4_view::{Ext4, Ext4Error, Ext4Read, File, PathBuf};
 
-use crate::{Disk, Error, partitions};
+use crate::{Disk, Error, Partition, partitions};
 
 /// Enough for the group descriptors of the largest disk, and for a full journal.
 const METADATA_ALLOWANCE: u64 = 256 << 20;
@@ -51,7 +51,17 @@ impl Volume {
         Self::at(disk, found.ok_or(Error::NoPartition(number))?.offset)
     }
 
-    pub(crate) fn starts_at(disk: &dyn Disk, offset: u64) -> bool {
+    /// Where each file system starts, and its partition unless it fills the disk.
+    pub(crate) fn locate_all(disk: &dyn Disk) -> Result<Vec<(Option<Partition>, u64)>, Error> {
+        if Self::starts_at(disk, 0) {
+            return Ok(vec![(None, 0)]);
+        }
+        let found =
+            partitions::list(disk)?.into_iter().filter(|it| Self::starts_at(disk, it.offset));
+        Ok(found.map(|it @ Partition { offset, .. }| (Some(it), offset)).collect())
+    }
+
+    fn starts_at(disk: &dyn Disk, offset: u64) -> bool {
         let mut magic = [0; 2];
         disk.read(offset.saturating_add(MAGIC.0), &mut magic).is_ok() && magic == MAGIC.1
     }
@@ -137,7 +147,7 @@ impl Volume {
         Err(Ext4Error::Io(LOOPS.into()))
     }
 
-    pub(crate) fn walk(&self, limit: usize, visitor: &mut impl FileVisitor) -> Result<(), Error> {
+    fn walk(&self, limit: usize, visitor: &mut impl FileVisitor) -> Result<(), Error> {
         let mut folders = vec![PathBuf::new("/")];
         let mut entries = 0;
         let mut buffer = vec![0; 1 << 16];
@@ -186,6 +196,20 @@ impl Volume {
         };
         or_nothing(list()).map_err(|why| about(folder, why))
     }
+}
+
+/// Visits the regular files of each ext4 file system, bare or in a GPT partition. Returns how many
+/// file systems it found. One with more than `limit` entries is refused, as one that loops is.
+pub fn walk(
+    disk: &Rc<dyn Disk>,
+    limit: usize,
+    visitor: &mut impl FileVisitor,
+) -> Result<usize, Error> {
+    let places = Volume::locate_all(&**disk)?;
+    for &(_, offset) in &places {
+        Volume::at(disk.clone(), offset)?.walk(limit, visitor)?;
+    }
+    Ok(places.len())
 }
 
 /// `ext4-view` allocates by the size of a block and the number of groups, whatever they are.

@@ -1,8 +1,8 @@
 //! Blocks, and the SHA-256 digests that name them.
 
-use std::fmt;
 use std::str::FromStr;
 
+use derive_more::{Debug, Display};
 use serde::{Deserialize, Serialize};
 
 use crate::FormatError;
@@ -19,7 +19,12 @@ pub fn is_zero(bytes: &[u8]) -> bool {
     bytes.chunks(BLOCK_SIZE).all(|chunk| chunk == &ZEROS[..chunk.len()])
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+/// Shown in hexadecimal. A precision shortens it: `{:.12}`.
+#[derive(
+    Clone, Copy, Debug, Display, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+#[display("{}", hex::encode(_0))]
+#[debug("{}", hex::encode(_0))]
 #[serde(try_from = "String", into = "String")]
 pub struct Digest(pub [u8; 32]);
 
@@ -35,19 +40,6 @@ impl Digest {
     pub fn words(&self) -> [u64; 4] {
         let (words, _) = self.0.as_chunks();
         std::array::from_fn(|at| u64::from_le_bytes(words[at]))
-    }
-}
-
-impl fmt::Display for Digest {
-    /// A precision shortens it: `{:.12}`.
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&hex::encode(self.0))
-    }
-}
-
-impl fmt::Debug for Digest {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
     }
 }
 

@@ -19,7 +19,7 @@ pub enum FormatError {
 }
 
 impl FormatError {
-    pub(crate) fn malformed(what: &'static str, why: impl ToString) -> Self {
+    pub fn malformed(what: &'static str, why: impl ToString) -> Self {
         Self::Malformed { what, why: why.to_string() }
     }
 }

@@ -3,7 +3,9 @@
 //! Data blocks have height 0, leaves height 1, and the root the greatest height. The blocks under
 //! one leaf are a *span*, the unit in which the host checks and repairs.
 
-use std::ops::{BitAnd, BitOr, Not, Range};
+use std::ops::Range;
+
+use derive_more::{BitAnd, BitOr, Not};
 
 use crate::{BLOCK_BYTES, BLOCK_SIZE, Block, Digest, FormatError};
 
@@ -51,7 +53,7 @@ impl NodeId {
 }
 
 /// A set of one node's children, most often blocks of a span.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, BitAnd, BitOr, Not)]
 pub struct Slots(pub u128);
 
 impl Slots {
@@ -114,27 +116,6 @@ impl Slots {
 impl FromIterator<usize> for Slots {
     fn from_iter<I: IntoIterator<Item = usize>>(slots: I) -> Self {
         slots.into_iter().fold(Self::NONE, |set, slot| set | Self::one(slot))
-    }
-}
-
-impl BitAnd for Slots {
-    type Output = Self;
-    fn bitand(self, other: Self) -> Self {
-        Self(self.0 & other.0)
-    }
-}
-
-impl BitOr for Slots {
-    type Output = Self;
-    fn bitor(self, other: Self) -> Self {
-        Self(self.0 | other.0)
-    }
-}
-
-impl Not for Slots {
-    type Output = Self;
-    fn not(self) -> Self {
-        Self(!self.0)
     }
 }
 

@@ -1,7 +1,6 @@
 //! Ed25519 keys, in PKCS#8 and SPKI PEM as `openssl` writes them.
 
-use std::fmt;
-
+use derive_more::Display;
 use ed25519_dalek::pkcs8::spki::der::pem::LineEnding;
 use ed25519_dalek::pkcs8::{
     DecodePrivateKey, DecodePublicKey, EncodePrivateKey, EncodePublicKey, KeypairBytes,
@@ -43,7 +42,9 @@ impl SecretKey {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+/// Shown in hexadecimal. A precision shortens it: `{:.16}`.
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[display("{}", hex::encode(_0))]
 pub struct PublicKey([u8; 32]);
 
 impl PublicKey {
@@ -70,13 +71,6 @@ impl PublicKey {
         VerifyingKey::from_bytes(&self.0)
             .and_then(|key| key.verify_strict(message, &signature.into()))
             .is_ok()
-    }
-}
-
-impl fmt::Display for PublicKey {
-    /// Hexadecimal. A precision shortens it: `{:.16}`.
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&hex::encode(self.0))
     }
 }
 

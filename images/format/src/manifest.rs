@@ -4,9 +4,9 @@
 //! names it in `requires`, which [`crate::Signed`] enforces.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::ops::Range;
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 use crate::layout::PACK_HEADER;
@@ -21,7 +21,8 @@ pub const DISK_STREAM: &str = "disk";
 pub const PATCH_STREAM: &str = "patch";
 
 /// What a release is, by the streams that it has.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Display, PartialEq, Eq, Serialize, Deserialize)]
+#[display(rename_all = "snake_case")]
 #[serde(rename_all = "snake_case")]
 pub enum ReleaseKind {
     #[default]
@@ -38,12 +39,6 @@ impl ReleaseKind {
             Self::Snapshot => MEMORY_STREAM,
             Self::Patch => PATCH_STREAM,
         }
-    }
-}
-
-impl fmt::Display for ReleaseKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Self::Snapshot { "snapshot" } else { self.main_stream() })
     }
 }
 
@@ -78,18 +73,13 @@ impl Manifest {
 }
 
 /// A release in the same repository that another cannot be used without, as a snapshot needs its disk.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Display, PartialEq, Eq, Serialize, Deserialize)]
+#[display("{name}:{version}")]
 pub struct Base {
     pub name: ImageName,
     pub version: u64,
     /// Its [`crate::Signed::id`].
     pub release: Digest,
-}
-
-impl fmt::Display for Base {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.name, self.version)
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,8 +1,8 @@
 //! Names of images and channels. A valid one is safe in a path, a URL and a log line.
 
-use std::fmt;
 use std::str::FromStr;
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 use crate::FormatError;
@@ -31,7 +31,9 @@ pub(crate) use string_conversions;
 
 macro_rules! name_type {
     ($type:ident, $what:literal, $rule:literal, $allowed:expr) => {
-        #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[derive(
+            Clone, Debug, Display, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+        )]
         #[serde(try_from = "String", into = "String")]
         pub struct $type(String);
 
@@ -49,12 +51,6 @@ macro_rules! name_type {
                 } else {
                     Err(refuse($what, text, $rule))
                 }
-            }
-        }
-
-        impl fmt::Display for $type {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(&self.0)
             }
         }
 
@@ -96,14 +92,15 @@ impl Default for ChannelName {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Display, PartialEq, Eq)]
 pub enum Selector {
     Channel(ChannelName),
     Version(u64),
 }
 
 /// `NAME`, `NAME:CHANNEL` or `NAME:VERSION`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Display, PartialEq, Eq, Serialize, Deserialize)]
+#[display("{name}:{selector}")]
 #[serde(try_from = "String", into = "String")]
 pub struct ImageRef {
     pub name: ImageName,
@@ -125,15 +122,6 @@ impl FromStr for ImageRef {
         match selector.parse() {
             Ok(version @ ..=MAX_VERSION) => Ok(Self { name, selector: Selector::Version(version) }),
             _ => Err(refuse("version", selector, "it must be below 2^53")),
-        }
-    }
-}
-
-impl fmt::Display for ImageRef {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.selector {
-            Selector::Channel(channel) => write!(f, "{}:{channel}", self.name),
-            Selector::Version(version) => write!(f, "{}:{version}", self.name),
         }
     }
 }

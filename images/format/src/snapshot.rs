@@ -100,11 +100,8 @@ impl<M> Snapshot<M> {
                 ));
             }
         }
-        match [Some(self.memory_size), configured]
-            .into_iter()
-            .flatten()
-            .find(|it| *it != memory_size)
-        {
+        let stated = [Some(self.memory_size), configured];
+        match stated.into_iter().flatten().find(|it| *it != memory_size) {
             Some(needed) => Err(format!(
                 "its memory has {memory_size} bytes, and its state needs {needed}; \
                  publish the two files of one snapshot"

@@ -3,7 +3,11 @@
 //! Offsets count from the start of the kernel's image in memory, as linked. Parsing checks only the
 //! plan's own shape; whoever follows an offset checks it against the image.
 
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
 use crate::Error;
+
+const _: () = assert!(cfg!(target_endian = "little"), "a plan's fields are read as they lie");
 
 const MAGIC: &[u8; 16] = b"rekindle-plan\0\x01\0";
 /// The type of the ELF segment that holds it, in the range for operating systems.
@@ -16,7 +20,8 @@ pub const PIECE_UNIT: usize = 16;
 pub const ABSOLUTE: u16 = 1 << 15;
 
 /// Where things are. A table that has a run for each piece is named by its first run.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
 pub struct Header {
     pub pieces: u32,
     pub text: u32,
@@ -35,7 +40,8 @@ pub struct Header {
 }
 
 /// How much of each table belongs to one piece.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
 pub struct Piece {
     pub text_units: u16,
     pub orc_entries: u16,
@@ -45,72 +51,30 @@ pub struct Piece {
 
 pub struct Plan<'a> {
     pub header: Header,
-    pieces: &'a [[u8; 8]],
+    pieces: &'a [[u8; size_of::<Piece>()]],
     /// Groups of 32-bit fields that change. Each has an offset, the number of its piece and a count; and
     /// then for each field its distance from that offset and the piece that it refers to. Pieces count
     /// from one, and zero is all that stays.
     pub(crate) fixups: &'a [[u8; 4]],
 }
 
-impl Header {
-    const WORDS: usize = 13;
-
-    fn words(&mut self) -> [&mut u32; Self::WORDS] {
-        [
-            &mut self.pieces,
-            &mut self.text,
-            &mut self.orc_addresses,
-            &mut self.orc_entries,
-            &mut self.symbol_offsets,
-            &mut self.symbol_names,
-            &mut self.first_symbol,
-            &mut self.all_symbols,
-            &mut self.all_names,
-            &mut self.markers,
-            &mut self.sequence,
-            &mut self.exceptions,
-            &mut self.exception_count,
-        ]
-    }
-}
-
 impl<'a> Plan<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Error> {
-        let (words, []) = bytes.strip_prefix(MAGIC).ok_or(Error::PlanVersion)?.as_chunks() else {
-            return Err(Error::Plan);
-        };
-        let (stored, rest) = words.split_at_checked(Header::WORDS).ok_or(Error::Plan)?;
-        let mut header = Header::default();
-        header
-            .words()
-            .into_iter()
-            .zip(stored)
-            .for_each(|(to, word)| *to = u32::from_le_bytes(*word));
+        let rest = bytes.strip_prefix(MAGIC).ok_or(Error::PlanVersion)?;
+        let (header, rest) = Header::read_from_prefix(rest).map_err(|_| Error::Plan)?;
         let count = u16::try_from(header.pieces).map_err(|_| Error::Plan)?;
-        let (pieces, fixups) = rest.split_at_checked(2 * usize::from(count)).ok_or(Error::Plan)?;
-        Ok(Self { header, pieces: pieces.as_flattened().as_chunks().0, fixups })
+        let size = usize::from(count) * size_of::<Piece>();
+        let (pieces, rest) = rest.split_at_checked(size).ok_or(Error::Plan)?;
+        let (fixups, []) = rest.as_chunks() else { return Err(Error::Plan) };
+        Ok(Self { header, pieces: pieces.as_chunks().0, fixups })
     }
 
     /// `fixups` are the words of the groups.
-    pub fn encode(mut header: Header, pieces: &[Piece], fixups: &[u32]) -> Vec<u8> {
-        let mut bytes = MAGIC.to_vec();
-        bytes.extend(header.words().into_iter().flat_map(|word| word.to_le_bytes()));
-        for &Piece { text_units, orc_entries, symbols, name_bytes } in pieces {
-            bytes.extend(
-                [text_units, orc_entries, symbols, name_bytes].map(u16::to_le_bytes).concat(),
-            );
-        }
-        bytes.extend(fixups.iter().flat_map(|word| word.to_le_bytes()));
-        bytes
+    pub fn encode(header: Header, pieces: &[Piece], fixups: &[u32]) -> Vec<u8> {
+        [MAGIC, header.as_bytes(), pieces.as_bytes(), fixups.as_bytes()].concat()
     }
 
     pub fn piece(&self, index: usize) -> Piece {
-        let field = |at| u16::from_le_bytes(self.pieces[index].as_chunks().0[at]);
-        Piece {
-            text_units: field(0),
-            orc_entries: field(1),
-            symbols: field(2),
-            name_bytes: field(3),
-        }
+        zerocopy::transmute!(self.pieces[index])
     }
 }

@@ -41,12 +41,12 @@ pub enum Error {
 pub struct Patch {
     pub target: Target,
     /// The GNU build ID of what it is for.
-    #[serde(with = "bytes")]
+    #[serde(with = "hex")]
     pub build_id: Vec<u8>,
     /// With its constants.
-    #[serde(with = "bytes")]
+    #[serde(with = "hex")]
     pub code: Vec<u8>,
-    #[serde(with = "bytes")]
+    #[serde(with = "hex")]
     pub data: Vec<u8>,
     pub fixups: Vec<Fixup>,
     pub sites: Vec<Site>,
@@ -215,18 +215,5 @@ impl Patch {
 
     fn part(&self, part: Part) -> &[u8] {
         if part == Part::Code { &self.code } else { &self.data }
-    }
-}
-
-/// Bytes as hexadecimal text, for `#[serde(with)]`.
-pub mod bytes {
-    use serde::{Deserialize, Deserializer, Serializer};
-
-    pub fn serialize<S: Serializer>(bytes: &[u8], to: S) -> Result<S::Ok, S::Error> {
-        to.serialize_str(&hex::encode(bytes))
-    }
-
-    pub fn deserialize<'a, D: Deserializer<'a>>(from: D) -> Result<Vec<u8>, D::Error> {
-        hex::decode(String::deserialize(from)?).map_err(serde::de::Error::custom)
     }
 }

@@ -129,8 +129,8 @@ impl<F: FnMut(Activity)> Mirror<'_, F> {
             }
             let copy = copy.finish()?;
             if copy.pack() != pack {
-                let why = "it does not match its name".to_owned();
-                return Err(self.from.damaged(&path, FormatError::Malformed { what: "pack", why }));
+                let cause = FormatError::malformed("pack", "it does not match its name");
+                return Err(self.from.damaged(&path, cause));
             }
             writer.add_pack(copy)?;
             done += pack.size;

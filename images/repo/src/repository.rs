@@ -3,11 +3,11 @@
 //! A signed file is returned only if its signature is sound and it lies where it says that it does.
 //! The signature may be anyone's: whom to trust is for hosts to decide.
 
-use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
 use std::sync::Arc;
 
+use derive_more::Display;
 use rekindle_format::{
     Channel, ChannelName, Document, FormatError, ImageName, MAX_VERSION, Manifest, Signed, layout,
 };
@@ -17,7 +17,7 @@ use crate::error::{RepositoryError, Result};
 use crate::store::{Folder, LockingStore, Remote};
 use crate::{Origin, OriginOptions};
 
-#[derive(Clone)]
+#[derive(Clone, Display)]
 pub struct Repository {
     pub(crate) store: Arc<dyn LockingStore>,
 }
@@ -26,13 +26,10 @@ impl Repository {
     /// `address` is a folder, which need not exist yet, or an `s3://` or `oci://` URL.
     pub fn new(address: impl AsRef<Path>, options: &OriginOptions) -> Result<Self> {
         let text = address.as_ref().to_string_lossy();
-        let refuse = || RepositoryError::Address(redact(&text));
         let store: Arc<dyn LockingStore> = match scheme(&text).as_deref() {
             None if !text.is_empty() => Arc::new(Folder(address.as_ref().to_owned())),
-            Some("s3" | "oci" | "oci+http") => {
-                Arc::new(Remote::new(Origin::new(&text, options)?)?.ok_or_else(refuse)?)
-            }
-            _ => return Err(refuse()),
+            Some("s3" | "oci" | "oci+http") => Arc::new(Remote::new(Origin::new(&text, options)?)?),
+            _ => return Err(RepositoryError::Address(redact(&text))),
         };
         Ok(Self { store })
     }
@@ -143,17 +140,10 @@ impl Repository {
             let signed = Signed::parse(&bytes)?;
             let (document, _) = signed.verify(|_| true)?;
             if !belongs(&document) {
-                let why = "it belongs under another name".to_owned();
-                return Err(FormatError::Malformed { what: T::KIND, why });
+                return Err(FormatError::malformed(T::KIND, "it belongs under another name"));
             }
             Ok(Some((signed, document)))
         };
         parse().map_err(|cause| self.damaged(path, cause))
-    }
-}
-
-impl fmt::Display for Repository {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.store.fmt(f)
     }
 }

@@ -93,9 +93,7 @@ impl ImageWriter {
     ) -> Result<()> {
         assert_eq!(old.id(), signed.id(), "a version stands for one manifest for ever");
         let path = layout::release(&self.name, manifest.version);
-        let packs = &manifest.packs.0;
-        let swapped = self.swap(&path, Some(old.as_bytes()), signed.as_bytes(), packs)?;
-        swapped.then_some(()).ok_or_else(|| RepositoryError::Overtaken(self.name.clone()))
+        self.replace(&path, Some(old.as_bytes()), signed.as_bytes(), &manifest.packs.0)
     }
 
     /// `old` is the channel as [`ImageWriter::channel`] gave it.
@@ -109,7 +107,7 @@ impl ImageWriter {
             self.retire(old.version, crate::os::now())?;
         }
         let old = old.map(|(signed, _)| signed.as_bytes());
-        self.replace(&layout::channel(&self.name, &new.channel), old, signed.as_bytes())
+        self.replace(&layout::channel(&self.name, &new.channel), old, signed.as_bytes(), &[])
     }
 
     /// Keeps a release from being pruned, or stops doing so. Returns whether that was a change.
@@ -122,7 +120,7 @@ impl ImageWriter {
         } else if self.release(version)?.is_none() {
             return Err(self.repository.missing(format!("{}:{version}", self.name)));
         } else if pinned && !was_pinned {
-            self.replace(&path, None, layout::PIN.as_bytes())?;
+            self.replace(&path, None, layout::PIN.as_bytes(), &[])?;
         }
         Ok(was_pinned != pinned)
     }
@@ -161,12 +159,12 @@ impl ImageWriter {
     fn write(&self, path: &str, text: &str) -> Result<()> {
         match self.repository.store.read(path)? {
             Some(old) if old == text.as_bytes() => Ok(()),
-            old => self.replace(path, old.as_deref(), text.as_bytes()),
+            old => self.replace(path, old.as_deref(), text.as_bytes(), &[]),
         }
     }
 
-    fn replace(&self, path: &str, old: Option<&[u8]>, new: &[u8]) -> Result<()> {
-        let swapped = self.swap(path, old, new, &[])?;
+    fn replace(&self, path: &str, old: Option<&[u8]>, new: &[u8], packs: &[Pack]) -> Result<()> {
+        let swapped = self.swap(path, old, new, packs)?;
         swapped.then_some(()).ok_or_else(|| RepositoryError::Overtaken(self.name.clone()))
     }
 

@@ -36,7 +36,7 @@ pub trait Vcpus {
 pub struct KernelPatches {
     offer: Offer,
     /// Where the functions went, if they were shuffled: see [`Moves`].
-    #[serde(with = "rekindle_patch::bytes")]
+    #[serde(with = "hex")]
     moves: Vec<u8>,
     places: Vec<(PatchId, Place)>,
     free: Place,

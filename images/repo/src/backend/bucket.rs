@@ -4,8 +4,7 @@
 //! file in place of a range, holds an upload in memory, and quotes replies in its errors, and S3's
 //! replies quote the session token. Each call is one attempt.
 
-use std::fmt;
-
+use derive_more::Display;
 use object_store::aws::AwsAuthorizer;
 use object_store::client::{HttpRequest, HttpRequestBody};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -22,6 +21,8 @@ use crate::{Credentials, FetchError};
 const RESERVED: &AsciiSet =
     &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~').remove(b'/');
 
+#[derive(Display)]
+#[display("{}", format!("s3://{name}/{prefix}").trim_end_matches('/'))]
 pub(crate) struct Bucket {
     name: String,
     /// Empty, or ends with a slash.
@@ -202,11 +203,5 @@ impl Bucket {
         };
         let names = listing.contents.iter().chain(&listing.common_prefixes).filter_map(name);
         Ok(ListingPage { names: names.collect(), next })
-    }
-}
-
-impl fmt::Display for Bucket {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(format!("s3://{}/{}", self.name, self.prefix).trim_end_matches('/'))
     }
 }

@@ -4,9 +4,9 @@ mod bucket;
 mod limits;
 mod registry;
 
-use std::fmt;
 use std::ops::Range;
 
+use derive_more::Display;
 use percent_encoding::percent_decode_str;
 use reqwest::header::{AUTHORIZATION, CONTENT_ENCODING, HeaderValue};
 use reqwest::{Response, StatusCode, Url};
@@ -15,9 +15,10 @@ pub(crate) use self::bucket::Bucket;
 pub(crate) use self::limits::{MAX_FILE_SIZE, MAX_PAGE_SIZE};
 pub use self::registry::ImagePull;
 pub(crate) use self::registry::Registry;
-use crate::net::{self, Call, Client, ErrorResponse};
+use crate::net::{self, Call, Client};
 use crate::{Credentials, FetchError, OriginError};
 
+#[derive(Display)]
 pub(crate) enum Server {
     Web(Web),
     Bucket(Bucket),
@@ -73,25 +74,14 @@ impl Server {
     }
 }
 
-impl fmt::Display for Server {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Web(Web { base, .. }) => {
-                let server = base.origin().ascii_serialization();
-                write!(f, "{server}{}", base.path().trim_end_matches('/'))
-            }
-            Self::Bucket(bucket) => bucket.fmt(f),
-            Self::Registry(registry) => registry.fmt(f),
-        }
-    }
-}
-
 /// A complaint, if the body is said to be other than the file's own bytes.
 pub(crate) fn compression(reply: &Response) -> Option<String> {
     let coding = net::header(reply, CONTENT_ENCODING).filter(|coding| *coding != "identity")?;
     Some(format!("the server compressed it ({coding:.20}); turn that off"))
 }
 
+#[derive(Display)]
+#[display("{}{}", base.origin().ascii_serialization(), base.path().trim_end_matches('/'))]
 pub(crate) struct Web {
     /// Without the login that the address may have held.
     base: Url,
@@ -112,12 +102,6 @@ impl Web {
     async fn send(&self, call: &Call) -> Result<Option<Response>, FetchError> {
         let login = || self.login.clone().map(|login| (AUTHORIZATION, login));
         let reply = self.client.send(call, &|_, headers| headers.extend(login())).await?;
-        if reply.status().is_success() {
-            return Ok(Some(reply));
-        }
-        match ErrorResponse::read(reply).await {
-            ErrorResponse { status: StatusCode::NOT_FOUND, .. } => Ok(None),
-            refusal => Err(refusal.advise("check the login or the token in the origin's URL")),
-        }
+        net::found(reply, "check the login or the token in the origin's URL").await
     }
 }

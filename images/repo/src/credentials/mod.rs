@@ -56,12 +56,7 @@ fn in_home(path: &str) -> Option<PathBuf> {
 
 /// A file in its usual place may be absent; one that a tenant's configuration names may not.
 fn read(path: &Path, is_optional: bool) -> Result<Option<String>, String> {
-    let read = || -> io::Result<String> {
-        let mut text = String::new();
-        crate::os::open(path)?.take(MAX_FILE_SIZE).read_to_string(&mut text)?;
-        Ok(text)
-    };
-    match read() {
+    match crate::os::open(path).and_then(|file| io::read_to_string(file.take(MAX_FILE_SIZE))) {
         Err(error) if is_optional && error.kind() == ErrorKind::NotFound => Ok(None),
         text => text.map(Some).map_err(|why| format!("cannot read {path:?}: {why}")),
     }

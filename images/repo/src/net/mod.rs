@@ -16,6 +16,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -25,7 +26,7 @@ use reqwest::{Method, Request, Response, StatusCode, Url, redirect};
 use tokio::time::timeout;
 
 pub(crate) use self::failure::causes;
-pub(crate) use self::response::{ErrorResponse, body, chunk, header, success};
+pub(crate) use self::response::{ErrorResponse, body, chunk, found, header, success};
 pub use self::scripted::Script;
 pub(crate) use self::timeouts::{READ_TIMEOUT, UPLOAD_TIMEOUT, time_limit, within};
 pub(crate) use self::upload::Payload;
@@ -163,7 +164,7 @@ impl Client {
             loop {
                 match timeout(read_timeout, &mut reply).await {
                     Ok(reply) => return Ok(reply),
-                    Err(_) if sent.get() > seen => seen = sent.get(),
+                    Err(_) if sent.load(Relaxed) > seen => seen = sent.load(Relaxed),
                     Err(_) => return Err(timeouts::timed_out(read_timeout)),
                 }
             }

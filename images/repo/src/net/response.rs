@@ -55,6 +55,17 @@ impl ErrorResponse {
     }
 }
 
+/// A successful reply, or `None` for a 404. `advice` is for the case that access was denied.
+pub(crate) async fn found(reply: Response, advice: &str) -> Result<Option<Response>, FetchError> {
+    if reply.status().is_success() {
+        return Ok(Some(reply));
+    }
+    match ErrorResponse::read(reply).await {
+        ErrorResponse { status: StatusCode::NOT_FOUND, .. } => Ok(None),
+        refusal => Err(refusal.advise(advice)),
+    }
+}
+
 pub(crate) async fn success(reply: Response) -> Result<Response, FetchError> {
     if reply.status().is_success() {
         return Ok(reply);

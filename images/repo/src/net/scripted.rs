@@ -1,7 +1,6 @@
 //! Origins whose replies come from a function, for the fuzzer: whatever address a reply names, no
 //! connection is made.
 
-use std::fmt;
 use std::sync::Arc;
 
 use reqwest::header::HeaderMap;
@@ -12,7 +11,8 @@ use crate::FetchError;
 type Reply = hyper::Response<Vec<u8>>;
 
 /// Is given each request's URL and headers. `None` is a server that is away.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Script")]
 #[expect(clippy::type_complexity)]
 pub struct Script(pub Arc<dyn Fn(&str, &HeaderMap) -> Option<Reply> + Send + Sync>);
 
@@ -24,11 +24,5 @@ impl Script {
         let mut reply = Response::from(reply.map_err(FetchError::lacks)?);
         *reply.headers_mut() = parts.headers;
         Ok(reply)
-    }
-}
-
-impl fmt::Debug for Script {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Script")
     }
 }

@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -17,16 +17,10 @@ use super::timeouts::{READ_TIMEOUT, UPLOAD_TIMEOUT};
 
 const PIECE: u64 = 256 << 10;
 
-#[derive(Clone)]
+#[derive(Clone, derive_more::From)]
 pub(crate) enum Payload {
     Bytes(Bytes),
     Pack(Pack, Arc<File>),
-}
-
-impl From<Bytes> for Payload {
-    fn from(bytes: Bytes) -> Self {
-        Self::Bytes(bytes)
-    }
 }
 
 impl Payload {
@@ -48,7 +42,7 @@ impl Payload {
         if matches!(self, Self::Pack(..)) { UPLOAD_TIMEOUT } else { READ_TIMEOUT }
     }
 
-    pub(super) fn open(&self, sent: &Arc<BytesSent>) -> reqwest::Body {
+    pub(super) fn open(&self, sent: &Arc<AtomicU64>) -> reqwest::Body {
         match self {
             Self::Bytes(bytes) => bytes.clone().into(),
             Self::Pack(Pack { size, .. }, file) => {
@@ -58,20 +52,11 @@ impl Payload {
     }
 }
 
-/// How much of a pack the connection has taken.
-#[derive(Default)]
-pub(super) struct BytesSent(AtomicU64);
-
-impl BytesSent {
-    pub fn get(&self) -> u64 {
-        self.0.load(Ordering::Relaxed)
-    }
-}
-
 struct Upload {
     file: Arc<File>,
     size: u64,
-    sent: Arc<BytesSent>,
+    /// How much of it the connection has taken.
+    sent: Arc<AtomicU64>,
 }
 
 impl Body for Upload {
@@ -83,14 +68,14 @@ impl Body for Upload {
         self: Pin<&mut Self>,
         _: &mut Context<'_>,
     ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
-        let offset = self.sent.get();
+        let offset = self.sent.load(Relaxed);
         let mut piece = vec![0; PIECE.min(self.size - offset) as usize];
-        self.sent.0.fetch_add(piece.len() as u64, Ordering::Relaxed);
+        self.sent.fetch_add(piece.len() as u64, Relaxed);
         let read = (!piece.is_empty()).then(|| self.file.read_exact_at(&mut piece, offset));
         Poll::Ready(read.map(|read| read.map(|()| Frame::data(piece.into()))))
     }
 
     fn size_hint(&self) -> SizeHint {
-        SizeHint::with_exact(self.size - self.sent.get())
+        SizeHint::with_exact(self.size - self.sent.load(Relaxed))
     }
 }

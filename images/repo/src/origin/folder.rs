@@ -1,11 +1,11 @@
 //! A folder as an origin. It may be a network mount, so it can be absent, or hang.
 
-use std::fmt;
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use derive_more::Display;
 use tokio::sync::Semaphore;
 
 use crate::FetchError;
@@ -23,6 +23,8 @@ pub(super) enum FilePart {
     Range(Range<u64>),
 }
 
+#[derive(Display)]
+#[display("{}", root.display())]
 pub(super) struct Folder {
     root: PathBuf,
     threads: Arc<Semaphore>,
@@ -43,12 +45,6 @@ impl Folder {
             read(&path, part).unwrap_or_else(|error| Err(classify(&root, &error)))
         };
         tokio::task::spawn_blocking(work).await.map_err(FetchError::away)?
-    }
-}
-
-impl fmt::Display for Folder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.root.display().fmt(f)
     }
 }
 

@@ -8,11 +8,11 @@ mod ranges;
 mod sink;
 mod spool;
 
-use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use derive_more::{Debug, Display};
 
 use self::folder::{FilePart, Folder};
 use self::ranges::RangeReader;
@@ -23,13 +23,16 @@ use crate::address::scheme;
 use crate::backend::Server;
 use crate::{Credentials, FetchError, OriginError, OriginOptions, net};
 
+#[derive(Display)]
 enum Backend {
     Folder(Folder),
+    #[display("{_0}")]
     Server(Box<Server>, RangeReader),
 }
 
 /// Clones share their connections.
-#[derive(Clone)]
+#[derive(Clone, Debug, Display)]
+#[debug("{_0}")]
 pub struct Origin(Arc<Backend>);
 
 impl Origin {
@@ -146,20 +149,5 @@ impl Origin {
             _ => Err(FetchError::lacks("it cannot be listed")),
         };
         page.map(|page| page.next).map_err(|error| error.about(folder))
-    }
-}
-
-impl fmt::Display for Origin {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &*self.0 {
-            Backend::Folder(folder) => folder.fmt(f),
-            Backend::Server(server, _) => server.fmt(f),
-        }
-    }
-}
-
-impl fmt::Debug for Origin {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
     }
 }

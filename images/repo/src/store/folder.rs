@@ -4,12 +4,12 @@
 //! is synced before the call returns. So after a crash the changes that exist are a prefix of those
 //! that were made.
 
-use std::fmt;
 use std::fs;
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use derive_more::Display;
 use rekindle_format::{Digest, Pack};
 use sha2::{Digest as _, Sha256};
 use tempfile::TempPath;
@@ -22,6 +22,8 @@ use crate::{StagedPack, staging};
 
 pub(super) const UNFINISHED: &str = ".unfinished";
 
+#[derive(Display)]
+#[display("{}", _0.display())]
 pub(crate) struct Folder(pub PathBuf);
 
 impl Store for Folder {
@@ -87,12 +89,6 @@ impl Store for Folder {
 
     fn collects_packs(&self) -> bool {
         false
-    }
-}
-
-impl fmt::Display for Folder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.display().fmt(f)
     }
 }
 

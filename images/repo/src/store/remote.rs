@@ -3,10 +3,11 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{fmt, thread};
 
 use bytes::Bytes;
+use derive_more::Display;
 use rekindle_format::{Digest, ImageName, Pack, layout};
 use tokio::runtime::Runtime;
 
@@ -26,7 +27,8 @@ const SHORT_DEADLINE: Duration = Duration::from_secs(4);
 const MAX_PAGES: usize = 10_000;
 const MAX_LISTED_BYTES: usize = 64 << 20;
 
-#[derive(Clone)]
+#[derive(Clone, Display)]
+#[display("{origin}")]
 pub(crate) struct Remote {
     origin: Origin,
     runtime: Arc<Runtime>,
@@ -39,15 +41,12 @@ enum Kind<'a> {
 }
 
 impl Remote {
-    /// `None` unless `origin` is a bucket or a registry.
-    pub fn new(origin: Origin) -> Result<Option<Self>> {
-        if matches!(origin.server(), None | Some(Server::Web(_))) {
-            return Ok(None);
-        }
+    /// `origin` is a bucket or a registry.
+    pub fn new(origin: Origin) -> Result<Self> {
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
         let runtime = runtime.map_err(|why| OriginError::Client(why.to_string()))?.into();
-        Ok(Some(Self { origin, runtime, deadline: None }))
+        Ok(Self { origin, runtime, deadline: None })
     }
 
     /// Whether no writer can come between the look and the write of a swap.
@@ -194,11 +193,5 @@ impl Store for Remote {
 
     fn collects_packs(&self) -> bool {
         matches!(self.kind(), Kind::Registry(_))
-    }
-}
-
-impl fmt::Display for Remote {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.origin.fmt(f)
     }
 }

@@ -8,10 +8,10 @@ mod artifact;
 mod pull;
 mod session;
 
-use std::fmt;
 use std::ops::Range;
 
 use bytes::Bytes;
+use derive_more::Display;
 use rekindle_format::{Digest, Pack};
 use reqwest::header::{CONTENT_LENGTH, LINK, LOCATION};
 use reqwest::{Method, Response, Url};
@@ -27,6 +27,8 @@ use crate::{Credentials, FetchError};
 /// Room for the largest file in Base64, and a descriptor for each pack that it can name.
 const MAX_MANIFEST_SIZE: u64 = 1 << 20;
 
+#[derive(Display)]
+#[display("{address}")]
 pub(crate) struct Registry {
     address: String,
     /// Empty, or ends with a slash.
@@ -91,7 +93,7 @@ impl Registry {
         let (name, place) = artifact::locate(path)?;
         for blob in [EMPTY_CONFIG, new] {
             let body = Payload::from(Bytes::copy_from_slice(blob));
-            if self.blob_size(name, &format!("blobs/sha256:{}", body.sha256())).await?.is_none() {
+            if self.size(&format!("{name}/packs/{}", body.sha256())).await?.is_none() {
                 self.put_blob(name, body).await?;
             }
         }
@@ -113,7 +115,8 @@ impl Registry {
 
     pub async fn size(&self, path: &str) -> Result<Option<u64>, FetchError> {
         let (name, place) = artifact::locate(path)?;
-        self.blob_size(name, &place).await
+        let reply = self.send(name, &place, |url| Call::new(Method::HEAD, url)).await?;
+        Ok(reply.and_then(|reply| net::header(&reply, CONTENT_LENGTH)?.parse().ok()))
     }
 
     /// By digest, because few registries delete by tag.
@@ -170,11 +173,6 @@ impl Registry {
         net::body(reply, MAX_MANIFEST_SIZE).await.map(Some)
     }
 
-    async fn blob_size(&self, name: &str, place: &str) -> Result<Option<u64>, FetchError> {
-        let reply = self.send(name, place, |url| Call::new(Method::HEAD, url)).await?;
-        Ok(reply.and_then(|reply| net::header(&reply, CONTENT_LENGTH)?.parse().ok()))
-    }
-
     async fn put_blob(&self, name: &str, body: Payload) -> Result<(), FetchError> {
         let start = self.send(name, "blobs/uploads/", |url| Call::new(Method::POST, url)).await?;
         let start = start.ok_or_else(no_repository)?;
@@ -203,10 +201,4 @@ impl Registry {
 
 fn no_repository() -> FetchError {
     FetchError::lacks("the registry has no such repository; create it there")
-}
-
-impl fmt::Display for Registry {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.address)
-    }
 }

@@ -32,6 +32,8 @@ pub(super) struct Session {
     plain_root: Url,
     is_plain: AtomicBool,
     tenant: Option<Credentials>,
+    /// What to do if access is denied.
+    advice: String,
     client: Client,
     grants: Mutex<HashMap<Scope, HeaderValue>>,
     renewing: tokio::sync::Mutex<()>,
@@ -59,6 +61,10 @@ impl Session {
             plain_root: root("http")?,
             is_plain: is_plain.into(),
             tenant: tenant.cloned(),
+            advice: match tenant {
+                Some(_) => format!("check the login for {host} in docker_config"),
+                None => format!("run `docker login {host}` as a user who has access"),
+            },
             client,
             grants: Mutex::default(),
             renewing: Default::default(),
@@ -119,20 +125,7 @@ impl Session {
                 renewed => grant = renewed,
             }
         };
-        if reply.status().is_success() {
-            return Ok(Some(reply));
-        }
-        match ErrorResponse::read(reply).await {
-            ErrorResponse { status: StatusCode::NOT_FOUND, .. } => Ok(None),
-            refusal => Err(refusal.advise(&self.advice())),
-        }
-    }
-
-    fn advice(&self) -> String {
-        match self.tenant {
-            Some(_) => format!("check the login for {} in docker_config", self.host),
-            None => format!("run `docker login {}` as a user who has access", self.host),
-        }
+        net::found(reply, &self.advice).await
     }
 
     async fn renew(
@@ -210,7 +203,7 @@ impl Session {
         let header = || password(login).map(|value| (AUTHORIZATION, value));
         let reply = self.client.send(&call, &|_, headers| headers.extend(header())).await?;
         if !reply.status().is_success() {
-            return Err(ErrorResponse::read(reply).await.advise(&self.advice()));
+            return Err(ErrorResponse::read(reply).await.advise(&self.advice));
         }
         let token = serde_json::from_slice(&net::body(reply, MAX_TOKEN_REPLY).await?).ok();
         token
