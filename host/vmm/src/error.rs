@@ -45,6 +45,13 @@ impl<T, E: Display> Context<T> for Result<T, E> {
     }
 }
 
+/// An absent value has no cause, so `what` is the whole message.
+impl<T> Context<T> for Option<T> {
+    fn context(self, what: impl Display) -> Result<T, Error> {
+        self.ok_or_else(|| Error::new(what.to_string()))
+    }
+}
+
 /// Returns a formatted error unless the condition holds.
 macro_rules! ensure {
     ($condition:expr, $($message:tt)+) => {

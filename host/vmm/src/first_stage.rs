@@ -16,7 +16,7 @@ use crate::arch::{DEFAULT_KERNEL_ARGUMENTS, Slot};
 use crate::boot::{self, LoadedGuest};
 use crate::boot_files::{BootDigests, BootFiles, BootReader};
 use crate::config::{BootSource, Config, Drive};
-use crate::error::{Error, ensure};
+use crate::error::{Context, Error, ensure};
 use crate::machine::recovery;
 
 /// A distribution's kernel needs its modules.
@@ -51,8 +51,7 @@ impl FirstStage<'_> {
         if let Some(kernel) = &source.kernel {
             let mut files = self.files(source, BootReader::plain(kernel, self.has_tpm())?, None)?;
             let loaded = self.load(source, &mut files)?;
-            let digests =
-                files.digests().ok_or_else(|| Error::new("cannot measure the boot files"));
+            let digests = files.digests().context("cannot measure the boot files");
             return Ok(outcome((loaded, digests?), "operator", None));
         }
         let Some((image, _)) = &self.image else { return Err(Error::new("no kernel is named")) };

@@ -103,11 +103,11 @@ impl Monitor {
         state.config.drive(id)?;
         state.phase.ensure_started()?;
         let status = state.drives.get(id).map(DriveHandle::status);
-        status.ok_or_else(|| Error::new(format!("drive {id} is not verified")))
+        status.context(format_args!("drive {id} is not verified"))
     }
 
     pub(crate) fn start_record(&self) -> Result<Arc<StartRecord>, Error> {
         let record = self.state().record.clone();
-        record.ok_or_else(|| Error::new("there is no start record until the microVM runs"))
+        record.context("there is no start record until the microVM runs")
     }
 }

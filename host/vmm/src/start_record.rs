@@ -9,6 +9,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use rekindle_disk::drive::DriveHandle;
+use rekindle_disk::protocol::DriveStatus;
 use serde_json::{Map, Value, json};
 
 use crate::sync::lock;
@@ -80,15 +81,9 @@ impl StartRecord {
             |&(name, time): &(&str, Duration)| (name.to_owned(), json!(time.as_micros() as u64));
         let phases: Map<_, _> = self.phases.iter().chain([&guest]).map(phase).collect();
         let drive = |(id, handle): (&String, &DriveHandle)| {
-            let status = handle.status();
-            let name = status.name;
-            let version = status.version;
-            let root_hash = status.root_hash;
-            let sources = status.reads.sources;
-            (
-                id.clone(),
-                json!({ "name": name, "version": version, "root_hash": root_hash, "sources": sources }),
-            )
+            let DriveStatus { name, version, root_hash, reads, .. } = handle.status();
+            let record = json!({ "name": name, "version": version, "root_hash": root_hash, "sources": reads.sources });
+            (id.clone(), record)
         };
         let drives: Map<_, _> = self.drives.iter().map(drive).collect();
         json!({ "ended_by": ended_by, "phases_us": phases, "boot": self.boot, "drives": drives })

@@ -10,7 +10,6 @@ mod operations;
 mod patches;
 mod reply;
 mod routes;
-mod snapshot;
 mod staging;
 
 use std::io;

@@ -5,12 +5,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::call::{Call, Operation};
-use super::{patches, snapshot, staging};
+use super::{patches, staging};
 use crate::config::{
-    BootSourceBody, Config, DriveBody, DrivePatch, InterfaceBody, InterfacePatch, MachineBody,
-    MmdsConfig, MmdsVersion, VsockBody,
+    BootSourceBody, Config, CreateBody, DriveBody, DrivePatch, InterfaceBody, InterfacePatch,
+    LoadBody, MachineBody, MmdsConfig, MmdsVersion, VsockBody,
 };
-use crate::error::{Error, ensure};
+use crate::error::{Context, Error, ensure};
 use crate::main_loop::{Running, Step};
 use crate::monitor::{Outcome, Phase};
 use crate::{FIRECRACKER_VERSION, log, metrics};
@@ -50,9 +50,9 @@ pub(super) const OPERATIONS: &[Operation] = &[
     op("PATCH /balloon/statistics", "", set_statistics_interval),
     op("PUT /logger", "logger", put_logger),
     op("PUT /metrics", "metrics", put_metrics),
-    op("PUT /snapshot/create", "", snapshot::create),
-    op("PUT /snapshot/load", "", snapshot::load),
-    op("GET /rekindle/memory", "", snapshot::memory_status),
+    op("PUT /snapshot/create", "", create_snapshot),
+    op("PUT /snapshot/load", "", load_snapshot),
+    op("GET /rekindle/memory", "", memory_status),
     op("GET /rekindle/start", "", |call| answer(call.monitor.start_record()?.get())),
     op("GET /rekindle/drives/{drive_id}", "", |call| answer(call.monitor.drive_status(call.id)?)),
     op("GET /rekindle/staging", "", staging::get),
@@ -229,7 +229,7 @@ fn put_vsock(call: &Call) -> Outcome {
 }
 
 fn get_balloon(call: &Call) -> Outcome {
-    answer(call.monitor.state().config.balloon.ok_or_else(|| Error::new("there is no balloon"))?)
+    answer(call.monitor.state().config.balloon.context("there is no balloon")?)
 }
 
 fn resize_balloon(call: &Call) -> Outcome {
@@ -254,6 +254,25 @@ fn set_statistics_interval(call: &Call) -> Outcome {
     }
     let Body { stats_polling_interval_s } = call.body()?;
     call.control(move |vm| vm.set_statistics_interval(stats_polling_interval_s))
+}
+
+fn create_snapshot(call: &Call) -> Outcome {
+    let body: CreateBody = call.body()?;
+    call.control(move |vm| vm.save(&body))
+}
+
+fn load_snapshot(call: &Call) -> Outcome {
+    let body: LoadBody = call.body()?;
+    call.deprecated_if(body.is_deprecated());
+    call.start(Some(body))
+}
+
+fn memory_status(call: &Call) -> Outcome {
+    let state = call.monitor.state();
+    let why = "the microVM's memory is not fetched on demand from a published snapshot";
+    let mut status = json!(state.memory.as_ref().context(why)?.status());
+    status["paused_because"] = json!(state.missing_page);
+    Ok(Some(status))
 }
 
 fn put_logger(call: &Call) -> Outcome {

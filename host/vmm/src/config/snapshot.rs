@@ -102,12 +102,9 @@ impl LoadBody {
             (Some(state), None) => match descriptor(state)? {
                 Some(image) => image,
                 None => {
-                    let why =
-                        || Error::new("give exactly one of `mem_backend` and `mem_file_path`");
-                    return Ok(SnapshotSource::Files {
-                        state: state.clone(),
-                        memory: memory.ok_or_else(why)?,
-                    });
+                    let why = "give exactly one of `mem_backend` and `mem_file_path`";
+                    let memory = memory.context(why)?;
+                    return Ok(SnapshotSource::Files { state: state.clone(), memory });
                 }
             },
             _ => return Err(Error::new("give either `snapshot_path` and its memory, or `image`")),

@@ -13,7 +13,7 @@ use super::machine::{MachineBody, MachineConfig};
 use super::network::{Interface, InterfaceBody, MmdsConfig};
 use super::patching::{PatchName, PatchingConfig};
 use super::small_devices::{BalloonConfig, EntropyConfig, SerialConfig, VsockConfig};
-use crate::error::{Error, ensure};
+use crate::error::{Context, Error, ensure};
 
 /// Change a copy, and keep that if [`Config::check`] passes.
 #[derive(Clone, Default)]
@@ -102,7 +102,7 @@ impl Config {
     }
 
     pub fn boot_source(&self) -> Result<&BootSource, Error> {
-        self.boot_source.as_ref().ok_or_else(|| Error::new("no kernel: PUT /boot-source first"))
+        self.boot_source.as_ref().context("no kernel: PUT /boot-source first")
     }
 
     pub fn set_boot_source(&mut self, source: BootSource) {
@@ -111,7 +111,7 @@ impl Config {
 
     pub fn drive(&self, id: &str) -> Result<&Drive, Error> {
         let found = self.drives.iter().find(|drive| drive.id == id);
-        found.ok_or_else(|| Error::new(format!("there is no drive {id}")))
+        found.context(format_args!("there is no drive {id}"))
     }
 
     /// In the guest's order: the root device is `/dev/vda`.

@@ -87,6 +87,7 @@ impl GuestLink {
         lock(&self.state)
     }
 
+    /// Tells the guest that the generation ID or the link has news.
     pub fn notify(&self) {
         // It fails only when the counter is full, and then an interrupt is pending.
         self.machine.get().inspect(|(_, interrupt)| _ = interrupt.write(1));

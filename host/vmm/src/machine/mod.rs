@@ -18,7 +18,6 @@ use rekindle_devices::virtio::{GuestRam, VirtioDevice};
 pub use state::MachineState;
 use vm::Vm;
 use vm_memory::{Bytes, GuestAddress};
-use vmm_sys_util::eventfd::EventFd;
 
 use crate::arch::{self, PlatformDevices, Stop, Vcpu, layout};
 use crate::attestation::Attestation;
@@ -49,12 +48,11 @@ pub struct Peripherals {
 
 /// Dropping it closes the devices, in preparation for the end of the process.
 pub struct Machine {
-    vm: Arc<Vm>,
+    pub vm: Arc<Vm>,
     bus: Arc<Bus>,
     pub barrier: Arc<PauseBarrier>,
     /// Each is locked by its thread while it runs.
     vcpus: Vec<Arc<Mutex<Vcpu>>>,
-    event_irq: EventFd,
 }
 
 impl Machine {
@@ -103,10 +101,8 @@ impl Machine {
         let bus = Bus { console, platform, boot_timer, link, tpm, virtio, exits: Arc::default() };
         let barrier = Arc::new(PauseBarrier::new(threads::kick_signal()?));
         bus.tpm.iter().for_each(|tpm| tpm.attach(barrier.clone()));
-        let event_irq = vm.interrupt_line(layout::EVENT_IRQ)?;
-        bus.link
-            .attach(vm.memory.clone(), event_irq.try_clone().context("cannot share an interrupt")?);
-        Ok(Self { vm, bus: bus.into(), barrier, vcpus: Vec::new(), event_irq })
+        bus.link.attach(vm.memory.clone(), vm.interrupt_line(layout::EVENT_IRQ)?);
+        Ok(Self { vm, bus: bus.into(), barrier, vcpus: Vec::new() })
     }
 
     fn add_vcpu(&mut self, vcpu: Vcpu, on_stop: OnStop) -> Result<(), Error> {
@@ -148,12 +144,6 @@ impl Machine {
         written.context("cannot write the generation ID")
     }
 
-    /// Tells the guest that the generation ID or the link has news.
-    pub fn notify_guest(&self) {
-        // It fails only when the counter is full, and then an interrupt is pending.
-        let _ = self.event_irq.write(1);
-    }
-
     pub fn link(&self) -> &Arc<GuestLink> {
         &self.bus.link
     }
@@ -164,15 +154,6 @@ impl Machine {
 
     pub fn memory(&self) -> &Arc<GuestRam> {
         &self.vm.memory
-    }
-
-    /// For each region, a bit for each page that has changed since [`Machine::forget_changes`].
-    pub fn changed_pages(&self) -> Result<Vec<Vec<u64>>, Error> {
-        self.vm.changed_pages()
-    }
-
-    pub fn forget_changes(&self) {
-        self.vm.forget_changes();
     }
 
     /// Once it succeeds, no vCPU runs, and none is half way through an access to a device.

@@ -43,7 +43,7 @@ const MAX_MESSAGE: usize = 512;
 
 /// Returns a sealed memory file that should hold the unpacked files, end to end.
 pub fn run(image: &BootImage, boot: &Boot) -> Result<File, Error> {
-    let (disk, status) = image.open_stream(boot).map_err(Error::Refused)?;
+    let (disk, status) = image.open_stream(boot)?;
     let failure = format!("cannot get the boot files of {}", image.release());
     let settings = Settings { serial: "boot".to_owned(), cache: Cache::Unsafe };
     let device = Block::new(Box::new(disk), &settings).context(&failure)?;
@@ -75,7 +75,7 @@ fn recover(job: &Job, device: Block) -> Result<File, Error> {
         (GuestAddress(handover::OUTPUT), mapped as usize, Some(shared)),
     ]);
     let memory = memory.context(failure)?;
-    let entry = load(&memory, job).ok_or_else(|| Error::new("cannot load the recovery VM"))?;
+    let entry = load(&memory, job).context("cannot load the recovery VM")?;
 
     let mib = job.output_size().div_ceil(1 << 20) as u32;
     Guest::new(memory, entry, device)?.run_on_thread(BASE_TIME + TIME_PER_MIB * mib)?;

@@ -41,7 +41,7 @@ impl Machine {
         saved.vm.restore(&vm.fd, machine.vcpus(), advances_clock)?;
         machine.bus.restore(saved.bus)?;
         machine.new_generation()?;
-        machine.notify_guest();
+        machine.link().notify();
         Ok(machine)
     }
 }

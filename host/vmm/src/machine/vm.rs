@@ -42,6 +42,7 @@ impl Vm {
         Ok(())
     }
 
+    /// For each region, a bit for each page that has changed since [`Vm::forget_changes`].
     /// KVM forgets what it has told, so the monitor's own record keeps that until it has been saved.
     pub fn changed_pages(&self) -> Result<Vec<Vec<u64>>, Error> {
         let regions = (0..).zip(self.memory.iter()).map(|(slot, region)| {

@@ -10,7 +10,7 @@ use serde_json::json;
 use super::{MainLoop, Running, Step};
 use crate::attestation::{Attestation, NotifyMain};
 use crate::config::{Backing, Config, OnViolation};
-use crate::error::Error;
+use crate::error::{Context, Error};
 use crate::first_stage::Outcome;
 
 impl MainLoop {
@@ -30,7 +30,7 @@ impl MainLoop {
             keeps_overlay: root.is_some_and(
                 |root| matches!(&root.backing, Backing::Verified(image) if image.overlay.is_some()),
             ),
-            kernel: digests.kernel.ok_or_else(|| Error::new("the kernel was not hashed"))?,
+            kernel: digests.kernel.context("the kernel was not hashed")?,
             relocations: digests.relocations,
             initrd: digests.initrd,
             cmdline: loaded.command_line.clone(),
@@ -67,8 +67,8 @@ impl MainLoop {
 
 impl Running {
     pub fn attestation_status(&self) -> Result<Step, Error> {
-        let none = || Error::new("the microVM was started without /rekindle/attestation");
-        let attestation = self.machine.attestation().ok_or_else(none)?.clone();
+        let none = "the microVM was started without /rekindle/attestation";
+        let attestation = self.machine.attestation().context(none)?.clone();
         Ok(Step::wait_for(move || Ok(Some(json!(attestation.status())))))
     }
 }

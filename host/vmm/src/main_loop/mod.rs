@@ -18,7 +18,7 @@ pub(crate) use running::Running;
 use serde_json::Value;
 
 use crate::arch::Stop;
-use crate::error::{Error, ensure};
+use crate::error::{Context, Error, ensure};
 use crate::monitor::{Monitor, Outcome};
 use crate::sandbox::Role;
 use crate::start_record;
@@ -112,7 +112,7 @@ impl MainLoop {
                 "the microVM is paused until it has a page of its memory: {why}"
             )));
         }
-        self.running.as_mut().ok_or_else(|| Error::new("the microVM does not run"))
+        self.running.as_mut().context("the microVM does not run")
     }
 
     /// Returns when the guest has stopped and its drives are closed.

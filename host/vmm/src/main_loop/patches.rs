@@ -140,9 +140,8 @@ impl Running {
         drop(state);
         let short = &name.name;
         ensure!(named.len() <= 1, "several versions of {short} are applied; name one");
-        let (name, id, is_for_kernel) = named
-            .pop()
-            .ok_or_else(|| Error::new(format!("no such version of {short} is applied")))?;
+        let (name, id, is_for_kernel) =
+            named.pop().context(format_args!("no such version of {short} is applied"))?;
         let failure = format!("cannot revert {name}");
         if is_for_kernel {
             let pause = kernel.revert(&id, self.machine.memory(), self).context(failure)?;

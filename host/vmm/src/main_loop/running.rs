@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use crate::config::{BalloonConfig, InterfacePatch};
 use crate::devices::Devices;
-use crate::error::{Error, ensure};
+use crate::error::{Context, Error, ensure};
 use crate::machine::Machine;
 use crate::monitor::{Monitor, Phase};
 use crate::patching::KernelPatches;
@@ -54,12 +54,10 @@ impl Running {
     pub fn patch_interface(&self, patch: &InterfacePatch) -> Result<(), Error> {
         let id = &patch.iface_id;
         let device = self.devices.interfaces.get(id);
-        device.ok_or_else(|| Error::new(format!("there is no network interface {id}")))?.with(
-            |net| {
-                net.rx_limiter.update(patch.rx_rate_limiter.unwrap_or_default());
-                net.tx_limiter.update(patch.tx_rate_limiter.unwrap_or_default());
-            },
-        );
+        device.context(format_args!("there is no network interface {id}"))?.with(|net| {
+            net.rx_limiter.update(patch.rx_rate_limiter.unwrap_or_default());
+            net.tx_limiter.update(patch.tx_rate_limiter.unwrap_or_default());
+        });
         self.monitor.reconfigure(|config| {
             let named = config.interfaces.iter_mut().filter(|it| it.body.iface_id == *id);
             named.for_each(|interface| interface.body.apply(patch));
@@ -69,7 +67,7 @@ impl Running {
 
     fn balloon(&self) -> Result<(&Handle<Balloon>, BalloonConfig), Error> {
         let both = self.devices.balloon.as_ref().zip(self.monitor.config().balloon);
-        both.ok_or_else(|| Error::new("there is no balloon"))
+        both.context("there is no balloon")
     }
 
     fn keep_balloon(&self, balloon: BalloonConfig) -> Result<(), Error> {

@@ -58,7 +58,7 @@ impl Running {
         files.extend([memory, state]);
         AtomicFile::commit(files)?;
         self.keep_layers(&snapshot.drives, &body.snapshot_path);
-        self.machine.forget_changes();
+        self.machine.vm.forget_changes();
         self.has_base.set(true);
         let kind = if body.snapshot_type == SnapshotType::Full { "full" } else { "diff" };
         self.monitor.metrics.note_latency(&format!("{kind}_create_snapshot"), began.elapsed());
@@ -114,8 +114,11 @@ impl Running {
         staged: &AtomicFile,
     ) -> Result<bool, Error> {
         let memory = self.machine.memory();
-        let changed =
-            config.machine.track_dirty_pages.then(|| self.machine.changed_pages()).transpose()?;
+        let changed = config
+            .machine
+            .track_dirty_pages
+            .then(|| self.machine.vm.changed_pages())
+            .transpose()?;
         let is_diff = kind == SnapshotType::Diff && self.has_base.get();
         let pages = match &changed {
             _ if !is_diff => Pages::NotZeros,

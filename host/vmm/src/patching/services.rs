@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::VerifiedPatch;
-use crate::error::{Error, ensure};
+use crate::error::{Context, Error, ensure};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Services {
@@ -110,7 +110,7 @@ impl Services {
         let is_wanted = entry.is_wanted;
         let judge = || {
             let report = entry.report.as_ref();
-            let report = report.ok_or_else(|| Error::new("the guest's agent does not answer"))?;
+            let report = report.context("the guest's agent does not answer")?;
             if let Some(why) = &report.error {
                 return Err(Error::new(format!("the guest's agent says: {why}")));
             }

@@ -66,8 +66,7 @@ impl Vcpu {
     }
 
     fn change_msr(&self, index: u32, change: impl FnOnce(u64) -> u64) -> Result<(), Error> {
-        let old =
-            self.msr(index).ok_or_else(|| Error::new(format!("KVM has no MSR {index:#x}")))?;
+        let old = self.msr(index).context(format_args!("KVM has no MSR {index:#x}"))?;
         self.set_msr(index, change(old))
     }
 
