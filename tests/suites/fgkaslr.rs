@@ -10,7 +10,7 @@ use rekindle_e2e::suite::{self, Case};
 use rekindle_e2e::{MIB, World, guest};
 use rekindle_kernel::kallsyms::Kallsyms;
 use rekindle_kernel::plan::Plan;
-use rekindle_kernel::{Elf, Moves, Relocations, Shuffle};
+use rekindle_kernel::{Elf, Relocations, Shuffle, ShuffleMap};
 use serde_json::json;
 
 /// The stacks of two sleeping processes, with the offset into each function.
@@ -187,7 +187,7 @@ fn symbols_can_still_be_found_by_name(Fixture(lab): &Fixture) {
         Vec::from_iter(named.map(|symbol| (symbol.name.clone(), symbol.address)))
     };
     let moves = shuffle.moves(elf.memory.start);
-    let follow = |(name, at): (String, u64)| (name, Moves::follow(&moves.0, at));
+    let follow = |(name, at): (String, u64)| (name, ShuffleMap::follow(&moves.0, at));
     assert!(by_name(&file).into_iter().map(follow).eq(by_name(&image)));
 }
 

@@ -12,7 +12,7 @@ mod shuffle;
 pub use elf::{Elf, Segment};
 pub use placement::{Placement, SLOT};
 pub use relocations::Relocations;
-pub use shuffle::{Moves, Shuffle};
+pub use shuffle::{Shuffle, ShuffleMap};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {

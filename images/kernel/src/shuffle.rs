@@ -25,9 +25,9 @@ fn sizes(piece: Piece) -> [usize; TABLES] {
 
 /// Where each piece went: its linked address and how far, 32 bits each, and last where the pieces end.
 #[derive(Default)]
-pub struct Moves(pub Vec<u8>);
+pub struct ShuffleMap(pub Vec<u8>);
 
-impl Moves {
+impl ShuffleMap {
     /// Takes any bytes.
     pub fn follow(moves: &[u8], linked: u64) -> u64 {
         let half = |entry: &[u8; 8], at: usize| u32::from_le_bytes(entry.as_chunks().0[at]);
@@ -148,11 +148,11 @@ impl<'a> Shuffle<'a> {
         })
     }
 
-    pub fn moves(&self, linked_at: u64) -> Moves {
+    pub fn moves(&self, linked_at: u64) -> ShuffleMap {
         let base = crate::relocations::KERNEL_MAP.wrapping_add(linked_at) as u32;
         let distances = self.distances[1..].iter().chain(&[0]);
         let pairs = self.linked.iter().zip(distances).map(|(at, by)| [at.wrapping_add(base), *by]);
-        Moves(pairs.flatten().flat_map(u32::to_le_bytes).collect())
+        ShuffleMap(pairs.flatten().flat_map(u32::to_le_bytes).collect())
     }
 
     /// The linked offsets that move together with `at`, and how far.

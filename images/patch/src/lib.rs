@@ -11,7 +11,7 @@ mod tests;
 
 use serde::{Deserialize, Serialize};
 
-pub use link::{Linked, Places};
+pub use link::{Linked, LoadAddresses};
 
 pub const MAGIC: &[u8; 14] = b"rekindle-patch";
 const VERSION: u16 = 1;

@@ -4,7 +4,7 @@ use crate::{Error, Field, JUMP, Part, Patch, Referent};
 
 const JUMP_OPCODE: u8 = 0xe9;
 
-pub struct Places<'a> {
+pub struct LoadAddresses<'a> {
     pub code: u64,
     pub data: u64,
     pub return_thunk: u64,
@@ -21,7 +21,7 @@ pub struct Linked {
 }
 
 impl Patch {
-    pub fn link(&self, places: &Places) -> Result<Linked, Error> {
+    pub fn link(&self, places: &LoadAddresses) -> Result<Linked, Error> {
         self.check()?;
         let start = |part| if part == Part::Code { places.code } else { places.data };
         let mut code = self.code.clone();

@@ -25,7 +25,7 @@ fn sample() -> Patch {
 }
 
 fn link(code: u64) -> Result<Linked, Error> {
-    sample().link(&Places { code, data: 0x9000, return_thunk: 0, symbol: &|at| at + 0x1000 })
+    sample().link(&LoadAddresses { code, data: 0x9000, return_thunk: 0, symbol: &|at| at + 0x1000 })
 }
 
 #[test]

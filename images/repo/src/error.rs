@@ -40,8 +40,8 @@ impl RepositoryError {
 
 fn advice(cause: &FetchError) -> &'static str {
     match cause {
-        FetchError::Away { .. } => "; repeat the command when the server is back",
-        FetchError::Lacks { .. } => "",
+        FetchError::Unreachable { .. } => "; repeat the command when the server is back",
+        FetchError::Refused { .. } => "",
     }
 }
 
@@ -70,19 +70,19 @@ impl OriginError {
 pub enum FetchError {
     /// Worth waiting for.
     #[error("{reason}")]
-    Away { reason: String, retry_after: Option<Duration> },
+    Unreachable { reason: String, retry_after: Option<Duration> },
     /// Waiting will not help.
     #[error("{reason}")]
-    Lacks { reason: String },
+    Refused { reason: String },
 }
 
 impl FetchError {
     pub(crate) fn away(why: impl ToString) -> Self {
-        Self::Away { reason: why.to_string(), retry_after: None }
+        Self::Unreachable { reason: why.to_string(), retry_after: None }
     }
 
     pub(crate) fn lacks(why: impl ToString) -> Self {
-        Self::Lacks { reason: why.to_string() }
+        Self::Refused { reason: why.to_string() }
     }
 
     pub(crate) fn too_large(limit: u64) -> Self {
@@ -90,7 +90,7 @@ impl FetchError {
     }
 
     pub(crate) fn about(mut self, subject: &str) -> Self {
-        let (Self::Away { reason, .. } | Self::Lacks { reason }) = &mut self;
+        let (Self::Unreachable { reason, .. } | Self::Refused { reason }) = &mut self;
         // An origin has a say in some reasons, and must not be able to forge a line of a log.
         let why: String = reason.chars().filter(|c| !c.is_control()).take(400).collect();
         *reason = format!("{subject}: {why}");

@@ -31,8 +31,8 @@ pub use mirror::{MirrorReport, mirror};
 #[doc(hidden)]
 pub use net::Script;
 pub use options::OriginOptions;
-pub use origin::{Arrival, Origin, SpoolStore};
-pub use prune::{Keep, KeptRelease, PruneOptions, PruneReport, prune};
+pub use origin::{Origin, ResponseChunk, SpoolStore};
+pub use prune::{KeepReason, KeptRelease, PruneOptions, PruneReport, prune};
 pub use repository::Repository;
 pub use staging::{PackWriter, StagedPack};
 pub use writer::ImageWriter;

@@ -35,12 +35,12 @@ pub struct PruneReport {
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct KeptRelease {
     pub version: u64,
-    pub why: Keep,
+    pub why: KeepReason,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Keep {
+pub enum KeepReason {
     Channel,
     Pin,
     /// The next version and its `min_version` follow from it.
@@ -138,11 +138,11 @@ fn select_releases(
         let ListedRelease { version, retired, .. } = *release;
         let idle = Duration::from_secs(now.saturating_sub(retired.unwrap_or(now)));
         let reasons = [
-            (!release.channels.is_empty(), Keep::Channel),
-            (release.pinned, Keep::Pin),
-            (newer == 0, Keep::Newest),
-            (bases.contains(&version), Keep::Base),
-            (idle < keep_retired, Keep::RecentlyRetired),
+            (!release.channels.is_empty(), KeepReason::Channel),
+            (release.pinned, KeepReason::Pin),
+            (newer == 0, KeepReason::Newest),
+            (bases.contains(&version), KeepReason::Base),
+            (idle < keep_retired, KeepReason::RecentlyRetired),
         ];
         let Some((_, why)) = reasons.into_iter().find(|(holds, _)| *holds) else {
             removed.push(version);

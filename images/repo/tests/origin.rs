@@ -14,14 +14,16 @@ fn origin(address: &str) -> Origin {
 
 #[track_caller]
 fn lacks<T: std::fmt::Debug>(result: Result<T, FetchError>, words: &str) {
-    let expected = matches!(&result, Err(FetchError::Lacks { reason }) if reason.contains(words));
+    let expected = matches!(&result, Err(FetchError::Refused { reason }) if reason.contains(words));
     assert!(expected, "{result:?}");
 }
 
 #[track_caller]
 fn away<T: std::fmt::Debug>(result: Result<T, FetchError>, words: &str) -> Option<Duration> {
     match result {
-        Err(FetchError::Away { reason, retry_after }) if reason.contains(words) => retry_after,
+        Err(FetchError::Unreachable { reason, retry_after }) if reason.contains(words) => {
+            retry_after
+        }
         other => panic!("{other:?}"),
     }
 }

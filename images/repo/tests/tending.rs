@@ -4,7 +4,7 @@ use std::fs;
 use std::time::Duration;
 
 use rekindle_format::{Base, Channel, ImageName, Manifest, Packs, SecretKey, Signed, layout};
-use rekindle_repo::{Keep, PruneOptions, Repository, RepositoryError, mirror, prune};
+use rekindle_repo::{KeepReason, PruneOptions, Repository, RepositoryError, mirror, prune};
 use tempfile::TempDir;
 
 const DAY: Duration = Duration::from_secs(86_400);
@@ -133,7 +133,7 @@ fn a_base_stays_as_long_as_what_is_built_on_it() {
     let options = PruneOptions { keep_retired: Duration::ZERO, dry_run: false };
     let report = prune(&repo.1, &[name("os")], options, |_| {}).unwrap();
     let reasons: Vec<_> = report[0].kept.iter().map(|kept| kept.why).collect();
-    assert_eq!(reasons, [Keep::Base, Keep::Base, Keep::Newest]);
+    assert_eq!(reasons, [KeepReason::Base, KeepReason::Base, KeepReason::Newest]);
 
     repo.add("warm", 2, "e", None);
     assert!(repo.prune(&[name("os")], Duration::ZERO, false).is_empty());

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
-use rekindle_build::patch::{KernelPatch, Made, ServicePatch};
+use rekindle_build::patch::{BuiltPatch, KernelPatch, ServicePatch};
 use rekindle_build::{OutputFile, PATCH_MAGIC};
 use rekindle_disk::protocol::Refusal;
 use rekindle_format::ImageRef;
@@ -137,11 +137,11 @@ fn line(patch: &PatchStatus) -> String {
 impl Build {
     fn run(
         &self,
-        make: impl FnOnce() -> Result<Made, rekindle_build::patch::Error>,
+        make: impl FnOnce() -> Result<BuiltPatch, rekindle_build::patch::Error>,
     ) -> CommandResult {
         let output = OutputFile::new(&self.output, Some(PATCH_MAGIC), self.overwrite);
         let output = output.map_err(Refusal::failed)?;
-        let Made { patch, warnings } = make().map_err(Refusal::failed)?;
+        let BuiltPatch { patch, warnings } = make().map_err(Refusal::failed)?;
         let path = self.output.display();
         warn(&warnings);
         output.write(&patch.to_bytes()).map_err(Refusal::failed)?;

@@ -7,7 +7,8 @@ use rekindle_disk::config::{ByteSize, Period};
 use rekindle_disk::protocol::Refusal;
 use rekindle_format::ImageName;
 use rekindle_repo::{
-    Activity, Inventory, Keep, ListedRelease, OriginOptions, PruneOptions, PruneReport, Repository,
+    Activity, Inventory, KeepReason, ListedRelease, OriginOptions, PruneOptions, PruneReport,
+    Repository,
 };
 use rekindle_trust::date;
 use serde_json::json;
@@ -155,11 +156,11 @@ fn show_progress() -> impl FnMut(Activity) {
 fn verdicts(image: &PruneReport, dry_run: bool) -> impl Iterator<Item = String> {
     let kept = image.kept.iter().map(|kept| {
         let why = match kept.why {
-            Keep::Channel => "a channel points to it",
-            Keep::Pin => "it is pinned",
-            Keep::Newest => "it is the newest",
-            Keep::Base => "another release is built on it",
-            Keep::RecentlyRetired => "it was in use recently",
+            KeepReason::Channel => "a channel points to it",
+            KeepReason::Pin => "it is pinned",
+            KeepReason::Newest => "it is the newest",
+            KeepReason::Base => "another release is built on it",
+            KeepReason::RecentlyRetired => "it was in use recently",
         };
         format!("{}:{} stays: {why}", image.name, kept.version)
     });

@@ -70,10 +70,10 @@ async fn read_with_retries(
         };
         let (reason, retry_after) = match failure {
             // A folder that is not there is far more often misspelt than away.
-            FetchFailure::Away { reason, retry_after } if !client.is_folder() => {
+            FetchFailure::Unreachable { reason, retry_after } if !client.is_folder() => {
                 (reason, retry_after)
             }
-            FetchFailure::Away { reason, .. } | FetchFailure::Lacks { reason } => {
+            FetchFailure::Unreachable { reason, .. } | FetchFailure::Refused { reason } => {
                 return (client, Err(reason));
             }
         };

@@ -10,7 +10,7 @@ use rekindle_disk::congestion::OriginLink;
 use rekindle_disk::protocol::{OriginStatus, Refusal};
 use rekindle_disk::repairer::{FetchFailure, MAX_ORIGINS};
 use rekindle_format::MAX_SIGNED_SIZE;
-use rekindle_repo::{Arrival, FetchError, Origin, OriginOptions};
+use rekindle_repo::{FetchError, Origin, OriginOptions, ResponseChunk};
 
 use crate::lock;
 
@@ -40,10 +40,10 @@ impl OriginClient {
         &self,
         path: &str,
         range: Range<u64>,
-        mut sink: impl FnMut(Arrival) + Send,
+        mut sink: impl FnMut(ResponseChunk) + Send,
     ) -> Result<(), FetchFailure> {
-        let mut counting = |arrival: Arrival| {
-            if let Arrival::Bytes(bytes) = arrival {
+        let mut counting = |arrival: ResponseChunk| {
+            if let ResponseChunk::Bytes(bytes) = arrival {
                 self.count(bytes);
             }
             sink(arrival);
@@ -53,7 +53,8 @@ impl OriginClient {
 
     /// For a request that the repairer has given up.
     pub(crate) fn note_stalled(&self) {
-        let stalled = FetchError::Away { reason: "it is too slow".to_owned(), retry_after: None };
+        let stalled =
+            FetchError::Unreachable { reason: "it is too slow".to_owned(), retry_after: None };
         let _ = self.note::<()>(Err(stalled));
     }
 
@@ -68,15 +69,15 @@ impl OriginClient {
         health.failed_requests += u64::from(result.is_err());
         health.away = None;
         result.map_err(|error| match error {
-            FetchError::Away { reason, retry_after } => {
+            FetchError::Unreachable { reason, retry_after } => {
                 health.away = Some(reason.clone());
-                FetchFailure::Away {
+                FetchFailure::Unreachable {
                     reason: format!("origin {origin} is away: {reason}"),
                     retry_after,
                 }
             }
-            FetchError::Lacks { reason } => {
-                FetchFailure::Lacks { reason: format!("origin {origin} cannot supply {reason}") }
+            FetchError::Refused { reason } => {
+                FetchFailure::Refused { reason: format!("origin {origin} cannot supply {reason}") }
             }
         })
     }

@@ -105,10 +105,12 @@ fn try_origin(client: &OriginClient) -> Result<String, String> {
     runtime.shutdown_background();
     match outcome {
         Ok(Ok(_)) => Ok("answers".to_owned()),
-        Ok(Err(FetchFailure::Lacks { reason })) if reason.contains("not found") => {
+        Ok(Err(FetchFailure::Refused { reason })) if reason.contains("not found") => {
             Ok("answers".to_owned())
         }
-        Ok(Err(FetchFailure::Away { reason, .. } | FetchFailure::Lacks { reason })) => Err(reason),
+        Ok(Err(FetchFailure::Unreachable { reason, .. } | FetchFailure::Refused { reason })) => {
+            Err(reason)
+        }
         Err(_) => Err(format!(
             "no answer in {ORIGIN_TIMEOUT:?}; check the address and the proxy variables"
         )),

@@ -10,7 +10,7 @@ use std::time::Duration;
 use rekindle_disk::repairer::{Fetch, FetchId};
 use rekindle_disk::worker::{Backend, Mail, Mailbox};
 use rekindle_format::layout;
-use rekindle_repo::Arrival;
+use rekindle_repo::ResponseChunk;
 use tokio::runtime::Handle;
 use tokio::task::AbortHandle;
 
@@ -43,9 +43,9 @@ impl Backend for DaemonBackend {
         let task = async move {
             let arrived = Mutex::new(Vec::with_capacity((range.end - range.start) as usize));
             let skipped = AtomicU64::new(0);
-            let sink = |arrival: Arrival| match arrival {
-                Arrival::Bytes(bytes) => lock(&arrived).extend_from_slice(bytes),
-                Arrival::Skipped(count) => _ = skipped.fetch_add(count, Relaxed),
+            let sink = |arrival: ResponseChunk| match arrival {
+                ResponseChunk::Bytes(bytes) => lock(&arrived).extend_from_slice(bytes),
+                ResponseChunk::Skipped(count) => _ = skipped.fetch_add(count, Relaxed),
             };
             let mut read = pin!(client.read_range(&path, range, sink));
             loop {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ram::FreshRam;
 use rekindle_devices::virtio::GuestRam;
-use rekindle_kernel::Moves;
+use rekindle_kernel::ShuffleMap;
 
 use crate::arch::{self, Kaslr, Slot};
 use crate::boot_files::BootFiles;
@@ -22,7 +22,7 @@ pub struct LoadedGuest {
     /// How long KASLR took, if the monitor did it.
     pub kaslr: Option<Duration>,
     /// Empty unless its functions were shuffled.
-    pub moves: Moves,
+    pub moves: ShuffleMap,
     pub command_line: String,
 }
 

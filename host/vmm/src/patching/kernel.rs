@@ -7,9 +7,9 @@
 use std::time::{Duration, Instant};
 
 use rekindle_devices::virtio::GuestRam;
-use rekindle_kernel::Moves;
+use rekindle_kernel::ShuffleMap;
 use rekindle_patch::orders::PatchId;
-use rekindle_patch::{ALIGNMENT, JUMP, Linked, Places, Target, is_inside};
+use rekindle_patch::{ALIGNMENT, JUMP, Linked, LoadAddresses, Target, is_inside};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use vm_memory::Bytes;
@@ -35,7 +35,7 @@ pub trait Vcpus {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct KernelPatches {
     offer: Offer,
-    /// Where the functions went, if they were shuffled: see [`Moves`].
+    /// Where the functions went, if they were shuffled: see [`ShuffleMap`].
     #[serde(with = "hex")]
     moves: Vec<u8>,
     places: Vec<(PatchId, Place)>,
@@ -68,7 +68,7 @@ enum State {
 }
 
 impl KernelPatches {
-    pub fn set_moves(&mut self, moves: Moves) {
+    pub fn set_moves(&mut self, moves: ShuffleMap) {
         self.moves = moves.0;
     }
 
@@ -291,9 +291,9 @@ impl KernelPatches {
         // Per-CPU variables count from zero, wherever the kernel is.
         let symbol = |linked: u64| match linked as i64 {
             0.. => linked,
-            _ => Moves::follow(&self.moves, linked).wrapping_add(offset),
+            _ => ShuffleMap::follow(&self.moves, linked).wrapping_add(offset),
         };
-        let places = Places {
+        let places = LoadAddresses {
             code: self.offer.text.wrapping_add(place.code.into()),
             data: self.offer.data.wrapping_add(place.data.into()),
             return_thunk: self.offer.return_thunk,

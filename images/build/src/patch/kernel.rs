@@ -8,7 +8,7 @@ use super::assembly::{Assembly, Resolved};
 use super::machine_code::{self, NOP_2, NOP_5};
 use super::unit::{Item, Kind, Reference, Unit};
 use super::vmlinux::Vmlinux;
-use super::{Error, Made, changes, compile, fail, read};
+use super::{BuiltPatch, Error, changes, compile, fail, read};
 
 const FTRACE_HOOK: &str = "__fentry__";
 const BUG_TABLE: &str = "__bug_table";
@@ -46,7 +46,7 @@ pub struct KernelPatch {
 }
 
 impl KernelPatch {
-    pub fn make(&self) -> Result<Made, Error> {
+    pub fn make(&self) -> Result<BuiltPatch, Error> {
         let kernel = Vmlinux::read(&self.kernel)?;
         let &[init_task] = kernel.all_named("init_task") else {
             fail!("{} lists no variables; it needs CONFIG_KALLSYMS_ALL", self.kernel.display());
@@ -114,7 +114,7 @@ impl KernelPatch {
             },
             resolve,
         )?;
-        Ok(Made { patch, warnings })
+        Ok(BuiltPatch { patch, warnings })
     }
 }
 

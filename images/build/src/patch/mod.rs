@@ -23,7 +23,7 @@ pub use service::ServicePatch;
 #[error("{0}")]
 pub struct Error(String);
 
-pub struct Made {
+pub struct BuiltPatch {
     pub patch: Patch,
     /// What differs from a build of the fixed source.
     pub warnings: Vec<String>,

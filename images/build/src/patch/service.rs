@@ -12,7 +12,7 @@ use rekindle_patch::{Referent, Target};
 
 use super::assembly::{Assembly, Resolved};
 use super::unit::{Item, Kind, Reference, Unit};
-use super::{Error, Made, compile, fail, machine_code, read};
+use super::{BuiltPatch, Error, compile, fail, machine_code, read};
 
 type File<'a> = ElfFile64<'a, LittleEndian>;
 
@@ -34,7 +34,7 @@ struct Symbol {
 }
 
 impl ServicePatch {
-    pub fn make(&self) -> Result<Made, Error> {
+    pub fn make(&self) -> Result<BuiltPatch, Error> {
         let name = self.program.display();
         let bytes = read(&self.program)?;
         let Ok(program) = File::parse(&bytes[..]) else { fail!("{name} is not a 64-bit ELF file") };
@@ -91,7 +91,7 @@ impl ServicePatch {
             })
         };
         let patch = assembly.finish(|_, _, _| Ok(()), resolve)?;
-        Ok(Made { patch, warnings: Vec::new() })
+        Ok(BuiltPatch { patch, warnings: Vec::new() })
     }
 }
 

@@ -10,14 +10,14 @@ use rekindle_repo::Repository;
 use super::contents::Contents;
 use crate::files::read_head;
 use crate::signing::KeyFinder;
-use crate::source::{ChangeDetector, Disk, Source};
+use crate::source::{ChangeDetector, Disk, DiskSource};
 use crate::{BuildError, FreeBlocks, Progress, PublishOptions, boot};
 
 pub const PATCH_MAGIC: &[u8] = b"rekindle-patch";
 
 /// A source that has passed the checks that are quick.
 pub(super) enum Input<'a> {
-    Disk(Source<'a>, &'a PublishOptions),
+    Disk(DiskSource<'a>, &'a PublishOptions),
     Ready(Box<Contents>),
 }
 
@@ -36,7 +36,7 @@ impl<'a> Input<'a> {
             || snapshot::is_firecrackers(&head);
         if !is_snapshot && !head.starts_with(PATCH_MAGIC) {
             options.boot.files().for_each(|file| changes.add_file(file));
-            return Ok(Self::Disk(Source::open(options, changes)?, options));
+            return Ok(Self::Disk(DiskSource::open(options, changes)?, options));
         }
         let must_zero = options.free_blocks == FreeBlocks::MustZero;
         if options.boot.names_any() || must_zero || options.size.is_some() {

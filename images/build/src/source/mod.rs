@@ -31,7 +31,7 @@ use crate::{BuildError, FreeBlocks, Progress, PublishOptions};
 /// Enough to recognize any format by.
 const HEAD_BYTES: u64 = 512;
 
-pub(crate) struct Source<'a> {
+pub(crate) struct DiskSource<'a> {
     options: &'a PublishOptions,
     kind: Kind,
 }
@@ -51,7 +51,7 @@ enum Files {
     Container(Image),
 }
 
-impl<'a> Source<'a> {
+impl<'a> DiskSource<'a> {
     /// Refuses what it can at once, before a repository is touched.
     pub fn open(
         options: &'a PublishOptions,

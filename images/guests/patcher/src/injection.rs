@@ -7,7 +7,7 @@ use std::io;
 use std::time::Duration;
 
 use rekindle_patch::orders::Order;
-use rekindle_patch::{ALIGNMENT, JUMP, Linked, Places, is_inside};
+use rekindle_patch::{ALIGNMENT, JUMP, Linked, LoadAddresses, is_inside};
 
 use crate::process::{PAGE, Process};
 use crate::stopped::{self, StoppedThreads};
@@ -147,7 +147,7 @@ impl Injection<'_> {
         let symbol = &|linked: u64| linked.wrapping_add(self.bias);
         self.order
             .patch
-            .link(&Places { code, data, return_thunk: 0, symbol })
+            .link(&LoadAddresses { code, data, return_thunk: 0, symbol })
             .map_err(io::Error::other)
     }
 

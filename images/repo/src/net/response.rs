@@ -42,7 +42,7 @@ impl ErrorResponse {
         let reason = format!("HTTP {}{code}", self.status);
         match self.status.as_u16() {
             501 => FetchError::lacks(reason),
-            408 | 429 | 500.. => FetchError::Away { reason, retry_after: self.retry_after },
+            408 | 429 | 500.. => FetchError::Unreachable { reason, retry_after: self.retry_after },
             // Whatever wrote the keys may be about to replace them.
             _ if self.is("ExpiredToken") => FetchError::away(format!("{reason}; renew the keys")),
             _ if self.is("RequestTimeout") => FetchError::away(reason),

@@ -16,7 +16,7 @@ use derive_more::{Debug, Display};
 
 use self::folder::{FilePart, Folder};
 use self::ranges::RangeReader;
-pub use self::sink::Arrival;
+pub use self::sink::ResponseChunk;
 use self::sink::{Sink, appending_to};
 pub use self::spool::SpoolStore;
 use crate::address::scheme;
@@ -113,9 +113,10 @@ impl Origin {
     ) -> Result<(), FetchError> {
         match &*self.0 {
             _ if range.is_empty() => Ok(()),
-            Backend::Folder(folder) => {
-                folder.read(path, FilePart::Range(range)).await.map(|it| sink(Arrival::Bytes(&it)))
-            }
+            Backend::Folder(folder) => folder
+                .read(path, FilePart::Range(range))
+                .await
+                .map(|it| sink(ResponseChunk::Bytes(&it))),
             Backend::Server(server, ranges) => {
                 Box::pin(ranges.read(server, path, range, sink)).await
             }

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use reqwest::header::{CONTENT_RANGE, CONTENT_TYPE};
 use reqwest::{Response, StatusCode};
 
-use super::sink::{Arrival, Sink, appending_to};
+use super::sink::{ResponseChunk, Sink, appending_to};
 use super::spool::{SpoolStore, Spools};
 use crate::backend::{Server, compression};
 use crate::{FetchError, net};
@@ -73,7 +73,7 @@ impl RangeReader {
 
         let mut is_empty = true;
         let sink: Sink = &mut |arrival| {
-            is_empty &= !matches!(arrival, Arrival::Bytes([_, ..]));
+            is_empty &= !matches!(arrival, ResponseChunk::Bytes([_, ..]));
             sink(arrival);
         };
         let mut wanted = range;
@@ -112,7 +112,9 @@ impl RangeReader {
                     continue;
                 }
                 BodyKind::WholeFile => drop(pass_on(&mut reply, wanted, sink).await?),
-                BodyKind::Multipart => sink(Arrival::Bytes(&first_part(reply, &wanted).await?)),
+                BodyKind::Multipart => {
+                    sink(ResponseChunk::Bytes(&first_part(reply, &wanted).await?))
+                }
             }
             break;
         }
@@ -197,8 +199,8 @@ async fn pass_on(
     while position < keep.end {
         let Some(chunk) = net::chunk(reply).await? else { return Ok(false) };
         let within = |at: u64| at.saturating_sub(position).min(chunk.len() as u64) as usize;
-        sink(Arrival::Skipped(within(keep.start) as u64));
-        sink(Arrival::Bytes(&chunk[within(keep.start)..within(keep.end)]));
+        sink(ResponseChunk::Skipped(within(keep.start) as u64));
+        sink(ResponseChunk::Bytes(&chunk[within(keep.start)..within(keep.end)]));
         position += chunk.len() as u64;
     }
     Ok(true)

@@ -22,7 +22,7 @@ use sha2::{Digest as _, Sha256};
 use tokio::sync::{OwnedMutexGuard, watch};
 use tokio::task::spawn_blocking;
 
-use super::sink::{Arrival, Sink};
+use super::sink::{ResponseChunk, Sink};
 use crate::{FetchError, net};
 
 /// For the whole process. The largest pack fits.
@@ -165,7 +165,7 @@ impl Spool {
         let mut progress = self.progress.clone();
         let mut seen = progress.borrow().length;
         let is_enough = |now: &Progress| {
-            sink(Arrival::Skipped(now.length - std::mem::replace(&mut seen, now.length)));
+            sink(ResponseChunk::Skipped(now.length - std::mem::replace(&mut seen, now.length)));
             now.length >= range.end || now.end.is_some()
         };
         let enough = progress.wait_for(is_enough).await;
@@ -177,7 +177,7 @@ impl Spool {
         }
         let mut bytes = vec![0; (range.end.min(length) - range.start) as usize];
         let read = move |file: &File| file.read_exact_at(&mut bytes, range.start).map(|()| bytes);
-        self.with_file(read).await.map(|bytes| sink(Arrival::Bytes(&bytes)))
+        self.with_file(read).await.map(|bytes| sink(ResponseChunk::Bytes(&bytes)))
     }
 
     fn is_usable(&self) -> bool {

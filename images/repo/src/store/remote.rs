@@ -109,7 +109,7 @@ impl Remote {
                 Ok(value) => return Ok(value),
                 Err(error) => error,
             };
-            let FetchError::Away { retry_after, .. } = &error else { break error };
+            let FetchError::Unreachable { retry_after, .. } = &error else { break error };
             let back_off = (FIRST_BACK_OFF * (1 << failures)).mul_f32(0.5 + fastrand::f32() / 2.0);
             let pause = back_off.max(retry_after.unwrap_or_default());
             failures += 1;

@@ -21,7 +21,7 @@ fn memory_file() -> File {
     memfd_create("fuzz", MemfdFlags::CLOEXEC).unwrap().into()
 }
 
-/// Mends the checksum of each record that has a header's magic.
+/// Repairs the checksum of each record that has a header's magic.
 fn with_checksums(data: &[u8]) -> Vec<u8> {
     let mut data = data.to_vec();
     for record in data.chunks_exact_mut(512).filter(|record| record[257..].starts_with(b"ustar")) {

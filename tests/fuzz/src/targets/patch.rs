@@ -3,7 +3,7 @@
 use rekindle_kernel::plan::{ABSOLUTE, Header, Piece, Plan};
 use rekindle_kernel::{Relocations, Shuffle};
 use rekindle_patch::orders::Report;
-use rekindle_patch::{Patch, Places};
+use rekindle_patch::{LoadAddresses, Patch};
 
 use crate::Parser;
 
@@ -21,7 +21,7 @@ const PATCH: &[u8] = br#"{"target":"service","build_id":"0102030405060708","code
 fn patch(data: &[u8]) -> bool {
     let Ok(patch) = Patch::parse(data) else { return false };
     assert_eq!(Patch::parse(&patch.to_bytes()).as_ref(), Ok(&patch));
-    let places = Places { code: 1 << 20, data: 2 << 20, return_thunk: 0, symbol: &|at| at };
+    let places = LoadAddresses { code: 1 << 20, data: 2 << 20, return_thunk: 0, symbol: &|at| at };
     let Ok(linked) = patch.link(&places) else { return false };
     assert_eq!((linked.code.len(), linked.data.len()), (patch.code.len(), patch.data.len()));
     true

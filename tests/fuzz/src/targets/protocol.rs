@@ -180,7 +180,7 @@ impl Daemon {
     fn new(junk: &[u8]) -> Self {
         let [disk, cache, catalog, tree, index] = [(); 5].map(|()| Arc::new(Sparse::holding(junk)));
         let pack = rekindle_format::Pack { sha256: Digest::of(b""), size: IMAGE.pack.len() as u64 };
-        let holder = LocalDisk { disk: disk.clone(), cache };
+        let own = LocalDisk { disk: disk.clone(), cache };
         let parts = RepairerParts {
             account: None,
             budget: Default::default(),
@@ -190,7 +190,7 @@ impl Daemon {
             origins: vec![("origin".into(), Default::default())],
             tree,
             index,
-            store: BlockStore::new(catalog, 1, holder, Arc::new(Alone)),
+            store: BlockStore::new(catalog, 1, own, Arc::new(Alone)),
             journal: Box::new(Alone),
             seed: 0,
         };
@@ -263,7 +263,7 @@ fn requests() -> Vec<Message> {
 }
 
 /// Whatever the daemon says, a read gets the right bytes or an error, and the healer goes on or
-/// ends. A message's ticket picks an open ask, and one that is no answer stands for the true one.
+/// ends. A message's id picks an open request, and one that is no response stands for the true one.
 fn any_daemon(data: &[u8]) -> bool {
     let mut input = Input(data);
     let [first, blocks, goal, rate] = input.array().map(u64::from);

@@ -45,14 +45,14 @@ impl Repairer {
                 let missing = self.fetcher.end_answered(now, fetch);
                 self.reject_as_wrong(now, origin, &missing, "its pack is cut short");
             }
-            Err(FetchFailure::Lacks { reason }) => {
+            Err(FetchFailure::Refused { reason }) => {
                 let mut missing = self.fetcher.end_answered(now, fetch);
                 missing.extend(
                     missing.first().map(|it| self.fetcher.rest_of_pack(it)).unwrap_or_default(),
                 );
                 self.reject(now, origin, &missing, true, &reason);
             }
-            Err(FetchFailure::Away { reason, retry_after }) => {
+            Err(FetchFailure::Unreachable { reason, retry_after }) => {
                 self.break_off(now, fetch, reason, retry_after);
             }
         }
@@ -61,7 +61,7 @@ impl Repairer {
     pub(super) fn cancel_stalled_fetches(&mut self, now: Instant) {
         while let Some((id, reason)) = self.fetcher.find_stalled(now) {
             self.cancelled.push(id);
-            self.ended(now, id, Err(FetchFailure::Away { reason, retry_after: None }));
+            self.ended(now, id, Err(FetchFailure::Unreachable { reason, retry_after: None }));
         }
     }
 

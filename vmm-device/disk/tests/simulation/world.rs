@@ -378,11 +378,11 @@ impl World {
             }
             4 if self.weather.lies => {
                 bytes.clear();
-                failure = Some(FetchFailure::Lacks { reason: "404".to_owned() })
+                failure = Some(FetchFailure::Refused { reason: "404".to_owned() })
             }
             chance if self.weather.offline || self.weather.outages && chance > 8 => {
                 let retry_after = self.rng.bool().then(|| Duration::from_secs(1));
-                failure = Some(FetchFailure::Away { reason: "503".to_owned(), retry_after });
+                failure = Some(FetchFailure::Unreachable { reason: "503".to_owned(), retry_after });
                 bytes.truncate(if self.weather.offline {
                     0
                 } else {

@@ -125,7 +125,7 @@ impl Registry {
         let place = format!("manifests/sha256:{}", Digest::of(&manifest));
         let delete = |url| Call::new(Method::DELETE, url);
         match self.send(artifact::locate(path)?.0, &place, delete).await {
-            Err(FetchError::Lacks { reason }) if reason.starts_with("HTTP 405") => {
+            Err(FetchError::Refused { reason }) if reason.starts_with("HTTP 405") => {
                 Err(FetchError::lacks(format!("{reason}; have the registry allow deletion")))
             }
             reply => reply.map(drop),
@@ -148,7 +148,7 @@ impl Registry {
             Ok(None) if from.is_some() => return Err(FetchError::away("a page of it is missing")),
             Ok(None) if !folder.is_empty() => return Ok(ListingPage::default()),
             Ok(None) => return Err(FetchError::lacks("it has no catalog; name the images")),
-            Err(why @ FetchError::Lacks { .. }) if folder.is_empty() => {
+            Err(why @ FetchError::Refused { .. }) if folder.is_empty() => {
                 return Err(FetchError::lacks(format!("{why}, or name the images")));
             }
             Err(why) => return Err(why),

@@ -64,7 +64,7 @@ impl ImagePull {
         let mut failures = 0;
         let reply = loop {
             match self.runtime.block_on(self.session.send(&self.repository, call)) {
-                Err(FetchError::Away { retry_after, .. }) if failures + 1 < ATTEMPTS => {
+                Err(FetchError::Unreachable { retry_after, .. }) if failures + 1 < ATTEMPTS => {
                     let pause = retry_after.unwrap_or(FIRST_BACK_OFF * (1 << failures));
                     std::thread::sleep(pause.min(LONGEST_PAUSE));
                     failures += 1;

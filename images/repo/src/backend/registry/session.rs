@@ -84,7 +84,7 @@ impl Session {
         let root = self.root();
         match self.exchange(repository, root, call(root)).await {
             // Like Docker, and only where nothing can listen in.
-            Err(FetchError::Lacks { reason }) if reason.starts_with(tls::NOT_SPOKEN) => {
+            Err(FetchError::Refused { reason }) if reason.starts_with(tls::NOT_SPOKEN) => {
                 if !net::is_loopback(root) {
                     return Err(FetchError::lacks(format!("{}; try oci+http://", tls::NOT_SPOKEN)));
                 }

@@ -57,7 +57,7 @@ pub struct Fetch {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum FetchFailure {
     /// Worth waiting for.
-    Away { reason: String, retry_after: Option<Duration> },
+    Unreachable { reason: String, retry_after: Option<Duration> },
     /// It has answered, and said no.
-    Lacks { reason: String },
+    Refused { reason: String },
 }

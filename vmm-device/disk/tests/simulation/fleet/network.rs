@@ -81,8 +81,9 @@ impl Origin {
             let range = &reply.fetch.range;
             let start = range.start + reply.sent;
             let size = PIECE.min(range.end - start).min(self.rate);
-            let away =
-                |why: &str| Err(FetchFailure::Away { reason: why.to_owned(), retry_after: None });
+            let away = |why: &str| {
+                Err(FetchFailure::Unreachable { reason: why.to_owned(), retry_after: None })
+            };
             let outcome = match self.manner {
                 _ if now < reply.ready_at => {
                     waiting.push_back(reply);
@@ -92,7 +93,7 @@ impl Origin {
                 Manner::Down => away("cannot connect"),
                 Manner::Cutting(most) if reply.sent >= most => away("the connection was cut"),
                 Manner::Refusing if reply.sent == 0 => {
-                    Err(FetchFailure::Lacks { reason: "403".to_owned() })
+                    Err(FetchFailure::Refused { reason: "403".to_owned() })
                 }
                 Manner::Portal if reply.sent == 0 => {
                     node.receive(

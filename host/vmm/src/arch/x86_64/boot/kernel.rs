@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use linux_loader::bootparam::{KASLR_FLAG, LOADED_HIGH, XLF_KERNEL_64, setup_header};
 use rekindle_kernel::plan::{self, Plan};
-use rekindle_kernel::{Elf, Moves, Placement, Relocations, Shuffle};
+use rekindle_kernel::{Elf, Placement, Relocations, Shuffle, ShuffleMap};
 use vm_memory::ByteValued;
 
 use crate::arch::Kaslr;
@@ -32,7 +32,7 @@ pub struct Kernel {
     pub(super) header: setup_header,
     /// How long it took to choose a random place and to relocate, if that was done.
     pub kaslr: Option<Duration>,
-    pub moves: Moves,
+    pub moves: ShuffleMap,
 }
 
 /// `ram` starts at address zero. Leaves room in it for the initrd.
@@ -164,7 +164,12 @@ fn load_bzimage(ram: &mut [u8], files: &mut BootFiles, head: &[u8]) -> Result<Ke
     let end = unpacked.saturating_add(header.init_size.into()).max(HIGH_RAM + size);
     place_initrd(&mut header, files, end, ram)?;
     files.kernel.read(start, part(ram, HIGH_RAM..HIGH_RAM + size))?;
-    Ok(Kernel { entry: HIGH_RAM + ENTRY_64_OFFSET, header, kaslr: None, moves: Moves::default() })
+    Ok(Kernel {
+        entry: HIGH_RAM + ENTRY_64_OFFSET,
+        header,
+        kaslr: None,
+        moves: ShuffleMap::default(),
+    })
 }
 
 /// Puts it as high as the kernel allows. Returns where the RAM that is left for the kernel ends.
