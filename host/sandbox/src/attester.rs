@@ -5,6 +5,8 @@ use std::io;
 use std::net::{Shutdown, SocketAddr};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use rekindle_attest::{Attester, Settings};
@@ -34,6 +36,7 @@ impl AttesterInfo {
 pub struct AttesterThread {
     pub info: AttesterInfo,
     pub config: AttestationConfig,
+    is_dropped: Arc<AtomicBool>,
     _socket_folder: TempDir,
 }
 
@@ -47,9 +50,13 @@ impl AttesterThread {
         let attester = Attester::start(&socket, attester).map_err(Refusal::failed)?;
         let info = AttesterInfo::of(&attester);
         let path = folder.path().to_owned();
+        let is_dropped = Arc::new(AtomicBool::new(false));
+        let is_expected = is_dropped.clone();
         let serve = move || {
             // Removed at once, so that a process that is killed later leaves nothing.
-            if let Err(why) = attester.run(|| drop(std::fs::remove_dir_all(path))) {
+            if let Err(why) = attester.run(|| drop(std::fs::remove_dir_all(path)))
+                && !is_expected.load(SeqCst)
+            {
                 tracing::error!("the attester has lost its monitor: {why}");
             }
         };
@@ -57,6 +64,7 @@ impl AttesterThread {
         Ok(Self {
             info,
             config: AttestationConfig { socket, on_violation },
+            is_dropped,
             _socket_folder: folder,
         })
     }
@@ -65,6 +73,7 @@ impl AttesterThread {
 impl Drop for AttesterThread {
     /// If no monitor has come, the thread still waits for one. A connection that closes ends it.
     fn drop(&mut self) {
+        self.is_dropped.store(true, SeqCst);
         let _ = UnixStream::connect(&self.config.socket).and_then(|stream| {
             stream.shutdown(Shutdown::Write)?;
             stream.set_read_timeout(Some(Duration::from_secs(1)))?;

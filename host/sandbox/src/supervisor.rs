@@ -76,6 +76,7 @@ fn wait(
     let was_killed =
         mailbox.as_ref().is_some_and(|it| !shutdown::ends_in_time(pidfd, it, &console));
     if was_killed {
+        tracing::warn!("the guest has not powered off after its program ended; ending the VM");
         // The monitor may be what hangs. Flushed writes survive this, and the console has no buffer.
         child.kill()?;
     }

@@ -12,6 +12,7 @@ pub fn spawn(role: Role, work: impl FnOnce() + Send + 'static) -> Result<JoinHan
     let name = match role {
         // Firecracker's clients find the vCPU threads by this name.
         Role::Vcpu(index) => format!("fc_vcpu {index}"),
+        Role::Other(kind) => format!("{kind:?}").to_lowercase(),
         other => format!("{other:?}").to_lowercase(),
     };
     let failure = format!("cannot start the thread '{name}'");

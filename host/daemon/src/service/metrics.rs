@@ -1,6 +1,5 @@
 //! The host's status as Prometheus metrics, at `/metrics`.
 
-use std::fmt::Debug;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +10,7 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
-use prometheus::{GaugeVec, IntCounterVec, Opts, Registry, TEXT_FORMAT, TextEncoder};
+use prometheus::{Gauge, IntCounter, Opts, Registry, TEXT_FORMAT, TextEncoder};
 use rekindle_disk::protocol::{
     HostStatus, ImageStatus, OriginStatus, Refusal, ReleaseName, StagingState,
 };
@@ -77,24 +76,34 @@ struct Page(Registry);
 
 impl Page {
     /// A name that ends in `_total` is a counter's. Each sample has a value for each label.
-    fn family<S: AsRef<str> + Debug, const N: usize>(
+    fn family<S: AsRef<str>, const N: usize>(
         &self,
         name: &str,
         help: &str,
         labels: [&str; N],
         samples: impl IntoIterator<Item = ([S; N], u64)>,
     ) -> prometheus::Result<()> {
-        let options = Opts::new(name, help).namespace("rekindle");
-        let samples = samples.into_iter();
-        if name.ends_with("_total") {
-            let counters = IntCounterVec::new(options, &labels)?;
-            samples.for_each(|(labels, value)| counters.with_label_values(&labels).inc_by(value));
-            self.0.register(Box::new(counters))
-        } else {
-            let gauges = GaugeVec::new(options, &labels)?;
-            samples.for_each(|(labels, value)| gauges.with_label_values(&labels).set(value as f64));
-            self.0.register(Box::new(gauges))
+        // A `GaugeVec` would take `app`, `12` and `app1`, `2` for the same series.
+        for (values, value) in samples {
+            let mut options = Opts::new(name, help).namespace("rekindle");
+            for (label, value) in labels.iter().zip(values) {
+                options = options.const_label(*label, value.as_ref());
+            }
+            let registered = if name.ends_with("_total") {
+                let counter = IntCounter::with_opts(options)?;
+                counter.inc_by(value);
+                self.0.register(Box::new(counter))
+            } else {
+                let gauge = Gauge::with_opts(options)?;
+                gauge.set(value as f64);
+                self.0.register(Box::new(gauge))
+            };
+            // Two origins may differ only in a login, which is not shown.
+            if !matches!(registered, Err(prometheus::Error::AlreadyReg)) {
+                registered?;
+            }
         }
+        Ok(())
     }
 
     fn single(&self, name: &str, help: &str, value: u64) -> prometheus::Result<()> {
@@ -191,6 +200,20 @@ fn add_trust(page: &Page, status: &HostStatus) -> prometheus::Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn labels_that_run_together_stay_apart() {
+        let origin = |domain: &str, origin: &str, requests| OriginStatus {
+            domain: Some(domain.to_owned()),
+            origin: origin.to_owned(),
+            requests,
+            ..Default::default()
+        };
+        let origins = vec![origin("a", "bc", 1), origin("ab", "c", 2), origin("ab", "c", 2)];
+        let page = render(&HostStatus { origins, ..Default::default() }).unwrap();
+        assert!(page.contains(r#"rekindle_origin_requests_total{domain="a",origin="bc"} 1"#));
+        assert!(page.contains(r#"rekindle_origin_requests_total{domain="ab",origin="c"} 2"#));
+    }
 
     #[test]
     fn an_origin_cannot_forge_a_metric() {

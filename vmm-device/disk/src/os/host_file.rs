@@ -93,9 +93,9 @@ impl HostFile {
     }
 
     fn write_zeros(&self, offset: u64, len: u64) -> io::Result<()> {
-        static ZEROS: [u8; 64 << 10] = [0; 64 << 10];
-        (0..len).step_by(ZEROS.len()).try_for_each(|done| {
-            self.write(&ZEROS[..(len - done).min(ZEROS.len() as u64) as usize], offset + done)
+        let zeros = vec![0; len.min(64 << 10) as usize];
+        (0..len).step_by(zeros.len().max(1)).try_for_each(|done| {
+            self.write(&zeros[..(len - done).min(zeros.len() as u64) as usize], offset + done)
         })
     }
 }

@@ -109,13 +109,13 @@ impl Drop for Socket {
 
 /// A stream that does not block. A listener whose backlog is full refuses it, and is not waited for.
 pub fn connect(path: &Path) -> io::Result<UnixStream> {
-    let address = match abstract_name(path) {
-        Some(name) => SocketAddrUnix::new_abstract_name(name)?,
-        None => SocketAddrUnix::new(path)?,
-    };
+    connect_to(&SocketAddrUnix::new(path)?)
+}
+
+pub(crate) fn connect_to(address: &SocketAddrUnix) -> io::Result<UnixStream> {
     let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
     let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
-    rustix::net::connect(&socket, &address)?;
+    rustix::net::connect(&socket, address)?;
     Ok(socket.into())
 }
 

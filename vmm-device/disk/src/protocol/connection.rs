@@ -13,9 +13,10 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix,
 };
 
+use crate::os::socket;
 use crate::protocol::wire::{self, GREETING};
 use crate::protocol::{
     Control, MAX_BLOCKS_PER_REQUEST, MAX_OPEN_REQUESTS, Message, Refusal, WireError,
@@ -54,7 +55,11 @@ impl Connection {
 
     /// `path` may be `@name`, for an abstract socket.
     pub fn connect(path: &Path) -> io::Result<Self> {
-        Ok(Self::new(crate::os::socket::connect(path)?.into()))
+        let address = match socket::abstract_name(path) {
+            Some(name) => SocketAddrUnix::new_abstract_name(name)?,
+            None => SocketAddrUnix::new(path)?,
+        };
+        Ok(Self::new(socket::connect_to(&address)?.into()))
     }
 
     /// Refuses longer messages than this from the other side, before they are parsed.

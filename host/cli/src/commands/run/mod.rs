@@ -51,11 +51,6 @@ fn explain(exit: &Exit, image: &ImageRef) {
              --cmdline 'console=ttyS0 panic=-1' shows what its kernel says"
         )),
         Exit::Program(program) => {
-            if program.was_killed {
-                note(
-                    "rekindle: the guest has not powered off after its program ended; ending the VM",
-                );
-            }
             program.error.as_ref().inspect(|why| note(&format!("rekindle: {image}: {why}")));
             if !program.is_flushed {
                 note(&format!(
