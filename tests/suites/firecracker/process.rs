@@ -46,7 +46,7 @@ pub fn the_log_has_firecrackers_format_and_a_stopped_reader_blocks_nothing(fixtu
     let shape = log[..log.find(']').unwrap()].replace(|c: char| c.is_ascii_digit(), "0");
     assert!(
         shape.starts_with(
-            "0000-00-00T00:00:00.000000000 [vm-0:api:ERROR:host/vmm/src/api/routes.rs:0"
+            "0000-00-00T00:00:00.000000000 [vm-0:api:ERROR:host/vmm/src/api/call.rs:0"
         ),
         "{shape}"
     );
