@@ -16,7 +16,8 @@ use rustix::process::{Pid, Signal, kill_process};
 const DEFAULT_LIMIT: Duration = Duration::from_secs(120);
 
 /// How the variables start that a test must not inherit.
-const SETTINGS: [&str; 3] = ["rekindle_", "aws_", "docker_"];
+const SETTINGS: [&str; 6] =
+    ["curl_ca_", "notify_socket", "registry_auth_", "rekindle_", "aws_", "docker_"];
 
 /// What a line of progress says before its figures.
 const PROGRESS: [&str; 8] = [

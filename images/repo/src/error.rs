@@ -53,7 +53,9 @@ pub enum OriginError {
         "cannot use the origin {address:?}: {why}; name a folder, or an http(s)://, s3:// or oci:// URL"
     )]
     Address { address: String, why: String },
-    #[error("cannot use the CA certificate {path:?}: {why}; name a PEM file of certificates")]
+    #[error(
+        "cannot use the CA certificate {path:?}: {why}; name a PEM or DER file, or a folder of them"
+    )]
     Certificate { path: PathBuf, why: String },
     #[error("cannot set up an HTTP client: {0}")]
     Client(String),

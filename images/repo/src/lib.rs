@@ -27,7 +27,7 @@ pub use backend::ImagePull;
 pub use credentials::{Credentials, RegistryLogin, registry_login};
 pub use error::{FetchError, OriginError, RepositoryError};
 pub use inventory::{Inventory, ListedRelease};
-pub use mirror::{MirrorReport, mirror};
+pub use mirror::{MirrorFailure, MirrorOptions, MirrorReport, mirror};
 #[doc(hidden)]
 pub use net::Script;
 pub use options::OriginOptions;
@@ -44,4 +44,6 @@ pub enum Activity<'a> {
     Waiting(&'a ImageName),
     /// In bytes of the release's packs.
     Copying { name: &'a ImageName, version: u64, done: u64, total: u64 },
+    /// The same.
+    Verifying { name: &'a ImageName, version: u64, done: u64, total: u64 },
 }

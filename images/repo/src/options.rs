@@ -6,8 +6,8 @@ use crate::Credentials;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct OriginOptions {
-    /// PEM files of certificates to trust, beside the system's.
+    /// Files or folders of certificates to trust, beside the system's.
     pub ca_certs: Vec<PathBuf>,
-    /// `None` for the process's own: the usual AWS chain, and Docker's `config.json`.
+    /// `None` for the process's own: the usual AWS chain, and the logins of Docker and Podman.
     pub credentials: Option<Credentials>,
 }

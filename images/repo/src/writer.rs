@@ -131,6 +131,11 @@ impl ImageWriter {
         self.write(&layout::retirement(&self.name, version), &note)
     }
 
+    /// Replaces a signed file that is damaged. `packs` are those that `new` names.
+    pub(crate) fn mend(&self, path: &str, new: &[u8], packs: &[Pack]) -> Result<()> {
+        self.replace(path, self.repository.store.read(path)?.as_deref(), new, packs)
+    }
+
     pub(crate) fn delete(&self, path: &str) -> Result<()> {
         self.lock.confirm()?;
         self.repository.store.delete(path)

@@ -355,7 +355,7 @@ async fn a_tenant_never_borrows_the_process_s_credentials() {
         docker_config: Some("docker".into()),
         ..tenant_at(&address)
     };
-    named.resolve_against(folder);
+    named.paths_mut().for_each(|path| *path = folder.join(&path));
     for (origin, shown) in
         [("s3://bucket".to_owned(), "Credential=t/"), (format!("oci+http://{address}"), "dDp0")]
     {

@@ -4,7 +4,10 @@ use std::fs;
 use std::time::Duration;
 
 use rekindle_format::{Base, Channel, ImageName, Manifest, Packs, SecretKey, Signed, layout};
-use rekindle_repo::{KeepReason, PruneOptions, Repository, RepositoryError, mirror, prune};
+use rekindle_repo::{
+    KeepReason, MirrorOptions, MirrorReport, PruneOptions, Repository, RepositoryError, mirror,
+    prune,
+};
 use tempfile::TempDir;
 
 const DAY: Duration = Duration::from_secs(86_400);
@@ -166,7 +169,7 @@ fn a_mirror_brings_bases_mends_packs_and_never_goes_back() {
     from.add("os", 2, "b", None);
     let warm = from.add("warm", 1, "c", Some(&base));
     from.point(&warm);
-    let copy = || mirror(&from.1, &to.1, &[name("warm")], |_| {}).unwrap();
+    let copy = || mirror(&from.1, &to.1, &[name("warm")], Default::default(), |_| {}).unwrap();
     assert_eq!(copy().releases, ["os:1", "warm:1"]);
     fs::remove_dir_all(to.0.path().join("warm/packs")).unwrap();
     assert_eq!((copy().releases, to.packs("warm")), (vec!["warm:1".to_owned()], "c".to_owned()));
@@ -175,8 +178,8 @@ fn a_mirror_brings_bases_mends_packs_and_never_goes_back() {
     let report = copy();
     assert!(report.channels.is_empty() && report.warnings[0].contains("stays at version 2"));
     from.add("warm", 2, "e", None);
-    let clash = mirror(&from.1, &to.1, &[], |_| {});
-    assert!(matches!(clash, Err(RepositoryError::VersionTaken { version: 2, .. })), "{clash:?}");
+    let clash = &copy_all(&from, &to, false).failures[0];
+    assert!(clash.what == "warm:2" && clash.why.contains("with other contents"), "{clash:?}");
 }
 
 #[test]
@@ -187,8 +190,67 @@ fn a_damaged_pack_is_not_mirrored() {
     let pack = from.1.release(&name("os"), 1).unwrap().unwrap().1.packs.0[0];
     for damage in ["rekindle-pack 1\nb", "rekindle-pack 1\n"] {
         from.write(&layout::pack(&name("os"), &pack.sha256), damage);
-        let refusal = mirror(&from.1, &to.1, &[], |_| {}).unwrap_err().to_string();
+        let refusal = &copy_all(&from, &to, false).failures[0].why;
         assert!(refusal.contains("does not match its name"), "{refusal}");
         assert!(to.1.images(&[]).unwrap().is_empty());
     }
+}
+
+fn copy_all(from: &TestRepo, to: &TestRepo, verify: bool) -> MirrorReport {
+    mirror(&from.1, &to.1, &[], MirrorOptions { verify }, |_| {}).unwrap()
+}
+
+fn failed(report: &MirrorReport) -> Vec<&str> {
+    report.failures.iter().map(|failure| failure.what.as_str()).collect()
+}
+
+fn rot_pack(repo: &TestRepo, image: &str, version: u64) {
+    let pack = repo.1.release(&name(image), version).unwrap().unwrap().1.packs.0[0];
+    repo.write(&layout::pack(&name(image), &pack.sha256), "rekindle-pack 1\n!");
+}
+
+#[test]
+fn a_broken_release_holds_up_only_what_depends_on_it() {
+    let from = TestRepo::new();
+    let to = TestRepo::new();
+    let broken = from.add("app", 1, "a", None);
+    from.add("app", 2, "b", None);
+    from.point(&from.add("app", 3, "c", None));
+    from.point(&from.add("warm", 1, "d", Some(&broken)));
+    from.point(&from.add("web", 1, "e", None));
+    rot_pack(&from, "app", 1);
+    from.write("app/releases/2", "rot");
+    from.write("app/channels/beta", "rot");
+    let report = copy_all(&from, &to, false);
+    assert_eq!(failed(&report), ["app:beta", "app:1", "app:2", "warm:1", "warm:latest"]);
+    assert_eq!(report.releases, ["app:3", "web:1"]);
+    assert_eq!(report.channels, ["app:latest", "web:latest"]);
+}
+
+#[test]
+fn verifying_mends_the_copy_and_names_what_the_source_no_longer_has() {
+    let from = TestRepo::new();
+    let to = TestRepo::new();
+    from.add("os", 1, "a", None);
+    from.add("os", 2, "b", None);
+    from.point(&from.add("os", 3, "c", None));
+    copy_all(&from, &to, false);
+    rot_pack(&to, "os", 2);
+    assert!(copy_all(&from, &to, false).releases.is_empty());
+    to.write("os/releases/3", "rot");
+    to.write("os/channels/latest", "rot");
+    assert_eq!(failed(&copy_all(&from, &to, false)), ["os:3", "os:latest"]);
+
+    let report = copy_all(&from, &to, true);
+    assert_eq!(
+        (failed(&report), &report.releases[..]),
+        (vec![], &["os:2".into(), "os:3".into()][..])
+    );
+    assert_eq!((&report.channels[..], to.packs("os")), (&["os:latest".into()][..], "abc".into()));
+    assert_eq!(copy_all(&from, &to, true).copied_bytes, 0);
+
+    rot_pack(&from, "os", 1);
+    rot_pack(&to, "os", 1);
+    fs::remove_file(from.0.path().join("os/releases/1")).unwrap();
+    assert_eq!(failed(&copy_all(&from, &to, true)), ["os:1"]);
 }

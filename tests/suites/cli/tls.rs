@@ -5,6 +5,7 @@ use rekindle_e2e::{Server, World, image};
 use super::publish;
 
 const NEW_KEY: &str = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes";
+const ISSUED: &str = "-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE";
 
 /// Writes `NAME.crt` and `NAME.key`. Unless `options` name an issuer, it signs itself.
 fn certify(world: &World, name: &str, address: &str, options: &str) {
@@ -25,12 +26,7 @@ fn a_certificate_is_believed_through_its_authority_the_system_or_itself() {
     let mut world = World::new();
     let (_, source) = publish(&world, 1);
     certify(&world, "ca", "127.0.0.9", "");
-    certify(
-        &world,
-        "leaf",
-        "127.0.0.1",
-        "-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE",
-    );
+    certify(&world, "leaf", "127.0.0.1", ISSUED);
     certify(&world, "own", "127.0.0.1", "");
     for (shown, given) in [("leaf", Some("ca.crt")), ("leaf", None), ("own", Some("own.crt"))] {
         let server = serve(&world, shown);
@@ -51,12 +47,7 @@ fn any_other_certificate_is_refused() {
     let world = World::new();
     publish(&world, 1);
     certify(&world, "ca", "127.0.0.9", "");
-    certify(
-        &world,
-        "leaf",
-        "127.0.0.1",
-        "-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE",
-    );
+    certify(&world, "leaf", "127.0.0.1", ISSUED);
     certify(&world, "own", "127.0.0.1", "");
     certify(&world, "old", "127.0.0.1", "");
     world
@@ -79,4 +70,33 @@ fn any_other_certificate_is_refused() {
 
     let mismatched = world.serve_command().args(["--tls-cert", "own.crt", "--tls-key", "ca.key"]);
     mismatched.run().refuses(1, &["ca.key", "own.crt"]);
+}
+
+#[test]
+fn an_authority_is_taken_in_each_form_that_curl_takes() {
+    let mut world = World::new();
+    publish(&world, 1);
+    certify(&world, "ca", "127.0.0.9", "");
+    certify(&world, "leaf", "127.0.0.1", ISSUED);
+    let forms = r#"
+        openssl x509 -in ca.crt -outform DER -out der
+        openssl x509 -in ca.crt -text | cat ca.key - >with-text
+        openssl x509 -in ca.crt -addtrust serverAuth -setalias ours -out trusted
+        openssl x509 -in ca.crt -addreject serverAuth -out rejected
+        openssl x509 -in ca.crt -addtrust emailProtection -out for-mail
+        sed 's/ CERT/ X509 CERT/' ca.crt >older
+        (printf '\357\273\277'; sed 's/$/ \r/' ca.crt) >windows
+        mkdir folder; cp ca.crt key.pub folder; openssl rehash folder"#;
+    world.command("sh").flag("-ec", forms).ok();
+    let server = serve(&world, "leaf");
+    for form in ["der", "with-text", "trusted", "older", "windows", "folder", "leaf.crt"] {
+        world.state = world.path(&format!("{form}.state"));
+        world.host("heal", "os", &server.url).flag("--ca-cert", form).ok();
+    }
+    world.state = world.path("other.state");
+    let heal = || world.host("heal", "os", &server.url);
+    for form in ["rejected", "for-mail"] {
+        heal().flag("--ca-cert", form).run().refuses(1, &[form, "trusted for servers"]);
+    }
+    heal().env("CURL_CA_BUNDLE", "ca.crt").ok();
 }

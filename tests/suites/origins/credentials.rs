@@ -13,7 +13,7 @@ use super::mock::{Mock, Reply, Request};
 use super::servers::*;
 use super::site::{Site, aws_keys, discreet};
 
-const FAR_OFF: &str = "2999-01-01T00:00:00Z";
+pub const FAR_OFF: &str = "2999-01-01T00:00:00Z";
 
 /// Answers as the instance metadata service, a container's agent and STS do.
 fn aws_services() -> Mock {
@@ -44,7 +44,7 @@ fn aws_services() -> Mock {
 
 /// Stands in for a bucket where temporary keys are needed, which SeaweedFS takes only from itself.
 /// `check` may answer in place of nginx.
-fn bucket_in_front_of(
+pub fn bucket_in_front_of(
     server: &Running,
     check: impl Fn(&Request) -> Option<Reply> + Send + Sync + 'static,
 ) -> Mock {
@@ -55,7 +55,7 @@ fn bucket_in_front_of(
     })
 }
 
-fn is_signed_by(request: &Request, key: &str) -> bool {
+pub fn is_signed_by(request: &Request, key: &str) -> bool {
     request
         .headers
         .get("authorization")

@@ -105,6 +105,8 @@ pub enum Manner {
     Drip,
     /// Closes the connection in place of the reply.
     Lost,
+    /// Closes it after this many bytes of the body.
+    CutAfter(usize),
 }
 
 impl Reply {
@@ -133,6 +135,10 @@ impl Reply {
         let head = format!("HTTP/1.1 {} Mock\r\n{}\r\n", self.status, self.headers.text());
         match self.manner {
             Manner::Lost => Err(io::ErrorKind::ConnectionAborted.into()),
+            Manner::CutAfter(count) if count < self.body.len() => {
+                client.write_all(&[head.as_bytes(), &self.body[..count]].concat())?;
+                Err(io::ErrorKind::ConnectionAborted.into())
+            }
             Manner::Drip => {
                 client.write_all(head.as_bytes())?;
                 self.body.iter().try_for_each(|byte| {
@@ -211,15 +217,20 @@ fn converse(
         reply.send(&request, client)?;
         if opens_tunnel {
             let port: u16 = request.target.rsplit(':').next().unwrap().parse().unwrap();
-            let server = TcpStream::connect(("127.0.0.1", port))?;
-            let pump = |mut from: &TcpStream, mut to: &TcpStream| {
-                let _ = io::copy(&mut from, &mut to);
-                to.shutdown(Shutdown::Both)
-            };
-            return thread::scope(|scope| {
-                scope.spawn(|| pump(&server, client));
-                pump(client, &server)
-            });
+            return tunnel(client, port);
         }
     }
+}
+
+/// Joins `client` to a port on loopback.
+pub fn tunnel(client: &TcpStream, port: u16) -> io::Result<()> {
+    let server = TcpStream::connect(("127.0.0.1", port))?;
+    let pump = |mut from: &TcpStream, mut to: &TcpStream| {
+        let _ = io::copy(&mut from, &mut to);
+        to.shutdown(Shutdown::Both)
+    };
+    thread::scope(|scope| {
+        scope.spawn(|| pump(&server, client));
+        pump(client, &server)
+    })
 }

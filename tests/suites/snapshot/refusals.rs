@@ -46,7 +46,7 @@ pub fn bad_files_are_refused_and_a_failed_snapshot_loses_nothing(fixture: &Fixtu
     fs::write(vm.folder.join("kept"), "precious").unwrap();
     vm.load(&good, kept).refuses("it exists");
     let other = json!({"drive_overrides": [{"drive_id": "root", "image": {"name": "warm", "ephemeral": true}}]});
-    vm.load(&good, other).refuses("another release");
+    vm.load(&good, other).refuses("another release: version 1 has the root hash");
 
     // The same monitor still loads a good one.
     vm.load(&good, Value::Null).done();

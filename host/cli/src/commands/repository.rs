@@ -7,8 +7,8 @@ use rekindle_disk::config::{ByteSize, Period};
 use rekindle_disk::protocol::Refusal;
 use rekindle_format::ImageName;
 use rekindle_repo::{
-    Activity, Inventory, KeepReason, ListedRelease, OriginOptions, PruneOptions, PruneReport,
-    Repository,
+    Activity, Inventory, KeepReason, ListedRelease, MirrorOptions, OriginOptions, PruneOptions,
+    PruneReport, Repository,
 };
 use rekindle_trust::date;
 use serde_json::json;
@@ -43,6 +43,9 @@ pub struct Mirror {
     /// The repository to copy from
     #[arg(long, value_name = "DIR|URL")]
     pub from: PathBuf,
+    /// Also read all that the copy has, and replace what is damaged
+    #[arg(long)]
+    pub verify: bool,
     #[command(flatten)]
     pub to: Selection,
 }
@@ -89,18 +92,27 @@ pub fn list(args: Selection) -> CommandResult {
     args.report.finish(&json!({ "images": images }), &text)
 }
 
-pub fn mirror(Mirror { from, to: args }: Mirror) -> CommandResult {
+pub fn mirror(Mirror { from, verify, to: args }: Mirror) -> CommandResult {
     let from = Repository::new(from, &args.repository.access()).map_err(Refusal::failed)?;
     let to = args.repository.open()?;
-    let done =
-        rekindle_repo::mirror(&from, &to, &args.names, show_progress()).map_err(Refusal::failed)?;
+    let options = MirrorOptions { verify };
+    let done = rekindle_repo::mirror(&from, &to, &args.names, options, show_progress());
+    let done = done.map_err(Refusal::failed)?;
     warn(&done.warnings);
     let changes = [("copied", &done.releases), ("pointed", &done.channels), ("pinned", &done.pins)];
     let lines = changes.iter().filter(|(_, what)| !what.is_empty());
     let mut lines: Vec<_> =
         lines.map(|(verb, what)| format!("{verb} {}", what.join(", "))).collect();
-    lines.push(format!("{to} is up to date; {} copied", ByteSize(done.copied_bytes)));
-    args.report.finish(&done, &lines.join("\n"))
+    let state = if done.failures.is_empty() { "up to date" } else { "incomplete" };
+    let verified = verify.then(|| format!(", {} verified", ByteSize(done.verified_bytes)));
+    let copied = ByteSize(done.copied_bytes);
+    lines.push(format!("{to} is {state}; {copied} copied{}", verified.unwrap_or_default()));
+    let status = args.report.finish(&done, &lines.join("\n"));
+    let mut failures =
+        done.failures.iter().map(|it| format!("cannot mirror {}: {}", it.what, it.why));
+    let Some(last) = failures.next_back() else { return status };
+    failures.for_each(|failure| note(&format!("rekindle: {failure}")));
+    Err(Refusal::failed(last).into())
 }
 
 pub fn pin(args: Pin, pinned: bool) -> CommandResult {
@@ -146,8 +158,11 @@ fn show_progress() -> impl FnMut(Activity) {
     let mut progress = None;
     move |activity| match activity {
         Activity::Waiting(name) => note(&format!("waiting for another writer of {name}")),
-        Activity::Copying { name, version, done, total } => {
-            let what = format!("copying {name}:{version}");
+        Activity::Copying { name, version, done, total }
+        | Activity::Verifying { name, version, done, total } => {
+            let is_copying = matches!(activity, Activity::Copying { .. });
+            let what =
+                format!("{} {name}:{version}", if is_copying { "copying" } else { "verifying" });
             progress.get_or_insert_with(Progress::new).show(&what, done, total);
         }
     }

@@ -13,6 +13,11 @@ use tokio::task::block_in_place;
 use super::fetch;
 use super::lookup::{Lookup, Release, SHORT_WAIT};
 
+/// How long a start waits for the other origins, once one has answered. Less than [`SHORT_WAIT`].
+const START_GRACE: Duration = Duration::from_secs(1);
+/// The same where no VM waits, so that an origin that is always slow is heard in the end.
+const UPDATE_GRACE: Duration = Duration::from_secs(5);
+
 impl Lookup {
     /// What the origins say now, if the host may use it. The channel is not followed yet.
     pub(crate) async fn newest(
@@ -20,7 +25,7 @@ impl Lookup {
         channel: &ChannelName,
         request: &OpenRequest,
     ) -> Result<(Verified<Channel>, Release), Refusal> {
-        let (found, release) = self.resolve(channel, request.timeout.0).await?;
+        let (found, release) = self.resolve(channel, request.timeout.0, UPDATE_GRACE).await?;
         self.check_usable(&release)?;
         Ok((found, self.open(release, request)?))
     }
@@ -65,7 +70,7 @@ impl Lookup {
         request: &OpenRequest,
     ) -> Result<Verified<Manifest>, Refusal> {
         let refresh = async |timeout| {
-            let (found, release) = self.resolve(channel, timeout).await?;
+            let (found, release) = self.resolve(channel, timeout, START_GRACE).await?;
             if request.purpose != Purpose::Check {
                 self.remember(&found)?;
             }
@@ -88,11 +93,12 @@ impl Lookup {
         })
     }
 
-    /// Resolves `channel` at the origins, and stores its release.
+    /// Finds the newest `channel` among the origins whose release can be had, and stores that.
     async fn resolve(
         &self,
         channel: &ChannelName,
         timeout: Duration,
+        grace: Duration,
     ) -> Result<(Verified<Channel>, Verified<Manifest>), Refusal> {
         let path = layout::channel(&self.name, channel);
         let deadline = Instant::now() + timeout;
@@ -112,7 +118,32 @@ impl Lookup {
                 false => Ok(found),
             }
         };
-        let found = fetch::signed(&self.origins, &path, timeout, accept).await?;
+        let mut all = fetch::signed_from_all(&self.origins, &path, timeout, grace, accept).await?;
+        all.sort_by_key(|found| std::cmp::Reverse(found.document.sequence));
+        all.dedup_by_key(|found| found.document.sequence);
+        let mut refusal = None;
+        for found in all {
+            match self.release_of(&found, deadline).await {
+                Ok(release) => {
+                    if let Some(why) = refusal {
+                        tracing::warn!(
+                            "{}:{channel}: a newer release cannot be had: {why}",
+                            self.name
+                        );
+                    }
+                    return Ok((found, release));
+                }
+                Err(why) => refusal = refusal.or(Some(why)),
+            }
+        }
+        Err(refusal.unwrap_or_else(|| Refusal::failed("no origin has the channel")))
+    }
+
+    async fn release_of(
+        &self,
+        found: &Verified<Channel>,
+        deadline: Instant,
+    ) -> Result<Verified<Manifest>, Refusal> {
         let Channel { version, release: id, .. } = found.document;
         let domain = [found.domain.clone()];
         let left = deadline.saturating_duration_since(Instant::now());
@@ -125,7 +156,7 @@ impl Lookup {
         if !lacking.is_empty() && found.signed.signers().iter().any(|key| lacking.contains(key)) {
             release = self.renew(&domain, version, id).await.unwrap_or(release);
         }
-        Ok((found, release))
+        Ok(release)
     }
 
     fn known(&self, channel: &ChannelName) -> Result<Option<Verified<Manifest>>, Refusal> {

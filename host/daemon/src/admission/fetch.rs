@@ -1,9 +1,11 @@
-//! Fetches a signed file from the first origin that has a good one.
+//! Fetches a signed file: from the first origin that has a good one, or from all that do.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use rekindle_disk::protocol::{Refusal, RefusalKind};
 use rekindle_disk::repairer::FetchFailure;
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use super::origins::OriginClient;
@@ -23,12 +25,18 @@ pub(super) async fn signed<T>(
     accept: impl Fn(&[u8]) -> Result<T, Refusal>,
 ) -> Result<T, Refusal> {
     let deadline = Instant::now() + timeout;
+    let (_keep_trying, is_answered) = watch::channel(false);
     let mut refusals = Vec::new();
     let mut attempts = JoinSet::new();
     let mut untried = origins.iter().cloned().peekable();
     loop {
         if let Some(client) = untried.next() {
-            attempts.spawn(read_with_retries(client, path.to_owned(), deadline));
+            attempts.spawn(read_with_retries(
+                client,
+                path.to_owned(),
+                deadline,
+                is_answered.clone(),
+            ));
         }
         let wait = if untried.peek().is_some() { HEAD_START } else { Duration::MAX };
         let (client, outcome) = match tokio::time::timeout(wait, attempts.join_next()).await {
@@ -36,26 +44,76 @@ pub(super) async fn signed<T>(
             Ok(None) => break,
             Ok(Some(Err(_))) | Err(_) => continue,
         };
-        let checked = |bytes: bytes::Bytes| {
-            accept(&bytes).map_err(|why| why.about(format_args!("origin {}", client.origin)))
-        };
-        match outcome.map_err(Refusal::failed).and_then(checked) {
+        match checked(&client, outcome, &accept) {
             Ok(found) => return Ok(found),
             Err(why) => refusals.push(why),
         }
     }
+    Err(most_telling(refusals))
+}
+
+/// Asks all origins at once, and returns the good files, which are at least one, in the origins'
+/// order. Once there is one, no origin is tried again, and none is waited for beyond `grace` from
+/// the start.
+pub(super) async fn signed_from_all<T>(
+    origins: &[OriginClient],
+    path: &str,
+    timeout: Duration,
+    grace: Duration,
+    accept: impl Fn(&[u8]) -> Result<T, Refusal>,
+) -> Result<Vec<T>, Refusal> {
+    let start = Instant::now();
+    let (answered, is_answered) = watch::channel(false);
+    let mut attempts = JoinSet::new();
+    for (index, client) in origins.iter().cloned().enumerate() {
+        let read = read_with_retries(client, path.to_owned(), start + timeout, is_answered.clone());
+        attempts.spawn(async move { (index, read.await) });
+    }
+    let mut good = BTreeMap::new();
+    let mut refusals = BTreeMap::new();
+    loop {
+        let wait =
+            if good.is_empty() { Duration::MAX } else { grace.saturating_sub(start.elapsed()) };
+        let Ok(Some(ended)) = tokio::time::timeout(wait, attempts.join_next()).await else { break };
+        let Ok((index, (client, outcome))) = ended else { continue };
+        match checked(&client, outcome, &accept) {
+            Ok(found) => {
+                good.insert(index, found);
+                answered.send_replace(true);
+            }
+            Err(why) => drop(refusals.insert(index, why)),
+        }
+    }
+    match good.is_empty() {
+        true => Err(most_telling(refusals.into_values())),
+        false => Ok(good.into_values().collect()),
+    }
+}
+
+fn checked<T>(
+    client: &OriginClient,
+    outcome: Result<bytes::Bytes, String>,
+    accept: impl Fn(&[u8]) -> Result<T, Refusal>,
+) -> Result<T, Refusal> {
+    let bytes = outcome.map_err(Refusal::failed)?;
+    accept(&bytes).map_err(|why| why.about(format_args!("origin {}", client.origin)))
+}
+
+fn most_telling(refusals: impl IntoIterator<Item = Refusal>) -> Refusal {
     // A bad signature says more than a missing file.
     let refusal = refusals.into_iter().min_by_key(|why| why.kind != RefusalKind::Trust);
     let advice = "name one with --origin, or with `origins` in the configuration";
-    Err(refusal.unwrap_or_else(|| {
+    refusal.unwrap_or_else(|| {
         Refusal::failed(format!("the host does not know it, and has no origin to ask; {advice}"))
-    }))
+    })
 }
 
+/// Makes no further attempt once another origin has answered.
 async fn read_with_retries(
     client: OriginClient,
     path: String,
     deadline: Instant,
+    mut is_answered: watch::Receiver<bool>,
 ) -> (OriginClient, Result<bytes::Bytes, String>) {
     let mut back_off = FIRST_BACK_OFF;
     loop {
@@ -79,10 +137,11 @@ async fn read_with_retries(
         };
         let pause =
             back_off.mul_f32(0.5 + fastrand::f32() / 2.0).max(retry_after.unwrap_or_default());
-        if pause >= deadline.saturating_duration_since(Instant::now()) {
+        if pause >= deadline.saturating_duration_since(Instant::now())
+            || tokio::time::timeout(pause, is_answered.wait_for(|yes| *yes)).await.is_ok()
+        {
             return (client, Err(reason));
         }
-        tokio::time::sleep(pause).await;
         back_off = (back_off * 2).min(LONGEST_BACK_OFF);
     }
 }

@@ -124,8 +124,12 @@ impl Lookup {
         let disk = manifest.streams.get(stream).cloned();
         let disk =
             disk.ok_or_else(|| Refusal::failed(format!("version {version} has no {stream}")))?;
-        if request.root_hash.is_some_and(|expected| expected != disk.root_hash) {
-            return Err(Refusal::failed("it is another release, with other content"));
+        if let Some(expected) = request.root_hash.filter(|expected| *expected != disk.root_hash) {
+            return Err(Refusal::failed(format!(
+                "it is another release: version {version} has the root hash {} here, and {expected} \
+                 is needed; if it was rebuilt, use an origin that has the first build",
+                disk.root_hash
+            )));
         }
         let state = self.state_of(&domain);
         Ok(Release { id: signed.id(), signed, manifest, disk, domain, state })
@@ -248,6 +252,10 @@ impl Lookup {
     ) -> Result<Verified<T>, Refusal> {
         Verified::new(bytes, domains, &self.name, now()).map_err(|error| match error {
             PolicyError::Format(FormatError::Unsupported { .. }) => Refusal::failed(error),
+            // Such as a portal's page, or a file that was cut short. Nobody has claimed to sign it.
+            PolicyError::Format(FormatError::Malformed { .. }) => Refusal::failed(format!(
+                "{error}; check that the origin serves the repository's files unchanged"
+            )),
             _ => Refusal::trust(error),
         })
     }

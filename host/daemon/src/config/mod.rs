@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rekindle_disk::config::{
-    ByteSize, Period, SOCKET_NAME, absolute_origin, default_state_dir, text_file,
+    ByteSize, Period, SOCKET_NAME, default_state_dir, resolve_origin, resolve_path, text_file,
 };
 use rekindle_repo::Credentials;
 use rekindle_trust::Denial;
@@ -91,10 +91,11 @@ impl Config {
 
     /// Paths in the file are relative to its folder.
     pub fn read(path: &Path) -> Result<Self, String> {
+        let refuse = |why| format!("cannot use the configuration {path:?}: {why}");
         let mut config = text_file::read(path)
             .and_then(|text| text_file::parse_toml(&text))
             .and_then(Self::validated)
-            .map_err(|why| format!("cannot use the configuration {path:?}: {why}"))?;
+            .map_err(refuse)?;
         let folder = path.parent().unwrap_or(Path::new(""));
         let mut keys: Vec<_> = config.trust.iter_mut().flatten().collect();
         let mut paths: Vec<_> = config.ca_certs.iter_mut().collect();
@@ -102,17 +103,18 @@ impl Config {
         paths.extend(config.state_dir.iter_mut().chain(&mut config.socket));
         let mut origins: Vec<_> = config.origins.iter_mut().collect();
         for domain in config.domains.values_mut() {
-            domain.credentials.resolve_against(folder);
+            paths.extend(domain.credentials.paths_mut());
             keys.extend(&mut domain.trust);
             paths.extend(&mut domain.ca_certs);
             origins.extend(&mut domain.origins);
         }
         paths.extend(keys.into_iter().map(|entry| &mut entry.key));
-        if paths.iter().any(|path| path.as_os_str().is_empty()) {
-            return Err(format!("cannot use the configuration {path:?}: a path in it is empty"));
+        for path in paths {
+            *path = resolve_path(folder, path).map_err(refuse)?;
         }
-        paths.into_iter().for_each(|path| *path = folder.join(&path));
-        origins.into_iter().for_each(|origin| *origin = absolute_origin(folder, origin));
+        for origin in origins {
+            *origin = resolve_origin(folder, origin).map_err(refuse)?;
+        }
         Ok(config)
     }
 

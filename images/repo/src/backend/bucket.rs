@@ -5,15 +5,13 @@
 //! replies quote the session token. Each call is one attempt.
 
 use derive_more::Display;
-use object_store::aws::AwsAuthorizer;
-use object_store::client::{HttpRequest, HttpRequestBody};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::header::{CONTENT_LENGTH, ETAG, HeaderMap, IF_MATCH};
 use reqwest::{Method, Response, StatusCode, Url};
 use serde::Deserialize;
 
 use super::limits::{ListingPage, MAX_FILE_SIZE, MAX_PAGE_SIZE};
-use crate::credentials::{Account, Keys};
+use crate::credentials::aws::{self, Account, Keys};
 use crate::net::{self, Call, Client, ErrorResponse, Payload};
 use crate::{Credentials, FetchError};
 
@@ -70,7 +68,7 @@ impl Bucket {
         if folders.clone().any(|folder| matches!(folder, "." | "..")) {
             return Err("its prefix holds . or ..".to_owned());
         }
-        let domain = if region.starts_with("cn-") { "amazonaws.com.cn" } else { "amazonaws.com" };
+        let domain = aws::domain(region);
         let root = match &account.endpoint {
             Some(endpoint) => format!("{}/{name}", endpoint.trim_end_matches('/')),
             // Amazon's certificates cover one label.
@@ -128,16 +126,8 @@ impl Bucket {
         }
     }
 
-    /// A request that cannot be signed goes unsigned, and is refused.
     fn sign(&self, call: &Call, keys: &Keys, url: &Url, headers: &mut HeaderMap) -> Option<()> {
-        let mut request = HttpRequest::new(HttpRequestBody::empty());
-        *request.method_mut() = call.method.clone();
-        *request.uri_mut() = url.as_str().parse().ok()?;
-        // With the body's digest signed, the server refuses an upload that was damaged on its way.
-        AwsAuthorizer::new(keys.as_ref()?, "s3", &self.account.region)
-            .try_authorize(&mut request, Some(&call.body.sha256().0))
-            .ok()?;
-        headers.extend(request.into_parts().0.headers);
+        headers.extend(aws::signature(keys.as_ref()?, ("s3", &self.account.region), call, url)?);
         Some(())
     }
 

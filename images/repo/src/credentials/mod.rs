@@ -3,17 +3,15 @@
 //! Only the names of files are kept here, so a configuration can be printed. The files are read when
 //! a server first asks, and again when it refuses, so a secret can be replaced under a running daemon.
 
-mod aws;
-mod aws_services;
+pub(crate) mod aws;
 mod docker;
+mod program;
 
-use std::io::{self, ErrorKind, Read};
+use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-pub(crate) use self::aws::Account;
-pub(crate) use self::aws_services::Keys;
 pub use self::docker::{RegistryLogin, registry_login};
 
 const MAX_FILE_SIZE: u64 = 1 << 20;
@@ -23,7 +21,7 @@ const MAX_FILE_SIZE: u64 = 1 << 20;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Credentials {
-    /// A file like `~/.aws/credentials`.
+    /// A file like `~/.aws/credentials`. Its profiles may hold keys, and assume roles with them.
     pub aws_credentials: Option<PathBuf>,
     /// The section of that file. By default, `default`.
     pub aws_profile: Option<String>,
@@ -37,11 +35,9 @@ pub struct Credentials {
 }
 
 impl Credentials {
-    /// Makes relative paths start at `folder`.
-    pub fn resolve_against(&mut self, folder: &Path) {
-        for path in [&mut self.aws_credentials, &mut self.docker_config].into_iter().flatten() {
-            *path = folder.join(&path);
-        }
+    /// The files that are named.
+    pub fn paths_mut(&mut self) -> impl Iterator<Item = &mut PathBuf> {
+        [&mut self.aws_credentials, &mut self.docker_config].into_iter().flatten()
     }
 }
 
@@ -56,8 +52,13 @@ fn in_home(path: &str) -> Option<PathBuf> {
 
 /// A file in its usual place may be absent; one that a tenant's configuration names may not.
 fn read(path: &Path, is_optional: bool) -> Result<Option<String>, String> {
-    match crate::os::open(path).and_then(|file| io::read_to_string(file.take(MAX_FILE_SIZE))) {
+    let mut bytes = Vec::new();
+    match crate::os::open(path)
+        .and_then(|file| file.take(MAX_FILE_SIZE + 1).read_to_end(&mut bytes))
+    {
         Err(error) if is_optional && error.kind() == ErrorKind::NotFound => Ok(None),
-        text => text.map(Some).map_err(|why| format!("cannot read {path:?}: {why}")),
+        Err(why) => Err(format!("cannot read {path:?}: {why}")),
+        Ok(size) if size as u64 > MAX_FILE_SIZE => Err(format!("{path:?} is larger than 1 MiB")),
+        Ok(_) => Ok(Some(encoding_rs::UTF_8.decode(&bytes).0.into_owned())),
     }
 }

@@ -4,6 +4,7 @@
 //! message holds a URL or a reply's body, because either may hold a secret. Scattered damage costs
 //! a request for each block, so requests carry no header that they can do without.
 
+mod authorities;
 mod failure;
 mod response;
 mod scripted;

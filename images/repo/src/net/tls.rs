@@ -1,18 +1,18 @@
 //! Which servers to believe: those that the system's authorities or the user's certificates vouch for.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
 use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
-use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
 };
 
+use super::authorities;
 use crate::OriginError;
 
 pub(crate) const NOT_SPOKEN: &str = "the server does not speak TLS";
@@ -21,10 +21,13 @@ pub(super) fn client_config(ca_certs: &[PathBuf]) -> Result<ClientConfig, Origin
     #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds in seconds")]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
     let mut given = Vec::new();
+    let of_curl = std::env::var_os("CURL_CA_BUNDLE").filter(|path| !path.is_empty());
     for path in ca_certs {
         let refuse = |why| OriginError::Certificate { path: path.clone(), why };
-        given.extend(read_certificates(path).map_err(refuse)?);
+        given.extend(authorities::read(path).map_err(refuse)?);
     }
+    // It is meant for another program, so a fault in it stops no origin that does not need it.
+    given.extend(of_curl.iter().flat_map(|path| authorities::read(path.as_ref())).flatten());
     let algorithms = provider.signature_verification_algorithms;
     Ok(ClientConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()
@@ -40,9 +43,7 @@ pub(super) fn client_config(ca_certs: &[PathBuf]) -> Result<ClientConfig, Origin
 
 pub(super) fn explain(error: &Error) -> String {
     match error {
-        Error::InvalidCertificate(why)
-            if *why == CertificateError::UnknownIssuer || is_an_authority(error) =>
-        {
+        _ if lacks_only_trust(error) => {
             "the server's certificate is not trusted; name its authority with --ca-cert".to_owned()
         }
         Error::InvalidCertificate(why) => format!("the server's certificate is refused: {why}"),
@@ -51,29 +52,19 @@ pub(super) fn explain(error: &Error) -> String {
     }
 }
 
-fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
-    if !std::fs::metadata(path).map_err(|why| why.to_string())?.is_file() {
-        return Err("it is not a plain file".to_owned());
+/// Whether the only fault found is that no known authority signed the server's certificate, or
+/// that the server showed an authority's as its own. The dates are checked before either.
+fn lacks_only_trust(error: &Error) -> bool {
+    if *error == Error::InvalidCertificate(CertificateError::UnknownIssuer) {
+        return true;
     }
-    let certificates: Vec<_> = CertificateDer::pem_file_iter(path)
-        .and_then(Iterator::collect)
-        .map_err(|why| why.to_string())?;
-    match RootCertStore::empty().add_parsable_certificates(certificates.iter().cloned()) {
-        (0, _) => Err("it holds no valid certificate".to_owned()),
-        _ => Ok(certificates),
-    }
-}
-
-/// Whether the only fault found is that the server showed an authority's certificate as its own.
-/// The dates are checked before that is.
-fn is_an_authority(error: &Error) -> bool {
     let Error::InvalidCertificate(CertificateError::Other(other)) = error else { return false };
     matches!(other.0.downcast_ref(), Some(webpki::Error::CaUsedAsEndEntity))
 }
 
 /// The usual checks, with two differences. The system's roots are loaded at the first handshake,
 /// so a plain origin never pays for them. And a server may show one of the user's certificates
-/// itself, even if it is marked as an authority, which is what `openssl req -x509` makes.
+/// itself, whoever signed it, and even if it is marked as an authority, as by `openssl req -x509`.
 #[derive(Debug)]
 struct Verifier {
     given: Vec<CertificateDer<'static>>,
@@ -105,7 +96,7 @@ impl ServerCertVerifier for Verifier {
             now,
             algorithms,
         ) {
-            Err(error) if is_an_authority(&error) && self.given.contains(end_entity) => {}
+            Err(error) if lacks_only_trust(&error) && self.given.contains(end_entity) => {}
             verdict => verdict?,
         }
         verify_server_name(&parsed, server_name)?;

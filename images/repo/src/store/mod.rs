@@ -39,6 +39,11 @@ pub(crate) trait Store: Display + Send + Sync {
     /// Leaves an equal pack untouched.
     fn put_pack(&self, path: &str, staged: StagedPack) -> Result<()>;
 
+    /// For a pack that is known to be damaged. A registry may keep what it has all the same.
+    fn replace_pack(&self, path: &str, staged: StagedPack) -> Result<()> {
+        self.put_pack(path, staged)
+    }
+
     /// A file that is absent is no error.
     fn delete(&self, path: &str) -> Result<()>;
 

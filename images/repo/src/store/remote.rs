@@ -176,10 +176,14 @@ impl Store for Remote {
 
     /// The server checks the digest of what it takes, so a pack of the right size is the right one.
     fn put_pack(&self, path: &str, staged: StagedPack) -> Result<()> {
-        let pack = staged.pack();
-        if self.size(path)? == Some(pack.size) {
-            return Ok(());
+        match self.size(path)? == Some(staged.pack().size) {
+            true => Ok(()),
+            false => self.replace_pack(path, staged),
         }
+    }
+
+    fn replace_pack(&self, path: &str, staged: StagedPack) -> Result<()> {
+        let pack = staged.pack();
         let body = Payload::Pack(pack, staged.file.into());
         self.upload(path, &body, UPLOAD_TIMEOUT + time_limit(pack.size))
     }

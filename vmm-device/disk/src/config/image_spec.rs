@@ -7,7 +7,7 @@ use std::str::FromStr;
 use rekindle_format::ImageRef;
 use serde::{Deserialize, Serialize};
 
-use crate::config::{ByteSize, Period, text_file};
+use crate::config::{ByteSize, Period, resolve_origin, resolve_path, text_file};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -98,17 +98,17 @@ impl ImageSpec {
 
     /// Paths in the file are relative to its folder.
     pub fn from_descriptor(path: &Path) -> Result<Self, String> {
-        let mut spec: Self = text_file::read(path)
-            .and_then(|text| text_file::parse_toml(&text))
-            .map_err(|why| format!("cannot use the drive descriptor {path:?}: {why}"))?;
+        let refuse = |why| format!("cannot use the drive descriptor {path:?}: {why}");
+        let text = text_file::read(path).map_err(refuse)?;
+        let mut spec: Self = text_file::parse_toml(&text).map_err(refuse)?;
         let folder = path.parent().unwrap_or(Path::new(""));
         for path in
             [&mut spec.disk, &mut spec.overlay, &mut spec.record_profile].into_iter().flatten()
         {
-            *path = folder.join(&path);
+            *path = resolve_path(folder, path).map_err(refuse)?;
         }
         for origin in &mut spec.origins {
-            *origin = absolute_origin(folder, origin);
+            *origin = resolve_origin(folder, origin).map_err(refuse)?;
         }
         Ok(spec)
     }
@@ -147,16 +147,6 @@ impl ImageSpec {
             None => Ok(()),
         }
     }
-}
-
-/// A URL as it is, and a folder as a process with another working folder would have to name it.
-pub fn absolute_origin(base: &Path, origin: &str) -> String {
-    let origin = origin.trim();
-    if origin.is_empty() || origin.contains("://") {
-        return origin.to_owned();
-    }
-    let path = base.join(origin);
-    std::path::absolute(&path).unwrap_or(path).to_string_lossy().into_owned()
 }
 
 #[cfg(test)]

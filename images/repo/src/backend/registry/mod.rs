@@ -139,7 +139,7 @@ impl Registry {
                 let repository = format!("{}{}", self.prefix, artifact::locate(folder)?.0);
                 (repository.clone(), format!("{repository}/tags/list"), format!("{kind}-"))
             }
-            None => (String::new(), "_catalog".to_owned(), self.prefix.clone()),
+            None => (self.prefix.clone(), "_catalog".to_owned(), self.prefix.clone()),
         };
         let from: Option<Url> = from.and_then(|url| url.parse().ok());
         let get = |root: &Url| Call::get(from.clone().unwrap_or(net::under(root, &place)), None);

@@ -1,11 +1,12 @@
 //! Reads a container image's manifests and blobs from a registry, for a publisher. Every call
-//! blocks, and nothing is verified here.
+//! blocks, and nothing is verified here. A download that is cut goes on where it stopped.
 
 use std::io::{self, Read};
 use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes};
-use reqwest::Response;
+use reqwest::header::{CONTENT_RANGE, HeaderValue, RANGE};
+use reqwest::{Response, StatusCode};
 use tokio::runtime::Runtime;
 
 use super::artifact::is_component;
@@ -59,47 +60,110 @@ impl ImagePull {
     }
 
     fn get(&self, place: &str, accept: &'static str) -> io::Result<Box<dyn Read + '_>> {
-        let path = format!("{}/{place}", self.repository);
-        let call = |root: &_| Call::get(net::under(root, &path), None).with("accept", accept);
+        Ok(Box::new(Download {
+            pull: self,
+            path: format!("{}/{place}", self.repository),
+            accept,
+            is_by_digest: place.contains(':'),
+            reply: None,
+            chunk: Bytes::new(),
+            received: 0,
+            waited: Duration::ZERO,
+            failure: None,
+        }))
+    }
+}
+
+struct Download<'a> {
+    pull: &'a ImagePull,
+    path: String,
+    accept: &'static str,
+    /// What a tag names may change between two requests, so it is never pieced together.
+    is_by_digest: bool,
+    /// With the offset of its next byte.
+    reply: Option<(Response, u64)>,
+    chunk: Bytes,
+    received: u64,
+    waited: Duration,
+    /// Repeated at each later read, so that it is not taken for the end.
+    failure: Option<FetchError>,
+}
+
+impl Download<'_> {
+    /// The next new bytes, or none at the end.
+    fn next_chunk(&mut self) -> Result<Bytes, FetchError> {
         let mut failures = 0;
-        let reply = loop {
-            match self.runtime.block_on(self.session.send(&self.repository, call)) {
-                Err(FetchError::Unreachable { retry_after, .. }) if failures + 1 < ATTEMPTS => {
+        loop {
+            let may_repeat = failures + 1 < ATTEMPTS && (self.is_by_digest || self.received == 0);
+            match self.pull.runtime.block_on(self.attempt()) {
+                Err(FetchError::Unreachable { retry_after, .. }) if may_repeat => {
+                    self.reply = None;
                     let pause = retry_after.unwrap_or(FIRST_BACK_OFF * (1 << failures));
                     std::thread::sleep(pause.min(LONGEST_PAUSE));
                     failures += 1;
                 }
-                reply => break reply.map_err(failed)?,
+                outcome => return outcome,
             }
+        }
+    }
+
+    async fn attempt(&mut self) -> Result<Bytes, FetchError> {
+        let open = match self.reply.take() {
+            Some(open) => open,
+            None => self.request().await?,
         };
-        let missing = || io::Error::other("the registry does not have it; check the name and tag");
-        let reply = reply.ok_or_else(missing)?;
-        let chunk = Bytes::new();
-        let runtime = &self.runtime;
-        Ok(Box::new(Body { runtime, reply, chunk, received: 0, waited: Duration::ZERO }))
+        let (reply, offset) = self.reply.insert(open);
+        loop {
+            if self.waited > net::time_limit(self.received) {
+                return Err(FetchError::lacks("it sends too slowly; try again"));
+            }
+            let start = Instant::now();
+            let Some(mut chunk) = net::chunk(reply).await? else { return Ok(Bytes::new()) };
+            self.waited += start.elapsed();
+            let repeated = (self.received - *offset).min(chunk.len() as u64);
+            *offset += chunk.len() as u64;
+            chunk.advance(repeated as usize);
+            self.received += chunk.len() as u64;
+            if !chunk.is_empty() {
+                return Ok(chunk);
+            }
+        }
+    }
+
+    /// A reply with what is still lacking, and the offset at which it starts.
+    async fn request(&self) -> Result<(Response, u64), FetchError> {
+        let rest = HeaderValue::try_from(format!("bytes={}-", self.received)).ok();
+        let rest = rest.filter(|_| self.received > 0);
+        let call = |root: &_| {
+            let mut call =
+                Call::get(net::under(root, &self.path), None).with("accept", self.accept);
+            call.headers.extend(rest.clone().map(|range| (RANGE, range)));
+            call
+        };
+        let reply = self.pull.session.send(&self.pull.repository, call).await?;
+        let reply =
+            reply.ok_or(FetchError::lacks("it does not have it; check the name and tag"))?;
+        if reply.status() != StatusCode::PARTIAL_CONTENT {
+            return Ok((reply, 0));
+        }
+        let range = net::header(&reply, CONTENT_RANGE).and_then(|it| it.strip_prefix("bytes "));
+        match range.and_then(|range| range.split_once('-')?.0.parse().ok()) {
+            Some(start) if start <= self.received => Ok((reply, start)),
+            _ => Err(FetchError::lacks("it sent another range than was asked for")),
+        }
     }
 }
 
-struct Body<'a> {
-    runtime: &'a Runtime,
-    reply: Response,
-    chunk: Bytes,
-    received: u64,
-    waited: Duration,
-}
-
-impl Read for Body<'_> {
+impl Read for Download<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while self.chunk.is_empty() {
-            if self.waited > net::time_limit(self.received) {
-                return Err(io::Error::other("the registry sends too slowly; try again"));
+        if self.chunk.is_empty() && self.failure.is_none() {
+            match self.next_chunk() {
+                Ok(chunk) => self.chunk = chunk,
+                Err(why) => self.failure = Some(why),
             }
-            let start = Instant::now();
-            let chunk = self.runtime.block_on(net::chunk(&mut self.reply));
-            self.waited += start.elapsed();
-            let Some(chunk) = chunk.map_err(failed)? else { return Ok(0) };
-            self.received += chunk.len() as u64;
-            self.chunk = chunk;
+        }
+        if let Some(why) = &self.failure {
+            return Err(failed(why.clone()));
         }
         let count = buffer.len().min(self.chunk.len());
         self.chunk.copy_to_slice(&mut buffer[..count]);

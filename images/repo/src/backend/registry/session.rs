@@ -1,12 +1,12 @@
 //! Sends requests to a registry, and answers its challenges with a password or a token.
 //!
-//! A token is used until the registry refuses it; then one request fetches the next for all. Only
-//! the registry itself can say where the login goes, and never from TLS to plain HTTP.
+//! A token is used until the registry refuses it, with 401 or 403; then one request fetches the next
+//! for all. Only the registry itself can say where the login goes, and never from TLS to plain HTTP.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use http_auth::{ChallengeParser, ChallengeRef};
+use http_auth::ChallengeParser;
 use parking_lot::Mutex;
 use reqwest::header::{AUTHORIZATION, HeaderValue, WWW_AUTHENTICATE};
 use reqwest::{Method, Response, StatusCode, Url};
@@ -20,10 +20,27 @@ use crate::{Credentials, FetchError};
 const MAX_CHALLENGES: usize = 3;
 const MAX_GRANTS: usize = 256;
 const MAX_TOKEN_REPLY: u64 = 64 << 10;
+const TOKEN_SERVICE: &str = "the registry's token service";
 
 /// A repository, and the kind of access: registries issue a token for each.
 type Scope = (String, Method);
-type AuthHeader = Option<HeaderValue>;
+
+/// What the registry last asked for, and what it was given.
+#[derive(Clone, Default)]
+struct Grant {
+    /// `None` if it takes the password itself.
+    service: Option<TokenService>,
+    header: Option<HeaderValue>,
+    /// Why no login could be looked up. That matters only if the registry turns out to need one.
+    login_failure: Option<String>,
+}
+
+#[derive(Clone)]
+struct TokenService {
+    realm: Url,
+    name: Option<String>,
+    scopes: String,
+}
 
 pub(super) struct Session {
     /// With its port, as Docker's configuration names it.
@@ -35,7 +52,7 @@ pub(super) struct Session {
     /// What to do if access is denied.
     advice: String,
     client: Client,
-    grants: Mutex<HashMap<Scope, HeaderValue>>,
+    grants: Mutex<HashMap<Scope, Grant>>,
     renewing: tokio::sync::Mutex<()>,
 }
 
@@ -76,6 +93,7 @@ impl Session {
     }
 
     /// A successful reply, or `None` if there is no such thing. `call` is given the API's root.
+    /// For the catalog, `repository` is the prefix that matters: empty, or with a slash at its end.
     pub async fn send(
         &self,
         repository: &str,
@@ -108,106 +126,134 @@ impl Session {
         };
         let scope = (repository.to_owned(), access);
         let is_home = |url: &Url| url.origin() == root.origin();
-        let mut grant = self.grants.lock().get(&scope).cloned();
+        let mut grant = self.grants.lock().get(&scope).cloned().unwrap_or_default();
         let mut challenges = 0;
         let reply = loop {
             // An upload, or the next page of a list, may be on another host.
-            let header = grant.as_ref().filter(|_| is_home(&call.url));
+            let header = grant.header.as_ref().filter(|_| is_home(&call.url));
             let header = || header.map(|value| (AUTHORIZATION, value.clone()));
             let reply = self.client.send(&call, &|_, headers| headers.extend(header())).await?;
-            let is_challenge = reply.status() == StatusCode::UNAUTHORIZED && is_home(reply.url());
-            if !is_challenge || challenges == MAX_CHALLENGES {
+            let service = match reply.status() {
+                _ if !is_home(reply.url()) || challenges == MAX_CHALLENGES => break reply,
+                StatusCode::UNAUTHORIZED => TokenService::named_by(&reply, &scope)?,
+                // Some registries say so, with no challenge, when a login has run out.
+                StatusCode::FORBIDDEN if challenges == 0 && grant.header.is_some() => {
+                    grant.service.clone()
+                }
+                _ => break reply,
+            };
+            challenges += 1;
+            let refused = grant.header.take();
+            grant = self.renew(&scope, &refused, service).await?;
+            if grant.header.is_none() || grant.header == refused {
                 break reply;
             }
-            challenges += 1;
-            match self.renew(&scope, &grant, &reply).await? {
-                renewed if renewed.is_none() || renewed == grant => break reply,
-                renewed => grant = renewed,
-            }
         };
-        net::found(reply, &self.advice).await
+        net::found(reply, grant.login_failure.as_ref().unwrap_or(&self.advice)).await
     }
 
     async fn renew(
         &self,
         scope: &Scope,
-        refused: &AuthHeader,
-        reply: &Response,
-    ) -> Result<AuthHeader, FetchError> {
+        refused: &Option<HeaderValue>,
+        service: Option<TokenService>,
+    ) -> Result<Grant, FetchError> {
         let _alone = self.renewing.lock().await;
         let current = self.grants.lock().get(scope).cloned();
-        if current.is_some() && current != *refused {
+        if let Some(current) = current.filter(|it| it.header.is_some() && it.header != *refused) {
             return Ok(current);
         }
         let tenant = self.tenant.clone();
-        let host = self.host.clone();
-        let login = tokio::task::spawn_blocking(move || registry_login(tenant.as_ref(), &host));
-        let login = login.await.map_err(FetchError::away)?.map_err(FetchError::lacks)?;
+        let repository = format!("{}/{}", self.host, scope.0);
+        let login = move || registry_login(tenant.as_ref(), &repository);
+        let login = tokio::task::spawn_blocking(login).await.map_err(FetchError::away)?;
+        let login_failure = login.as_ref().err().cloned();
+        let login = login.unwrap_or_default();
+        let header = match &service {
+            Some(service) => {
+                let advice = login_failure.as_ref().unwrap_or(&self.advice);
+                let token = service.fetch(&self.client, login.as_ref(), advice).await;
+                Some(token.map_err(|why| why.about(TOKEN_SERVICE))?)
+            }
+            None => password(login.as_ref()),
+        };
+        let grant = Grant { service, header, login_failure };
+        let mut grants = self.grants.lock();
+        if grants.len() >= MAX_GRANTS {
+            grants.clear();
+        }
+        grants.insert(scope.clone(), grant.clone());
+        Ok(grant)
+    }
+}
 
+impl TokenService {
+    /// `None` if the reply has no challenge for a token.
+    fn named_by(reply: &Response, scope: &Scope) -> Result<Option<Self>, FetchError> {
         let headers = reply.headers().get_all(WWW_AUTHENTICATE).iter();
         let bearer = headers
             .filter_map(|header| header.to_str().ok())
             .flat_map(|header| ChallengeParser::new(header).map_while(Result::ok))
             .find(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer"));
-        let grant = match bearer {
-            Some(challenge) => {
-                let token = self.fetch_token(reply.url(), &challenge, login.as_ref()).await;
-                Some(token.map_err(|why| why.about("the registry's token service"))?)
-            }
-            None => password(login.as_ref()),
-        };
-        let mut grants = self.grants.lock();
-        if grants.len() >= MAX_GRANTS {
-            grants.clear();
-        }
-        grants.extend(grant.clone().map(|grant| (scope.clone(), grant)));
-        Ok(grant)
-    }
-
-    async fn fetch_token(
-        &self,
-        registry: &Url,
-        challenge: &ChallengeRef<'_>,
-        login: Option<&RegistryLogin>,
-    ) -> Result<HeaderValue, FetchError> {
+        let Some(challenge) = bearer else { return Ok(None) };
         let parameter = |name: &str| {
             let found = challenge.params.iter().find(|(key, _)| key.eq_ignore_ascii_case(name));
-            found.map(|(_, value)| value.to_unescaped())
+            found.map(|(_, value)| value.to_unescaped()).filter(|value| !value.is_empty())
         };
-        let realm = parameter("realm").and_then(|realm| net::join(registry, &realm));
-        let realm = realm.ok_or(FetchError::lacks("the registry does not say where it is"))?;
-        if (registry.scheme(), realm.scheme()) == ("https", "http") {
-            return Err(FetchError::lacks("it has no TLS, so the login is not sent to it"));
+        let refuse = |why| FetchError::lacks(why).about(TOKEN_SERVICE);
+        let realm = parameter("realm").and_then(|realm| net::join(reply.url(), &realm));
+        let realm = realm.ok_or_else(|| refuse("the registry does not say where it is"))?;
+        if (reply.url().scheme(), realm.scheme()) == ("https", "http") {
+            return Err(refuse("it has no TLS, so the login is not sent to it"));
         }
-        let mut query = realm.clone();
-        query.query_pairs_mut().extend_pairs(parameter("service").map(|name| ("service", name)));
-        let scopes = parameter("scope").unwrap_or_default();
+        let scopes = parameter("scope").unwrap_or_else(|| match scope {
+            (prefix, _) if prefix.is_empty() || prefix.ends_with('/') => {
+                "registry:catalog:*".into()
+            }
+            (repository, Method::GET) => format!("repository:{repository}:pull"),
+            (repository, Method::DELETE) => format!("repository:{repository}:delete"),
+            (repository, _) => format!("repository:{repository}:pull,push"),
+        });
+        Ok(Some(Self { realm, name: parameter("service"), scopes }))
+    }
+
+    /// `advice` is for the case that access is denied.
+    async fn fetch(
+        &self,
+        client: &Client,
+        login: Option<&RegistryLogin>,
+        advice: &str,
+    ) -> Result<HeaderValue, FetchError> {
+        let mut query = self.realm.clone();
+        query.query_pairs_mut().extend_pairs(self.name.iter().map(|name| ("service", name)));
         let call = match login {
             Some(RegistryLogin::IdentityToken(token)) => {
                 query.query_pairs_mut().extend_pairs([
-                    ("scope", scopes.as_str()),
+                    ("scope", self.scopes.as_str()),
                     ("client_id", "rekindle"),
                     ("grant_type", "refresh_token"),
                     ("refresh_token", token),
                 ]);
                 let form = bytes::Bytes::from(query.query().unwrap_or_default().to_owned());
-                Call { body: form.into(), ..Call::new(Method::POST, realm) }
+                Call { body: form.into(), ..Call::new(Method::POST, self.realm.clone()) }
                     .with("content-type", "application/x-www-form-urlencoded")
             }
             _ => {
-                let scopes = scopes.split_whitespace().map(|scope| ("scope", scope));
+                let scopes = self.scopes.split_whitespace().map(|scope| ("scope", scope));
                 query.query_pairs_mut().extend_pairs(scopes);
                 Call::get(query, None)
             }
         };
         let header = || password(login).map(|value| (AUTHORIZATION, value));
-        let reply = self.client.send(&call, &|_, headers| headers.extend(header())).await?;
+        let reply = client.send(&call, &|_, headers| headers.extend(header())).await?;
         if !reply.status().is_success() {
-            return Err(ErrorResponse::read(reply).await.advise(&self.advice));
+            return Err(ErrorResponse::read(reply).await.advise(advice));
         }
         let token = serde_json::from_slice(&net::body(reply, MAX_TOKEN_REPLY).await?).ok();
         token
-            .and_then(|Token { token, access_token }| token.or(access_token))
+            .and_then(|Token { token, access_token }| {
+                token.filter(|it| !it.is_empty()).or(access_token)
+            })
             .and_then(|token| net::authorization("Bearer", &token))
             .ok_or(FetchError::lacks("its reply holds no token"))
     }

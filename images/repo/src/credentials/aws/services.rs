@@ -11,41 +11,43 @@ use object_store::client::{
 use object_store::{ClientOptions, RetryConfig};
 use reqwest::header::HeaderMap;
 
-use super::variable;
+use super::endpoint;
+use super::issued::MAX_ANSWER;
+use super::sts::Role;
 use crate::FetchError;
+use crate::credentials::variable;
 use crate::net::{self, Call, Client};
 
 /// Outside Amazon's cloud, nothing answers at the instance's address, and a command waits only
 /// two seconds for a channel.
 const INSTANCE_TIME: Duration = Duration::from_secs(1);
-const MAX_ANSWER: u64 = 64 << 10;
 
-const TOKEN_FILE: &str = "AWS_WEB_IDENTITY_TOKEN_FILE";
-const ROLE: &str = "AWS_ROLE_ARN";
 const RELATIVE_URI: &str = "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI";
 const FULL_URI: &str = "AWS_CONTAINER_CREDENTIALS_FULL_URI";
 
 /// `None` if requests go unsigned.
 pub(crate) type Keys = Option<Arc<AwsCredential>>;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum KeyService {
-    WebIdentity,
+    WebIdentity { token_file: String, role: Role },
     Container,
     Instance,
 }
 
+/// Each is `None` unless the process's variables allow that service.
 impl KeyService {
-    pub fn choose() -> Option<Self> {
-        let is_set = |name| variable(name).is_some();
-        if is_set(TOKEN_FILE) && is_set(ROLE) {
-            Some(Self::WebIdentity)
-        } else if is_set(RELATIVE_URI) || is_set(FULL_URI) {
-            Some(Self::Container)
-        } else {
-            let disabled = variable("AWS_EC2_METADATA_DISABLED").unwrap_or_default();
-            (!disabled.eq_ignore_ascii_case("true")).then_some(Self::Instance)
-        }
+    pub fn web_identity() -> Option<Self> {
+        let role = Role::new(variable("AWS_ROLE_ARN")?, variable("AWS_ROLE_SESSION_NAME"));
+        Some(Self::WebIdentity { token_file: variable("AWS_WEB_IDENTITY_TOKEN_FILE")?, role })
+    }
+
+    pub fn container() -> Option<Self> {
+        variable(RELATIVE_URI).or_else(|| variable(FULL_URI)).map(|_| Self::Container)
+    }
+
+    pub fn instance() -> Option<Self> {
+        let disabled = variable("AWS_EC2_METADATA_DISABLED").unwrap_or_default();
+        (!disabled.eq_ignore_ascii_case("true")).then_some(Self::Instance)
     }
 
     pub async fn ask(self, client: &Client, region: &str) -> Result<Keys, FetchError> {
@@ -56,25 +58,34 @@ impl KeyService {
             .with_http_connector(Transport(client.clone()))
             // The library skips a container's address that comes without a token.
             .with_config(Key::ContainerAuthorizationTokenFile, "/dev/null");
-        for (key, name) in [
-            (Key::WebIdentityTokenFile, TOKEN_FILE),
-            (Key::RoleArn, ROLE),
-            (Key::RoleSessionName, "AWS_ROLE_SESSION_NAME"),
-            (Key::StsEndpoint, "AWS_ENDPOINT_URL_STS"),
-            (Key::ContainerCredentialsRelativeUri, RELATIVE_URI),
-            (Key::ContainerCredentialsFullUri, FULL_URI),
-            (Key::ContainerAuthorizationTokenFile, "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"),
-        ] {
-            if let Some(value) = variable(name) {
+        let settings = match &self {
+            Self::WebIdentity { token_file, role } => vec![
+                (Key::WebIdentityTokenFile, Some(token_file.clone())),
+                (Key::RoleArn, Some(role.arn.clone())),
+                (Key::RoleSessionName, Some(role.session_name.clone())),
+                (Key::StsEndpoint, endpoint::configured("STS")),
+            ],
+            Self::Container => vec![
+                (Key::ContainerCredentialsRelativeUri, variable(RELATIVE_URI)),
+                (Key::ContainerCredentialsFullUri, variable(FULL_URI)),
+                (
+                    Key::ContainerAuthorizationTokenFile,
+                    variable("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"),
+                ),
+            ],
+            Self::Instance => {
+                let endpoint = variable("AWS_EC2_METADATA_SERVICE_ENDPOINT");
+                vec![(Key::MetadataEndpoint, endpoint.map(|url| url.trim_end_matches('/').into()))]
+            }
+        };
+        for (key, value) in settings {
+            if let Some(value) = value {
                 builder = builder.with_config(key, value);
             }
         }
-        if let Some(endpoint) = variable("AWS_EC2_METADATA_SERVICE_ENDPOINT") {
-            builder = builder.with_metadata_endpoint(endpoint.trim_end_matches('/'));
-        }
         let keys = async { builder.build()?.credentials().get_credential().await };
         let name = match self {
-            Self::WebIdentity => "STS",
+            Self::WebIdentity { .. } => "STS",
             Self::Container => "the container's agent",
             Self::Instance => {
                 return Ok(tokio::time::timeout(INSTANCE_TIME, keys)
