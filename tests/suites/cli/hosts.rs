@@ -2,6 +2,8 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::{UnixDatagram, UnixStream};
+use std::time::Duration;
 
 use rekindle_e2e::{Fault, GIB, KIB, MIB, Proxy, World, image, project_root};
 
@@ -105,4 +107,28 @@ fn a_repository_of_format_version_1_opens() {
     on_disk(&world, "heal", "fixture").ok();
     let expected = fs::read_to_string(fixture.join("disk.sha256")).unwrap();
     assert_eq!(format!("{}  disk\n", image::sha256(&world.path("disk"))), expected);
+}
+
+#[test]
+fn the_daemon_tells_systemd_once_it_listens() {
+    let world = World::new();
+    let manager = UnixDatagram::bind(world.path("notify")).unwrap();
+    manager.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+    let daemon = world.daemon_command(&world.repo).env("NOTIFY_SOCKET", world.path("notify"));
+    let _daemon = daemon.spawn();
+    let mut message = [0; 64];
+    let length = manager.recv(&mut message).unwrap();
+    assert_eq!(&message[..length], b"READY=1\n");
+    UnixStream::connect(world.state.join("daemon.sock")).unwrap();
+}
+
+#[test]
+fn a_tilde_in_the_configuration_is_the_home_folder() {
+    let world = World::new();
+    publish(&world, 1);
+    fs::create_dir(world.path("etc")).unwrap();
+    let config = "trust = ['~/key.pub']\norigins = ['~/repo']\nstate_dir = '~/at-home'";
+    fs::write(world.path("etc/host.toml"), config).unwrap();
+    world.rekindle("heal").args(["os", "--config", "etc/host.toml"]).ok();
+    assert!(world.path("at-home").is_dir() && !world.path("etc/~").exists());
 }

@@ -61,6 +61,7 @@ pub fn serve(args: Serve) -> CommandResult {
     let server = Server::bind(Config { repo: args.repo, listen: args.listen, tls })
         .map_err(Refusal::failed)?;
     say(&format!("listening on {}", server.url()));
+    notify_ready();
     server.run().map_err(Refusal::failed)?;
     Ok(ExitCode::SUCCESS)
 }
@@ -81,6 +82,7 @@ pub fn daemon(args: Daemon) -> CommandResult {
     if let Some(address) = daemon.metrics_address() {
         say(&format!("metrics on http://{address}/metrics"));
     }
+    notify_ready();
     signals.run(|| drop(daemon.reload()))?;
     Ok(ExitCode::SUCCESS)
 }
@@ -95,10 +97,18 @@ pub fn blk(args: Blk) -> CommandResult {
     let stopper = Arc::downgrade(&server);
     signals::on_stop(move |_| stopper.upgrade().iter().for_each(|server| server.stop()))?;
     say(&format!("listening on {}", args.socket.display()));
+    notify_ready();
     server
         .serve(Box::new(drive), &handle.status().root_hash.to_string())
         .map_err(Refusal::failed)?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// Tells systemd, if that started the process, so that units ordered after it find it listening.
+fn notify_ready() {
+    if let Err(why) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
+        tracing::warn!("cannot tell the service manager at NOTIFY_SOCKET that it is ready: {why}");
+    }
 }
 
 /// The usual soft limit is too low for hundreds of clients.
