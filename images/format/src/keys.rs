@@ -12,6 +12,24 @@ use crate::FormatError;
 
 pub type Signature = [u8; 64];
 
+const KEYGEN: &str = "make a pair with `rekindle keygen signing-key`";
+/// A mark by which to know another tool's key, and what to call that.
+const FOREIGN_KEYS: [(&str, &str); 13] = [
+    ("BEGIN OPENSSH", "an SSH key"),
+    ("SSH2 ", "an SSH key"),
+    ("PuTTY-User-Key", "an SSH key"),
+    ("ssh-ed25519 ", "an SSH key"),
+    ("ssh-rsa ", "an SSH key"),
+    ("SIGSTORE PRIVATE KEY", "a cosign key"),
+    ("COSIGN PRIVATE KEY", "a cosign key"),
+    ("BEGIN PGP", "a PGP key"),
+    ("AGE-SECRET-KEY-", "an age key"),
+    ("untrusted comment:", "a minisign or signify key"),
+    ("BEGIN RSA", "an RSA key"),
+    ("BEGIN EC ", "an ECDSA key"),
+    ("BEGIN CERTIFICATE", "a certificate"),
+];
+
 pub struct SecretKey(SigningKey);
 
 impl SecretKey {
@@ -24,7 +42,7 @@ impl SecretKey {
         let what = "secret key";
         SigningKey::from_pkcs8_pem(&pem_section(bytes, "PRIVATE KEY", what)?)
             .map(Self)
-            .map_err(|_| FormatError::malformed(what, "it is damaged, or is not an Ed25519 key"))
+            .map_err(|_| not_ed25519(what))
     }
 
     pub fn to_pem(&self) -> String {
@@ -52,7 +70,7 @@ impl PublicKey {
         let what = "public key";
         VerifyingKey::from_public_key_pem(&pem_section(bytes, "PUBLIC KEY", what)?)
             .map(|key| Self(key.to_bytes()))
-            .map_err(|_| FormatError::malformed(what, "it is damaged, or is not an Ed25519 key"))
+            .map_err(|_| not_ed25519(what))
     }
 
     pub fn to_pem(&self) -> String {
@@ -74,6 +92,10 @@ impl PublicKey {
     }
 }
 
+fn not_ed25519(what: &'static str) -> FormatError {
+    FormatError::malformed(what, format!("it is damaged, or is not an Ed25519 key; {KEYGEN}"))
+}
+
 /// The one section with this label, in strict form, whatever an editor did to its white space.
 fn pem_section(bytes: &[u8], label: &str, what: &'static str) -> Result<String, FormatError> {
     let text = String::from_utf8_lossy(bytes);
@@ -81,14 +103,19 @@ fn pem_section(bytes: &[u8], label: &str, what: &'static str) -> Result<String, 
     let end = format!("-----END {label}-----");
     let Some((body, rest)) = text.split_once(&begin).and_then(|(_, rest)| rest.split_once(&end))
     else {
-        let why = if text.contains("BEGIN ENCRYPTED") {
-            "it is encrypted; decrypt it with `openssl pkey`".to_owned()
+        let foreign = FOREIGN_KEYS.iter().find(|(mark, _)| text.contains(mark));
+        let why = if let Some((_, name)) = foreign {
+            format!("it is {name}, and releases are signed with Ed25519 keys in PEM; {KEYGEN}")
+        } else if text.contains("BEGIN ENCRYPTED PRIVATE KEY") {
+            "it is an encrypted secret key".to_owned()
         } else if text.contains("BEGIN PRIVATE KEY") && label != "PRIVATE KEY" {
             "this is a secret key; name the .pub file beside it".to_owned()
         } else if text.contains("BEGIN PUBLIC KEY") && label != "PUBLIC KEY" {
             "this is a public key; name the file without .pub".to_owned()
         } else {
-            format!("it has no complete \"{label}\" section in UTF-8 PEM")
+            format!(
+                "it has no complete \"{label}\" section in UTF-8 PEM; copy it again, or {KEYGEN}"
+            )
         };
         return Err(FormatError::malformed(what, why));
     };
