@@ -19,6 +19,7 @@ mod peers;
 mod plot;
 mod restore;
 mod soak;
+mod sources;
 mod table;
 mod traffic;
 
@@ -37,6 +38,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("writes", io::writes),
     ("healer", io::beside_the_healer),
     ("commands", commands::run),
+    ("sources", sources::run),
     ("monitor", monitor::run),
     // It leaves the large image published for those after it.
     ("scaling", commands::scaling),

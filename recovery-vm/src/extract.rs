@@ -11,7 +11,7 @@ use crate::read_ahead::ReadAhead;
 
 pub fn extract(job: &Job, device: Device, output: &mut [u8]) -> Result<(), Error> {
     let disk: Rc<dyn Disk> = Rc::new(ReadAhead::new(device));
-    let volume = Volume::open(disk, job.partition)?;
+    let volume = Volume::open_ext4(disk, job.partition)?;
     let (kernel, initrd) = output.split_at_mut(job.kernel.size as usize);
     let about = |path: &str, why: String| Error::File { path: path.into(), why };
     let is_whole = |path, size, room: &[u8]| match size == room.len() {

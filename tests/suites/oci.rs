@@ -1,4 +1,4 @@
-//! Publishes container images, tars and compressed sources, and runs a container image.
+//! Publishes container images and tars, and runs a container image.
 //!
 //! Only `umoci unpack`, the reference, needs root; whatever is published is published without.
 
@@ -30,7 +30,6 @@ const WITHOUT_KVM: &[Case<Fixture>] = cases![
     sources::damaged_parts_are_refused,
     sources::no_path_escapes,
     sources::a_root_file_system_tar_equals_its_folder,
-    sources::compressed_disks_are_unpacked_or_refused,
     sources::run_says_what_is_missing,
 ];
 

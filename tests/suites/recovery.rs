@@ -16,6 +16,7 @@ use rekindle_e2e::suite::{self, Case};
 const WITH_KVM: &[Case<Fixture>] = cases![
     booting::debian_needs_only_its_name_and_then_no_recovery_vm,
     booting::each_compression_is_unpacked_from_a_partition,
+    booting::each_file_system_is_read_in_a_logical_partition,
     bad_input::a_release_that_cannot_boot_is_refused_with_the_cause,
     booting::a_healed_image_boots_with_its_origin_down,
     booting::an_update_staged_under_a_running_vm_is_what_the_next_boot_shows,

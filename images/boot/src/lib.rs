@@ -8,7 +8,9 @@
 extern crate alloc;
 
 mod find;
+mod loader_entry;
 mod partitions;
+mod superblock;
 mod unpack;
 mod volume;
 
@@ -16,7 +18,8 @@ use alloc::string::String;
 use alloc::sync::Arc;
 
 pub use find::{BootFiles, find};
-pub use partitions::{Partition, read_gpt};
+pub use partitions::{Mbr, Partition, read_gpt, read_mbr};
+pub use superblock::{FileSystemType, Superblock};
 pub use unpack::unpack_kernel;
 pub use volume::{FileVisitor, Volume, walk};
 

@@ -18,3 +18,14 @@ pub(crate) fn temporary(scratch: &Path) -> io::Result<File> {
     tempfile::tempfile_in(scratch)
         .map_err(|why| io::Error::other(format!("cannot write to {scratch:?}: {why}")))
 }
+
+/// `path` as it is typed in a command that a message suggests.
+pub(crate) fn shell_word(path: &Path) -> String {
+    let path = if path.as_os_str().as_encoded_bytes().starts_with(b"-") {
+        &Path::new(".").join(path)
+    } else {
+        path
+    };
+    let text = path.to_str().filter(|text| !text.contains(char::is_control));
+    text.and_then(|text| shlex::try_quote(text).ok()).unwrap_or("FILE".into()).into_owned()
+}

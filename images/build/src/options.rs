@@ -7,8 +7,8 @@ use rekindle_repo::OriginOptions;
 
 #[derive(Clone, Debug)]
 pub struct PublishOptions {
-    /// A raw disk, a folder, a tar or a container image; `docs/publishing.md` has the forms.
-    /// Or a patch, or a snapshot's state file.
+    /// A disk image, a folder, a tar or a container image; `docs/publishing.md` has the forms.
+    /// Or a patch, or a snapshot's state file. `-` is standard input.
     pub source: PathBuf,
     /// A snapshot's.
     pub memory: Option<PathBuf>,

@@ -177,7 +177,7 @@ fn a_doubtful_file_system_is_refused_unless_its_free_blocks_are_empty() {
     write_at(&source, b"a label", 1024 + 0x78);
     publisher.refusal(|_| {}, "superblock has a wrong checksum");
     fs::write(&source, &used[..6 * MIB]).unwrap();
-    publisher.refusal(|_| {}, "larger than the disk");
+    publisher.refusal(|_| {}, "cut short");
 }
 
 #[test]

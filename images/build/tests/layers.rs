@@ -71,6 +71,26 @@ fn whiteouts_hide_earlier_layers_only_wherever_they_stand() {
 }
 
 #[test]
+fn a_folder_may_replace_a_file_and_the_reverse() {
+    let base: &[&str] = &["a/old", "b", "c/old"];
+    for (layer, expected) in [
+        (&["b/new"][..], "a/old b/new c/old"),
+        (&["b/.wh..wh..opq", "b/new"], "a/old b/new c/old"),
+        (&["a", "a/.wh.old"], "a b c/old"),
+        (&["a -> c", "a/.wh.old", "a/.wh..wh..opq"], "a@ b c/old"),
+    ] {
+        assert_eq!(apply(&[base, layer]).unwrap(), expected, "{layer:?}");
+    }
+}
+
+#[test]
+fn what_aufs_left_is_dropped_and_its_hard_links_are_kept() {
+    let leftovers = [".wh..wh.aufs", ".wh..wh.orph/", ".wh..wh.plnk/", ".wh..wh.plnk/12.34"];
+    let layer = [&leftovers[..], &[".x", "a => .wh..wh.plnk/12.34"]].concat();
+    assert_eq!(apply(&[&layer]).unwrap(), ".x a");
+}
+
+#[test]
 fn paths_and_links_stay_inside_the_root() {
     let base: &[&str] = &["usr/lib/old", "lib -> usr/lib", "usr/up -> ../../..", "usr/abs -> /etc"];
     let layer =
@@ -115,10 +135,14 @@ fn pax_records_hold_any_bytes_and_large_numbers() {
 fn a_root_file_system_has_no_whiteouts_and_must_be_whole() {
     let tar = archive(&["a", ".wh.a"]);
     let mut tree = empty();
-    add_root(&mut tree, &tar[..]).unwrap();
+    assert!(add_root(&mut tree, &tar[..]).unwrap());
     assert_eq!(leaves(&tree, Tree::ROOT), [".wh.a", "a"]);
     for length in (0..tar.len() - 512).step_by(128) {
-        let refusal = add_root(&mut empty(), &tar[..length]).unwrap_err();
-        assert!(refusal.to_string().contains("cut short"), "{length}: {refusal}");
+        match add_root(&mut empty(), &tar[..length]) {
+            Ok(has_end_mark) => assert!(!has_end_mark, "{length}"),
+            Err(refusal) => {
+                assert!(refusal.to_string().contains("cut short"), "{length}: {refusal}")
+            }
+        }
     }
 }

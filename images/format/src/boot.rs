@@ -14,7 +14,7 @@ const MAX_PATH: usize = 4095;
 pub struct Boot {
     /// The stream that holds the files.
     pub stream: String,
-    /// Their GPT partition, from 1. Without it, the file system fills the stream.
+    /// Their partition, as Linux numbers it. Without it, the file system fills the stream.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub partition: Option<u32>,
     pub kernel: BootFile,

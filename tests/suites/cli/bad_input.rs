@@ -53,18 +53,20 @@ fn a_source_that_is_no_raw_disk() {
     let publish = |source: &str| world.publish_command(source, "os");
     File::create(world.path("empty")).unwrap();
     File::create(world.path("huge")).unwrap().set_len(1024 * GIB + 1).unwrap();
-    world.command("mkfifo").arg("fifo").ok();
-    for (source, words) in
-        [("absent", "No such file"), ("empty", "1 byte"), ("huge", "1 TiB"), ("fifo", "not a file")]
-    {
+    for (source, words) in [
+        ("absent", "No such file"),
+        ("empty", "1 byte"),
+        ("huge", "1 TiB"),
+        ("/dev/zero", "not a file"),
+    ] {
         publish(source).run().refuses(1, &[source, words]);
     }
     publish("source-1").arg("--zero-free").run().refuses(1, &["source-1", "not an ext4"]);
     publish("source-1").flag("--size", "1G").run().refuses(1, &["--size is for folders"]);
 
-    for format in ["qcow2", "vmdk"] {
-        world.command("qemu-img").args(["convert", "-O", format]).arg(&raw).arg("my disk").ok();
-        let refusal = publish("my disk").run().refuses(1, &["qemu-img convert", format]).stderr;
+    for format in ["qed", "parallels"] {
+        world.command("qemu-img").args(["convert", "-O", format]).arg(&raw).arg("my $disk").ok();
+        let refusal = publish("my $disk").run().refuses(1, &["qemu-img convert", format]).stderr;
         let (_, advice) = refusal.split_once("convert it with: ").unwrap();
         world.command("sh").flag("-c", advice).ok();
         let converted = fs::read(world.path("disk.raw")).unwrap();

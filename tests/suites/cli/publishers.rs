@@ -98,17 +98,85 @@ fn a_patch_or_a_permit_replaces_only_its_like() {
 #[test]
 fn run_refuses_a_snapshot_past_a_limit() {
     let world = World::new();
-    let machine = json!({ "config": { "machine-config": { "vcpu_count": 200 } } });
-    let state =
-        Snapshot { memory_size: 1, is_diff: false, drives: vec![], interfaces: vec![], machine };
-    fs::write(world.path("state"), state.encode().unwrap()).unwrap();
-    // `publish` would refuse it too, but takes a compressed file for a disk.
-    world.command("gzip").arg("state").ok();
-    let mut manifest = world.publish("state.gz", "warm").manifest;
+    let state = |padding: usize| {
+        let config = json!({ "machine-config": { "vcpu_count": 200 } });
+        let machine = json!({ "config": config, "padding": " ".repeat(padding) });
+        let state = Snapshot {
+            memory_size: 1,
+            is_diff: false,
+            drives: vec![],
+            interfaces: vec![],
+            machine,
+        };
+        state.encode().unwrap()
+    };
+    // `publish` would refuse it too, but does not look at what an image holds, in whole sectors.
+    fs::write(world.path("raw"), state(512 - state(0).len() % 512)).unwrap();
+    world.command("qemu-img").args(["convert", "-O", "qcow2", "raw", "image"]).ok();
+    let mut manifest = world.publish("image", "warm").manifest;
     let stream = manifest.streams.remove(DISK_STREAM).unwrap();
     manifest.streams =
         [MEMORY_STREAM, STATE_STREAM].map(|name| (name.into(), stream.clone())).into();
     manifest.version = 2;
     world.sign(&manifest);
     world.host("run", "warm:2", &world.repo).run().refuses(1, &["200 vCPUs", "limit"]);
+}
+
+#[test]
+fn the_advice_on_a_key_in_another_format_works_when_typed() {
+    let world = World::new();
+    let source = super::source(&world, 1);
+    let forms = r#"
+        openssl pkey -in key -outform DER -out "it's \$DER"
+        openssl pkey -in key -aes256 -passout pass:word -out locked
+        openssl genpkey -algorithm EC -pkeyopt ec_paramgen_curve:P-256 -out p256
+        sed 's/ PRIVATE/ OPENSSH PRIVATE/' key >ssh
+        sed 's/ PRIVATE/ ENCRYPTED SIGSTORE PRIVATE/' key >cosign"#;
+    world.command("sh").flag("-ec", forms).ok();
+    let rekindle = rekindle_e2e::binary("rekindle");
+    let typed = |line: &str| {
+        let line = format!("rekindle() {{ \"$0\" \"$@\"; }}; {line}");
+        world.command("bash").flag("-ec", line).arg(&rekindle).arg(&source).ok()
+    };
+    let refusal = |key, name| {
+        let publish =
+            world.rekindle("publish").arg(&source).args(["--name", "os", "--repo", "repo"]);
+        publish.flag("--key", key).run().refuses(1, &[name]).stderr
+    };
+    for (key, name) in [("it's $DER", "in DER"), ("locked", "encrypted")] {
+        let refusal = refusal(key, name);
+        // The password is typed at openssl's prompt.
+        let flag =
+            refusal.split_once("pass it as: ").unwrap().1.replace("pkey", "pkey -passin pass:word");
+        typed(&format!("rekindle publish \"$1\" --name os --repo repo {flag}"));
+    }
+    for (key, name) in
+        [("p256", "not an Ed25519"), ("ssh", "an SSH key"), ("cosign", "a cosign key")]
+    {
+        let advice = refusal(key, name).split('`').nth(1).unwrap().to_owned();
+        typed(&format!("{advice}; rm signing-key signing-key.pub"));
+    }
+}
+
+#[test]
+fn a_source_comes_from_a_pipe() {
+    let world = World::new();
+    let source = super::source(&world, 1);
+    let expected = world.publish_command(&source, "os").arg("--json").ok().json();
+    let run = |line: &str| {
+        let publish = "publish() { \"$0\" publish \"$1\" --name os --key key --repo repo --json; }";
+        let shell = world.command("bash").flag("-c", format!("{publish}; {line}"));
+        shell.arg(rekindle_e2e::binary("rekindle")).arg(&source).run()
+    };
+    for line in [
+        "cat $1 | publish -",
+        "publish - <$1",
+        "gzip -1 <$1 | publish /dev/stdin",
+        "cp $1 disk.raw; publish <(tar -c disk.raw)",
+    ] {
+        assert_eq!(run(line).exits(0).json()["release"], expected["release"], "{line}");
+    }
+    run("true | publish -").refuses(1, &["1 byte"]);
+    run("mkdir etc; tar -c etc | head -c 512 | publish -").refuses(1, &["cut short"]);
+    run("echo rekindle-patch | publish -").refuses(1, &["a live patch", "no pipe"]);
 }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::Duration;
 
-use rekindle_e2e::{Cmd, MIB, World, image, project_root, wait_until};
+use rekindle_e2e::{Cmd, World, project_root, wait_until};
 use rekindle_format::Digest;
 use serde_json::{Value, json};
 use tar::EntryType;
@@ -171,26 +171,6 @@ pub fn a_root_file_system_tar_equals_its_folder(fixture: &Fixture) {
     );
     assert_eq!(root_hash("gnu.tar"), root_hash("files"));
     publisher.publish_command("cut.tar", "root").run().refuses(1, &["cut.tar", "cut short"]);
-}
-
-pub fn compressed_disks_are_unpacked_or_refused(fixture: &Fixture) {
-    let publisher = &fixture.publisher();
-    image::mixed(&publisher.path("raw"), MIB + 100, 1);
-    let expected = publisher.publish("raw", "raw");
-    publisher.shell("qemu-img convert -O qcow2 raw qcow2; qemu-img convert -O vmdk raw vmdk");
-    for (program, inner) in [("gzip", "qcow2"), ("zstd", "vmdk"), ("xz", "qcow2")] {
-        // Two streams, as parallel compressors write.
-        publisher.shell(&format!(
-            "(head -c 5000 raw | {program} -1; tail -c +5001 raw | {program} -1) >packed
-             head -c -9 packed >cut; {program} -1 <{inner} >foreign"
-        ));
-        assert_eq!(publisher.publish("packed", "raw")["release"], expected["release"], "{program}");
-        publisher.publish_command("cut", "raw").run().refuses(1, &["cut", "cannot unpack"]);
-
-        let refusal = publisher.publish_command("foreign", "raw").run().refuses(1, &["qemu-img"]);
-        publisher.shell(refusal.stderr.split_once("convert it with: ").unwrap().1);
-        publisher.shell("cmp -n $(stat -c %s raw) raw disk.raw; rm disk.raw");
-    }
 }
 
 pub fn run_says_what_is_missing(fixture: &Fixture) {

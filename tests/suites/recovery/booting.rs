@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use rekindle_e2e::{Api, Cmd, Output, World, guest, image};
 use serde_json::{Value, json};
 
-use crate::fixture::{COMPRESSIONS, Fixture, PARTITION_UUID, arguments, run};
+use crate::fixture::{COMPRESSIONS, FILE_SYSTEMS, Fixture, PARTITION_UUID, arguments, run};
 
 fn kept_files(host: &World) -> Vec<PathBuf> {
     let domains = fs::read_dir(host.state.join("domains")).unwrap();
@@ -64,6 +64,15 @@ pub fn each_compression_is_unpacked_from_a_partition(fixture: &Fixture) {
         assert_eq!(output.start_record()["boot"]["kernel"], "recovered");
         let expected = format!("from=disk pci=off root=PARTUUID={PARTITION_UUID} rw");
         assert!(said(&output, "arguments: ").contains(&expected), "{output}");
+    }
+}
+
+pub fn each_file_system_is_read_in_a_logical_partition(fixture: &Fixture) {
+    for (name, _) in FILE_SYSTEMS {
+        let host = fixture.host();
+        let output = run(&host, name, &host.repo).ok();
+        assert_eq!(output.start_record()["boot"]["kernel"], "recovered");
+        assert!(said(&output, "arguments: ").contains(name), "{output}");
     }
 }
 

@@ -8,6 +8,18 @@ use rekindle_e2e::{Cmd, Release, World, guest, image, suite};
 use rekindle_format::{Boot, Digest, Geometry, Stream};
 
 pub const COMPRESSIONS: [&str; 3] = ["gzip", "zstd", "xz"];
+/// Images with an MBR, whose logical partition has this file system.
+pub const FILE_SYSTEMS: [(&str, &str); 4] = [
+    ("ext4", "mke2fs -qt ext4 -d files part"),
+    ("fat", "mkfs.fat -F 32 -s 1 part; mcopy -si part files/* ::"),
+    ("btrfs", "mkfs.btrfs -qr files part"),
+    (
+        "xfs",
+        r"printf 'x\n0 0\nd--755 0 0\n' >proto
+          for f in vmlinuz-1 initrd.img-1; do echo $f ---644 0 0 files/$f; done >>proto
+          echo '$' >>proto; mkfs.xfs -qp proto part",
+    ),
+];
 pub const PARTITION_UUID: &str = "01234567-89ab-cdef-0123-456789abcdef";
 
 const JOB: &str = r#"
@@ -75,6 +87,17 @@ impl suite::Fixture for Fixture {
             publish(version, "updated").args(named).arg(arguments(more)).ok();
             let channel = publisher.repo.join("updated/channels/latest");
             fs::copy(channel, self.path(&format!("{version}.channel"))).unwrap();
+        }
+
+        self.shell("cp -r small/boot files");
+        let is_needed = suite::includes("booting::each_file_system_is_read_in_a_logical_partition");
+        for (name, make) in FILE_SYSTEMS.into_iter().filter(|_| is_needed) {
+            self.shell(&format!(
+                "truncate -s 300M part; {make}; dd if=part of=mbr bs=1M seek=2 conv=sparse
+                 printf 'label: dos\\n2048,,E\\n4096,' | sfdisk -q --no-tell-kernel mbr"
+            ));
+            publish("mbr", name).flag("--cmdline", arguments(name)).ok();
+            self.shell("rm part mbr");
         }
 
         let packers = ["gzip -1", "zstd --long=27", "xz --check=crc32 --x86 --lzma2=preset=0"];

@@ -61,8 +61,8 @@ pub struct Signing {
 
 #[derive(Args)]
 pub struct Publish {
-    /// A raw disk, a folder, a tar, an OCI layout or `docker save` archive (PATH[:TAG]), or
-    /// docker://HOST/NAME:TAG; a file may be under gzip, zstd or xz. Or a snapshot's state file, or a patch
+    /// A disk image, a folder, a tar, a saved container image (PATH[:TAG]), or docker://HOST/NAME:TAG.
+    /// A file may be compressed, and - is standard input. Or a snapshot's state file, or a patch
     pub source: PathBuf,
     /// The snapshot's memory file. It holds the guest's secrets, and is not encrypted
     #[arg(long, value_name = "FILE")]

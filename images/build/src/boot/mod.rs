@@ -11,7 +11,7 @@ use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use rekindle_boot::{BootFiles, Volume, unpack_kernel};
+use rekindle_boot::{BootFiles, FileSystemType, Volume, unpack_kernel};
 use rekindle_format::{BOOT_STREAM, Boot, BootFile, DISK_STREAM, Digest, FILES_STREAM};
 use rekindle_kernel::{Elf, Relocations};
 
@@ -85,7 +85,8 @@ pub(crate) fn plan(
         planned.streams.push((FILES_STREAM, stream));
     }
 
-    let is_named = options.needs_stream();
+    // The recovery VM reads only ext4, so files from elsewhere are stored as named ones are.
+    let is_named = options.needs_stream() || found.file_system != Some(FileSystemType::Ext4);
     let path = |in_stream: &str, on_disk: &Option<String>| {
         on_disk.clone().filter(|_| !is_named).unwrap_or_else(|| in_stream.to_owned())
     };

@@ -7,25 +7,43 @@ use std::collections::{HashMap, HashSet};
 use std::io::{self, Read};
 
 use super::about;
-use super::tar::{Archive, Member, Type, cut_short};
+use super::tar::{Archive, Contents, Member, Type};
 use crate::ext4::{Attributes, Error, Kind, NodeId, Tree, Xattrs};
 
 const WHITEOUT: &[u8] = b".wh.";
 /// After [`WHITEOUT`], hides everything in its folder.
 const OPAQUE: &[u8] = b".wh..opq";
+/// AUFS keeps its own files under such names at the top, and hard links may point to them.
+const AUFS: &[u8] = b".wh..wh.";
 /// As in Linux.
 const MAX_SYMLINKS: usize = 40;
 
 /// Adds a layer of a container image. Only its digest can tell whether it is whole.
 pub fn add_layer(tree: &mut Tree, tar: impl Read) -> io::Result<()> {
-    Layer::new(tree, true).apply(&mut Archive::new(tar))
+    Layer::new(tree, true).apply(&mut Archive::of_layer(tar))?;
+    let from_aufs = tree.children_from(Tree::ROOT, AUFS).take_while(|name| name.starts_with(AUFS));
+    for name in Vec::from_iter(from_aufs.map(<[u8]>::to_vec)) {
+        tree.remove(Tree::ROOT, &name);
+    }
+    Ok(())
 }
 
-/// Adds a whole root file system, in which no name is special.
-pub fn add_root(tree: &mut Tree, tar: impl Read) -> io::Result<()> {
+/// Adds a whole root file system, in which no name is special. Returns whether the archive has an
+/// end mark. If not, it may have been cut between two members.
+pub fn add_root(tree: &mut Tree, tar: impl Read) -> io::Result<bool> {
     let mut archive = Archive::new(tar);
     Layer::new(tree, false).apply(&mut archive)?;
-    if archive.has_end_mark() { Ok(()) } else { Err(cut_short()) }
+    archive.finish()
+}
+
+/// Why a folder is looked up.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    Find,
+    /// What is missing is created, and the way there is claimed.
+    Make,
+    /// A link that this layer made is not followed: the whiteout is for the folder that it replaced.
+    Hide,
 }
 
 struct Layer<'a> {
@@ -59,13 +77,13 @@ impl<'a> Layer<'a> {
             };
         };
         if let Some(hidden) = name.strip_prefix(WHITEOUT).filter(|_| self.has_whiteouts) {
-            if let Some(folder) = self.resolve(parents, false)? {
+            if let Some(folder) = self.resolve(parents, Purpose::Hide)? {
                 self.hide(folder, hidden);
             }
             return Ok(());
         }
 
-        let folder = self.resolve(parents, true)?;
+        let folder = self.resolve(parents, Purpose::Make)?;
         let folder = folder.ok_or(Error::Unfit("it lies inside something that is not a folder"))?;
         self.claim(folder, name);
         let (major, minor) = member.device;
@@ -81,7 +99,12 @@ impl<'a> Layer<'a> {
                 }
                 _ => Kind::Folder,
             },
-            Type::File => Kind::File(self.tree.store(member.size, data)?),
+            Type::File => {
+                let mut contents = Contents::new(&member.map, data);
+                let read = |offset, bytes: &mut [u8]| contents.read_exact_at(offset, bytes);
+                let extents = member.map.extents.iter().cloned();
+                Kind::File(self.tree.store_sparse(member.map.size, extents, read)?)
+            }
             Type::Symlink => Kind::Symlink(member.link.clone()),
             Type::CharDevice => Kind::CharDevice { major, minor },
             Type::BlockDevice => Kind::BlockDevice { major, minor },
@@ -94,11 +117,12 @@ impl<'a> Layer<'a> {
     fn find(&mut self, path: &[u8]) -> Result<Option<NodeId>, Error> {
         let path = clean(path);
         let Some((name, parents)) = path.split_last() else { return Ok(Some(Tree::ROOT)) };
-        Ok(self.resolve(parents, false)?.and_then(|folder| self.tree.child(folder, name)))
+        Ok(self.resolve(parents, Purpose::Find)?.and_then(|folder| self.tree.child(folder, name)))
     }
 
-    /// The folder at `path`. To `make` it is to create what is missing, and claim the way there.
-    fn resolve(&mut self, path: &[&[u8]], make: bool) -> Result<Option<NodeId>, Error> {
+    /// The folder at `path`.
+    fn resolve(&mut self, path: &[&[u8]], purpose: Purpose) -> Result<Option<NodeId>, Error> {
+        let make = purpose == Purpose::Make;
         let mut ahead: Vec<Vec<u8>> = path.iter().rev().map(|name| name.to_vec()).collect();
         let mut here = Tree::ROOT;
         let mut above = Vec::new();
@@ -108,7 +132,12 @@ impl<'a> Layer<'a> {
                 here = above.pop().unwrap_or(Tree::ROOT);
                 continue;
             }
-            let child = match self.tree.child(here, &name) {
+            let is_earlier = self.has_whiteouts && !self.owns(here, &name);
+            // A layer need not list the folder that takes the place of an earlier layer's file.
+            let stays = |child: &NodeId| {
+                !is_earlier || matches!(self.tree.kind(*child), Kind::Folder | Kind::Symlink(_))
+            };
+            let child = match self.tree.child(here, &name).filter(stays) {
                 Some(child) => child,
                 None if make => {
                     self.tree.create(here, &name, Kind::Folder, Attributes::of_plain_folder())?
@@ -122,6 +151,7 @@ impl<'a> Layer<'a> {
                     }
                     above.push(std::mem::replace(&mut here, child));
                 }
+                Kind::Symlink(_) if purpose == Purpose::Hide && !is_earlier => return Ok(None),
                 Kind::Symlink(_) if symlinks == MAX_SYMLINKS => {
                     return Err(Error::Unfit("its path leads through too many symbolic links"));
                 }
@@ -174,7 +204,7 @@ fn names(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
 }
 
 /// The names along a path, with each `..` undone by its spelling alone.
-pub(super) fn clean(path: &[u8]) -> Vec<&[u8]> {
+pub(crate) fn clean(path: &[u8]) -> Vec<&[u8]> {
     let mut kept = Vec::new();
     for name in names(path) {
         if name == b".." {

@@ -3,18 +3,23 @@
 //! All input is hostile. No path from a layer is ever used on the host, every digest is checked,
 //! and memory is bounded. An error's message is one line, and holds its whole cause.
 
+mod blob;
 mod digests;
 mod documents;
 mod image;
 mod layer;
 mod local;
-mod tar;
+mod resolve;
+mod saved;
+pub(crate) mod tar;
 
 use std::fmt::Display;
 use std::io;
 
-pub(crate) use image::MANIFEST_TYPES;
-pub use image::{Image, Store};
+pub(crate) use blob::MANIFEST_TYPES;
+pub use blob::Store;
+pub use image::Image;
+pub(crate) use layer::clean;
 pub use layer::{add_layer, add_root};
 pub use tar::is_tar;
 

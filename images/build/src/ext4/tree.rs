@@ -161,6 +161,12 @@ impl Tree {
         self.nodes[folder.0].children.iter().map(|(name, node)| (&**name, *node))
     }
 
+    /// The names in `folder` from `first` on, in order.
+    pub fn children_from(&self, folder: NodeId, first: &[u8]) -> impl Iterator<Item = &[u8]> {
+        let names = self.nodes[folder.0].children.range(Box::<[u8]>::from(first)..);
+        names.map(|(name, _)| &**name)
+    }
+
     fn insert(&mut self, folder: NodeId, name: &[u8], node: NodeId) -> Result<(), Error> {
         if !self.is_folder(folder) {
             return Err(Error::Unfit("it lies inside something that is not a folder"));

@@ -10,7 +10,7 @@ use rekindle_repo::Repository;
 use super::contents::Contents;
 use crate::files::read_head;
 use crate::signing::KeyFinder;
-use crate::source::{ChangeDetector, Disk, DiskSource};
+use crate::source::{ChangeDetector, Disk, DiskSource, Unpacked};
 use crate::{BuildError, FreeBlocks, Progress, PublishOptions, boot};
 
 pub const PATCH_MAGIC: &[u8] = b"rekindle-patch";
@@ -65,10 +65,11 @@ impl<'a> Input<'a> {
             Self::Disk(source, options) => (source, options),
             Self::Ready(contents) => return Ok(*contents),
         };
-        let (disk, process) = source.into_disk(scratch, key, progress)?;
+        let Unpacked { disk, process, mut warnings } = source.into_disk(scratch, key, progress)?;
         let disk = Arc::new(disk);
-        let boot::BootPlan { boot, streams: others, warnings } =
+        let boot::BootPlan { boot, streams: others, warnings: of_boot } =
             boot::plan(&options.boot, &disk, scratch)?;
+        warnings.extend(of_boot);
         let mut streams = vec![(DISK_STREAM.to_owned(), disk)];
         streams.extend(others.into_iter().map(|(name, stream)| (name.to_owned(), stream.into())));
         Ok(Contents { streams, base: None, process, boot, warnings })

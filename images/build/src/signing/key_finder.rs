@@ -8,7 +8,7 @@ use memchr::memmem::Finder;
 use rekindle_format::{PublicKey, SecretKey};
 
 /// In PKCS#8, what comes before the seed: Ed25519's identifier, and two headers.
-const DER_MARKER: &[u8] = b"\x2b\x65\x70\x04\x22\x04\x20";
+pub(super) const DER_MARKER: &[u8] = b"\x2b\x65\x70\x04\x22\x04\x20";
 /// The same in PEM, as far as it does not depend on the seed.
 const PEM_MARKER: &[u8] = b"K2VwBCIE";
 /// The marker and the seed, in Base64.

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use rekindle_format::SecretKey;
 use serde::Serialize;
 
-use crate::files::read_head;
+use super::key_finder::DER_MARKER;
+use crate::files::{read_head, shell_word};
 use crate::{BuildError, OutputFile};
 
 const MAX_KEY_FILE: u64 = 64 << 10;
@@ -48,5 +49,15 @@ pub fn read_secret_key(path: &Path) -> Result<SecretKey, BuildError> {
     let refuse = |why: String| BuildError::KeyRead { path: path.to_owned(), why };
     let bytes = read_head(path, MAX_KEY_FILE)
         .map_err(|why| refuse(format!("{why}; name a file that `rekindle keygen` wrote")))?;
-    SecretKey::from_pem(&bytes).map_err(|why| refuse(why.to_string()))
+    SecretKey::from_pem(&bytes).map_err(|why| {
+        let has = |mark: &[u8]| memchr::memmem::find(&bytes, mark).is_some();
+        let converter = |flags| format!("--key <(openssl pkey {flags} {})", shell_word(path));
+        refuse(if has(b"BEGIN ENCRYPTED PRIVATE KEY") {
+            format!("it is encrypted; in bash, pass it as: {}", converter("-in"))
+        } else if has(DER_MARKER) {
+            format!("it is in DER, not PEM; in bash, pass it as: {}", converter("-inform DER -in"))
+        } else {
+            why.to_string()
+        })
+    })
 }

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use rekindle_format::{BLOCK_BYTES, Block, Geometry, is_zero};
 use rustix::fs::OFlags;
 
-use super::extents::{data_extents, merge, subtract};
+use super::extents::{data_extents, merge, subtract, within};
 use crate::BuildError;
 
 const SECTOR: u64 = 512;
@@ -26,6 +26,11 @@ pub(crate) struct Disk {
 
 impl Disk {
     pub fn open(path: &Path) -> Result<Self, BuildError> {
+        Self::of_file(Self::open_file(path)?, path)
+    }
+
+    /// A plain file, or a block device that nobody has mounted.
+    pub fn open_file(path: &Path) -> Result<File, BuildError> {
         let refuse = |error: io::Error| match error.kind() {
             ErrorKind::ResourceBusy => {
                 BuildError::bad_source(path, "it is mounted or in use; unmount it first")
@@ -34,13 +39,14 @@ impl Disk {
         };
         let kind = path.metadata().map_err(refuse)?.file_type();
         if !kind.is_file() && !kind.is_block_device() {
-            let why = "it is not a file, a block device or a folder; copy it into a file first";
+            let why =
+                "it is not a file, a block device, a pipe or a folder; copy it into a file first";
             return Err(BuildError::bad_source(path, why));
         }
         // An exclusive open fails on a mounted device, and keeps others from mounting it.
         let flags = if kind.is_block_device() { OFlags::EXCL } else { OFlags::empty() };
         let file = File::options().read(true).custom_flags(flags.bits().cast_signed()).open(path);
-        Self::of_file(file.map_err(refuse)?, path)
+        file.map_err(refuse)
     }
 
     /// `path` is what errors call it.
@@ -89,7 +95,7 @@ impl Disk {
     pub fn read_bytes(&self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
         bytes.fill(0);
         let end = offset + bytes.len() as u64;
-        for part in self.extents_within(offset..end) {
+        for part in within(&self.extents, offset..end) {
             let place = (part.start - offset) as usize..(part.end - offset) as usize;
             self.file.read_exact_at(&mut bytes[place], part.start)?;
         }
@@ -112,7 +118,7 @@ impl Disk {
         is_wanted: impl Fn(&[u8]) -> bool,
     ) -> io::Result<Option<u64>> {
         let mut buffer = Vec::new();
-        for part in self.extents_within(bytes) {
+        for part in within(&self.extents, bytes) {
             for offset in part.clone().step_by(SEARCH_BYTES as usize) {
                 buffer.resize(SEARCH_BYTES.min(part.end - offset) as usize, 0);
                 self.file.read_exact_at(&mut buffer, offset)?;
@@ -122,12 +128,6 @@ impl Disk {
             }
         }
         Ok(None)
-    }
-
-    fn extents_within(&self, bytes: Range<u64>) -> impl Iterator<Item = Range<u64>> {
-        let first = self.extents.partition_point(|extent| extent.end <= bytes.start);
-        let touching = self.extents[first..].iter().take_while(move |it| it.start < bytes.end);
-        touching.map(move |extent| extent.start.max(bytes.start)..extent.end.min(bytes.end))
     }
 }
 

@@ -27,6 +27,16 @@ pub(super) fn data_extents(file: &File, size: u64) -> io::Result<Vec<Range<u64>>
     Ok(extents)
 }
 
+/// The parts of `extents` that lie in `bytes`.
+pub(super) fn within(
+    extents: &[Range<u64>],
+    bytes: Range<u64>,
+) -> impl Iterator<Item = Range<u64>> {
+    let first = extents.partition_point(|extent| extent.end <= bytes.start);
+    let touching = extents[first..].iter().take_while(move |it| it.start < bytes.end);
+    touching.map(move |extent| extent.start.max(bytes.start)..extent.end.min(bytes.end))
+}
+
 /// Joins ranges that touch or overlap. They must come in order.
 pub(super) fn merge(ranges: impl Iterator<Item = Range<u64>>) -> impl Iterator<Item = Range<u64>> {
     let mut ranges = ranges.filter(|range| !range.is_empty()).peekable();

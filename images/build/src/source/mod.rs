@@ -1,15 +1,21 @@
 //! What can be published. Every kind of source becomes a [`Disk`], and none is ever changed.
 //!
-//! A source's kind is told from its content, never from its name.
+//! A source's kind is told from its content, never from its own name.
 
+mod bundle;
 mod changes;
-mod compressed;
 mod disk;
 mod extents;
 mod folder;
 mod foreign;
+mod format;
 mod free;
+mod partitions;
+mod pipe;
 mod registry;
+mod sparse_file;
+mod unwrap;
+mod virtual_disk;
 
 use std::fs::File;
 use std::io::{self, BufReader, Seek};
@@ -21,34 +27,46 @@ use rekindle_format::{Geometry, Process};
 pub(crate) use self::changes::ChangeDetector;
 pub(crate) use self::disk::Disk;
 use self::folder::Folder;
-use crate::compression::{Compression, decompress};
-use crate::container::{Image, add_root, is_tar};
+use self::format::Format;
+use self::unwrap::{Content, Unwrapper};
+use crate::container::tar::cut_short;
+use crate::container::{Image, add_root};
 use crate::ext4::Tree;
-use crate::files::{head, temporary};
+use crate::files::temporary;
 use crate::signing::KeyFinder;
 use crate::{BuildError, FreeBlocks, Progress, PublishOptions};
 
-/// Enough to recognize any format by.
-const HEAD_BYTES: u64 = 512;
+/// Where a write that fails leaves a file: at the end of a page, or of one of tar's records.
+const WRITE_UNITS: [u64; 2] = [4096, 10240];
 
 pub(crate) struct DiskSource<'a> {
     options: &'a PublishOptions,
     kind: Kind,
+    /// What follows the path's colon.
+    tag: Option<String>,
 }
 
 enum Kind {
     Disk(Box<Disk>),
-    CompressedDisk(File),
-    /// With the tag that was asked for.
-    CompressedTar(File, Option<String>),
+    /// An archive, a compressed file or a hypervisor's image.
+    Wrapped(File),
+    Pipe(File),
     Files(Files),
 }
 
 /// What becomes an ext4 file system.
 enum Files {
     Folder(Folder),
-    Tar(File),
-    Container(Image),
+    Tar { file: File, is_from_pipe: bool },
+    Container(Box<Image>),
+}
+
+/// A source as a disk.
+pub(crate) struct Unpacked {
+    pub disk: Disk,
+    /// What a container image says to run.
+    pub process: Option<Process>,
+    pub warnings: Vec<String>,
 }
 
 impl<'a> DiskSource<'a> {
@@ -58,89 +76,111 @@ impl<'a> DiskSource<'a> {
         changes: &mut ChangeDetector,
     ) -> Result<Self, BuildError> {
         let refuse = |why: io::Error| BuildError::bad_source(&options.source, why);
-        let kind = match recognize(options, changes).map_err(refuse)? {
+        if let Some(size) = options.size {
+            Geometry::new(size).map_err(|why| refuse(io::Error::other(why)))?;
+        }
+        let (path, tag) = split_tag(&options.source);
+        let kind = match open_unless_file(options, &path, tag, changes).map_err(refuse)? {
             Some(kind) => kind,
             None => {
-                Kind::Disk(Box::new(prepare(Disk::open(&options.source)?, options.free_blocks)?))
+                changes.add_file(&path);
+                let file = Disk::open_file(&path)?;
+                match Format::of_file(&file).map_err(refuse)? {
+                    Format::Raw => {
+                        untagged(tag).map_err(refuse)?;
+                        Kind::Disk(raw_disk(file, options)?.into())
+                    }
+                    Format::Foreign(foreign) => return Err(refuse(foreign.refusal(Some(&path)))),
+                    _ => Kind::Wrapped(file),
+                }
             }
         };
-        match (&kind, options.size) {
-            (Kind::Disk(_) | Kind::CompressedDisk(_), Some(_)) => Err(refuse(io::Error::other(
-                "a disk image keeps its size; --size is for folders, tars and container images",
-            ))),
-            (_, Some(size)) => {
-                Geometry::new(size).map_err(|why| refuse(io::Error::other(why)))?;
-                Ok(Self { options, kind })
-            }
-            _ => Ok(Self { options, kind }),
-        }
+        Ok(Self { options, kind, tag: tag.map(str::to_owned) })
     }
 
-    /// Also returns what a container image says to run. Its files in `scratch` have no name.
+    /// Its files in `scratch` have no name.
     pub fn into_disk(
         self,
         scratch: &Path,
         key: &KeyFinder,
         progress: &mut impl FnMut(Progress),
-    ) -> Result<(Disk, Option<Process>), BuildError> {
-        let Self { options, kind } = self;
+    ) -> Result<Unpacked, BuildError> {
+        let Self { options, kind, tag } = self;
         let refuse = |why: io::Error| BuildError::bad_source(&options.source, why);
+        let mut warnings = Vec::new();
+        let is_from_pipe = matches!(kind, Kind::Pipe(_));
         let files = match kind {
-            Kind::Disk(disk) => return Ok((*disk, None)),
-            Kind::CompressedDisk(file) => {
-                progress(Progress::Unpacking);
-                let raw = temporary(scratch).map_err(refuse)?;
-                compressed::unpack(file, &raw).map_err(refuse)?;
-                let disk = Disk::of_file(raw, &options.source)?;
-                return Ok((prepare(disk, options.free_blocks)?, None));
-            }
-            Kind::CompressedTar(file, tag) => {
-                progress(Progress::Unpacking);
-                let tar = temporary(scratch).map_err(refuse)?;
-                compressed::unpack(file, &tar).map_err(refuse)?;
-                Files::in_tar(tar, tag.as_deref()).map_err(refuse)?
-            }
+            Kind::Disk(disk) => return Ok(Unpacked { disk: *disk, process: None, warnings }),
             Kind::Files(files) => files,
+            Kind::Wrapped(file) | Kind::Pipe(file) => {
+                progress(Progress::Unpacking);
+                let mut unwrapper = Unwrapper { scratch, tag, warnings: &mut warnings };
+                let file = if is_from_pipe { unwrapper.spool(file) } else { Ok(file) };
+                let content = file.and_then(|file| unwrapper.unwrap(file)).map_err(refuse)?;
+                untagged(unwrapper.tag.as_deref()).map_err(refuse)?;
+                match content {
+                    Content::Raw(file) => {
+                        let disk = raw_disk(file, options)?;
+                        return Ok(Unpacked { disk, process: None, warnings });
+                    }
+                    Content::RootTar(file) => Files::Tar { file, is_from_pipe },
+                    Content::Container(image) => Files::Container(image),
+                }
+            }
         };
         // A new file system has only zeros in its free blocks.
         progress(Progress::MakingFileSystem);
         let mut tree = Tree::new(temporary(scratch).map_err(refuse)?);
-        let process = files.add_to(&mut tree, key).map_err(refuse)?;
+        let process = files.add_to(&mut tree, key, &mut warnings).map_err(refuse)?;
         let made = temporary(scratch).map_err(refuse)?;
         write_ext4(tree, &made, options.size).map_err(refuse)?;
-        Ok((Disk::of_file(made, &options.source)?, process))
+        Ok(Unpacked { disk: Disk::of_file(made, &options.source)?, process, warnings })
     }
 }
 
 impl Files {
-    fn in_tar(tar: File, tag: Option<&str>) -> io::Result<Self> {
-        match Image::in_archive(tar.try_clone()?, tag)? {
-            Some(image) => Ok(Self::Container(image)),
-            None => untagged(tag).map(|()| Self::Tar(tar)),
-        }
-    }
-
-    fn add_to(self, tree: &mut Tree, key: &KeyFinder) -> io::Result<Option<Process>> {
+    fn add_to(
+        self,
+        tree: &mut Tree,
+        key: &KeyFinder,
+        warnings: &mut Vec<String>,
+    ) -> io::Result<Option<Process>> {
         match self {
             Self::Folder(folder) => folder.add_to(tree, key).map(|()| None),
-            Self::Tar(mut tar) => {
-                tar.rewind()?;
-                add_root(tree, BufReader::new(tar)).map(|()| None)
-            }
             Self::Container(image) => image.unpack(tree).map(|()| Some(image.process().clone())),
+            Self::Tar { mut file, is_from_pipe } => {
+                file.rewind()?;
+                if !add_root(tree, BufReader::new(&file))? {
+                    // Some writers leave the mark out, so its lack counts only where a cut is likely.
+                    let length = file.stream_position()?;
+                    let is_at_a_write = WRITE_UNITS.iter().any(|unit| length.is_multiple_of(*unit));
+                    if is_from_pipe || is_at_a_write || !length.is_multiple_of(512) {
+                        return Err(cut_short());
+                    }
+                    warnings.push("the archive has no end mark; check that it is whole".into());
+                }
+                Ok(None)
+            }
         }
     }
 }
 
-/// `None` is anything that can only be a raw disk.
-fn recognize(options: &PublishOptions, changes: &mut ChangeDetector) -> io::Result<Option<Kind>> {
+/// An image in a registry, a folder or a pipe.
+fn open_unless_file(
+    options: &PublishOptions,
+    path: &Path,
+    tag: Option<&str>,
+    changes: &mut ChangeDetector,
+) -> io::Result<Option<Kind>> {
     if let Some(image) = registry::open(options)? {
-        return Ok(Some(Kind::Files(Files::Container(image))));
+        return Ok(Some(Kind::Files(Files::Container(image.into()))));
     }
-    let (path, tag) = split_tag(&options.source);
+    if let Some(pipe) = pipe::open(path, changes)? {
+        return Ok(Some(Kind::Pipe(pipe)));
+    }
     if path.is_dir() {
-        return Ok(Some(Kind::Files(match Image::in_folder(&path, tag)? {
-            Some(image) => Files::Container(image),
+        return Ok(Some(Kind::Files(match Image::in_folder(path, tag)? {
+            Some(image) => Files::Container(image.into()),
             None => Files::Folder(untagged(tag).and_then(|()| Folder::open(options, changes))?),
         })));
     }
@@ -148,25 +188,7 @@ fn recognize(options: &PublishOptions, changes: &mut ChangeDetector) -> io::Resu
         let why = "there is no such file; an image in a registry is docker://HOST/NAME:TAG";
         return Err(io::Error::other(why));
     }
-    changes.add_file(&path);
-    if !path.is_file() {
-        return Ok(None);
-    }
-    let mut file = File::open(&path)?;
-    let compression = Compression::of(&head(&file, HEAD_BYTES)?);
-    file.rewind()?;
-    let content = decompress(&file).and_then(|data| head(data, HEAD_BYTES));
-    let content = content.map_err(compressed::damaged)?;
-    file.rewind()?;
-    Ok(match (compression, is_tar(&content)) {
-        (None, true) => Some(Kind::Files(Files::in_tar(file, tag)?)),
-        (Some(_), true) => Some(Kind::CompressedTar(file, tag.map(str::to_owned))),
-        (_, false) => {
-            untagged(tag)?;
-            foreign::refuse(&content, &path, compression)?;
-            compression.map(|_| Kind::CompressedDisk(file))
-        }
-    })
+    Ok(None)
 }
 
 /// `PATH:TAG`, unless a file has that whole name. Both may hold colons.
@@ -202,11 +224,16 @@ pub fn data_blocks(path: &Path, free_blocks: FreeBlocks) -> Result<Vec<Range<u64
 }
 
 /// For a source that is a raw disk, or has been unpacked to one.
+fn raw_disk(file: File, options: &PublishOptions) -> Result<Disk, BuildError> {
+    if options.size.is_some() {
+        let why = "a disk image keeps its size; --size is for folders, tars and container images";
+        return Err(BuildError::bad_source(&options.source, why));
+    }
+    prepare(Disk::of_file(file, &options.source)?, options.free_blocks)
+}
+
 fn prepare(mut disk: Disk, free_blocks: FreeBlocks) -> Result<Disk, BuildError> {
-    // A block device may hold a qcow2 file too.
-    let mut head = [0; HEAD_BYTES as usize];
-    disk.read_bytes(0, &mut head)
-        .and_then(|()| foreign::refuse(&head, disk.path(), None))
+    partitions::refuse_if_cut_short(&disk)
         .and_then(|()| free::apply(free_blocks, &mut disk))
         .map_err(|why| BuildError::bad_source(disk.path(), why))?;
     Ok(disk)
