@@ -84,7 +84,7 @@ fn each_bad_body_is_refused_by_name() {
         (machine(json!({"mem_size_mib": 0})), "mem_size_mib"),
         (machine(json!({"mem_size_mib": -1})), "mem_size_mib"),
         (machine(json!({"mem_size_mib": u64::MAX})), "mem_size_mib"),
-        (machine(json!({"cpu_template": "T2"})), "`cpu_template` is not supported"),
+        (machine(json!({"cpu_template": "T9"})), "cpu_template"),
         (machine(json!({"two\nlines": null})), "unknown field `two lines`"),
         (("/boot-source", json!({})), "kernel_image_path"),
         (boot(json!({"kernel_image_path": "absent"})), "kernel absent: No such file"),

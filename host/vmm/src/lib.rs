@@ -28,5 +28,7 @@ mod sync;
 pub mod terminal;
 pub mod threads;
 
+pub use arch::allow_extended_state;
+
 /// The release of Firecracker whose interface this is. Clients choose their requests by it.
 pub const FIRECRACKER_VERSION: &str = "1.16.0";

@@ -70,6 +70,7 @@ fn run(args: Args) -> Result<(), Error> {
     let file = args.config_file.map(|path| config::read_file(&path).map(|json| (path, json)));
     let file = file.transpose()?;
 
+    rekindle_vmm::allow_extended_state();
     signals::catch()?;
     let seccomp = !args.no_seccomp;
     let landlock = !args.no_landlock;

@@ -89,10 +89,10 @@ pub fn threads_huge_pages_a_template_and_a_serial_file(fixture: &Fixture) {
 
 pub fn an_msr_template_and_a_console_that_nobody_reads(fixture: &Fixture) {
     let host = fixture.host();
-    // mov ecx, SYSENTER_CS; rdmsr; mov dx, 0x3f8; and for ever: out dx, al
+    // mov ecx, TSC_AUX; rdmsr; mov dx, 0x3f8; and for ever: out dx, al
     fixture::write_kernel(
         &host.path("kernel"),
-        &[0xb9, 0x74, 1, 0, 0, 0x0f, 0x32, 0x66, 0xba, 0xf8, 3, 0xee, 0xeb, 0xfd],
+        &[0xb9, 3, 1, 0, 0xc0, 0x0f, 0x32, 0x66, 0xba, 0xf8, 3, 0xee, 0xeb, 0xfd],
     );
     let start = |flags: &[&str], serial| {
         let (reader, writer) = io::pipe().unwrap();
@@ -108,7 +108,7 @@ pub fn an_msr_template_and_a_console_that_nobody_reads(fixture: &Fixture) {
         let vm = Vm::launch(monitor.args(flags).stdout(writer), &host.path("api.sock"));
         vm.set_kernel(&host.path("kernel"));
         vm.put("/serial", serial);
-        vm.put("/cpu-config", json!({"kvm_capabilities": ["0"], "msr_modifiers": [{"addr": "0x174", "bitmap": "0b0100_00x1"}]}));
+        vm.put("/cpu-config", json!({"kvm_capabilities": ["0"], "msr_modifiers": [{"addr": "0xc0000103", "bitmap": "0b0100_00x1"}]}));
         vm.act("InstanceStart");
         (vm, reader, filled)
     };

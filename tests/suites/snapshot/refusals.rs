@@ -36,7 +36,7 @@ pub fn bad_files_are_refused_and_a_failed_snapshot_loses_nothing(fixture: &Fixtu
     edit_state(&good, &bad, |saved| {
         saved["machine"]["features"]["leaves"][0][2][2] = (1 << 16).into()
     });
-    refuses("lacks a feature that the guest was using: bit 16 of ECX");
+    refuses("lacks features that the guest was using: bit 16 of ECX");
     edit_state(&good, &bad, |saved| {
         saved["machine"]["bus"]["virtio"][0]["queues"][0]["used_ring"] = (1_u64 << 40).into()
     });

@@ -30,7 +30,7 @@ pub(super) const OPERATIONS: &[Operation] = &[
     op("GET /machine-config", "machine_cfg", |call| answer(call.monitor.state().config.machine)),
     op("PUT /machine-config", "machine_cfg", |call| set_machine(call, Config::set_machine)),
     op("PATCH /machine-config", "machine_cfg", |call| set_machine(call, Config::patch_machine)),
-    op("PUT /cpu-config", "cpu_cfg", |call| call.store(|config, template| config.cpu = template)),
+    op("PUT /cpu-config", "cpu_cfg", |call| call.store(Config::set_cpu_template)),
     op("PUT /boot-source", "boot_source", put_boot_source),
     op("PUT /drives/{drive_id}", "drive", put_drive),
     op("PATCH /drives/{drive_id}", "drive", patch_drive),

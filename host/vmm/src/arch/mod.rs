@@ -21,6 +21,9 @@ pub use target::boot::{DEFAULT_KERNEL_ARGUMENTS, load_kernel, write_boot_tables}
 /// What KVM needs of each VM, the interrupt controllers and timer, and their state with the vCPUs'.
 pub use target::vm::{VmState, create_interrupt_controllers, prepare_vm};
 
+/// What the process must ask for before its sandbox and its first vCPU.
+pub use target::cpu::allow_extended_state;
+
 /// A vCPU, and the set of them that boots a kernel with a CPU template applied.
 pub use target::vcpu::{Vcpu, boot_vcpus};
 

@@ -1,9 +1,27 @@
-//! `/cpu-config`: a custom CPU template, which sets and clears bits of CPUID and of MSRs.
+//! CPU templates. A custom one, from `/cpu-config`, sets and clears bits of CPUID and of MSRs.
 
 use kvm_bindings::kvm_cpuid_entry2;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
+
+/// The `cpu_template` of `/machine-config`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+pub enum StaticTemplate {
+    #[default]
+    None,
+    C3,
+    T2,
+    T2S,
+    T2CL,
+    T2A,
+}
+
+impl StaticTemplate {
+    pub(super) fn is_none(&self) -> bool {
+        *self == Self::None
+    }
+}
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -113,8 +131,8 @@ impl TryFrom<String> for Number {
 #[derive(Clone, Copy, Deserialize)]
 #[serde(try_from = "String")]
 pub(crate) struct Bitmap<const BITS: usize> {
-    set: u64,
-    clear: u64,
+    pub set: u64,
+    pub clear: u64,
 }
 
 impl<const BITS: usize> Bitmap<BITS> {

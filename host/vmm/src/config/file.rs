@@ -92,7 +92,7 @@ impl ConfigFile {
                 Value::String(path) => read_file(Path::new(&path))?,
                 inline => inline.to_string().into_bytes(),
             };
-            config.cpu = parse(&json).context("`cpu-config`")?;
+            config.set_cpu_template(parse(&json).context("`cpu-config`")?);
         }
         Ok(config)
     }

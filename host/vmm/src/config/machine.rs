@@ -3,6 +3,7 @@
 use rekindle_format::snapshot::MAX_VCPUS;
 use serde::{Deserialize, Serialize};
 
+use super::cpu::StaticTemplate;
 use crate::error::{Error, ensure};
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Deserialize, Serialize)]
@@ -22,6 +23,8 @@ pub struct MachineConfig {
     pub smt: bool,
     pub track_dirty_pages: bool,
     pub huge_pages: HugePages,
+    #[serde(skip_serializing_if = "StaticTemplate::is_none")]
+    pub cpu_template: StaticTemplate,
     /// Our own, so it shows only when it is set.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub shuffle_functions: bool,
@@ -38,6 +41,7 @@ impl Default for MachineConfig {
             smt: false,
             track_dirty_pages: false,
             huge_pages: HugePages::None,
+            cpu_template: StaticTemplate::None,
             shuffle_functions: false,
             shares_memory: false,
         }
@@ -53,30 +57,33 @@ pub struct MachineBody {
     pub track_dirty_pages: Option<bool>,
     pub huge_pages: Option<HugePages>,
     pub shuffle_functions: Option<bool>,
-    /// Only `None` is taken, which removes a custom template.
-    pub cpu_template: Option<String>,
+    /// It takes the place of a custom template, even if it is `None`.
+    pub cpu_template: Option<StaticTemplate>,
 }
 
 impl MachineBody {
-    /// For a body that must be complete.
-    pub fn check(&self) -> Result<MachineConfig, Error> {
+    /// For a body that must be complete. What it has no field for stays, and so does the template.
+    pub fn replace(&self, old: MachineConfig) -> Result<MachineConfig, Error> {
         ensure!(self.vcpu_count.is_some(), "missing field `vcpu_count`");
         ensure!(self.mem_size_mib.is_some(), "missing field `mem_size_mib`");
-        self.apply_to(MachineConfig::default())
+        self.apply_to(MachineConfig {
+            smt: false,
+            track_dirty_pages: false,
+            huge_pages: HugePages::None,
+            shuffle_functions: false,
+            ..old
+        })
     }
 
     pub fn apply_to(&self, old: MachineConfig) -> Result<MachineConfig, Error> {
         ensure!(*self != Self::default(), "the request changes nothing");
-        ensure!(
-            self.cpu_template.as_ref().is_none_or(|name| name == "None"),
-            "a static `cpu_template` is not supported; PUT a custom one to /cpu-config"
-        );
         let new = MachineConfig {
             vcpus: self.vcpu_count.unwrap_or(old.vcpus),
             memory_mib: self.mem_size_mib.unwrap_or(old.memory_mib),
             smt: self.smt.unwrap_or(old.smt),
             track_dirty_pages: self.track_dirty_pages.unwrap_or(old.track_dirty_pages),
             huge_pages: self.huge_pages.unwrap_or(old.huge_pages),
+            cpu_template: self.cpu_template.unwrap_or(old.cpu_template),
             shuffle_functions: self.shuffle_functions.unwrap_or(old.shuffle_functions),
             ..old
         };

@@ -22,7 +22,8 @@ mod vm;
 
 pub use attestation::{AttestationConfig, OnViolation};
 pub use boot_source::{BootFile, BootSource, BootSourceBody};
-pub use cpu::CpuTemplate;
+pub(crate) use cpu::Bitmap;
+pub use cpu::{CpuTemplate, StaticTemplate};
 pub use drive::{Backing, Drive, DriveBody, DrivePatch, open_plain};
 pub use file::ConfigFile;
 pub use json::{parse, parse_any, read_file};

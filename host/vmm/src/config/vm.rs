@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::attestation::AttestationConfig;
 use super::boot_source::BootSource;
-use super::cpu::CpuTemplate;
+use super::cpu::{CpuTemplate, StaticTemplate};
 use super::drive::{Backing, Drive};
 use super::machine::{MachineBody, MachineConfig};
 use super::network::{Interface, InterfaceBody, MmdsConfig};
@@ -89,7 +89,7 @@ impl Config {
     }
 
     pub fn set_machine(&mut self, body: &MachineBody) -> Result<(), Error> {
-        self.machine = MachineConfig { shares_memory: self.machine.shares_memory, ..body.check()? };
+        self.machine = body.replace(self.machine)?;
         self.patch_machine(body)
     }
 
@@ -99,6 +99,11 @@ impl Config {
             self.cpu = CpuTemplate::default();
         }
         Ok(())
+    }
+
+    pub fn set_cpu_template(&mut self, template: CpuTemplate) {
+        self.cpu = template;
+        self.machine.cpu_template = StaticTemplate::None;
     }
 
     pub fn boot_source(&self) -> Result<&BootSource, Error> {

@@ -1,8 +1,7 @@
-//! x86-64: a PC without firmware or PCI, which ACPI describes.
+//! x86-64: a PC without firmware, which ACPI describes.
 
 pub mod boot;
-mod cpuid;
-mod features;
+pub mod cpu;
 mod hex_bytes;
 pub mod layout;
 pub mod platform;
@@ -12,3 +11,4 @@ pub mod stacks;
 pub mod vcpu;
 mod vcpu_state;
 pub mod vm;
+mod xsave;

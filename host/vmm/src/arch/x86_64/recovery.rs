@@ -7,7 +7,7 @@ use rekindle_handover::{DONE, EXIT_PORT, MESSAGE_PORT};
 use vm_memory::{Bytes, GuestAddress};
 
 use super::boot::long_mode;
-use super::{cpuid, layout};
+use super::{cpu, layout};
 use crate::arch::RecoveryExit;
 use crate::error::{Context, Error};
 
@@ -19,7 +19,7 @@ pub fn create_vcpu(kvm: &Kvm, vm: &VmFd, memory: &GuestRam, entry: u64) -> Resul
         .write_slice(&long_mode::page_tables(), GuestAddress(layout::PAGE_TABLES))
         .context(failure)?;
     let vcpu = vm.create_vcpu(0).context(failure)?;
-    vcpu.set_cpuid2(&CpuId::from_entries(&cpuid::supported(kvm)?).context(failure)?)
+    vcpu.set_cpuid2(&CpuId::from_entries(&cpu::host_leaves(kvm)?).context(failure)?)
         .context(failure)?;
     long_mode::enter_at(&vcpu, entry).context(failure)?;
     Ok(vcpu)

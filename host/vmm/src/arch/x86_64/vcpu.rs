@@ -4,13 +4,18 @@ use kvm_bindings::{CpuId, Msrs, kvm_msr_entry, kvm_regs};
 use kvm_ioctls::{Kvm, SyncReg, VcpuFd, VmFd};
 
 use super::boot::long_mode;
-use super::cpuid;
+use super::cpu::{self, Template};
 use super::stacks::{Position, Stack};
-use crate::config::{Config, CpuTemplate};
+use super::xsave::ExtraWords;
+use crate::config::{Config, StaticTemplate};
 use crate::error::{Context, Error, ensure};
 
 /// What firmware would have set: fast string copies, and write-back caching of all memory.
 const FIRMWARE_MSRS: [(u32, u64); 2] = [(MISC_ENABLE, 1), (MTRR_DEFAULT_TYPE, 1 << 11 | 6)];
+/// SYSENTER's and SYSCALL's, the kernel's GS base and the time stamp counter. Linux starts with
+/// zeros in them, whatever a template says.
+const ZEROED_MSRS: [u32; 9] =
+    [0x174, 0x175, 0x176, 0xc000_0081, 0xc000_0082, 0xc000_0083, 0xc000_0084, 0xc000_0102, 0x10];
 const MISC_ENABLE: u32 = 0x1a0;
 const MTRR_DEFAULT_TYPE: u32 = 0x2ff;
 const CR4_FIVE_LEVELS: u64 = 1 << 12;
@@ -19,6 +24,9 @@ pub struct Vcpu {
     pub index: u8,
     pub fd: VcpuFd,
     pub(super) cpuid: CpuId,
+    /// Those that its template or its snapshot has set, which KVM may not list as state.
+    pub(super) changed_msrs: Vec<u32>,
+    pub(super) extra_words: ExtraWords,
     /// Whether KVM was asked to leave the registers in its shared page, as the last run ended.
     has_synced_registers: bool,
 }
@@ -30,11 +38,23 @@ pub fn boot_vcpus(
     config: &Config,
     entry: u64,
 ) -> Result<impl Iterator<Item = Result<Vcpu, Error>>, Error> {
-    let mut leaves = cpuid::supported(kvm)?;
-    config.cpu.change_cpuid(&mut leaves)?;
+    let host = cpu::host_leaves(kvm)?;
+    let mut template = match config.machine.cpu_template {
+        StaticTemplate::None => Template::custom(&config.cpu, &host)?,
+        name => Template::named(name, &host)?,
+    };
+    template.msrs.retain(|(msr, _)| !ZEROED_MSRS.contains(msr));
     Ok((0..config.machine.vcpus).map(move |index| {
-        let cpuid = cpuid::for_vcpu(&leaves, index, &config.machine)?;
-        let vcpu = Vcpu::new(vm, index, cpuid, &config.cpu)?;
+        let leaves = cpu::for_vcpu(&host, &template.leaves, index, &config.machine);
+        let cpuid = CpuId::from_entries(&leaves).context("CPUID has too many leaves")?;
+        let vcpu = Vcpu::new(vm, index, cpuid, template.msrs.iter().map(|it| it.0).collect())?;
+        for &(msr, bitmap) in &template.msrs {
+            let changed = vcpu.change_msr(msr, |value| bitmap.apply(value));
+            changed.context("cannot apply the CPU template")?;
+        }
+        for (msr, value) in FIRMWARE_MSRS {
+            vcpu.set_msr(msr, value).context(format_args!("KVM cannot set up vCPU {index}"))?;
+        }
         // The others wait until the first wakes them.
         if index == 0 {
             long_mode::enter_at(&vcpu.fd, entry)
@@ -49,20 +69,13 @@ impl Vcpu {
         vm: &VmFd,
         index: u8,
         cpuid: CpuId,
-        template: &CpuTemplate,
+        changed_msrs: Vec<u32>,
     ) -> Result<Self, Error> {
         let failure = format!("KVM cannot set up vCPU {index}");
         let fd = vm.create_vcpu(index.into()).context(&failure)?;
-        let vcpu = Self { index, fd, cpuid, has_synced_registers: false };
-        vcpu.fd.set_cpuid2(&vcpu.cpuid).context(&failure)?;
-        for (msr, value) in FIRMWARE_MSRS {
-            vcpu.change_msr(msr, |_| value).context(&failure)?;
-        }
-        for change in &template.msr_modifiers {
-            let changed = vcpu.change_msr(change.addr.0, |value| change.bitmap.apply(value));
-            changed.context("cannot apply the CPU template")?;
-        }
-        Ok(vcpu)
+        fd.set_cpuid2(&cpuid).context(&failure)?;
+        let extra_words = ExtraWords::of(vm);
+        Ok(Self { index, fd, cpuid, changed_msrs, extra_words, has_synced_registers: false })
     }
 
     fn change_msr(&self, index: u32, change: impl FnOnce(u64) -> u64) -> Result<(), Error> {

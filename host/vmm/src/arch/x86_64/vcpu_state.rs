@@ -2,13 +2,14 @@
 
 use kvm_bindings::{
     CpuId, Msrs, kvm_cpuid_entry2, kvm_debugregs, kvm_lapic_state, kvm_mp_state, kvm_msr_entry,
-    kvm_regs, kvm_sregs, kvm_vcpu_events, kvm_xcrs, kvm_xsave,
+    kvm_regs, kvm_sregs, kvm_vcpu_events, kvm_xcrs,
 };
 use kvm_ioctls::Kvm;
 use serde::{Deserialize, Serialize};
 
 use super::hex_bytes::HexBytes;
 use super::vcpu::Vcpu;
+use super::xsave::ExtendedState;
 use crate::error::{Context, Error, ensure};
 
 const TSC: u32 = 0x10;
@@ -27,7 +28,8 @@ pub struct VcpuState {
     mp_state: HexBytes<kvm_mp_state>,
     regs: HexBytes<kvm_regs>,
     sregs: HexBytes<kvm_sregs>,
-    xsave: HexBytes<kvm_xsave>,
+    #[serde(flatten)]
+    extended: ExtendedState,
     xcrs: HexBytes<kvm_xcrs>,
     debug_regs: HexBytes<kvm_debugregs>,
     lapic: HexBytes<kvm_lapic_state>,
@@ -41,6 +43,10 @@ impl VcpuState {
         let leaves = Vec::from_iter(self.cpuid.iter().map(|leaf| leaf.0));
         CpuId::from_entries(&leaves).context("CPUID has too many leaves")
     }
+
+    pub fn msr_numbers(&self) -> Vec<u32> {
+        self.msrs.iter().map(|&(number, _)| number).collect()
+    }
 }
 
 /// The MSRs that hold a guest's state.
@@ -50,20 +56,18 @@ pub fn saved_msrs(kvm: &Kvm) -> Result<Vec<u32>, Error> {
     let is_state =
         |msr: &u32| !matches!(msr, 0x4000_0000..=0x4000_01ff | 0x480..=0x492 | &TSC_DEADLINE);
     let mtrrs = (0x200..0x210).chain([0x250, 0x258, 0x259, 0x2ff]).chain(0x268..0x270);
-    // The deadline is counted by the time stamp counter, so it comes last.
-    Ok(listed
-        .as_slice()
-        .iter()
-        .copied()
-        .filter(is_state)
-        .chain(mtrrs)
-        .chain([TSC_DEADLINE])
-        .collect())
+    let machine_check_banks = 0x400..0x480;
+    let listed = listed.as_slice().iter().copied().filter(is_state);
+    Ok(listed.chain(mtrrs).chain(machine_check_banks).collect())
 }
 
 impl Vcpu {
     pub(super) fn save(&self, msrs: &[u32]) -> Result<VcpuState, Error> {
         let fd = &self.fd;
+        let is_unlisted = |msr: &&u32| !msrs.contains(msr) && **msr != TSC_DEADLINE;
+        let unlisted = self.changed_msrs.iter().filter(is_unlisted);
+        // The deadline is counted by the time stamp counter, so it comes last.
+        let msrs = Vec::from_iter(msrs.iter().chain(unlisted).copied().chain([TSC_DEADLINE]));
         let read = || {
             Ok::<_, kvm_ioctls::Error>(VcpuState {
                 // First, since it makes KVM take up pending events, which changes the rest.
@@ -72,11 +76,11 @@ impl Vcpu {
                 tsc_khz: fd.get_tsc_khz().unwrap_or(0),
                 regs: HexBytes(fd.get_regs()?),
                 sregs: HexBytes(fd.get_sregs()?),
-                xsave: HexBytes(fd.get_xsave()?),
+                extended: ExtendedState::read(fd, self.extra_words)?,
                 xcrs: HexBytes(fd.get_xcrs()?),
                 debug_regs: HexBytes(fd.get_debug_regs()?),
                 lapic: HexBytes(fd.get_lapic()?),
-                msrs: msrs.iter().filter_map(|&msr| Some((msr, self.msr(msr)?))).collect(),
+                msrs: self.read_msrs(&msrs)?,
                 events: HexBytes(fd.get_vcpu_events()?),
             })
         };
@@ -88,7 +92,20 @@ impl Vcpu {
         Ok(state)
     }
 
-    #[allow(unsafe_code)]
+    /// KVM stops at each one that this guest lacks, which is then left out.
+    fn read_msrs(&self, mut left: &[u32]) -> Result<Vec<(u32, u64)>, kvm_ioctls::Error> {
+        let mut found = Vec::new();
+        while !left.is_empty() {
+            let entry = |&index| kvm_msr_entry { index, ..Default::default() };
+            let entries = Vec::from_iter(left.iter().take(MSRS_AT_ONCE).map(entry));
+            let mut batch = Msrs::from_entries(&entries).expect("a batch is below the limit");
+            let done = self.fd.get_msrs(&mut batch)?;
+            found.extend(batch.as_slice().iter().take(done).map(|it| (it.index, it.data)));
+            left = &left[entries.len().min(done + 1)..];
+        }
+        Ok(found)
+    }
+
     pub(super) fn restore(&self, saved: &VcpuState) -> Result<(), Error> {
         let fd = &self.fd;
         let failure = format!("KVM refuses the state of vCPU {}", self.index);
@@ -97,9 +114,7 @@ impl Vcpu {
         fd.set_mp_state(saved.mp_state.0)
             .and_then(|()| fd.set_regs(&saved.regs.0))
             .and_then(|()| fd.set_sregs(&saved.sregs.0))
-            // SAFETY: KVM reads more than this structure only in a process that has asked for
-            // further state components by `arch_prctl`, which the monitor never does.
-            .and_then(|()| unsafe { fd.set_xsave(&saved.xsave.0) })
+            .and_then(|()| saved.extended.write(fd, self.extra_words))
             .and_then(|()| fd.set_xcrs(&saved.xcrs.0))
             .and_then(|()| fd.set_debug_regs(&saved.debug_regs.0))
             .and_then(|()| fd.set_lapic(&saved.lapic.0))

@@ -9,11 +9,11 @@ use kvm_bindings::{
 use kvm_ioctls::{Kvm, VmFd};
 use serde::{Deserialize, Serialize};
 
-use super::features::Features;
+use super::cpu::{self, Features};
 use super::hex_bytes::HexBytes;
+use super::layout;
 use super::vcpu::Vcpu;
 use super::vcpu_state::{VcpuState, saved_msrs};
-use super::{cpuid, layout};
 use crate::config::Config;
 use crate::error::{Context, Error, ensure};
 
@@ -47,7 +47,7 @@ impl VmState {
             vm.get_irqchip(&mut chip).map(|()| HexBytes(chip)).context(failure)
         };
         Ok(Self {
-            features: Features::in_use(vcpus[0].cpuid.as_slice(), &cpuid::supported(kvm)?),
+            features: Features::in_use(vcpus[0].cpuid.as_slice(), &cpu::host_leaves(kvm)?),
             vcpus: vcpus.iter().map(|vcpu| vcpu.save(&msrs)).collect::<Result<_, _>>()?,
             interrupt_controllers: [
                 controller(KVM_IRQCHIP_PIC_MASTER)?,
@@ -70,10 +70,10 @@ impl VmState {
             self.vcpus.len() == usize::from(config.machine.vcpus),
             "it has a wrong number of vCPUs"
         );
-        self.features.check(&cpuid::supported(kvm)?)?;
+        self.features.check(&cpu::host_leaves(kvm)?)?;
         Ok((0..)
             .zip(&self.vcpus)
-            .map(|(index, state)| Vcpu::new(vm, index, state.cpuid()?, &config.cpu)))
+            .map(|(index, state)| Vcpu::new(vm, index, state.cpuid()?, state.msr_numbers())))
     }
 
     /// With `advances_clock`, the guest's clock gains the time since the snapshot.
