@@ -127,11 +127,15 @@ fn there_is_one_root_device_and_a_limit_to_drives() {
         api.put(&format!("/drives/{id}"), &body)
     };
     (0..19).for_each(|id| put(id, id == 3).done());
-    put(19, false).refuses("room for 19 devices");
     put(4, true).refuses("3 is the root device already");
     put(3, true).done();
     put(3, false).done();
     put(4, true).done();
+    put(19, false).done();
+    api.put("/boot-source", &json!({"kernel_image_path": "junk"})).done();
+    api.put("/actions", &json!({"action_type": "InstanceStart"})).refuses("room for 19 devices");
+    (20..256).for_each(|id| put(id, false).done());
+    put(256, false).refuses("room for at most 31 devices");
 }
 
 #[test]
@@ -271,8 +275,8 @@ fn a_bad_configuration_file_gets_one_line() {
     let run = |path: &str| world.monitor_command().args(["--no-api", "--config-file", path]);
     for (more, cause) in [
         (json!({"vsock": null, "network-interfaces": []}), GOT_TO_THE_KERNEL),
-        (json!({"pmem": [{}]}), "`pmem` is not supported"),
-        (json!({"memory-hotplug": {}}), "`memory-hotplug` is not supported"),
+        (json!({"pmem": [{}]}), "missing field `id`"),
+        (json!({"memory-hotplug": {}}), "missing field `total_size_mib`"),
         (json!({"drives": [drive(json!({"is_read_only": 1}))]}), "drives[0].is_read_only"),
         (json!({"machine-config": {"vcpu_count": 1, "mem_size_mib": u32::MAX}}), "cannot allocate"),
     ] {
@@ -295,7 +299,7 @@ fn a_bad_configuration_file_gets_one_line() {
 fn wrong_usage_has_firecrackers_exit_statuses() {
     let world = world();
     for arguments in
-        [&["--no-api"][..], &["--id", "a b"], &["--enable-pci"], &["--seccomp-filter", "junk"]]
+        [&["--no-api"][..], &["--id", "a b"], &["--no-seccomp", "--seccomp-filter", "junk"]]
     {
         let output = world.monitor_command().flag("--api-sock", "api.sock").args(arguments).run();
         assert!(output.exits(153).stderr.contains(arguments[0]));

@@ -33,6 +33,9 @@ pub struct Args {
     /// The most metadata [default: the largest body of a request]
     #[arg(long, value_name = "BYTES")]
     pub mmds_size_limit: Option<usize>,
+    /// Put the virtio devices on a PCI bus, where they can be added and removed while the VM runs
+    #[arg(long)]
+    pub enable_pci: bool,
     /// Log the time at which the guest says that it has booted
     #[arg(long)]
     pub boot_timer: bool,
@@ -68,6 +71,9 @@ pub struct Args {
     /// Filter no system calls
     #[arg(long, help_heading = "Sandbox")]
     pub no_seccomp: bool,
+    /// Also apply these filters, from Firecracker's seccompiler-bin
+    #[arg(long, value_name = "PATH", conflicts_with = "no_seccomp", help_heading = "Sandbox")]
+    pub seccomp_filter: Option<PathBuf>,
     /// Do not use Landlock
     #[arg(long, help_heading = "Sandbox")]
     pub no_landlock: bool,
@@ -89,11 +95,6 @@ pub struct Args {
     pub start_time_cpu_us: Option<u64>,
     #[arg(long, hide = true)]
     pub parent_cpu_time_us: Option<u64>,
-
-    #[arg(long, hide = true)]
-    enable_pci: bool,
-    #[arg(long, hide = true)]
-    seccomp_filter: Option<PathBuf>,
 }
 
 fn instance_id(id: &str) -> Result<String, &'static str> {
@@ -106,15 +107,6 @@ fn instance_id(id: &str) -> Result<String, &'static str> {
 }
 
 impl Args {
-    /// The first of Firecracker's flags that was given and that this monitor lacks.
-    pub fn unsupported(&self) -> Option<&'static str> {
-        let flags = [
-            (self.enable_pci, "--enable-pci"),
-            (self.seccomp_filter.is_some(), "--seccomp-filter"),
-        ];
-        flags.into_iter().find_map(|(is_given, flag)| is_given.then_some(flag))
-    }
-
     pub fn log_settings(&self) -> Result<log::Settings, String> {
         Ok(log::Settings {
             log_path: self.log_path.clone(),

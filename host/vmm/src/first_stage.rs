@@ -12,7 +12,7 @@ use rekindle_disk::drive::BootImage;
 use rekindle_format::Boot;
 use serde_json::{Value, json};
 
-use crate::arch::{DEFAULT_KERNEL_ARGUMENTS, Slot};
+use crate::arch::{DEFAULT_KERNEL_ARGUMENTS, VirtioLayout};
 use crate::boot::{self, LoadedGuest};
 use crate::boot_files::{BootDigests, BootFiles, BootReader};
 use crate::config::{BootSource, Config, Drive};
@@ -24,7 +24,7 @@ const DEFAULT_IMAGE_ARGUMENTS: &str = "console=ttyS0 reboot=k panic=1";
 
 pub struct FirstStage<'a> {
     pub config: &'a Config,
-    pub slots: &'a [Slot],
+    pub virtio: VirtioLayout<'a>,
     /// The release that `/boot-source` names, and the drive that has it too, if one does.
     pub image: Option<(BootImage, Option<&'a Drive>)>,
 }
@@ -141,7 +141,7 @@ impl FirstStage<'_> {
         let root = boot.filter(|_| is_root).and_then(|boot| boot.root.as_deref());
         let arguments = arguments.map_or(default, String::as_str);
         let root = self.config.root_arguments(root);
-        boot::load(&self.config.machine, files, arguments, &root, self.slots, self.has_tpm())
+        boot::load(&self.config.machine, files, arguments, &root, self.virtio, self.has_tpm())
     }
 }
 

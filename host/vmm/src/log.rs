@@ -117,6 +117,14 @@ pub fn fatal(why: &str) {
     }
 }
 
+/// For the lines that Firecracker's clients look for in a log file, and that would clutter a terminal.
+pub fn to_file(line: fmt::Arguments) {
+    let has_file = lock(&LOG).file.is_some();
+    if has_file {
+        tracing::info!("{line}");
+    }
+}
+
 pub(crate) fn raw_fd() -> RawFd {
     RAW_FD.load(Ordering::SeqCst)
 }

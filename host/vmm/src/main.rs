@@ -6,6 +6,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
+use rekindle_vmm::api::Api;
 use rekindle_vmm::config::{self, ConfigFile};
 use rekindle_vmm::error::{Context, Error};
 use rekindle_vmm::main_loop::{MainLoop, Options};
@@ -32,17 +33,21 @@ fn main() -> ExitCode {
     }
     log::start(&args.id);
     threads::exit_on_panic();
-    let (why, status) = match (args.unsupported(), args.log_settings()) {
-        (Some(flag), _) => (format!("{flag} is not supported"), BAD_ARGUMENTS),
-        (None, Err(why)) => (format!("--level: {why}"), BAD_CONFIGURATION),
-        (None, Ok(log_settings)) => {
+    threads::share_one_heap();
+    let (why, status) = match args.log_settings() {
+        Err(why) => (format!("--level: {why}"), BAD_CONFIGURATION),
+        Ok(log_settings) => {
             let outcome = log::configure(log_settings).and_then(|()| run(args));
             terminal::restore();
-            let Err(error) = outcome else { return ExitCode::SUCCESS };
+            let Err(error) = outcome else {
+                log::to_file(format_args!("Firecracker exiting successfully. exit_code=0"));
+                return ExitCode::SUCCESS;
+            };
             (error.one_line(), error.exit_status())
         }
     };
     log::fatal(&why);
+    log::to_file(format_args!("Firecracker exiting with error. exit_code={status}"));
     status.into()
 }
 
@@ -55,6 +60,7 @@ fn run(args: Args) -> Result<(), Error> {
     }
     let options = Options {
         daemon_socket: args.daemon_socket(),
+        enable_pci: args.enable_pci,
         boot_timer: args.boot_timer,
         lossless_console: args.lossless_console,
     };
@@ -69,19 +75,27 @@ fn run(args: Args) -> Result<(), Error> {
     }
     let file = args.config_file.map(|path| config::read_file(&path).map(|json| (path, json)));
     let file = file.transpose()?;
+    let filters = args.seccomp_filter.as_deref().map(sandbox::CustomFilters::read).transpose()?;
 
     rekindle_vmm::allow_extended_state();
     signals::catch()?;
     let seccomp = !args.no_seccomp;
     let landlock = !args.no_landlock;
-    sandbox::enter(sandbox::Settings { seccomp, landlock }, &args.allow_path)?;
+    let listen = || api::listen(&args.api_sock, body_limit, main_loop.handle());
+    let mut api = sandbox::enter(
+        sandbox::Settings { seccomp, landlock },
+        &args.allow_path,
+        filters.unwrap_or_default(),
+        || (!args.no_api).then(listen).transpose(),
+    )?;
+    // No request may come before a file's start, but otherwise none need wait for the next thread.
+    api.iter_mut().filter(|_| file.is_none()).for_each(Api::open);
     signals::watch(monitor.clone())?;
     if let Some((path, json)) = file {
         let file = ConfigFile::parse(&json).context(path.display())?;
         main_loop.handle().start_from(file).context(path.display())?;
     }
-    let serve = || api::serve(&args.api_sock, body_limit, main_loop.handle());
-    let _api = (!args.no_api).then(serve).transpose()?;
+    api.iter_mut().for_each(Api::open);
     monitor.metrics.note_startup(
         args.start_time_us,
         args.start_time_cpu_us,

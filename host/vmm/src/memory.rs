@@ -4,6 +4,7 @@ use std::error::Error as AnyError;
 use std::fs::File;
 use std::sync::Arc;
 
+use rekindle_devices::memory_hotplug;
 use rekindle_devices::virtio::GuestRam;
 use rustix::fs::{MemfdFlags, SealFlags};
 use vm_memory::{FileOffset, GuestAddress, GuestRegionMmap, MmapRegion};
@@ -21,28 +22,43 @@ pub fn allocate_ram(machine: &MachineConfig) -> Result<GuestRam, Error> {
         .context(format!("cannot allocate {} MiB{kind} for the guest", machine.memory_mib))
 }
 
+/// Memory that can be plugged is the last region of RAM.
+pub fn hotplug_settings(machine: &MachineConfig) -> Option<memory_hotplug::Settings> {
+    let hotplug = machine.hotplug?;
+    let bytes = |mib| u64::from(mib) << 20;
+    let block_size = bytes(hotplug.block_size_mib);
+    let ram_end = layout::ram(machine.memory_mib).last()?.end;
+    let start = layout::device_memory_above(ram_end).next_multiple_of(block_size);
+    let region = start..start + bytes(hotplug.total_size_mib);
+    Some(memory_hotplug::Settings { region, block_size, slot_size: bytes(hotplug.slot_size_mib) })
+}
+
 fn map(machine: &MachineConfig, is_huge: bool) -> Result<GuestRam, Box<dyn AnyError>> {
     let file =
-        machine.shares_memory.then(|| shared_file(machine.memory_mib, is_huge)).transpose()?;
+        machine.shares_memory.then(|| shared_file(machine.ram_bytes(), is_huge)).transpose()?;
     let sharing =
         if file.is_some() { libc::MAP_SHARED } else { libc::MAP_PRIVATE | libc::MAP_ANONYMOUS };
     let pages = if is_huge { libc::MAP_HUGETLB | libc::MAP_HUGE_2MB } else { libc::MAP_NORESERVE };
-    map_regions(machine.memory_mib, file, sharing | pages)
+    map_regions(machine, file, sharing | pages)
 }
 
 /// RAM that starts as `file`, which the guest's writes never reach.
-pub fn map_ram(mib: u32, file: Arc<File>) -> Result<GuestRam, Error> {
-    map_regions(mib, Some(file), libc::MAP_PRIVATE | libc::MAP_NORESERVE).context("cannot map it")
+pub fn map_ram(machine: &MachineConfig, file: Arc<File>) -> Result<GuestRam, Error> {
+    map_regions(machine, Some(file), libc::MAP_PRIVATE | libc::MAP_NORESERVE)
+        .context("cannot map it")
 }
 
 fn map_regions(
-    mib: u32,
+    machine: &MachineConfig,
     file: Option<Arc<File>>,
     flags: i32,
 ) -> Result<GuestRam, Box<dyn AnyError>> {
+    let fixed = layout::ram(machine.memory_mib).into_iter().map(|range| (range, flags));
+    // Reserving what may never be plugged would defeat its purpose.
+    let pluggable = hotplug_settings(machine).map(|it| (it.region, flags | libc::MAP_NORESERVE));
     let mut regions = Vec::new();
     let mut offset = 0;
-    for range in layout::ram(mib) {
+    for (range, flags) in fixed.chain(pluggable) {
         let part = file.clone().map(|file| FileOffset::from_arc(file, offset));
         let len = range.end - range.start;
         let mapping =
@@ -56,12 +72,12 @@ fn map_regions(
 }
 
 /// Sealed, so that the server that gets it cannot shrink it under the monitor.
-fn shared_file(mib: u32, is_huge: bool) -> std::io::Result<Arc<File>> {
+fn shared_file(len: u64, is_huge: bool) -> std::io::Result<Arc<File>> {
     let pages =
         if is_huge { MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB } else { MemfdFlags::empty() };
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING | pages;
     let file = File::from(rustix::fs::memfd_create("guest_mem", flags)?);
-    file.set_len(u64::from(mib) << 20)?;
+    file.set_len(len)?;
     rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok(Arc::new(file))
 }

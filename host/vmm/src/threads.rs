@@ -10,8 +10,9 @@ use crate::sandbox::{self, Role};
 /// The thread enters its sandbox before it does `work`.
 pub fn spawn(role: Role, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>, Error> {
     let name = match role {
-        // Firecracker's clients find the vCPU threads by this name.
-        Role::Vcpu(index) => format!("fc_vcpu {index}"),
+        // Firecracker's clients find these threads by name, to pin them.
+        Role::Api => "fc_api".to_owned(),
+        Role::Vcpu { index, .. } => format!("fc_vcpu {index}"),
         Role::Other(kind) => format!("{kind:?}").to_lowercase(),
         other => format!("{other:?}").to_lowercase(),
     };
@@ -29,6 +30,16 @@ pub fn kick_signal() -> Result<i32, Error> {
     let signal = SIGRTMIN() + 1;
     register_signal_handler(signal, nothing).context("cannot handle signals")?;
     Ok(signal)
+}
+
+/// glibc would map a heap for each thread. Ours seldom allocate, and a host runs thousands of them.
+#[cfg_attr(target_env = "gnu", expect(unsafe_code))]
+pub fn share_one_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: It takes two numbers, and changes only where later allocations go.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
 }
 
 /// A VM that has lost a thread would hang, so a panic ends the process in every build profile.

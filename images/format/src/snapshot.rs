@@ -22,7 +22,9 @@ pub const MAX_SIZE: u64 = 16 << 20;
 pub const MAX_MEMORY: u64 = 256 << 30;
 /// Of any VM.
 pub const MAX_VCPUS: u8 = 32;
-pub const MAX_DEVICES: usize = 19;
+pub const MAX_DEVICES: usize = 31;
+/// Of a VM without PCI.
+pub const MAX_MMIO_DEVICES: usize = 19;
 
 const WHAT: &str = "snapshot";
 /// Firecracker's files have one of these near their start, for x86-64 or for Arm.
@@ -81,12 +83,17 @@ impl<M> Snapshot<M> {
     /// the form of `GET /vm/config`, and `memory_size` is that of the memory that comes with it.
     pub fn check_limits(&self, config: &Value, memory_size: u64) -> Result<(), String> {
         let machine = &config["machine-config"];
-        let configured = machine["mem_size_mib"].as_u64().map(|mib| mib.saturating_mul(1 << 20));
+        let pluggable = config["memory-hotplug"]["total_size_mib"].as_u64().unwrap_or(0);
+        let bytes = |mib: u64| mib.saturating_add(pluggable).saturating_mul(1 << 20);
+        let configured = machine["mem_size_mib"].as_u64().map(bytes);
         let memory = memory_size.max(self.memory_size).max(configured.unwrap_or(0));
         let count = |list: &str| config[list].as_array().map_or(0, Vec::len);
-        let single = ["vsock", "balloon", "entropy"].iter().filter(|it| !config[**it].is_null());
+        let single = ["vsock", "balloon", "entropy", "memory-hotplug"]
+            .iter()
+            .filter(|it| !config[**it].is_null());
         let devices = self.drives.len().max(count("drives"))
             + self.interfaces.len().max(count("network-interfaces"))
+            + count("pmem")
             + single.count();
         for (what, asked, limit) in [
             ("MiB of memory", memory.div_ceil(1 << 20), MAX_MEMORY >> 20),
@@ -181,12 +188,12 @@ mod tests {
             });
             Snapshot { memory_size: MAX_MEMORY, ..sample("a") }.check_limits(&config, MAX_MEMORY)
         };
-        assert_eq!(check(262_144, 32, 18), Ok(()));
+        assert_eq!(check(262_144, 32, 30), Ok(()));
         for (refusal, words) in [
             (check(262_145, 32, 18), "262145 MiB of memory"),
             (check(u64::MAX, 32, 18), "MiB of memory"),
             (check(262_144, 33, 18), "33 vCPUs"),
-            (check(262_144, 32, 19), "20 devices"),
+            (check(262_144, 32, 31), "32 devices"),
             (check(1, 32, 18), "its state needs 1048576"),
         ] {
             assert!(refusal.unwrap_err().contains(words), "{words}");

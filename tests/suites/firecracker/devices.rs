@@ -26,7 +26,7 @@ fn status_field(folder: &str, name: &str) -> u64 {
         .unwrap()
 }
 
-/// The main thread has a filter of its own, and each of the `others` one more.
+/// The main thread and the API's have a filter of their own. The `others` add one to the main thread's.
 fn assert_sandboxed(vm: &Vm, others: &[&str]) {
     let inherited = status_field("/proc/self", "Seccomp_filters");
     let filters = |task: fs::DirEntry| {
@@ -36,6 +36,7 @@ fn assert_sandboxed(vm: &Vm, others: &[&str]) {
     let tasks = fs::read_dir(format!("/proc/{}/task", vm.process.id())).unwrap();
     let mut found: BTreeMap<_, _> = tasks.map(Result::unwrap).map(filters).collect();
     assert_eq!(found.remove("rekindle-vmm"), Some(1));
+    assert_eq!(found.remove("fc_api"), Some(1));
     assert!(found.values().all(|&count| count == 2), "{found:?}");
     assert!(others.iter().all(|&name| found.contains_key(name)), "{found:?}");
 }
@@ -61,7 +62,7 @@ pub fn drives_of_each_kind_change_and_pause(fixture: &Fixture) {
     add("c", json!({"socket": "blk.sock"}));
     add("d", json!({"path_on_host": "empty", "rate_limiter": {"ops": daily(20)}}));
     vm.boot();
-    assert_sandboxed(&vm, &["api", "block", "console", "fc_vcpu 0", "healer", "signals"]);
+    assert_sandboxed(&vm, &["block", "console", "fc_vcpu 0", "healer", "signals"]);
 
     let caches = vm.run("cd /sys/block; cat vd[abd]/queue/write_cache vdc/ro vdd/size");
     assert_eq!(caches, "write back\nwrite back\nwrite through\n1\n0");

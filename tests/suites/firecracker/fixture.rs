@@ -10,7 +10,15 @@ use rekindle_e2e::{Cmd, MIB, Process, World, guest, image, project_root, suite};
 pub struct Fixture(PathBuf);
 
 pub fn stock_firecracker() -> Option<PathBuf> {
-    std::env::var_os("FIRECRACKER_BIN").filter(|path| !path.is_empty()).map(PathBuf::from)
+    path_in("FIRECRACKER_BIN")
+}
+
+pub fn earlier_monitor() -> Option<PathBuf> {
+    path_in("REKINDLE_EARLIER_VMM")
+}
+
+fn path_in(variable: &str) -> Option<PathBuf> {
+    std::env::var_os(variable).filter(|path| !path.is_empty()).map(PathBuf::from)
 }
 
 impl suite::Fixture for Fixture {

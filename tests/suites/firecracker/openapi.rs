@@ -121,7 +121,9 @@ pub fn the_table_uses_all_that_is_described(_: &Fixture) {
             for field @ (_, name) in described_fields(schema_of(&described["requestBody"])) {
                 all.insert(field);
                 // These need a guest with a driver, and a second process. Other cases have those.
-                let is_elsewhere = method == "patch" && name == "amount_mib"
+                let is_elsewhere = method == "patch"
+                    && ["amount_mib", "requested_size_mib", "acknowledge_on_stop"]
+                        .contains(&name.as_str())
                     || path == "/snapshot/load"
                     || path.starts_with("/rekindle/patches/");
                 let has_it = |step: &&table::Step| step.body.contains(&format!("\"{name}\""));

@@ -46,7 +46,7 @@ pub fn the_log_has_firecrackers_format_and_a_stopped_reader_blocks_nothing(fixtu
     let shape = log[..log.find(']').unwrap()].replace(|c: char| c.is_ascii_digit(), "0");
     assert!(
         shape.starts_with(
-            "0000-00-00T00:00:00.000000000 [vm-0:api:ERROR:host/vmm/src/api/call.rs:0"
+            "0000-00-00T00:00:00.000000000 [vm-0:fc_api:ERROR:host/vmm/src/api/call.rs:0"
         ),
         "{shape}"
     );
@@ -56,6 +56,16 @@ pub fn the_log_has_firecrackers_format_and_a_stopped_reader_blocks_nothing(fixtu
     let metrics: Value = serde_json::from_slice(&fs::read(host.path("metrics")).unwrap()).unwrap();
     assert_eq!(metrics["logger"]["missed_log_count"], 100 - log.lines().count());
     assert_eq!(metrics["signals"]["sighup"], 1);
+}
+
+pub fn a_log_file_says_when_the_api_is_up_and_how_the_process_ends(fixture: &Fixture) {
+    let host = fixture.host();
+    fs::write(host.path("config"), r#"{"boot-source": {"kernel_image_path": "config"}}"#).unwrap();
+    let flags = ["--api-sock", "api.sock", "--log-path", "log", "--config-file", "config"];
+    host.monitor_command().args(flags).run().exits(1);
+    let log = fs::read_to_string(host.path("log")).unwrap();
+    assert!(log.contains("] API server started.\n") && log.ends_with(" exit_code=1\n"), "{log}");
+    assert!(!host.path("api.sock").exists());
 }
 
 pub fn a_stalled_vhost_user_server_blocks_no_other_request(fixture: &Fixture) {

@@ -5,6 +5,7 @@ use std::io::{self, PipeWriter, Write};
 use std::path::{Path, PathBuf};
 
 use rekindle_e2e::{Api, Cmd, Process, Response, World, guest, image, wait_until};
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::fixture::Fixture;
@@ -21,20 +22,31 @@ pub struct Vm {
 }
 
 impl Vm {
+    pub fn spawn(monitor: Cmd, socket: &Path) -> Self {
+        let (console, keyboard) = io::pipe().unwrap();
+        let process = monitor.stdin(console).limit(guest::LIMIT / 8).spawn();
+        let api = Api { socket: socket.to_owned() };
+        Self { process, api, keyboard, commands: 0, metrics: socket.with_file_name("metrics") }
+    }
+
     /// Waits until `monitor` listens at `socket`.
     pub fn launch(monitor: Cmd, socket: &Path) -> Self {
-        let (console, keyboard) = io::pipe().unwrap();
-        let mut process = monitor.stdin(console).limit(guest::LIMIT / 8).spawn();
-        let api = Api::await_socket(&mut process, socket);
-        Self { process, api, keyboard, commands: 0, metrics: socket.with_file_name("metrics") }
+        let mut vm = Self::spawn(monitor, socket);
+        vm.api = Api::await_socket(&mut vm.process, socket);
+        vm
+    }
+
+    /// Our monitor, with nothing but metrics.
+    pub fn blank(host: &World, flags: &[&str]) -> Self {
+        let monitor =
+            host.monitor_command().args(["--api-sock", "api.sock", "--metrics-path", "metrics"]);
+        let monitor = monitor.flag("--daemon-socket", host.state.join("daemon.sock"));
+        Self::launch(monitor.args(flags), &host.path("api.sock"))
     }
 
     /// Our monitor, with a kernel, a plain root drive and metrics, and not started yet.
     pub fn configure(fixture: &Fixture, host: &World) -> Self {
-        let monitor =
-            host.monitor_command().args(["--api-sock", "api.sock", "--metrics-path", "metrics"]);
-        let monitor = monitor.flag("--daemon-socket", host.state.join("daemon.sock"));
-        let vm = Self::launch(monitor, &host.path("api.sock"));
+        let vm = Self::blank(host, &[]);
         vm.set_kernel(&fixture.path("kernel"));
         vm.set_root(json!({"path_on_host": fixture.path("root"), "is_read_only": true}));
         vm
@@ -42,6 +54,25 @@ impl Vm {
 
     pub fn set_kernel(&self, path: &Path) {
         self.put("/boot-source", json!({"kernel_image_path": path, "boot_args": ARGUMENTS}));
+    }
+
+    /// Its initrd has a driver for each device, and mounts the root with these options.
+    pub fn set_debian_kernel(&self, host: &World, mount_options: &str) {
+        let job = format!(
+            "root=$(sed 's/.* root=//; s/ .*//' /proc/cmdline)
+             until [ -e $root ]; do sleep 0.1; done
+             mount -t ext4 -o {mount_options} $root /sysroot &&
+             mount -t devtmpfs dev /sysroot/dev && exec chroot /sysroot /init"
+        );
+        guest::add_job(&guest::file("devices-initrd"), &job, &host.path("initrd"));
+        let more = "stay_in_initrd cryptomgr.notests memhp_default_state=online_movable";
+        let arguments = format!("{ARGUMENTS} {more}");
+        let kernel = guest::file("vmlinux");
+        self.put(
+            "/boot-source",
+            json!({"kernel_image_path": kernel, "initrd_path": "initrd", "boot_args": arguments}),
+        );
+        self.patch("/machine-config", json!({"mem_size_mib": 192}));
     }
 
     pub fn set_root(&self, mut drive: Value) {
@@ -83,6 +114,30 @@ impl Vm {
     pub fn boot(&mut self) {
         self.act("InstanceStart");
         self.process.wait_for_line("guest is ready");
+    }
+
+    /// Pauses the VM, and writes the files `s` and `m`.
+    pub fn snapshot(&self, kind: &str) {
+        self.patch("/vm", json!({"state": "Paused"}));
+        self.put(
+            "/snapshot/create",
+            json!({"snapshot_type": kind, "snapshot_path": "s", "mem_file_path": "m"}),
+        );
+    }
+
+    /// Ends this monitor after a snapshot, and resumes that in a new one.
+    pub fn clone_by(mut self, kind: &str, host: &World) -> Self {
+        self.snapshot(kind);
+        self.process.signal(Signal::KILL);
+        self.process.wait();
+        fs::write(&self.metrics, "").unwrap();
+        let vm = Self::blank(host, &[]);
+        let memory = json!({"backend_type": "File", "backend_path": "m"});
+        vm.put(
+            "/snapshot/load",
+            json!({"snapshot_path": "s", "mem_backend": memory, "resume_vm": true}),
+        );
+        vm
     }
 
     pub fn begin(&mut self, command: &str) {

@@ -65,6 +65,7 @@ impl Service for Entropy {
 mod tests {
     use std::sync::atomic::Ordering::SeqCst;
 
+    use rekindle_disk::os::threads::Kind;
     use vmm_sys_util::eventfd::{EFD_NONBLOCK, EventFd};
 
     use super::*;
@@ -91,10 +92,9 @@ mod tests {
 
     #[test]
     fn a_pool_serves_nothing_while_paused_and_survives_a_broken_queue() {
-        let mut pool = Pool::new().unwrap();
+        let mut pool = Pool::new(Kind::Devices).unwrap();
         let mut guest = Guest::new();
         let mut device = pool.add(Entropy::new(None)).unwrap();
-        pool.start().unwrap();
         let kick = EventFd::new(EFD_NONBLOCK).unwrap();
         let interrupts = Arc::<Interrupts>::default();
         let mut restart = |guest: &Guest| {

@@ -95,6 +95,10 @@ impl Call<'_> {
         config::parse(self.body)
     }
 
+    pub fn has_body(&self) -> bool {
+        !self.body.is_empty()
+    }
+
     pub fn any_json(&self) -> Result<Value, Error> {
         config::parse_any(self.body)
     }
@@ -161,6 +165,10 @@ impl Call<'_> {
     ) -> Outcome {
         self.monitor.phase().ensure_started()?;
         self.defer(|main| work(main.running()?))
+    }
+
+    pub fn ask(&self, question: fn(&Running) -> Result<Value, Error>) -> Outcome {
+        self.after_start(move |running| Ok(Step::Done(Some(question(running)?))))
     }
 
     pub fn control(

@@ -16,6 +16,7 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::mpsc::{self, SyncSender};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -29,7 +30,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use crate::error::{Context, Error};
 use crate::main_loop::Handle;
 use crate::sandbox::Role;
-use crate::threads;
+use crate::{log, threads};
 
 const MAX_CONNECTIONS: usize = 64;
 const ACCEPT_RETRY: Duration = Duration::from_millis(10);
@@ -37,30 +38,44 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(10);
 /// Dropping it sends the answers that are ready, stops the thread and removes the socket.
 pub struct Api {
     waker: Arc<Waker>,
+    /// The thread waits until this is dropped.
+    gate: Option<SyncSender<()>>,
     thread: Option<JoinHandle<()>>,
     /// Outlives the thread, whose sandbox would not let it remove the file.
     _socket: Arc<Socket>,
 }
 
-pub fn serve(path: &Path, body_limit: usize, main_loop: Handle) -> Result<Api, Error> {
+/// Clients can connect at once, and are served from [`Api::open`] on.
+pub fn listen(path: &Path, body_limit: usize, main_loop: Handle) -> Result<Api, Error> {
     let failure = "cannot serve the API";
     let socket = Arc::new(Socket::bind(path).context(failure)?);
     let _socket = socket.clone();
     let waker = Arc::new(Waker::new().context(failure)?);
     let mut server =
         Server { socket, body_limit, main_loop, waker: waker.clone(), connections: Vec::new() };
+    let (gate, opened) = mpsc::sync_channel(0);
     let thread = threads::spawn(Role::Api, move || {
+        let _ = opened.recv();
         if let Err(error) = server.run().context(failure) {
             server.main_loop.stop(Err(error));
         }
     })?;
-    Ok(Api { waker, thread: Some(thread), _socket })
+    Ok(Api { waker, gate: Some(gate), thread: Some(thread), _socket })
+}
+
+impl Api {
+    pub fn open(&mut self) {
+        if self.gate.take().is_some() {
+            log::to_file(format_args!("API server started."));
+        }
+    }
 }
 
 impl Drop for Api {
     fn drop(&mut self) {
         self.waker.closing.store(true, Ordering::SeqCst);
         self.waker.wake();
+        self.gate = None;
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
         }

@@ -1,5 +1,6 @@
 //! Every operation of the API. `docs/openapi.json` describes the same ones.
 
+use rekindle_devices::balloon::Balloon;
 use rekindle_devices::mmds::{Store, StoreError};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -7,8 +8,9 @@ use serde_json::{Value, json};
 use super::call::{Call, Operation};
 use super::{patches, staging};
 use crate::config::{
-    BootSourceBody, Config, CreateBody, DriveBody, DrivePatch, InterfaceBody, InterfacePatch,
-    LoadBody, MachineBody, MmdsConfig, MmdsVersion, VsockBody,
+    BootSourceBody, Config, CreateBody, DeviceId, DriveBody, DrivePatch, InterfaceBody,
+    InterfacePatch, LoadBody, MachineBody, MmdsConfig, MmdsVersion, PmemConfig, PmemPatch,
+    VsockBody,
 };
 use crate::error::{Context, Error, ensure};
 use crate::main_loop::{Running, Step};
@@ -46,7 +48,7 @@ pub(super) const OPERATIONS: &[Operation] = &[
     op("GET /balloon", "", get_balloon),
     op("PUT /balloon", "", |call| call.store(|config, balloon| config.balloon = Some(balloon))),
     op("PATCH /balloon", "", resize_balloon),
-    op("GET /balloon/statistics", "", get_statistics),
+    op("GET /balloon/statistics", "", |call| call.ask(Running::balloon_statistics)),
     op("PATCH /balloon/statistics", "", set_statistics_interval),
     op("PUT /logger", "logger", put_logger),
     op("PUT /metrics", "metrics", put_metrics),
@@ -65,22 +67,25 @@ pub(super) const OPERATIONS: &[Operation] = &[
         call.store(|config, it| config.attestation = Some(it))
     }),
     op("GET /rekindle/attestation", "", |call| call.after_start(Running::attestation_status)),
-    op("PATCH /balloon/hinting/start", "", |_| lacks("free page hinting")),
-    op("GET /balloon/hinting/status", "", |_| lacks("free page hinting")),
-    op("PATCH /balloon/hinting/stop", "", |_| lacks("free page hinting")),
-    op("GET /hotplug/memory", "hotplug_memory", |_| lacks("memory hot-plug")),
-    op("PUT /hotplug/memory", "hotplug_memory", |_| lacks("memory hot-plug")),
-    op("PATCH /hotplug/memory", "hotplug_memory", |_| lacks("memory hot-plug")),
-    op("PUT /pmem/{id}", "pmem", |_| lacks("pmem")),
-    op("PATCH /pmem/{id}", "pmem", |_| lacks("pmem")),
+    op("PATCH /balloon/hinting/start", "", start_hinting),
+    op("GET /balloon/hinting/status", "", |call| call.ask(Running::hinting_status)),
+    op("PATCH /balloon/hinting/stop", "", |call| {
+        call.control(|vm| vm.command_hinting(Balloon::stop_hinting))
+    }),
+    op("GET /hotplug/memory", "hotplug_memory", |call| call.ask(Running::memory_hotplug_status)),
+    op("PUT /hotplug/memory", "hotplug_memory", |call| {
+        call.store(|config, hotplug| config.machine.hotplug = Some(hotplug))
+    }),
+    op("PATCH /hotplug/memory", "hotplug_memory", request_memory),
+    op("PUT /pmem/{id}", "pmem", put_pmem),
+    op("PATCH /pmem/{id}", "pmem", patch_pmem),
+    op("DELETE /drives/{drive_id}", "", |call| unplug(call, DeviceId::Drive)),
+    op("DELETE /network-interfaces/{iface_id}", "", |call| unplug(call, DeviceId::Interface)),
+    op("DELETE /pmem/{id}", "", |call| unplug(call, DeviceId::Pmem)),
 ];
 
 fn answer(value: impl Serialize) -> Outcome {
     Ok(Some(json!(value)))
-}
-
-fn lacks(feature: &str) -> Outcome {
-    Err(Error::new(format!("{feature} is not supported")))
 }
 
 fn describe_instance(call: &Call) -> Outcome {
@@ -144,19 +149,19 @@ fn put_boot_source(call: &Call) -> Outcome {
     call.configure(|config| body.check().map(|source| config.set_boot_source(source)))
 }
 
-/// Firecracker adds a device to a running VM only over PCI.
-fn ensure_no_hot_plug(call: &Call) -> Result<(), Error> {
-    ensure!(
-        !call.monitor.phase().has_started(),
-        "adding a device once the microVM runs needs PCI, which is not supported"
-    );
-    Ok(())
+fn unplug(call: &Call, kind: fn(String) -> DeviceId) -> Outcome {
+    ensure!(!call.has_body(), "a DELETE request cannot have a body");
+    call.monitor.phase().ensure_started()?;
+    let id = kind(call.id.to_owned());
+    call.defer(move |main| main.running()?.unplug(&id))
 }
 
 fn put_drive(call: &Call) -> Outcome {
     let body: DriveBody = call.body()?;
     call.check_id("drive_id", &body.drive_id)?;
-    ensure_no_hot_plug(call)?;
+    if call.monitor.phase().has_started() {
+        return call.defer(|main| main.running()?.plug_drive(body));
+    }
     if body.socket.is_none() {
         return call.configure(|config| config.set_drive(body.check(None)?));
     }
@@ -184,7 +189,9 @@ fn patch_drive(call: &Call) -> Outcome {
 fn put_interface(call: &Call) -> Outcome {
     let body: InterfaceBody = call.body()?;
     call.check_id("iface_id", &body.iface_id)?;
-    ensure_no_hot_plug(call)?;
+    if call.monitor.phase().has_started() {
+        return call.defer(|main| main.running()?.plug_interface(body));
+    }
     call.configure(|config| config.set_interface(body))
 }
 
@@ -242,8 +249,44 @@ fn resize_balloon(call: &Call) -> Outcome {
     call.control(move |vm| vm.resize_balloon(amount_mib))
 }
 
-fn get_statistics(call: &Call) -> Outcome {
-    call.after_start(|vm| Ok(Step::Done(Some(vm.balloon_statistics()?))))
+fn start_hinting(call: &Call) -> Outcome {
+    #[derive(Deserialize)]
+    #[serde(default)]
+    struct Body {
+        acknowledge_on_stop: bool,
+    }
+    impl Default for Body {
+        fn default() -> Self {
+            Self { acknowledge_on_stop: true }
+        }
+    }
+    let Body { acknowledge_on_stop } = if call.has_body() { call.body()? } else { Body::default() };
+    call.control(move |vm| vm.command_hinting(|balloon| balloon.start_hinting(acknowledge_on_stop)))
+}
+
+fn request_memory(call: &Call) -> Outcome {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Body {
+        requested_size_mib: u32,
+    }
+    let Body { requested_size_mib } = call.body()?;
+    call.control(move |vm| vm.request_memory(requested_size_mib))
+}
+
+fn put_pmem(call: &Call) -> Outcome {
+    let pmem: PmemConfig = call.body()?;
+    call.check_id("id", &pmem.id)?;
+    if call.monitor.phase().has_started() {
+        return call.defer(|main| main.running()?.plug_pmem(pmem));
+    }
+    call.configure(|config| config.set_pmem(pmem))
+}
+
+fn patch_pmem(call: &Call) -> Outcome {
+    let patch: PmemPatch = call.body()?;
+    call.check_id("id", &patch.id)?;
+    call.control(|vm| vm.patch_pmem(patch))
 }
 
 fn set_statistics_interval(call: &Call) -> Outcome {
@@ -314,6 +357,6 @@ mod tests {
             .filter_map(|line| line.strip_prefix("| `"));
         let cells = rows.filter_map(|row| row.split_once("` |")).map(|(cell, _)| cell.to_owned());
         assert_eq!(cells.filter(|cell| cell.contains(" /")).collect::<BTreeSet<_>>(), names());
-        assert_eq!(names().iter().filter(|name| !name.contains("/rekindle/")).count(), 38);
+        assert_eq!(names().iter().filter(|name| !name.contains("/rekindle/")).count(), 38 + 3);
     }
 }

@@ -8,7 +8,7 @@ mod types;
 #[cfg(target_arch = "x86_64")]
 mod x86_64;
 
-pub use types::{Kaslr, RecoveryExit, Slot, Stop};
+pub use types::{Kaslr, RecoveryExit, Slot, Stop, VirtioLayout};
 #[cfg(target_arch = "x86_64")]
 use x86_64 as target;
 
@@ -19,7 +19,7 @@ pub use target::layout;
 pub use target::boot::{DEFAULT_KERNEL_ARGUMENTS, load_kernel, write_boot_tables};
 
 /// What KVM needs of each VM, the interrupt controllers and timer, and their state with the vCPUs'.
-pub use target::vm::{VmState, create_interrupt_controllers, prepare_vm};
+pub use target::vm::{VmState, create_interrupt_controllers, line_routes, prepare_vm};
 
 /// What the process must ask for before its sandbox and its first vCPU.
 pub use target::cpu::allow_extended_state;

@@ -9,6 +9,13 @@ pub struct Slot {
     pub irq: u32,
 }
 
+/// Where the guest finds its virtio devices.
+#[derive(Clone, Copy)]
+pub enum VirtioLayout<'a> {
+    Mmio(&'a [Slot]),
+    Pci,
+}
+
 /// What the monitor randomizes in a kernel.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kaslr {

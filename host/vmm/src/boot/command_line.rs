@@ -1,8 +1,8 @@
 //! The kernel's command line: the client's arguments, and those that describe the machine.
 
-use rekindle_devices::mmio;
+use rekindle_devices::transport::mmio;
 
-use crate::arch::Slot;
+use crate::arch::{Slot, VirtioLayout};
 use crate::error::{Context, Error, ensure};
 
 /// Linux silently drops what is beyond this.
@@ -14,9 +14,16 @@ pub fn check(line: &str) -> Result<(), Error> {
     Ok(())
 }
 
-pub fn assemble(client: &str, root: &[String], slots: &[Slot]) -> Result<String, Error> {
+pub fn assemble(client: &str, root: &[String], virtio: VirtioLayout) -> Result<String, Error> {
     let (for_kernel, for_init) = client.split_at(init_arguments_start(client));
-    let mut parts = vec![for_kernel.trim().to_owned(), "pci=off".to_owned()];
+    let mut parts = vec![for_kernel.trim().to_owned()];
+    let slots = match virtio {
+        VirtioLayout::Mmio(slots) => {
+            parts.push("pci=off".to_owned());
+            slots
+        }
+        VirtioLayout::Pci => &[],
+    };
     parts.extend_from_slice(root);
     parts.extend(slots.iter().map(|Slot { address, irq }| {
         format!("virtio_mmio.device={}K@{address:#x}:{irq}", mmio::SIZE >> 10)

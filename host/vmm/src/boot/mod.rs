@@ -9,7 +9,7 @@ use ram::FreshRam;
 use rekindle_devices::virtio::GuestRam;
 use rekindle_kernel::ShuffleMap;
 
-use crate::arch::{self, Kaslr, Slot};
+use crate::arch::{self, Kaslr, VirtioLayout};
 use crate::boot_files::BootFiles;
 use crate::config::MachineConfig;
 use crate::error::Error;
@@ -31,7 +31,7 @@ pub fn load(
     files: &mut BootFiles,
     arguments: &str,
     root_arguments: &[String],
-    slots: &[Slot],
+    virtio: VirtioLayout,
     has_tpm: bool,
 ) -> Result<LoadedGuest, Error> {
     let mut memory = FreshRam::new(machine)?;
@@ -46,8 +46,8 @@ pub fn load(
     let kernel = arch::load_kernel(memory.low(), files, kaslr)?;
     let memory = memory.share();
 
-    let command_line = command_line::assemble(arguments, root_arguments, slots)?;
-    arch::write_boot_tables(&memory, &kernel, machine, &command_line, slots, has_tpm)?;
+    let command_line = command_line::assemble(arguments, root_arguments, virtio)?;
+    arch::write_boot_tables(&memory, &kernel, machine, &command_line, virtio, has_tpm)?;
     Ok(LoadedGuest {
         memory,
         entry: kernel.entry,

@@ -55,9 +55,14 @@ pub fn open_plain(path: &Path, read_only: bool) -> Result<FileDisk, Error> {
     FileDisk::open(path, read_only).context(format!("cannot open the drive {}", path.display()))
 }
 
-/// What a `.rekindle` file says. The name decides, never the contents: a guest writes those.
+/// The name decides, never the contents: a guest writes those.
+pub(super) fn is_descriptor(path: &Path) -> bool {
+    path.as_os_str().as_encoded_bytes().ends_with(b".rekindle")
+}
+
+/// What a `.rekindle` file says.
 pub(super) fn descriptor(path: &Path) -> Result<Option<Box<ImageSpec>>, Error> {
-    if !path.as_os_str().as_encoded_bytes().ends_with(b".rekindle") {
+    if !is_descriptor(path) {
         return Ok(None);
     }
     // A FIFO could keep the API waiting.

@@ -13,8 +13,10 @@ use super::drive::DriveBody;
 use super::hardware::Hardware;
 use super::json::{parse, read_file};
 use super::machine::MachineBody;
+use super::memory_hotplug::MemoryHotplugConfig;
 use super::network::{InterfaceBody, MmdsConfig};
 use super::patching::PatchingConfig;
+use super::pmem::PmemConfig;
 use super::small_devices::{BalloonConfig, EntropyConfig, SerialConfig, VsockBody};
 use super::snapshot::LoadBody;
 use super::vm::Config;
@@ -43,10 +45,8 @@ pub struct ConfigFile {
     pub serial: Option<SerialConfig>,
     pub patching: Option<PatchingConfig>,
     pub attestation: Option<AttestationConfig>,
-    #[serde(skip_serializing)]
-    pmem: Option<Vec<IgnoredAny>>,
-    #[serde(skip_serializing)]
-    memory_hotplug: Option<IgnoredAny>,
+    pub pmem: Option<Vec<PmemConfig>>,
+    pub memory_hotplug: Option<MemoryHotplugConfig>,
     #[serde(flatten, skip_serializing)]
     others: BTreeMap<String, IgnoredAny>,
 }
@@ -63,8 +63,6 @@ impl ConfigFile {
 
     /// Opens what it names, except for the log, the metrics and a snapshot.
     pub fn check(self) -> Result<Config, Error> {
-        ensure!(self.pmem.is_none_or(|devices| devices.is_empty()), "`pmem` is not supported");
-        ensure!(self.memory_hotplug.is_none(), "`memory-hotplug` is not supported");
         // Firecracker passes over them, so working files may have some.
         for name in self.others.keys() {
             tracing::warn!("the configuration file has an unknown field `{name}`");
@@ -78,6 +76,8 @@ impl ConfigFile {
             vsock: self.vsock,
             balloon: self.balloon,
             entropy: self.entropy,
+            pmem: self.pmem,
+            memory_hotplug: self.memory_hotplug,
         };
         let serial = self.serial.unwrap_or_default();
         let mut config = Config {

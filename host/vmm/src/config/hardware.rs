@@ -4,7 +4,9 @@ use serde::Deserialize;
 
 use super::drive::DriveBody;
 use super::machine::MachineBody;
+use super::memory_hotplug::MemoryHotplugConfig;
 use super::network::{InterfaceBody, MmdsConfig};
+use super::pmem::PmemConfig;
 use super::small_devices::{BalloonConfig, EntropyConfig, VsockBody};
 use super::vm::Config;
 use crate::error::{Error, ensure};
@@ -19,6 +21,8 @@ pub(super) struct Hardware {
     pub vsock: Option<VsockBody>,
     pub balloon: Option<BalloonConfig>,
     pub entropy: Option<EntropyConfig>,
+    pub pmem: Option<Vec<PmemConfig>>,
+    pub memory_hotplug: Option<MemoryHotplugConfig>,
 }
 
 impl Hardware {
@@ -36,6 +40,11 @@ impl Hardware {
             config.set_interface(body)?;
             config.check()?;
         }
+        for pmem in self.pmem.unwrap_or_default() {
+            config.set_pmem(pmem)?;
+            config.check()?;
+        }
+        config.machine.hotplug = self.memory_hotplug;
         self.mmds_config.map_or(Ok(()), |mmds| config.set_mmds(mmds))?;
         config.vsock = self.vsock.map(|body| body.check(None)).transpose()?;
         config.check().map(|()| config)

@@ -4,6 +4,7 @@ use rekindle_format::snapshot::MAX_VCPUS;
 use serde::{Deserialize, Serialize};
 
 use super::cpu::StaticTemplate;
+use super::memory_hotplug::MemoryHotplugConfig;
 use crate::error::{Error, ensure};
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Deserialize, Serialize)]
@@ -31,6 +32,16 @@ pub struct MachineConfig {
     /// A vhost-user server has to map the guest's RAM.
     #[serde(skip)]
     pub shares_memory: bool,
+    #[serde(skip)]
+    pub hotplug: Option<MemoryHotplugConfig>,
+}
+
+impl MachineConfig {
+    /// With all that could be plugged, which is the size of a snapshot's memory.
+    pub fn ram_bytes(&self) -> u64 {
+        let pluggable = self.hotplug.map_or(0, |hotplug| hotplug.total_size_mib);
+        (u64::from(self.memory_mib) + u64::from(pluggable)) << 20
+    }
 }
 
 impl Default for MachineConfig {
@@ -44,6 +55,7 @@ impl Default for MachineConfig {
             cpu_template: StaticTemplate::None,
             shuffle_functions: false,
             shares_memory: false,
+            hotplug: None,
         }
     }
 }

@@ -7,13 +7,16 @@
 mod attestation;
 mod boot_source;
 mod cpu;
+mod device_id;
 mod drive;
 mod file;
 mod hardware;
 mod json;
 mod machine;
+mod memory_hotplug;
 mod network;
 mod patching;
+mod pmem;
 mod small_devices;
 mod snapshot;
 #[cfg(test)]
@@ -24,15 +27,18 @@ pub use attestation::{AttestationConfig, OnViolation};
 pub use boot_source::{BootFile, BootSource, BootSourceBody};
 pub(crate) use cpu::Bitmap;
 pub use cpu::{CpuTemplate, StaticTemplate};
+pub use device_id::DeviceId;
 pub use drive::{Backing, Drive, DriveBody, DrivePatch, open_plain};
 pub use file::ConfigFile;
 pub use json::{parse, parse_any, read_file};
 pub use machine::{HugePages, MachineBody, MachineConfig};
+pub use memory_hotplug::MemoryHotplugConfig;
 pub use network::{Interface, InterfaceBody, InterfacePatch, Mac, MmdsConfig, MmdsVersion};
 pub use patching::{PatchName, PatchingConfig, RevertBody};
+pub use pmem::{PmemConfig, PmemPatch};
 pub use small_devices::{BalloonConfig, EntropyConfig, SerialConfig, VsockBody, VsockConfig};
 pub use snapshot::{
-    Backend, BackendType, CreateBody, DriveOverride, LoadBody, NetworkOverride, SnapshotSource,
-    SnapshotType, VsockOverride,
+    Backend, BackendType, CreateBody, DriveOverride, LoadBody, NetworkOverride, PmemOverride,
+    SnapshotSource, SnapshotType, VsockOverride,
 };
 pub use vm::Config;

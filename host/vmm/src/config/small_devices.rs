@@ -22,7 +22,7 @@ pub struct BalloonConfig {
     #[serde(default)]
     pub stats_polling_interval_s: u16,
     #[serde(default)]
-    pub(super) free_page_hinting: bool,
+    pub free_page_hinting: bool,
     #[serde(default)]
     free_page_reporting: bool,
 }
@@ -33,6 +33,7 @@ impl BalloonConfig {
             target_mib: self.amount_mib,
             deflate_on_oom: self.deflate_on_oom,
             statistics_every: Duration::from_secs(self.stats_polling_interval_s.into()),
+            free_page_hinting: self.free_page_hinting,
             free_page_reporting: self.free_page_reporting,
         }
     }

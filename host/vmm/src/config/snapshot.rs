@@ -13,6 +13,7 @@ use serde_json::Value;
 
 use super::drive::{Backing, DriveBody, descriptor};
 use super::hardware::Hardware;
+use super::pmem::PmemConfig;
 use super::vm::Config;
 use crate::error::{Context, Error, ensure};
 
@@ -66,6 +67,13 @@ pub struct DriveOverride {
     pub image: Option<Box<ImageSpec>>,
 }
 
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct PmemOverride {
+    pub id: String,
+    pub path_on_host: PathBuf,
+}
+
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct LoadBody {
@@ -80,6 +88,7 @@ pub struct LoadBody {
     pub network_overrides: Vec<NetworkOverride>,
     pub vsock_override: Option<VsockOverride>,
     pub drive_overrides: Vec<DriveOverride>,
+    pub pmem_overrides: Vec<PmemOverride>,
 }
 
 pub enum SnapshotSource {
@@ -127,6 +136,7 @@ impl LoadBody {
         let former_boot_source = saved.get("boot-source").cloned();
         let mut hardware: Hardware = serde_json::from_value(saved).context("its configuration")?;
         self.move_drives(hardware.drives.get_or_insert_default(), drives, published)?;
+        self.move_pmem(hardware.pmem.get_or_insert_default(), published.is_some())?;
         let interfaces = hardware.network_interfaces.get_or_insert_default();
         for NetworkOverride { iface_id, .. } in &self.network_overrides {
             let exists = interfaces.iter().any(|it| it.iface_id == *iface_id);
@@ -162,6 +172,19 @@ impl LoadBody {
             );
         }
         Ok(config)
+    }
+
+    fn move_pmem(&self, devices: &mut [PmemConfig], is_published: bool) -> Result<(), Error> {
+        for PmemOverride { id, .. } in &self.pmem_overrides {
+            ensure!(devices.iter().any(|pmem| pmem.id == *id), "it has no pmem {id}");
+        }
+        for PmemConfig { id, path_on_host, .. } in devices {
+            match self.pmem_overrides.iter().rfind(|it| it.id == *id) {
+                Some(new) => path_on_host.clone_from(&new.path_on_host),
+                None => ensure!(!is_published, "its pmem {id} needs a file; see `pmem_overrides`"),
+            }
+        }
+        Ok(())
     }
 
     fn move_drives(

@@ -2,18 +2,23 @@
 
 use rekindle_devices::limiter::Limits;
 use rekindle_disk::config::ImageSpec;
-use rekindle_format::snapshot::MAX_DEVICES;
+use rekindle_format::snapshot::{MAX_DEVICES, MAX_MMIO_DEVICES};
 use serde_json::{Value, json};
 
 use super::attestation::AttestationConfig;
 use super::boot_source::BootSource;
 use super::cpu::{CpuTemplate, StaticTemplate};
+use super::device_id::DeviceId;
 use super::drive::{Backing, Drive};
 use super::machine::{MachineBody, MachineConfig};
 use super::network::{Interface, InterfaceBody, MmdsConfig};
 use super::patching::{PatchName, PatchingConfig};
+use super::pmem::PmemConfig;
 use super::small_devices::{BalloonConfig, EntropyConfig, SerialConfig, VsockConfig};
 use crate::error::{Context, Error, ensure};
+
+/// Firecracker refuses too many devices only at the start, so this is far more than can run.
+const MAX_CONFIGURED_DEVICES: usize = 256;
 
 /// Change a copy, and keep that if [`Config::check`] passes.
 #[derive(Clone, Default)]
@@ -30,6 +35,9 @@ pub struct Config {
     pub vsock: Option<VsockConfig>,
     pub balloon: Option<BalloonConfig>,
     pub entropy: Option<EntropyConfig>,
+    pub pmem: Vec<PmemConfig>,
+    /// Whether the virtio devices are on PCI. A flag or a snapshot decides, and no request.
+    pub has_pci: bool,
     pub serial: SerialConfig,
     /// A snapshot keeps it with its patches.
     pub patching: Option<PatchingConfig>,
@@ -39,29 +47,73 @@ pub struct Config {
 impl Config {
     /// What must hold between the parts.
     pub fn check(&self) -> Result<(), Error> {
-        let single = [self.vsock.is_some(), self.balloon.is_some(), self.entropy.is_some()];
-        let count = self.drives.len()
-            + self.interfaces.len()
-            + single.map(usize::from).iter().sum::<usize>();
-        ensure!(count <= MAX_DEVICES, "a microVM has room for {MAX_DEVICES} devices");
+        ensure!(
+            self.device_ids().len() <= MAX_CONFIGURED_DEVICES,
+            "a microVM has room for at most {MAX_DEVICES} devices"
+        );
         if let Some(balloon) = self.balloon {
-            ensure!(!balloon.free_page_hinting, "`free_page_hinting` is not supported");
             let memory = self.machine.memory_mib;
             ensure!(
                 balloon.amount_mib <= memory,
                 "the balloon's `amount_mib` is over the {memory} MiB of memory"
             );
         }
+        self.machine.hotplug.map_or(Ok(()), |hotplug| hotplug.check())
+    }
+
+    /// What must hold for the VM to start.
+    pub fn check_room(&self) -> Result<(), Error> {
+        self.machine.hotplug.map_or(Ok(()), |hotplug| hotplug.check_room())?;
+        self.check_room_for(0)
+    }
+
+    pub fn check_room_for(&self, more_devices: usize) -> Result<(), Error> {
+        let room = if self.has_pci { MAX_DEVICES } else { MAX_MMIO_DEVICES };
+        ensure!(
+            self.device_ids().len() + more_devices <= room,
+            "a microVM has room for {MAX_MMIO_DEVICES} devices, or {MAX_DEVICES} with --enable-pci"
+        );
+        Ok(())
+    }
+
+    pub fn device_ids(&self) -> Vec<DeviceId> {
+        let drives = self.drives.iter().map(|it| DeviceId::Drive(it.id.clone()));
+        let interfaces =
+            self.interfaces.iter().map(|it| DeviceId::Interface(it.body.iface_id.clone()));
+        let pmem = self.pmem.iter().map(|it| DeviceId::Pmem(it.id.clone()));
+        let single = [
+            self.vsock.as_ref().map(|_| DeviceId::Vsock),
+            self.balloon.map(|_| DeviceId::Balloon),
+            self.entropy.map(|_| DeviceId::Entropy),
+            self.machine.hotplug.map(|_| DeviceId::MemoryHotplug),
+        ];
+        drives.chain(interfaces).chain(pmem).chain(single.into_iter().flatten()).collect()
+    }
+
+    pub fn remove(&mut self, device: &DeviceId) -> Result<(), Error> {
+        ensure!(self.device_ids().contains(device), "there is no {device}");
+        ensure!(
+            self.root_id().as_ref() != Some(device),
+            "{device} is the root device, so it stays"
+        );
+        match device {
+            DeviceId::Drive(id) => self.drives.retain(|it| it.id != *id),
+            DeviceId::Pmem(id) => self.pmem.retain(|it| it.id != *id),
+            DeviceId::Interface(id) => {
+                self.interfaces.retain(|it| it.body.iface_id != *id);
+                self.mmds.iter_mut().for_each(|mmds| mmds.network_interfaces.retain(|it| it != id));
+                self.mmds.take_if(|mmds| mmds.network_interfaces.is_empty());
+            }
+            _ => return Err(Error::new(format!("the {device} cannot be removed"))),
+        }
         Ok(())
     }
 
     /// Whether nothing is set that a snapshot would bring.
     pub fn is_blank(&self) -> bool {
-        let single = self.vsock.is_some() || self.balloon.is_some() || self.entropy.is_some();
-        let has_devices = single || !self.drives.is_empty() || !self.interfaces.is_empty();
         let has_guest =
             self.boot_source.is_some() || self.patching.is_some() || self.attestation.is_some();
-        !has_devices && !has_guest && self.machine == MachineConfig::default()
+        self.device_ids().is_empty() && !has_guest && self.machine == MachineConfig::default()
     }
 
     /// The body of `GET /vm/config`.
@@ -79,11 +131,11 @@ impl Config {
             "entropy": self.entropy.map(entropy),
             "logger": null,
             "machine-config": self.machine,
-            "memory-hotplug": null,
+            "memory-hotplug": self.machine.hotplug,
             "metrics": null,
             "mmds-config": self.mmds,
             "network-interfaces": Vec::from_iter(self.interfaces.iter().map(|it| &it.body)),
-            "pmem": [],
+            "pmem": self.pmem,
             "vsock": self.vsock.as_ref().map(vsock),
         })
     }
@@ -126,12 +178,8 @@ impl Config {
 
     /// Adds `drive`, or replaces the one with its ID.
     pub fn set_drive(&mut self, drive: Drive) -> Result<(), Error> {
-        if let Some(root) = self.root() {
-            ensure!(
-                !drive.is_root || root.id == drive.id,
-                "{} is the root device already",
-                root.id
-            );
+        if drive.is_root {
+            self.ensure_no_root_but(&DeviceId::Drive(drive.id.clone()))?;
         }
         match self.drives.iter_mut().find(|old| old.id == drive.id) {
             Some(old) => *old = drive,
@@ -139,6 +187,32 @@ impl Config {
         }
         self.machine.shares_memory = self.drives.iter().any(|drive| drive.body.socket.is_some());
         Ok(())
+    }
+
+    /// Adds a pmem device, or replaces the one with its ID.
+    pub fn set_pmem(&mut self, pmem: PmemConfig) -> Result<(), Error> {
+        let pmem = pmem.check()?;
+        if pmem.root_device {
+            self.ensure_no_root_but(&DeviceId::Pmem(pmem.id.clone()))?;
+        }
+        match self.pmem.iter_mut().find(|old| old.id == pmem.id) {
+            Some(old) => *old = pmem,
+            None => self.pmem.push(pmem),
+        }
+        Ok(())
+    }
+
+    fn root_id(&self) -> Option<DeviceId> {
+        let pmem = self.pmem.iter().find(|pmem| pmem.root_device);
+        let pmem = pmem.map(|pmem| DeviceId::Pmem(pmem.id.clone()));
+        self.root().map(|drive| DeviceId::Drive(drive.id.clone())).or(pmem)
+    }
+
+    fn ensure_no_root_but(&self, device: &DeviceId) -> Result<(), Error> {
+        match self.root_id().filter(|root| root != device) {
+            Some(root) => Err(Error::new(format!("{root} is the root device already"))),
+            None => Ok(()),
+        }
     }
 
     /// Adds an interface, or replaces the one with its ID.
@@ -170,13 +244,18 @@ impl Config {
     /// What the kernel's command line must say of the root device. `signed` is where the drive's
     /// release says that the root file system is.
     pub fn root_arguments(&self, signed: Option<&str>) -> Vec<String> {
+        let arguments =
+            |device, read_only| vec![device, if read_only { "ro" } else { "rw" }.to_owned()];
+        if let Some(index) = self.pmem.iter().position(|pmem| pmem.root_device) {
+            return arguments(format!("root=/dev/pmem{index}"), self.pmem[index].read_only);
+        }
         let Some(root) = self.root() else { return Vec::new() };
         // Some clients send an empty one for none.
         let device = match root.body.partuuid.as_ref().filter(|uuid| !uuid.is_empty()) {
             Some(uuid) => format!("root=PARTUUID={uuid}"),
             None => format!("root={}", signed.unwrap_or("/dev/vda")),
         };
-        vec![device, if root.read_only { "ro" } else { "rw" }.to_owned()]
+        arguments(device, root.read_only)
     }
 
     /// What `patch` leaves out is as for the VM's first verified drive.

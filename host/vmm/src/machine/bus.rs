@@ -4,12 +4,16 @@
 use std::sync::{Arc, Mutex};
 
 use rekindle_devices::counters;
-use rekindle_devices::mmio::{Transport, TransportState};
+use rekindle_devices::transport::TransportState;
+use rekindle_devices::transport::mmio::MmioTransport;
+use rekindle_devices::virtio::VirtioDevice;
 use serde::{Deserialize, Serialize};
 
 use super::boot_timer::BootTimer;
+use super::pci::{PciDevices, SavedPciDevice};
 use crate::arch::{PlatformDevices, PlatformState, layout};
 use crate::attestation::Attestation;
+use crate::config::DeviceId;
 use crate::console::{Console, UartState};
 use crate::error::{Context, Error, ensure};
 use crate::guest_link::GuestLink;
@@ -24,7 +28,9 @@ pub struct Bus {
     pub link: Arc<GuestLink>,
     pub tpm: Option<Arc<Attestation>>,
     /// In the order of [`layout::virtio_slots`].
-    pub virtio: Vec<Mutex<Option<Transport>>>,
+    pub virtio: Vec<Mutex<Option<MmioTransport>>>,
+    /// With it, there is no virtio-mmio device.
+    pub pci: Option<PciDevices>,
     pub exits: Arc<Exits>,
 }
 
@@ -34,6 +40,8 @@ pub struct BusState {
     #[serde(flatten)]
     platform: PlatformState,
     virtio: Vec<TransportState>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pci: Option<Vec<SavedPciDevice>>,
 }
 
 impl Bus {
@@ -42,6 +50,7 @@ impl Bus {
         data.fill(0xff);
         match self.tpm_at(address) {
             Some((tpm, offset)) => tpm.read(offset, data),
+            None if let Some(pci) = &self.pci => pci.bus.read(address, data),
             None => self.with_virtio(address, |transport, offset| transport.read(offset, data)),
         }
     }
@@ -52,18 +61,25 @@ impl Bus {
             Some(timer) if address == layout::BOOT_TIMER => timer.write(data),
             _ if address == layout::DOORBELL => self.link.ring(data),
             _ if let Some((tpm, offset)) = self.tpm_at(address) => tpm.write(offset, data),
+            _ if let Some(pci) = &self.pci => pci.bus.write(address, data),
             _ => self.with_virtio(address, |transport, offset| transport.write(offset, data)),
         }
     }
 
     /// The devices are paused.
     pub fn save(&self) -> Result<BusState, Error> {
-        let virtio = self.virtio.iter().filter_map(|slot| lock(slot).as_ref().map(Transport::save));
+        let virtio =
+            self.virtio.iter().filter_map(|slot| lock(slot).as_ref().map(MmioTransport::save));
         let virtio = virtio.collect::<Result<_, _>>().context("cannot save a device")?;
-        Ok(BusState { uart: self.console.save(), platform: self.platform.save(), virtio })
+        let pci = self.pci.as_ref().map(PciDevices::save).transpose()?;
+        Ok(BusState { uart: self.console.save(), platform: self.platform.save(), virtio, pci })
     }
 
-    pub fn restore(&self, saved: BusState) -> Result<(), Error> {
+    pub fn restore(
+        &self,
+        saved: BusState,
+        for_pci: Vec<(DeviceId, Box<dyn VirtioDevice>)>,
+    ) -> Result<(), Error> {
         ensure!(saved.virtio.len() == self.virtio.len(), "it has a wrong number of devices");
         self.console.restore(saved.uart)?;
         self.platform.restore(saved.platform);
@@ -71,11 +87,12 @@ impl Bus {
             let restored = lock(slot).as_mut().map_or(Ok(()), |transport| transport.restore(state));
             restored.context(format!("cannot restore its virtio device {index}"))?;
         }
-        Ok(())
+        self.pci.as_ref().zip(saved.pci).map_or(Ok(()), |(pci, saved)| pci.restore(for_pci, saved))
     }
 
     /// Drops the virtio devices, even while vCPUs run.
     pub fn unplug_all(&self) {
+        self.pci.iter().for_each(PciDevices::drop_all);
         for slot in &self.virtio {
             lock(slot).take();
         }
@@ -86,7 +103,7 @@ impl Bus {
         Some((tpm, address - layout::TPM.start))
     }
 
-    fn with_virtio(&self, address: u64, access: impl FnOnce(&mut Transport, u64)) {
+    fn with_virtio(&self, address: u64, access: impl FnOnce(&mut MmioTransport, u64)) {
         if let Some((index, offset)) = layout::find_virtio_slot(address)
             && let Some(slot) = self.virtio.get(index)
             && let Some(transport) = lock(slot).as_mut()

@@ -4,25 +4,28 @@
 
 mod boot_timer;
 mod bus;
+mod pci;
 pub mod recovery;
 mod state;
 mod vcpu;
 mod vm;
+mod vmclock;
 
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 pub use boot_timer::BootTimer;
 use bus::Bus;
+use pci::PciDevices;
 use rekindle_devices::virtio::{GuestRam, VirtioDevice};
 pub use state::MachineState;
 use vm::Vm;
-use vm_memory::{Bytes, GuestAddress};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
 
 use crate::arch::{self, PlatformDevices, Stop, Vcpu, layout};
 use crate::attestation::Attestation;
 use crate::boot::LoadedGuest;
-use crate::config::Config;
+use crate::config::{Config, DeviceId};
 use crate::console::Console;
 use crate::error::{Context, Error, ensure};
 use crate::guest_link::GuestLink;
@@ -38,8 +41,10 @@ const PAUSE_TIMEOUT: Duration = Duration::from_secs(30);
 /// Called on the thread of each vCPU that stops.
 pub type OnStop = Arc<dyn Fn(Result<Stop, Error>) + Send + Sync>;
 
+type VirtioDevices = Vec<(DeviceId, Box<dyn VirtioDevice>)>;
+
 pub struct Peripherals {
-    pub virtio: Vec<Box<dyn VirtioDevice>>,
+    pub virtio: VirtioDevices,
     pub boot_timer: Option<BootTimer>,
     pub link: Arc<GuestLink>,
     pub tpm: Option<Arc<Attestation>>,
@@ -56,30 +61,33 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn start(
+    /// The result is paused.
+    pub fn boot(
         config: &Config,
         LoadedGuest { memory, entry, .. }: LoadedGuest,
         peripherals: Peripherals,
         on_stop: OnStop,
     ) -> Result<Self, Error> {
-        let mut machine = Self::assemble(config, memory, peripherals)?;
+        let (mut machine, for_pci) = Self::assemble(config, memory, peripherals)?;
+        for (id, device) in for_pci {
+            machine.pci()?.plug(id, device)?;
+        }
         let vm = machine.vm.clone();
         for vcpu in arch::boot_vcpus(&vm.kvm, &vm.fd, config, entry)? {
             machine.add_vcpu(vcpu?, on_stop.clone())?;
         }
         machine.new_generation()?;
-        machine.attach_input(config)?;
-        machine.resume();
+        vmclock::create(machine.memory()).context("cannot write VMClock")?;
         Ok(machine)
     }
 
-    /// All but the vCPUs.
+    /// All but the vCPUs, and the devices that it gives back for the PCI bus.
     fn assemble(
         config: &Config,
         memory: GuestRam,
         Peripherals { virtio, boot_timer, link, tpm, lossless_console }: Peripherals,
-    ) -> Result<Self, Error> {
-        let vm = Arc::new(Vm::new(memory)?);
+    ) -> Result<(Self, VirtioDevices), Error> {
+        let vm = Arc::new(Vm::new(memory, &config.machine)?);
         for capability in config.cpu.required_capabilities() {
             let is_there = vm.kvm.check_extension_raw(capability.into()) > 0;
             ensure!(
@@ -88,25 +96,27 @@ impl Machine {
             );
         }
         arch::create_interrupt_controllers(&vm.fd)?;
-        if config.machine.track_dirty_pages {
-            vm.track_dirty_pages()?;
-        }
         let console =
             Console::new(vm.interrupt_line(layout::SERIAL_IRQ)?, &config.serial, lossless_console)?;
         let console = Arc::new(console);
-        let platform = PlatformDevices::new(console.clone(), |irq| vm.interrupt_line(irq))?;
-        let plug = |(device, slot)| vm.plug(device, slot).map(Some).map(Mutex::new);
+        let pci = config.has_pci.then(|| PciDevices::new(vm.clone()));
+        let pci_bus = pci.as_ref().map(|pci| pci.bus.clone());
+        let platform =
+            PlatformDevices::new(console.clone(), pci_bus, |irq| vm.interrupt_line(irq))?;
+        let (for_pci, for_mmio) = virtio.into_iter().partition::<Vec<_>, _>(|_| config.has_pci);
+        let plug = |((_, device), slot)| vm.plug(device, slot).map(Some).map(Mutex::new);
         let virtio =
-            virtio.into_iter().zip(layout::virtio_slots()).map(plug).collect::<Result<_, _>>()?;
-        let bus = Bus { console, platform, boot_timer, link, tpm, virtio, exits: Arc::default() };
+            for_mmio.into_iter().zip(layout::virtio_slots()).map(plug).collect::<Result<_, _>>()?;
+        let bus =
+            Bus { console, platform, boot_timer, link, tpm, virtio, pci, exits: Arc::default() };
         let barrier = Arc::new(PauseBarrier::new(threads::kick_signal()?));
         bus.tpm.iter().for_each(|tpm| tpm.attach(barrier.clone()));
         bus.link.attach(vm.memory.clone(), vm.interrupt_line(layout::EVENT_IRQ)?);
-        Ok(Self { vm, bus: bus.into(), barrier, vcpus: Vec::new() })
+        Ok((Self { vm, bus: bus.into(), barrier, vcpus: Vec::new() }, for_pci))
     }
 
     fn add_vcpu(&mut self, vcpu: Vcpu, on_stop: OnStop) -> Result<(), Error> {
-        let role = Role::Vcpu(vcpu.index);
+        let role = Role::Vcpu { index: vcpu.index, has_pci: self.bus.pci.is_some() };
         let vcpu = Arc::new(Mutex::new(vcpu));
         self.vcpus.push(vcpu.clone());
         let bus = self.bus.clone();
@@ -142,6 +152,16 @@ impl Machine {
             rekindle_disk::os::random::array().context("cannot get random numbers")?;
         let written = self.memory().write_slice(&id, GuestAddress(layout::GENERATION_ID));
         written.context("cannot write the generation ID")
+    }
+
+    pub fn pci(&self) -> Result<&PciDevices, Error> {
+        let why = "adding or removing a device once the microVM runs needs PCI; see --enable-pci";
+        self.bus.pci.as_ref().context(why)
+    }
+
+    /// Whether another process could map the RAM.
+    pub fn shares_memory(&self) -> bool {
+        self.memory().iter().all(|region| region.flags() & libc::MAP_SHARED != 0)
     }
 
     pub fn link(&self) -> &Arc<GuestLink> {

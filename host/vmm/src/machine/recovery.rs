@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use kvm_ioctls::{VcpuExit, VcpuFd};
 use rekindle_devices::block::{Block, Cache, Settings};
-use rekindle_devices::mmio::Transport;
+use rekindle_devices::transport::mmio::MmioTransport;
 use rekindle_devices::virtio::GuestRam;
 use rekindle_disk::drive::BootImage;
 use rekindle_format::{Boot, BootFile};
@@ -27,6 +27,7 @@ use vmm_sys_util::signal::Killable;
 
 use super::vm::Vm;
 use crate::arch::{self, RecoveryExit};
+use crate::config::MachineConfig;
 use crate::error::{Context, Error};
 use crate::sandbox::Role;
 use crate::threads;
@@ -100,7 +101,7 @@ fn load(memory: &GuestRam, job: &Job) -> Option<u64> {
 
 struct Guest {
     vcpu: VcpuFd,
-    device: Transport,
+    device: MmioTransport,
     device_finished: EventFd,
     /// Waits for that, or for a signal.
     epoll: Epoll,
@@ -117,8 +118,8 @@ impl Guest {
         let readable = EpollEvent::new(EventSet::IN, 0);
         epoll.ctl(ControlOperation::Add, device_finished.as_raw_fd(), readable).context(failure)?;
         let line = device_finished.try_clone().context(failure)?;
-        let device = Transport::new(Box::new(device), Arc::new(memory.clone()), line);
-        let vm = Vm::new(memory)?;
+        let device = MmioTransport::new(Box::new(device), Arc::new(memory.clone()), line);
+        let vm = Vm::new(memory, &MachineConfig::default())?;
         let vcpu = arch::recovery::create_vcpu(&vm.kvm, &vm.fd, &vm.memory, entry)?;
         let device = device.context(failure)?;
         Ok(Self { vcpu, device, device_finished, epoll, message: Vec::new(), _vm: vm })

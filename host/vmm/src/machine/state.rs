@@ -4,16 +4,22 @@ use rekindle_devices::virtio::GuestRam;
 use serde::{Deserialize, Serialize};
 
 use super::bus::BusState;
-use super::{Machine, OnStop, Peripherals};
+use super::{Machine, OnStop, Peripherals, vmclock};
 use crate::arch::VmState;
 use crate::config::Config;
-use crate::error::Error;
+use crate::error::{Context, Error};
 
 #[derive(Serialize, Deserialize)]
 pub struct MachineState {
     #[serde(flatten)]
     vm: VmState,
     bus: BusState,
+}
+
+impl MachineState {
+    pub fn has_pci(&self) -> bool {
+        self.bus.pci.is_some()
+    }
 }
 
 impl Machine {
@@ -33,13 +39,14 @@ impl Machine {
         peripherals: Peripherals,
         on_stop: OnStop,
     ) -> Result<Self, Error> {
-        let mut machine = Self::assemble(config, memory, peripherals)?;
+        let (mut machine, for_pci) = Self::assemble(config, memory, peripherals)?;
         let vm = machine.vm.clone();
         for vcpu in saved.vm.create_vcpus(&vm.kvm, &vm.fd, config)? {
             machine.add_vcpu(vcpu?, on_stop.clone())?;
         }
         saved.vm.restore(&vm.fd, machine.vcpus(), advances_clock)?;
-        machine.bus.restore(saved.bus)?;
+        machine.bus.restore(saved.bus, for_pci)?;
+        vmclock::note_restore(machine.memory()).context("cannot update VMClock")?;
         machine.new_generation()?;
         machine.link().notify();
         Ok(machine)

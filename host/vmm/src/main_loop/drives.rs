@@ -1,5 +1,7 @@
 //! Changes the disk or the rate limit of a running VM's drive.
 
+use std::sync::Arc;
+
 use rekindle_devices::limiter::Limits;
 
 use super::{Job, Running, Step};
@@ -32,13 +34,17 @@ impl Running {
             return self.limit_drive(drive, patch.rate_limiter);
         }
         let daemon_socket = self.daemon_socket.clone();
+        let counters = self.devices.drives[id].counters();
         Ok(Step::Blocking(Box::new(move || {
             let mut drive = patch.move_drive(drive)?;
             let (disk, handle) = devices::open_disk(&drive, &daemon_socket)?;
             let swap: Job = Box::new(move |main| {
                 let running = main.running()?;
                 let id = drive.id.clone();
-                running.devices.drives[&id]
+                let device = running.devices.drives.get(&id);
+                device
+                    .filter(|device| Arc::ptr_eq(&device.counters(), &counters))
+                    .context(format!("drive {id} has been removed meanwhile"))?
                     .replace_disk(disk)
                     .context(format!("cannot change drive {id}"))?;
                 let mut state = running.monitor.state();

@@ -2,6 +2,7 @@
 
 mod attestation;
 mod drives;
+mod hotplug;
 mod patches;
 mod restore;
 mod running;
@@ -76,6 +77,7 @@ impl Handle {
 
 pub struct Options {
     pub daemon_socket: PathBuf,
+    pub enable_pci: bool,
     pub boot_timer: bool,
     pub lossless_console: bool,
 }
@@ -94,6 +96,10 @@ impl MainLoop {
     pub fn new(id: String, metadata_limit: usize, options: Options) -> Result<Self, Error> {
         let (events, inbox) = mpsc::sync_channel(MAX_WAITING_JOBS);
         let monitor = Arc::new(Monitor::new(id, metadata_limit)?);
+        monitor.reconfigure(|config| {
+            config.has_pci = options.enable_pci;
+            Ok(())
+        })?;
         Ok(Self { monitor, options, events, inbox, running: None, openers: Arc::default() })
     }
 

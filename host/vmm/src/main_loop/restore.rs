@@ -23,6 +23,7 @@ use crate::machine::{Machine, Peripherals};
 use crate::memory::allocate_ram;
 use crate::monitor::Monitor;
 use crate::pause::PauseBarrier;
+use crate::sandbox;
 use crate::snapshot::page_server::{self, PageServer};
 use crate::snapshot::{OnMissingPage, Pager, SavedVm, Userfault, memory_file, read_state};
 use crate::start_record::StartRecord;
@@ -68,6 +69,7 @@ impl MainLoop {
             snapshot;
         let mut config = body.configure(config, &drives, published.as_ref()).context(&failure)?;
         config.serial = before.serial.clone();
+        config.has_pci = state.has_pci();
 
         let mut overlays = NewOverlays::default();
         let open = |drive: &Drive| self.reopen(drive, &drives, &source, &mut overlays);
@@ -93,12 +95,14 @@ impl MainLoop {
             self.on_stop(),
         );
         let machine = machine.context(&failure)?;
+        devices.map_memory(machine.vm.clone(), machine.memory()).context(&failure)?;
         if let PageFaultHandler::Pager(pager, _) = &fault_handler {
             pager
                 .commit(pause_on_missing_page(self.monitor.clone(), machine.barrier.clone()))
                 .context(&failure)?;
         }
         machine.attach_input(&config)?;
+        sandbox::confine_started_main_thread();
 
         overlays.0.clear();
         self.monitor.state().config = Arc::new(config);
@@ -219,7 +223,7 @@ fn published_memory(
 ) -> Result<(GuestRam, PageFaultHandler), Error> {
     let name = release.name();
     let has = release.opened().size;
-    let needs = u64::from(machine.memory_mib) << 20;
+    let needs = machine.ram_bytes();
     ensure!(has == needs, "{name} has {has} bytes of memory, and its state needs {needs}");
     let memory = allocate_ram(machine)?;
     if machine.huge_pages == HugePages::None {

@@ -6,11 +6,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rekindle_devices::balloon::Balloon;
+use rekindle_devices::limiter::Limits;
+use rekindle_devices::memory_hotplug::MemoryHotplug;
 use rekindle_devices::service::Handle;
 use rekindle_disk::Throttle;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::config::{BalloonConfig, InterfacePatch};
+use crate::config::{BalloonConfig, InterfacePatch, PmemPatch};
 use crate::devices::Devices;
 use crate::error::{Context, Error, ensure};
 use crate::machine::Machine;
@@ -63,6 +65,59 @@ impl Running {
             named.for_each(|interface| interface.body.apply(patch));
             Ok(())
         })
+    }
+
+    pub fn patch_pmem(&self, PmemPatch { id, rate_limiter }: PmemPatch) -> Result<(), Error> {
+        let device = self.devices.pmem.get(&id).context(format_args!("there is no pmem {id}"))?;
+        device.with(|pmem| pmem.limiter.update(rate_limiter.unwrap_or_default()));
+        self.monitor.reconfigure(|config| {
+            for pmem in config.pmem.iter_mut().filter(|pmem| pmem.id == id) {
+                pmem.rate_limiter = Limits::merge(pmem.rate_limiter, rate_limiter);
+            }
+            Ok(())
+        })
+    }
+
+    fn memory_hotplug(&self) -> Result<&Handle<MemoryHotplug>, Error> {
+        let why = "the microVM was started without /hotplug/memory";
+        self.devices.memory_hotplug.as_ref().context(why)
+    }
+
+    pub fn memory_hotplug_status(&self) -> Result<Value, Error> {
+        let mut status = json!(self.monitor.config().machine.hotplug);
+        self.memory_hotplug()?.with(|memory| {
+            status["plugged_size_mib"] = json!(memory.plugged_size() >> 20);
+            status["requested_size_mib"] = json!(memory.requested_size() >> 20);
+        });
+        Ok(status)
+    }
+
+    pub fn request_memory(&self, mib: u32) -> Result<(), Error> {
+        let device = self.memory_hotplug()?;
+        ensure!(device.is_active(), "the guest has not started the memory hot-plug device");
+        ensure!(
+            device.with(|memory| memory.request(u64::from(mib) << 20)),
+            "`requested_size_mib` must be a multiple of `block_size_mib`, up to `total_size_mib`"
+        );
+        Ok(())
+    }
+
+    fn hinting_balloon(&self) -> Result<&Handle<Balloon>, Error> {
+        let (device, balloon) = self.balloon()?;
+        ensure!(balloon.free_page_hinting, "the balloon's `free_page_hinting` is off");
+        Ok(device)
+    }
+
+    pub fn command_hinting(&self, command: impl FnOnce(&mut Balloon)) -> Result<(), Error> {
+        let device = self.hinting_balloon()?;
+        ensure!(device.is_active(), "the guest has not started the balloon");
+        device.with(command);
+        Ok(())
+    }
+
+    pub fn hinting_status(&self) -> Result<Value, Error> {
+        let hinting = self.hinting_balloon()?.with(|balloon| balloon.hinting);
+        Ok(json!({ "host_cmd": hinting.host_command, "guest_cmd": hinting.guest_command }))
     }
 
     fn balloon(&self) -> Result<(&Handle<Balloon>, BalloonConfig), Error> {

@@ -39,6 +39,9 @@ impl Running {
             .drives()
             .map(|drive| self.save_drive(&drive.id, &body.snapshot_path, &mut files));
         let drives = drives.collect::<Result<_, _>>()?;
+        for (id, pmem) in &self.devices.pmem {
+            pmem.with(|pmem| pmem.flush()).context(format_args!("cannot flush pmem {id}"))?;
+        }
         // Before the memory, which KVM may still write to as it gives up its state.
         let machine = SavedVm {
             config: config.to_json(),
@@ -128,10 +131,13 @@ impl Running {
         if let (Some(pager), Pages::NotZeros | Pages::All) = (&self.pager, &pages) {
             pager.fill()?;
         }
+        let hotplug = self.devices.memory_hotplug.as_ref();
+        let unplugged = hotplug.map(|it| it.with(|it| it.unplugged())).unwrap_or_default();
         let write = || {
             let size = memory_file::size(memory);
             let is_merged = is_diff && memory_file::copy_earlier(&staged.path, size, &staged.file)?;
-            memory_file::write(memory, &pages, &staged.file).map(|()| is_diff && !is_merged)
+            memory_file::write(memory, &pages, &unplugged, &staged.file)
+                .map(|()| is_diff && !is_merged)
         };
         write().map_err(|why| staged.failed(why))
     }

@@ -8,17 +8,17 @@ use rekindle_disk::config::ImageSpec;
 use rekindle_disk::drive::{BootImage, DriveHandle};
 
 use super::{Handle, MainLoop, Reporter, Running, Step};
-use crate::arch::layout;
+use crate::arch::{VirtioLayout, layout};
 use crate::config::{Backing, Config, ConfigFile, Drive, LoadBody};
 use crate::devices::{DeviceHandles, Devices, open_disk};
 use crate::error::Error;
 use crate::first_stage::FirstStage;
-use crate::log;
 use crate::machine::{BootTimer, Machine, OnStop, Peripherals};
 use crate::metrics::CounterGroup;
 use crate::monitor::Phase;
 use crate::patching::KernelPatches;
 use crate::start_record::StartRecord;
+use crate::{log, sandbox};
 
 impl Handle {
     /// Returns at once. After a start that fails, the VM can be configured and started again.
@@ -43,7 +43,12 @@ impl Handle {
             .take()
             .map_or(Ok(()), |settings| self.monitor.metrics.open(&settings.metrics_path))?;
         let snapshot = file.snapshot.take();
-        self.monitor.reconfigure(|config| file.check().map(|checked| *config = checked))?;
+        self.monitor.reconfigure(|config| {
+            let has_pci = config.has_pci;
+            *config = file.check()?;
+            config.has_pci = has_pci;
+            Ok(())
+        })?;
         self.start(snapshot, None)
     }
 }
@@ -109,7 +114,8 @@ impl MainLoop {
         let drives_open = Instant::now();
         let slots: Vec<_> = layout::virtio_slots().take(virtio.len()).collect();
         let release = image.as_ref().map(|(image, _)| image.clone());
-        let mut first_stage = FirstStage { config, slots: &slots, image }.run()?;
+        let layout = if config.has_pci { VirtioLayout::Pci } else { VirtioLayout::Mmio(&slots) };
+        let mut first_stage = FirstStage { config, virtio: layout, image }.run()?;
         let kernel_loaded = Instant::now();
         if link.is_patching {
             patches.set_moves(std::mem::take(&mut first_stage.loaded.moves));
@@ -130,7 +136,11 @@ impl MainLoop {
             tpm,
             lossless_console: self.options.lossless_console,
         };
-        let machine = Machine::start(config, first_stage.loaded, peripherals, self.on_stop())?;
+        let machine = Machine::boot(config, first_stage.loaded, peripherals, self.on_stop())?;
+        devices.map_memory(machine.vm.clone(), machine.memory())?;
+        machine.attach_input(config)?;
+        sandbox::confine_started_main_thread();
+        machine.resume();
         let now = Instant::now();
         let recovery = first_stage.recovery;
         let mut phases = vec![

@@ -65,6 +65,10 @@ impl Metrics {
         lock(&self.0).groups.extend(groups);
     }
 
+    pub(crate) fn remove_group(&self, group: &str, id: &str) {
+        lock(&self.0).groups.retain(|it| (it.group, it.id.as_deref()) != (group, Some(id)));
+    }
+
     /// A name that Firecracker does not have is left out of the lines.
     pub(crate) fn count(&self, group: &str, name: &str) {
         *lock(&self.0).counts.entry((group.into(), name.into())).or_default() += 1;
@@ -167,7 +171,7 @@ fn add(total: &mut Value, more: &Value) {
 
 #[cfg(test)]
 mod tests {
-    use rekindle_devices::{balloon, block, entropy, mmds, net, vsock};
+    use rekindle_devices::{balloon, block, entropy, memory_hotplug, mmds, net, pmem, vsock};
 
     use super::*;
 
@@ -177,6 +181,8 @@ mod tests {
             ("balloon", balloon::Counters::default().report()),
             ("block", block::Counters::default().report()),
             ("entropy", entropy::Counters::default().report()),
+            ("memory_hotplug", memory_hotplug::Counters::default().report()),
+            ("pmem", pmem::Counters::default().report()),
             ("mmds", mmds::Counters::default().report()),
             ("net", net::Counters::default().report()),
             ("vsock", vsock::Counters::default().report()),

@@ -1,7 +1,8 @@
 //! Turns a list of system calls into a short seccomp program.
 //!
-//! The kernel checks, compiles and tries out each instruction whenever a thread starts, which is much
-//! of the monitor's own start. seccompiler's programs are over three times as long; the tests compare with them.
+//! To fill its cache, the kernel runs each new program once for every system call that it has. That
+//! would be most of the monitor's start, so the program is a binary search. The tests compare its
+//! answers with those of seccompiler's list.
 
 use std::collections::BTreeMap;
 use std::mem::offset_of;
@@ -26,36 +27,30 @@ pub(super) fn compile(rules: &Rules, lacking: &[c_long]) -> Option<Vec<sock_filt
     let lack = program.answer(SECCOMP_RET_ERRNO | ENOSYS as u32);
     let kill = program.answer(SECCOMP_RET_KILL_PROCESS);
     let trap = program.answer(SECCOMP_RET_TRAP);
-    for &call in lacking {
-        program.branch(call as u32, lack, program.start())?;
+    let mut targets = BTreeMap::from_iter(lacking.iter().map(|&call| (call as u32, lack)));
+    for (&call, conditions) in rules {
+        let target = match conditions {
+            Some(conditions) => program.check(conditions, allow, trap)?,
+            None => allow,
+        };
+        targets.insert(call as u32, target);
     }
-    for (&call, _) in rules.iter().filter(|(_, conditions)| conditions.is_none()) {
-        program.branch(call as u32, allow, program.start())?;
+    // Each range of numbers goes from its start to the next one's.
+    let mut ranges = BTreeMap::from([(0, trap)]);
+    for (call, target) in targets {
+        ranges.extend([(call, target), (call + 1, trap)]);
     }
-    // These run first, since the kernel remembers its answer for the others.
-    for (&call, conditions) in rules.iter().filter_map(|(call, it)| Some((call, it.as_ref()?))) {
-        let other_calls = program.start();
-        let mut otherwise = trap;
-        for alike in conditions.chunk_by(|one, next| (one.0, one.1) == (next.0, next.1)) {
-            for &(_, mask, value) in alike {
-                otherwise = program.branch(value & mask, allow, otherwise)?;
-            }
-            let (argument, mask, _) = alike[0];
-            if mask != ALL_BITS {
-                program.add(BPF_ALU | BPF_AND | BPF_K, mask, [0; 2]);
-            }
-            otherwise = program.load(offset_of!(seccomp_data, args) + 8 * usize::from(argument));
-        }
-        program.branch(call as u32, otherwise, other_calls)?;
-    }
+    let mut ranges = Vec::from_iter(ranges);
+    ranges.dedup_by_key(|(_, target)| *target);
+    program.search(&ranges)?;
     let native = program.load(offset_of!(seccomp_data, nr));
-    program.branch(AUDIT_ARCH, native, kill)?;
+    program.branch(BPF_JEQ, AUDIT_ARCH, native, kill)?;
     program.load(offset_of!(seccomp_data, arch));
     Some(program.0.into_iter().rev().collect())
 }
 
 /// An instruction, counted from the end.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 struct Label(usize);
 
 /// Jumps go only forwards, so a program that is written from its end knows every target.
@@ -80,10 +75,41 @@ impl ReverseAssembler {
         self.add(BPF_LD | BPF_W | BPF_ABS, offset as u32, [0; 2])
     }
 
-    fn branch(&mut self, value: u32, if_equal: Label, otherwise: Label) -> Option<Label> {
+    /// Goes to `allow` if one of the conditions holds.
+    fn check(
+        &mut self,
+        conditions: &[Condition],
+        allow: Label,
+        mut otherwise: Label,
+    ) -> Option<Label> {
+        for alike in conditions.chunk_by(|one, next| (one.0, one.1) == (next.0, next.1)) {
+            for &(_, mask, value) in alike {
+                otherwise = self.branch(BPF_JEQ, value & mask, allow, otherwise)?;
+            }
+            let (argument, mask, _) = alike[0];
+            if mask != ALL_BITS {
+                self.add(BPF_ALU | BPF_AND | BPF_K, mask, [0; 2]);
+            }
+            otherwise = self.load(offset_of!(seccomp_data, args) + 8 * usize::from(argument));
+        }
+        Some(otherwise)
+    }
+
+    /// Goes to the target of the last range that starts at or below the loaded value.
+    fn search(&mut self, ranges: &[(u32, Label)]) -> Option<Label> {
+        if let [(_, target)] = ranges {
+            return Some(*target);
+        }
+        let (low, high) = ranges.split_at(ranges.len() / 2);
+        let if_high = self.search(high)?;
+        let if_low = self.search(low)?;
+        self.branch(BPF_JGE, high[0].0, if_high, if_low)
+    }
+
+    fn branch(&mut self, test: u32, value: u32, if_true: Label, otherwise: Label) -> Option<Label> {
         let distance = |Label(target)| u8::try_from(self.0.len() - target).ok();
-        let jumps = [distance(if_equal)?, distance(otherwise)?];
-        Some(self.add(BPF_JMP | BPF_JEQ | BPF_K, value, jumps))
+        let jumps = [distance(if_true)?, distance(otherwise)?];
+        Some(self.add(BPF_JMP | test | BPF_K, value, jumps))
     }
 }
 
@@ -130,6 +156,9 @@ mod tests {
                 code if code == BPF_JMP | BPF_JEQ => {
                     next += usize::from(if value == k { jt } else { jf })
                 }
+                code if code == BPF_JMP | BPF_JGE => {
+                    next += usize::from(if value >= k { jt } else { jf })
+                }
                 BPF_RET => return k,
                 _ => panic!("unknown instruction {code:#x}"),
             }
@@ -144,7 +173,8 @@ mod tests {
     fn every_answer_is_seccompilers() {
         const OTHER_ABI: u32 = 1 << 30;
         const OTHER_ARCH: u32 = 0x4000_0003;
-        for role in [Role::Opener, Role::Api, Role::Console, Role::Pager, Role::Vcpu(0)] {
+        let vcpu = Role::Vcpu { index: 0, has_pci: true };
+        for role in [Role::Opener, Role::Api, Role::Console, Role::Pager, vcpu] {
             let rules = rules(role);
             let ours = compile(&rules, &[]).unwrap();
             let theirs = by_seccompiler(&rules);
@@ -179,6 +209,6 @@ mod tests {
 
     #[test]
     fn a_jump_that_is_too_long_is_refused() {
-        assert!(compile(&(0..300).map(|call| (call, None)).collect(), &[]).is_none());
+        assert!(compile(&(0..300).map(|call| (2 * call, None)).collect(), &[]).is_none());
     }
 }

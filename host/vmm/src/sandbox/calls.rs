@@ -3,6 +3,7 @@
 //! Filters are inherited, so the main thread's holds all the others. None lets a thread run a
 //! program, start a process, make memory executable, or open a socket that is not a Unix one.
 
+use kvm_bindings::{KVMIO, kvm_ioeventfd, kvm_irq_routing, kvm_irqfd, kvm_userspace_memory_region};
 use libc::*;
 use rekindle_disk::os::threads::Kind;
 
@@ -13,6 +14,13 @@ use crate::error::{Context, Error};
 
 const KVM_REQUESTS: u32 = 0xae00;
 const KVM_RUN: u32 = KVM_REQUESTS | 0x80;
+const KVM_SET_USER_MEMORY_REGION: u32 = _IOW::<kvm_userspace_memory_region>(KVMIO, 0x46) as u32;
+/// By these a vCPU follows the guest as it sets up a PCI device.
+const PCI_WIRING: [u32; 3] = [
+    _IOW::<kvm_irq_routing>(KVMIO, 0x6a) as u32,
+    _IOW::<kvm_irqfd>(KVMIO, 0x76) as u32,
+    _IOW::<kvm_ioeventfd>(KVMIO, 0x79) as u32,
+];
 const USERFAULTFD_REQUESTS: u32 = 0xaa00;
 
 #[derive(Default)]
@@ -85,6 +93,12 @@ impl Policy {
             .allow_if(SYS_prctl, (0, ALL_BITS, PR_SET_NAME as u32))
     }
 
+    /// With no flags, so a new filter can only forbid more.
+    fn adding_filters(&mut self) -> &mut Self {
+        self.allow_requests(SYS_seccomp, &[0])
+            .allow_if(SYS_prctl, (0, ALL_BITS, PR_SET_NO_NEW_PRIVS as u32))
+    }
+
     fn role(&mut self, role: Role) -> &mut Self {
         match role {
             Role::Api => self.listening(),
@@ -100,7 +114,8 @@ impl Policy {
                 .allow(&[SYS_rt_sigtimedwait])
                 .allow_requests(SYS_ioctl, &[TCSETS as u32, TCSETS2 as u32]),
             // It starts and resets devices, a vhost-user server's among them.
-            Role::Vcpu(_) => self
+            Role::Vcpu { has_pci, .. } => self
+                .allow_requests(SYS_ioctl, if has_pci { &PCI_WIRING } else { &[] })
                 .streams()
                 .allow(&[SYS_epoll_ctl, SYS_sendmsg])
                 .allow_requests(SYS_ioctl, &[KVM_RUN])
@@ -114,6 +129,10 @@ impl Policy {
                 SYS_fsync,
             ]),
             Role::Other(Kind::Devices) => self.events().listening().connecting(),
+            Role::Other(Kind::Hotplug) => {
+                self.events().allow_requests(SYS_ioctl, &[KVM_SET_USER_MEMORY_REGION])
+            }
+            Role::Other(Kind::Pmem) => self.events().allow(&[SYS_fdatasync]),
             Role::Other(Kind::Healer) => self.reading_images().allow(&[
                 SYS_epoll_create1,
                 SYS_eventfd2,
@@ -124,10 +143,11 @@ impl Policy {
     }
 
     fn main_thread(&mut self) -> &mut Self {
-        let others = [Kind::Block, Kind::Devices, Kind::Healer].map(Role::Other);
-        let roles = [Role::Api, Role::Pager, Role::Recovery, Role::Signals, Role::Vcpu(0)]
-            .into_iter()
-            .chain(others);
+        let others =
+            [Kind::Block, Kind::Devices, Kind::Healer, Kind::Hotplug, Kind::Pmem].map(Role::Other);
+        let vcpu = Role::Vcpu { index: 0, has_pci: true };
+        let roles =
+            [Role::Api, Role::Pager, Role::Recovery, Role::Signals, vcpu].into_iter().chain(others);
         roles
             .fold(self, Self::role)
             .allow(seccomp::MAIN_THREAD_CALLS)
@@ -141,8 +161,8 @@ impl Policy {
             .allow_requests(SYS_ioctl, &[TCGETS as u32, TCGETS2 as u32, TIOCGPGRP as u32])
             .allow(&[SYS_getpgid])
             .allow_if(SYS_prlimit64, (0, ALL_BITS, 0))
-            .allow(&[SYS_seccomp, SYS_landlock_create_ruleset, SYS_landlock_restrict_self])
-            .allow_if(SYS_prctl, (0, ALL_BITS, PR_SET_NO_NEW_PRIVS as u32))
+            .allow(&[SYS_landlock_create_ruleset, SYS_landlock_restrict_self])
+            .adding_filters()
     }
 }
 
@@ -153,8 +173,12 @@ pub(super) fn rules(role: Role) -> Rules {
 }
 
 /// Applies to the calling thread, and to those that it starts.
-pub fn filter(role: Role) -> Result<(), Error> {
-    let rules = rules(role);
+pub fn filter(role: Role, admits_more_filters: bool) -> Result<(), Error> {
+    let mut policy = Policy(rules(role));
+    if admits_more_filters {
+        policy.adding_filters();
+    }
+    let rules = policy.0;
     // The C library tries these two by itself, and does without. `clone3` hides its flags.
     let optional = [SYS_clone3, SYS_openat].into_iter().filter(|call| !rules.contains_key(call));
     let program = bpf::compile(&rules, &Vec::from_iter(optional));

@@ -16,7 +16,10 @@ pub enum Role {
     Pager,
     Recovery,
     Signals,
-    Vcpu(u8),
+    Vcpu {
+        index: u8,
+        has_pci: bool,
+    },
     /// One that a drive or a device starts for itself.
     Other(Kind),
 }

@@ -17,7 +17,7 @@ const LANDLOCK: Settings = Settings { seccomp: false, landlock: true };
 fn confined(settings: Settings, paths: &[PathBuf], status: i32, attempt: impl FnOnce()) {
     if std::env::var_os(IS_COPY).is_some() {
         signals::catch().unwrap();
-        enter(settings, paths).unwrap();
+        enter(settings, paths, CustomFilters::default(), || Ok(())).unwrap();
         attempt();
         std::process::exit(42);
     }
@@ -34,7 +34,7 @@ fn confined(settings: Settings, paths: &[PathBuf], status: i32, attempt: impl Fn
 }
 
 fn on_vcpu(work: fn()) {
-    threads::spawn(Role::Vcpu(0), work).unwrap().join().unwrap();
+    threads::spawn(Role::Vcpu { index: 0, has_pci: true }, work).unwrap().join().unwrap();
 }
 
 fn has_landlock() -> bool {

@@ -58,12 +58,23 @@ pub enum Pages<'a> {
     All,
 }
 
-pub fn write(memory: &GuestRam, pages: &Pages, file: &File) -> io::Result<()> {
+/// `unplugged` lists, in order, the guest's addresses that hold nothing and must not be touched.
+pub fn write(
+    memory: &GuestRam,
+    pages: &Pages,
+    unplugged: &[Range<u64>],
+    file: &File,
+) -> io::Result<()> {
     file.set_len(size(memory))?;
     let mut buffer = vec![0; CHUNK];
     for (index, region) in Region::of(memory).into_iter().enumerate() {
         // RAM comes in whole MiB, and so in whole chunks.
         for (word, at) in (0..region.size).step_by(CHUNK).enumerate() {
+            let address = region.guest_address + at;
+            let next = unplugged.get(unplugged.partition_point(|range| range.end <= address));
+            if next.is_some_and(|range| range.contains(&address)) {
+                continue;
+            }
             let chosen = if let Pages::Changed(log) = pages { log[index][word] } else { u64::MAX };
             for run in runs(chosen) {
                 let at = at + run.start * BLOCK_BYTES;
@@ -100,42 +111,49 @@ pub fn copy_earlier(path: &Path, size: u64, to: &File) -> io::Result<bool> {
     if path.metadata().map_or(true, |found| found.len() != size) {
         return Ok(false);
     }
-    let earlier = HostFile::new(File::open(path)?);
+    visit_data(File::open(path)?, size, |offset, data| to.write_all_at(data, offset)).map(|()| true)
+}
+
+/// Visits all but the holes, in pieces of which none crosses the end of a chunk.
+fn visit_data(
+    file: File,
+    size: u64,
+    mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>,
+) -> io::Result<()> {
+    let file = HostFile::new(file);
     let mut buffer = vec![0; CHUNK];
     let mut offset = 0;
-    while let Some(start) = Some(earlier.next_data(offset)).filter(|&start| start < size) {
-        let hole =
-            rustix::fs::seek(earlier.file(), rustix::fs::SeekFrom::Hole(start)).unwrap_or(size);
-        offset = hole.clamp(start + 1, size);
-        for at in (start..offset).step_by(CHUNK) {
-            let data = &mut buffer[..CHUNK.min((offset - at) as usize)];
-            earlier.file().read_exact_at(data, at)?;
-            to.write_all_at(data, at)?;
+    while let Some(start) = Some(file.next_data(offset)).filter(|&start| start < size) {
+        let hole = rustix::fs::seek(file.file(), rustix::fs::SeekFrom::Hole(start)).unwrap_or(size);
+        let end = hole.clamp(start + 1, size);
+        offset = start;
+        while offset < end {
+            let len = end.min((offset + 1).next_multiple_of(CHUNK as u64)) - offset;
+            let data = &mut buffer[..len as usize];
+            file.file().read_exact_at(data, offset)?;
+            visit(offset, data)?;
+            offset += len;
         }
     }
-    Ok(true)
+    Ok(())
 }
 
 /// RAM that holds the file at `path`. Unless it needs huge pages, it is mapped and not read.
 pub fn load(path: &Path, machine: &MachineConfig) -> Result<GuestRam, Error> {
     let file = BootFile::open("memory file", path.into())?.file;
     let has = file.metadata().context(path.display())?.len();
-    let needs = u64::from(machine.memory_mib) << 20;
+    let needs = machine.ram_bytes();
     ensure!(
         has == needs,
         "{} has {has} bytes, and the snapshot's memory has {needs}",
         path.display()
     );
     if machine.huge_pages == HugePages::None {
-        return map_ram(machine.memory_mib, file).context(path.display());
+        return map_ram(machine, file).context(path.display());
     }
     let memory = allocate_ram(machine)?;
-    for region in Region::of(&memory) {
-        let address = GuestAddress(region.guest_address);
-        memory
-            .read_exact_volatile_from(address, &mut &*file, region.size as usize)
-            .context(path.display())?;
-    }
+    let copy = |file| visit_data(file, needs, |offset, data| store(&memory, offset, data));
+    file.try_clone().and_then(copy).context(path.display())?;
     Ok(memory)
 }
 

@@ -25,7 +25,7 @@ use crate::machine::MachineState;
 use crate::patching::KernelPatches;
 
 const _: () =
-    assert!(rekindle_format::snapshot::MAX_DEVICES == crate::arch::layout::MAX_VIRTIO_DEVICES);
+    assert!(rekindle_format::snapshot::MAX_MMIO_DEVICES == crate::arch::layout::MAX_VIRTIO_DEVICES);
 
 /// What the monitor keeps in a state file. A field that is added later must have a default.
 #[derive(Serialize, Deserialize)]

@@ -82,6 +82,7 @@ fn requests(data: &[u8]) -> bool {
     let folder = scratch();
     let options = Options {
         daemon_socket: folder.path().join("nobody"),
+        enable_pci: false,
         boot_timer: false,
         lossless_console: false,
     };

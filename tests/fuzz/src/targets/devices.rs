@@ -37,7 +37,7 @@ pub(super) const PARSERS: &[Parser] = &[
 
 const QUEUE_SIZE: u16 = 16;
 const QUEUE_BYTES: u64 = 0x1000;
-const BUFFERS: u64 = 4 * QUEUE_BYTES;
+const BUFFERS: u64 = 5 * QUEUE_BYTES;
 const BUFFER_BYTES: u64 = 0x800;
 const RAM_BYTES: usize = 1 << 18;
 const CID: u32 = 3;
@@ -59,7 +59,7 @@ fn script(steps: &[(u8, u8, &[u8])]) -> Vec<u8> {
 
 /// Plays a script. Returns whether the device has used a buffer, and has not asked for a reset.
 fn drive(mut device: impl Service, data: &[u8], mut host: impl FnMut(&[u8])) -> bool {
-    let (mut input, mut now, mut offered) = (Input(data), Instant::now(), [0u16; 4]);
+    let (mut input, mut now, mut offered) = (Input(data), Instant::now(), [0u16; 5]);
     let memory = Arc::new(GuestRam::from_ranges(&[(GuestAddress(0), RAM_BYTES)]).unwrap());
     let queue = |index| {
         let (desc_table, max_size, size) = (index * QUEUE_BYTES, QUEUE_SIZE, QUEUE_SIZE);
@@ -215,9 +215,12 @@ fn balloon(data: &[u8]) -> bool {
         target_mib: 1,
         deflate_on_oom: true,
         statistics_every,
+        free_page_hinting: true,
         free_page_reporting: true,
     };
-    drive(Balloon::new(settings), data, |_| {})
+    let mut balloon = Balloon::new(settings);
+    balloon.start_hinting(true);
+    drive(balloon, data, |_| {})
 }
 
 fn balloon_seeds() -> Vec<Vec<u8>> {
@@ -227,7 +230,9 @@ fn balloon_seeds() -> Vec<Vec<u8>> {
         (SEND, 1, pages),
         (SEND, 2, statistic),
         (WAIT, 0, &[0, 9]),
+        (SEND, 3, &[2, 0, 0, 0]),
         (LEND, 3, &[0, 16]),
+        (LEND, 4, &[0, 16]),
     ];
     vec![script(&steps), script(&[(CONFIGURE, 4, &[1, 0, 0, 0]), (SEND, 0, pages)])]
 }

@@ -1,7 +1,7 @@
 //! The virtio block device, over any [`Disk`].
 //!
 //! [`Engine`] is the whole device, and has no thread and no transport. [`Block`] runs it on a
-//! thread for virtio-mmio, and the vhost-user server runs it in its own loop.
+//! thread for a transport, and the vhost-user server runs it in its own loop.
 
 mod device;
 mod engine;

@@ -21,16 +21,18 @@ pub struct Tap {
 
 impl Tap {
     /// Makes the interface if there is none and the process may. The kernel fills in a `%d`.
+    /// A macvtap interface is named by its device, such as `/dev/tap7`.
     pub fn open(name: &str) -> io::Result<Self> {
-        if name.len() >= libc::IFNAMSIZ || name.contains('\0') {
+        let is_macvtap = name.strip_prefix("/dev/tap").is_some_and(|it| it.parse::<u32>().is_ok());
+        let (path, interface) = if is_macvtap { (name, "") } else { ("/dev/net/tun", name) };
+        if interface.len() >= libc::IFNAMSIZ || interface.contains('\0') {
             return Err(io::Error::other("an interface's name has at most 15 bytes, and no NUL"));
         }
-        let mut options = File::options();
         let file =
-            options.read(true).write(true).custom_flags(libc::O_NONBLOCK).open("/dev/net/tun")?;
+            File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(path)?;
         // SAFETY: An `ifreq` is integers and pointers, for which zero is a valid value.
         let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
-        let letters = request.ifr_name.iter_mut().zip(name.bytes());
+        let letters = request.ifr_name.iter_mut().zip(interface.bytes());
         letters.for_each(|(to, byte)| *to = byte as libc::c_char);
         let flags = libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR;
         request.ifr_ifru.ifru_flags = flags as libc::c_short;
@@ -41,6 +43,9 @@ impl Tap {
         check(unsafe {
             libc::ioctl(file.as_raw_fd(), libc::TUNSETVNETHDRSZ, &raw const header_bytes)
         })?;
+        if is_macvtap {
+            return Ok(Self { file, name: name.to_owned() });
+        }
         let name = request.ifr_name.iter().map(|&byte| byte as u8).take_while(|&byte| byte != 0);
         Ok(Self { file, name: String::from_utf8_lossy(&name.collect::<Vec<_>>()).into_owned() })
     }

@@ -49,6 +49,7 @@ pub struct Queues {
     rings: Vec<Option<Ring>>,
     /// Chains of returned buffers, so that taking one allocates nothing.
     spare: Vec<Chain>,
+    has_config_changed: bool,
 }
 
 impl Queues {
@@ -64,7 +65,7 @@ impl Queues {
             false => Ok(None),
         };
         let rings = queues.into_iter().enumerate().map(ring).collect::<Result<_, _>>()?;
-        Ok(Self { memory, rings, spare: Vec::new() })
+        Ok(Self { memory, rings, spare: Vec::new(), has_config_changed: false })
     }
 
     pub fn memory(&self) -> &GuestRam {
@@ -143,8 +144,16 @@ impl Queues {
         Ok(())
     }
 
+    /// For a change to the configuration space that the driver must hear of after this turn.
+    pub(crate) fn note_config_change(&mut self) {
+        self.has_config_changed = true;
+    }
+
     /// Interrupts the driver for the queues that have grown, if it wants to know.
     pub fn notify(&mut self, interrupt: &dyn Interrupt) -> Result<(), Broken> {
+        if std::mem::take(&mut self.has_config_changed) {
+            interrupt.config_changed();
+        }
         for (index, ring) in self.rings.iter_mut().enumerate() {
             if let Some(ring) = ring
                 && ring.wants_interrupt(&self.memory)?

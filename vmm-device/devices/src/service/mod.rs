@@ -1,7 +1,8 @@
 //! The devices other than drives, and the one thread that they share.
 //!
 //! Each is a [`Service`]: a state machine that never waits. So one thread can run them all, and
-//! any other thread can take a device's lock between two of its turns.
+//! any other thread can take a device's lock between two of its turns. One whose turns are slow gets a
+//! pool to itself.
 
 mod pool;
 #[cfg(test)]

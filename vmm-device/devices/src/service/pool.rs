@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::thread::JoinHandle;
 use std::time::Instant;
 
@@ -69,6 +69,8 @@ struct Events {
     epoll: Epoll,
     bell: EventFd,
     is_ending: AtomicBool,
+    /// By token. A device goes with its last handle, and a new one then takes its token.
+    slots: Mutex<Vec<Weak<Slot<dyn Service>>>>,
 }
 
 impl Events {
@@ -83,8 +85,8 @@ impl Events {
         let _ = self.bell.write(1);
     }
 
-    fn run(&self, slots: &[Arc<Slot<dyn Service>>]) -> io::Result<()> {
-        let mut wakes: Vec<NextTurn> = vec![None; slots.len()];
+    fn run(&self) -> io::Result<()> {
+        let mut wakes: Vec<NextTurn> = Vec::new();
         let mut events = [EpollEvent::default(); 32];
         while !self.is_ending.load(Ordering::SeqCst) {
             let timeout = wakes.iter().flatten().min().map_or(-1, |&wake| millis_until(wake));
@@ -93,10 +95,12 @@ impl Events {
                 result => result?,
             };
             let now = Instant::now();
-            for (token, (slot, wake)) in (0..).zip(slots.iter().zip(&mut wakes)) {
+            wakes.resize(lock(&self.slots).len(), None);
+            for (token, wake) in (0..).zip(&mut wakes) {
                 let is_called = events[..count].iter().any(|e| [token, BELL].contains(&e.data()));
                 if is_called || wake.is_some_and(|wake| wake <= now) {
-                    *wake = slot.turn(now);
+                    let slot = lock(&self.slots)[token as usize].upgrade();
+                    *wake = slot.and_then(|slot| slot.turn(now));
                 }
             }
         }
@@ -107,49 +111,51 @@ impl Events {
 /// Dropping it stops the thread.
 pub struct Pool {
     events: Arc<Events>,
-    slots: Vec<Arc<Slot<dyn Service>>>,
+    kind: Kind,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Pool {
-    pub fn new() -> io::Result<Self> {
+    /// Its thread starts with its first device.
+    pub fn new(kind: Kind) -> io::Result<Self> {
         let bell = EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?;
-        let events = Events { epoll: Epoll::new()?, bell, is_ending: false.into() };
+        let slots = Mutex::default();
+        let events = Events { epoll: Epoll::new()?, bell, is_ending: false.into(), slots };
         events.watch(&events.bell, EventSet::IN, BELL)?;
-        Ok(Self { events: Arc::new(events), slots: Vec::new(), thread: None })
+        Ok(Self { events: Arc::new(events), kind, thread: None })
     }
 
-    /// Call before [`Pool::start`]. One clone of the result goes to a transport.
+    /// One clone of the result goes to a transport.
     pub fn add<S: Service>(&mut self, service: S) -> io::Result<Handle<S>> {
-        let token = self.slots.len() as u64;
+        if self.thread.is_none() {
+            let events = self.events.clone();
+            self.thread = Some(threads::spawn(self.kind, move || {
+                if let Err(error) = events.run() {
+                    tracing::error!("the devices have stopped: cannot wait for events: {error}");
+                }
+            })?);
+        }
+        let mut slots = lock(&self.events.slots);
+        let token = slots.iter().position(|slot| slot.strong_count() == 0).unwrap_or(slots.len());
         if let Some(fd) = service.wake_fd() {
-            self.events.watch(&fd, EventSet::IN | EventSet::OUT, token)?;
+            self.events.watch(&fd, EventSet::IN | EventSet::OUT, token as u64)?;
         }
         let queue_sizes = service.queue_sizes();
         let state =
             State { driver: None, is_paused: false, complaints: Throttle::default(), service };
         let slot = Arc::new(Slot { turnstile: Mutex::new(()), state: Mutex::new(state) });
-        self.slots.push(slot.clone());
-        Ok(Handle { slot, events: self.events.clone(), token, queue_sizes })
-    }
-
-    /// With no device, there is no thread either.
-    pub fn start(&mut self) -> io::Result<()> {
-        let events = self.events.clone();
-        let slots = self.slots.clone();
-        if !slots.is_empty() {
-            self.thread = Some(threads::spawn(Kind::Devices, move || {
-                if let Err(error) = events.run(&slots) {
-                    tracing::error!("the devices have stopped: cannot wait for events: {error}");
-                }
-            })?);
+        let weak = Arc::downgrade(&slot);
+        match slots.get_mut(token) {
+            Some(free) => *free = weak,
+            None => slots.push(weak),
         }
-        Ok(())
+        Ok(Handle { slot, events: self.events.clone(), token: token as u64, queue_sizes })
     }
 
     /// From its return until it is undone, no device touches guest memory.
     pub fn set_paused(&self, is_paused: bool) {
-        self.slots.iter().for_each(|slot| slot.lock().is_paused = is_paused);
+        let slots = Vec::from_iter(lock(&self.events.slots).iter().filter_map(Weak::upgrade));
+        slots.iter().for_each(|slot| slot.lock().is_paused = is_paused);
         self.events.ring();
     }
 }

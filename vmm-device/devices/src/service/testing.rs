@@ -1,6 +1,8 @@
 //! A driver with several queues, for tests that step a [`Service`] by hand.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use virtio_queue::desc::split::Descriptor;
@@ -8,7 +10,8 @@ use virtio_queue::{Queue, QueueState};
 use vm_memory::{Bytes, GuestAddress};
 
 use super::{NextTurn, Service};
-use crate::block::testing::WRITE;
+use crate::block::testing::{NEXT, WRITE};
+use crate::memory::{AddressSpace, Mapping};
 use crate::queue::Queues;
 use crate::virtio::GuestRam;
 
@@ -18,8 +21,8 @@ const SLOT_BYTES: u64 = 0x2_0000;
 /// Each buffer is one descriptor, with a place of its own in memory.
 pub struct Guest {
     pub memory: Arc<GuestRam>,
-    offered: [u16; 4],
-    seen: [u16; 4],
+    offered: [u16; 5],
+    seen: [u16; 5],
 }
 
 fn table(queue: usize) -> u64 {
@@ -29,7 +32,7 @@ fn table(queue: usize) -> u64 {
 impl Guest {
     pub fn new() -> Self {
         let memory = Arc::new(GuestRam::from_ranges(&[(GuestAddress(0), 256 << 20)]).unwrap());
-        Self { memory, offered: [0; 4], seen: [0; 4] }
+        Self { memory, offered: [0; 5], seen: [0; 5] }
     }
 
     pub fn queue(queue: usize) -> Queue {
@@ -70,6 +73,23 @@ impl Guest {
         self.offer(queue, len, WRITE)
     }
 
+    /// A request of two descriptors, with `room` for the answer. At most 128 may ever be made.
+    pub fn ask(&mut self, queue: usize, request: &[u8], room: u32) {
+        let head = self.offered[queue];
+        let place = Self::place(queue, head);
+        self.send(queue, request);
+        // The answer overwrites the request, where `returned` looks.
+        let next = SIZE / 2 + head;
+        for (index, descriptor) in [
+            (head, Descriptor::new(place.0, request.len() as u32, NEXT, next)),
+            (next, Descriptor::new(place.0, room, WRITE, 0)),
+        ] {
+            self.memory
+                .write_obj(descriptor, GuestAddress(table(queue) + 16 * u64::from(index)))
+                .unwrap();
+        }
+    }
+
     /// What the device wrote in each buffer that it has returned since the last call.
     pub fn returned(&mut self, queue: usize) -> Vec<Vec<u8>> {
         let at = |offset| GuestAddress(table(queue) + 0x2000 + offset);
@@ -82,6 +102,34 @@ impl Guest {
             data
         };
         (std::mem::replace(&mut self.seen[queue], used)..used).map(entry).collect()
+    }
+}
+
+/// An address space that only keeps a list.
+#[derive(Default)]
+pub struct Space(Mutex<BTreeMap<u64, u64>>);
+
+impl Space {
+    pub const ROOM: u64 = 1 << 32;
+
+    /// Addresses and lengths.
+    pub fn attached(&self) -> Vec<(u64, u64)> {
+        self.0.lock().unwrap().clone().into_iter().collect()
+    }
+}
+
+impl AddressSpace for Space {
+    fn find_room(&self, _: u64) -> u64 {
+        Self::ROOM
+    }
+
+    fn attach(&self, address: u64, _: Mapping, _: u64, len: u64) -> io::Result<()> {
+        assert_eq!(self.0.lock().unwrap().insert(address, len), None);
+        Ok(())
+    }
+
+    fn detach(&self, address: u64) {
+        self.0.lock().unwrap().remove(&address).unwrap();
     }
 }
 

@@ -9,8 +9,12 @@ pub enum Kind {
     /// Serves one drive. The threads that it starts for slow reads inherit its confinement.
     Block,
     Healer,
-    /// Serves all devices but the drives.
+    /// Serves all devices that have no thread of their own.
     Devices,
+    /// Plugs and unplugs memory.
+    Hotplug,
+    /// Flushes one pmem device.
+    Pmem,
 }
 
 static ON_START: OnceLock<fn(Kind)> = OnceLock::new();
@@ -25,6 +29,8 @@ pub fn spawn(kind: Kind, work: impl FnOnce() + Send + 'static) -> io::Result<Joi
         Kind::Block => "block",
         Kind::Healer => "healer",
         Kind::Devices => "devices",
+        Kind::Hotplug => "hotplug",
+        Kind::Pmem => "pmem",
     };
     thread::Builder::new().name(name.to_owned()).spawn(move || {
         if let Some(hook) = ON_START.get() {

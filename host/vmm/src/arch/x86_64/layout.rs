@@ -3,8 +3,8 @@
 
 use std::ops::Range;
 
-use rekindle_devices::mmio;
 use rekindle_devices::tpm::crb;
+use rekindle_devices::transport::mmio;
 
 use crate::arch::Slot;
 
@@ -18,6 +18,7 @@ pub(super) const COMMAND_LINE: u64 = 0x2_0000;
 pub(super) const LOW_RAM_END: u64 = 0x9_fc00;
 /// For a kernel without ACPI, which searches this last KiB of low memory.
 pub(super) const MP_TABLE: u64 = LOW_RAM_END;
+pub const VMCLOCK: Range<u64> = 0xd_e000..0xd_f000;
 /// Sixteen bytes that differ in each VM, and in each clone of a snapshot.
 pub const GENERATION_ID: u64 = 0xd_f000;
 /// Starts with the root pointer, where a kernel that searches for it looks first.
@@ -32,6 +33,8 @@ pub const BOOT_TIMER: u64 = DEVICE_GAP.start;
 const FIRST_VIRTIO_SLOT: u64 = BOOT_TIMER + mmio::SIZE;
 /// The one register of the device that the guest's module drives.
 pub const DOORBELL: u64 = 0xd000_0000;
+/// For the BARs of PCI devices.
+pub const PCI_MEMORY: Range<u64> = 0xe000_0000..0xe100_0000;
 /// Where a PC has its TPM.
 pub const TPM: Range<u64> = 0xfed4_0000..0xfed4_0000 + crb::SIZE;
 pub(super) const IO_APIC: u32 = 0xfec0_0000;
@@ -52,7 +55,11 @@ pub(super) const RESET_COMMAND: u8 = 0xfe;
 pub(super) const SLEEP_PORT: u16 = 0x600;
 pub(super) const SLEEP_TYPE_OFF: u8 = 5;
 
+pub(super) const PCI_PORTS: Range<u16> = 0xcf8..0xd00;
+
 pub(super) const IO_APIC_LINES: u32 = 24;
+/// From here on, KVM's interrupt numbers stand for messages of PCI devices.
+pub const FIRST_MESSAGE_IRQ: u32 = IO_APIC_LINES;
 /// The remaining lines. Each virtio device has one to itself.
 const VIRTIO_IRQS: Range<u32> = 5..IO_APIC_LINES;
 pub const MAX_VIRTIO_DEVICES: usize = (VIRTIO_IRQS.end - VIRTIO_IRQS.start) as usize;
@@ -66,6 +73,13 @@ pub fn virtio_slots() -> impl Iterator<Item = Slot> {
 pub fn find_virtio_slot(address: u64) -> Option<(usize, u64)> {
     let offset = address.checked_sub(FIRST_VIRTIO_SLOT)?;
     Some(((offset / mmio::SIZE) as usize, offset % mmio::SIZE))
+}
+
+/// The first place at or above `address` where a device's memory can start.
+pub fn device_memory_above(address: u64) -> u64 {
+    /// Linux adds memory in blocks of up to this size.
+    const ALIGNMENT: u64 = 2 << 30;
+    address.max(DEVICE_GAP.end).next_multiple_of(ALIGNMENT)
 }
 
 /// Where `mib` MiB of RAM go.

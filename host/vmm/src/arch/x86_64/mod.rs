@@ -4,6 +4,7 @@ pub mod boot;
 pub mod cpu;
 mod hex_bytes;
 pub mod layout;
+mod pci_ports;
 pub mod platform;
 pub mod recovery;
 pub mod seccomp;

@@ -1,17 +1,21 @@
-//! The PC's devices on I/O ports: the serial port, the keyboard controller and ACPI's sleep register.
+//! The PC's devices on I/O ports: the serial port, the keyboard controller, ACPI's sleep register
+//! and PCI's configuration space.
 
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 
 use kvm_ioctls::VcpuExit;
 use rekindle_devices::counters;
 use rekindle_devices::keyboard::Keyboard;
+use rekindle_devices::transport::pci::PciBus;
 use serde::{Deserialize, Serialize};
 use vmm_sys_util::eventfd::EventFd;
 
 use super::layout::{
-    KEYBOARD_IRQ, KEYBOARD_PORT, RESET_COMMAND, RESET_PORT, SERIAL_PORTS, SLEEP_PORT,
+    KEYBOARD_IRQ, KEYBOARD_PORT, PCI_PORTS, RESET_COMMAND, RESET_PORT, SERIAL_PORTS, SLEEP_PORT,
     SLEEP_TYPE_OFF,
 };
+use super::pci_ports::PciPorts;
 use crate::arch::Stop;
 use crate::console::Console;
 use crate::error::Error;
@@ -28,6 +32,7 @@ pub struct PlatformDevices {
     console: Arc<Console>,
     keyboard: Mutex<Keyboard>,
     keyboard_irq: EventFd,
+    pci: Option<PciPorts>,
     exits: Arc<Exits>,
     keyboard_counters: Arc<KeyboardCounters>,
 }
@@ -35,17 +40,21 @@ pub struct PlatformDevices {
 #[derive(Serialize, Deserialize)]
 pub struct PlatformState {
     keyboard: Keyboard,
+    #[serde(default)]
+    pci_address: u32,
 }
 
 impl PlatformDevices {
     pub fn new(
         console: Arc<Console>,
+        pci: Option<Arc<PciBus>>,
         interrupt_line: impl Fn(u32) -> Result<EventFd, Error>,
     ) -> Result<Self, Error> {
         Ok(Self {
             console,
             keyboard: Mutex::default(),
             keyboard_irq: interrupt_line(KEYBOARD_IRQ)?,
+            pci: pci.map(PciPorts::new),
             exits: Arc::default(),
             keyboard_counters: Arc::default(),
         })
@@ -70,10 +79,12 @@ impl PlatformDevices {
     }
 
     pub fn save(&self) -> PlatformState {
-        PlatformState { keyboard: lock(&self.keyboard).clone() }
+        let pci_address = self.pci.as_ref().map_or(0, |pci| pci.address.load(SeqCst));
+        PlatformState { keyboard: lock(&self.keyboard).clone(), pci_address }
     }
 
     pub fn restore(&self, saved: PlatformState) {
+        self.pci.iter().for_each(|pci| pci.address.store(saved.pci_address, SeqCst));
         self.with_keyboard(|keyboard| *keyboard = saved.keyboard);
     }
 
@@ -97,6 +108,7 @@ impl PlatformDevices {
             (RESET_PORT, [byte]) => *byte = lock(&self.keyboard).status(),
             // The machine has not just woken.
             (SLEEP_PORT, data) => data.fill(0),
+            (_, data) if let Some(pci) = self.pci_at(port) => pci.read(port, data),
             (_, data) => data.fill(0xff),
         }
     }
@@ -118,9 +130,14 @@ impl PlatformDevices {
             (_, &[byte]) if SERIAL_PORTS.contains(&port) => {
                 self.console.write((port - SERIAL_PORTS.start) as u8, byte);
             }
+            _ if let Some(pci) = self.pci_at(port) => pci.write(port, data),
             _ => {}
         }
         None
+    }
+
+    fn pci_at(&self, port: u16) -> Option<&PciPorts> {
+        self.pci.as_ref().filter(|_| PCI_PORTS.contains(&port))
     }
 
     fn with_keyboard<T>(&self, access: impl FnOnce(&mut Keyboard) -> T) -> T {

@@ -3,8 +3,9 @@
 use std::ops::Deref;
 
 use kvm_bindings::{
-    KVM_CLOCK_REALTIME, KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE,
-    KVM_PIT_SPEAKER_DUMMY, kvm_clock_data, kvm_irqchip, kvm_pit_config, kvm_pit_state2,
+    KVM_CLOCK_REALTIME, KVM_IRQ_ROUTING_IRQCHIP, KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER,
+    KVM_IRQCHIP_PIC_SLAVE, KVM_PIT_SPEAKER_DUMMY, kvm_clock_data, kvm_irq_routing_entry,
+    kvm_irq_routing_irqchip, kvm_irqchip, kvm_pit_config, kvm_pit_state2,
 };
 use kvm_ioctls::{Kvm, VmFd};
 use serde::{Deserialize, Serialize};
@@ -26,6 +27,19 @@ pub fn create_interrupt_controllers(vm: &VmFd) -> Result<(), Error> {
     vm.create_irq_chip().context("KVM cannot create the interrupt controllers")?;
     let timer = kvm_pit_config { flags: KVM_PIT_SPEAKER_DUMMY, ..Default::default() };
     vm.create_pit2(timer).context("KVM cannot create the timer")
+}
+
+/// The routes that KVM starts with, which any table that replaces them must repeat.
+pub fn line_routes() -> impl Iterator<Item = kvm_irq_routing_entry> {
+    let io_apic = (0..layout::IO_APIC_LINES).map(|line| (line, KVM_IRQCHIP_IOAPIC, line));
+    let pic = |line| if line < 8 { KVM_IRQCHIP_PIC_MASTER } else { KVM_IRQCHIP_PIC_SLAVE };
+    let pics = (0..16).map(move |line| (line, pic(line), line % 8));
+    io_apic.chain(pics).map(|(gsi, irqchip, pin)| {
+        let type_ = KVM_IRQ_ROUTING_IRQCHIP;
+        let mut entry = kvm_irq_routing_entry { gsi, type_, ..Default::default() };
+        entry.u.irqchip = kvm_irq_routing_irqchip { irqchip, pin };
+        entry
+    })
 }
 
 #[derive(Serialize, Deserialize)]

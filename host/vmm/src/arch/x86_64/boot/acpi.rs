@@ -2,8 +2,8 @@
 //! devices, and how to power off and reset.
 
 use acpi_tables::aml::{
-    Device, EISAName, IO, Interrupt, Memory32Fixed, Method, Name, Notify, Package, Path,
-    ResourceTemplate,
+    self, AddressSpaceCacheable, Device, EISAName, IO, Interrupt, Memory32Fixed, Method, Name,
+    Notify, Package, Path, ResourceTemplate,
 };
 use acpi_tables::fadt::{FADTBuilder, Flags};
 use acpi_tables::gas::{AccessSize, AddressSpace, GAS};
@@ -15,10 +15,10 @@ use acpi_tables::sdt::Sdt;
 use acpi_tables::tpm2::{PlatformClass, StartMethod, Tpm2};
 use acpi_tables::xsdt::XSDT;
 use acpi_tables::{Aml, AmlSink};
-use rekindle_devices::mmio;
 use rekindle_devices::tpm::crb;
+use rekindle_devices::transport::mmio;
 
-use crate::arch::{Slot, layout};
+use crate::arch::{VirtioLayout, layout};
 
 const OEM: [u8; 6] = *b"REKNDL";
 const MODEL: [u8; 8] = *b"MICROVM ";
@@ -29,7 +29,7 @@ const NO_VGA: u16 = 1 << 2;
 const NO_CMOS_CLOCK: u16 = 1 << 5;
 
 /// The bytes that belong at [`layout::ACPI_TABLES`].
-pub fn tables(vcpus: u8, slots: &[Slot], has_tpm: bool) -> Vec<u8> {
+pub fn tables(vcpus: u8, virtio: VirtioLayout, has_tpm: bool) -> Vec<u8> {
     let mut bytes = vec![0; Rsdp::len()];
     let mut append = |table: &dyn Aml| {
         bytes.resize(bytes.len().next_multiple_of(8), 0);
@@ -37,7 +37,7 @@ pub fn tables(vcpus: u8, slots: &[Slot], has_tpm: bool) -> Vec<u8> {
         table.to_aml_bytes(&mut bytes);
         address
     };
-    let dsdt = append(&dsdt(slots, has_tpm));
+    let dsdt = append(&dsdt(virtio, has_tpm));
     let mut xsdt = XSDT::new(OEM, MODEL, REVISION);
     xsdt.add_entry(append(&fadt(dsdt)));
     xsdt.add_entry(append(&madt(vcpus)));
@@ -81,7 +81,7 @@ fn madt(vcpus: u8) -> impl Aml {
     madt
 }
 
-fn dsdt(slots: &[Slot], has_tpm: bool) -> impl Aml {
+fn dsdt(virtio: VirtioLayout, has_tpm: bool) -> impl Aml {
     let mut code = Vec::new();
     Name::new("_S5_".into(), &Package::new(vec![&layout::SLEEP_TYPE_OFF])).to_aml_bytes(&mut code);
 
@@ -98,10 +98,15 @@ fn dsdt(slots: &[Slot], has_tpm: bool) -> impl Aml {
         Device::new("\\_SB_.TPM0".into(), vec![&Name::new("_HID".into(), &"MSFT0101"), &resources])
             .to_aml_bytes(&mut code);
     }
-    // Linux probes them in this order, which gives drives their names.
-    for (index, slot) in slots.iter().enumerate() {
-        let registers = Memory32Fixed::new(true, slot.address as u32, mmio::SIZE as u32);
-        device(&mut code, &format!("V{index:03}"), &"LNRO0005", &[&registers], slot.irq);
+    match virtio {
+        VirtioLayout::Pci => pci_bridge(&mut code),
+        // Linux probes them in this order, which gives drives their names.
+        VirtioLayout::Mmio(slots) => {
+            for (index, slot) in slots.iter().enumerate() {
+                let registers = Memory32Fixed::new(true, slot.address as u32, mmio::SIZE as u32);
+                device(&mut code, &format!("V{index:03}"), &"LNRO0005", &[&registers], slot.irq);
+            }
+        }
     }
 
     // From revision 2 on, the code's integers have 64 bits.
@@ -110,7 +115,27 @@ fn dsdt(slots: &[Slot], has_tpm: bool) -> impl Aml {
     dsdt
 }
 
-/// The VM generation ID, the device of the guest's module, and the one that tells of their changes.
+/// Its devices interrupt by messages only, so it routes no lines.
+fn pci_bridge(code: &mut dyn AmlSink) {
+    let buses = aml::AddressSpace::new_bus_number(0_u16, 0);
+    let first_port = layout::PCI_PORTS.start;
+    let ports = IO::new(first_port, first_port, 1, layout::PCI_PORTS.len() as u8);
+    let first = layout::PCI_MEMORY.start as u32;
+    let last = layout::PCI_MEMORY.end as u32 - 1;
+    let memory =
+        aml::AddressSpace::new_memory(AddressSpaceCacheable::NotCacheable, true, first, last, None);
+    Device::new(
+        "\\_SB_.PCI0".into(),
+        vec![
+            &Name::new("_HID".into(), &EISAName::new("PNP0A03")),
+            &Name::new("_UID".into(), &0_u8),
+            &Name::new("_CRS".into(), &ResourceTemplate::new(vec![&buses, &ports, &memory])),
+        ],
+    )
+    .to_aml_bytes(code);
+}
+
+/// The VM generation ID, VMClock, the device of the guest's module, and the one that tells of their changes.
 fn events(code: &mut dyn AmlSink) {
     const CHANGED: u8 = 0x80;
     let name = "\\_SB_.VGEN";
@@ -135,14 +160,28 @@ fn events(code: &mut dyn AmlSink) {
         ],
     )
     .to_aml_bytes(code);
-    let paths = [name, link].map(Path::new);
-    let [generation, link] = paths.each_ref().map(|path| Notify::new(path, &CHANGED));
+    let clock = "\\_SB_.VCLK";
+    let cached = AddressSpaceCacheable::Cacheable;
+    let last = layout::VMCLOCK.end - 1;
+    let page = aml::AddressSpace::new_memory(cached, false, layout::VMCLOCK.start, last, None);
+    Device::new(
+        clock.into(),
+        vec![
+            &Name::new("_HID".into(), &"AMZNC10C"),
+            &Name::new("_CID".into(), &"VMCLOCK"),
+            &Name::new("_DDN".into(), &"VMCLOCK"),
+            &Name::new("_CRS".into(), &ResourceTemplate::new(vec![&page])),
+        ],
+    )
+    .to_aml_bytes(code);
+    let paths = [name, clock, link].map(Path::new);
+    let [generation, clock, link] = paths.each_ref().map(|path| Notify::new(path, &CHANGED));
     Device::new(
         "\\_SB_.GED_".into(),
         vec![
             &Name::new("_HID".into(), &"ACPI0013"),
             &Name::new("_CRS".into(), &ResourceTemplate::new(vec![&edge(layout::EVENT_IRQ)])),
-            &Method::new("_EVT".into(), 1, true, vec![&generation, &link]),
+            &Method::new("_EVT".into(), 1, true, vec![&generation, &clock, &link]),
         ],
     )
     .to_aml_bytes(code);

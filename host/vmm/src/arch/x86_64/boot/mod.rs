@@ -13,7 +13,7 @@ use rekindle_devices::virtio::GuestRam;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryError};
 
 use super::layout;
-use crate::arch::{Kaslr, Slot};
+use crate::arch::{Kaslr, VirtioLayout};
 use crate::boot_files::BootFiles;
 use crate::config::MachineConfig;
 use crate::error::{Context, Error};
@@ -47,7 +47,7 @@ pub fn write_boot_tables(
     kernel: &Kernel,
     machine: &MachineConfig,
     command_line: &str,
-    slots: &[Slot],
+    virtio: VirtioLayout,
     has_tpm: bool,
 ) -> Result<(), Error> {
     let mut params = boot_params { hdr: kernel.header, ..Default::default() };
@@ -74,7 +74,7 @@ pub fn write_boot_tables(
             (layout::PAGE_TABLES, long_mode::page_tables()),
             (layout::COMMAND_LINE, format!("{command_line}\0").into_bytes()),
             (layout::MP_TABLE, mp_table::table(machine.vcpus)),
-            (layout::ACPI_TABLES, acpi::tables(machine.vcpus, slots, has_tpm)),
+            (layout::ACPI_TABLES, acpi::tables(machine.vcpus, virtio, has_tpm)),
             (layout::RESET_VECTOR, RESET_CODE.to_vec()),
         ] {
             memory.write_slice(&bytes, GuestAddress(address))?;

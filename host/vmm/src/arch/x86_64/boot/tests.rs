@@ -71,7 +71,14 @@ fn load_files(
     arguments: &str,
     memory_mib: u32,
 ) -> Result<LoadedGuest, Error> {
-    load(&MachineConfig { memory_mib, ..Default::default() }, files, arguments, &[], &[], false)
+    load(
+        &MachineConfig { memory_mib, ..Default::default() },
+        files,
+        arguments,
+        &[],
+        VirtioLayout::Pci,
+        false,
+    )
 }
 
 fn boot(kernel: &[u8], initrd: &[u8], memory_mib: u32) -> Result<(u64, GuestRam), Error> {
@@ -170,6 +177,7 @@ fn files_that_cannot_boot_are_refused_with_the_cause() {
 #[test]
 fn the_machines_arguments_go_before_those_for_init() {
     let slots: Vec<_> = layout::virtio_slots().take(1).collect();
+    let mmio = VirtioLayout::Mmio(&slots);
     let ours = "pci=off ro virtio_mmio.device=4K@0xc0001000:5";
     for (client, expected) in [
         ("", ours.to_owned()),
@@ -177,14 +185,16 @@ fn the_machines_arguments_go_before_those_for_init() {
         ("a -- b -- c", format!("a {ours} -- b -- c")),
         ("a=\"é -- b\" --", format!("a=\"é -- b\" {ours} --")),
     ] {
-        assert_eq!(command_line::assemble(client, &["ro".into()], &slots).unwrap(), expected);
+        assert_eq!(command_line::assemble(client, &["ro".into()], mmio).unwrap(), expected);
     }
-    assert!(command_line::assemble(&"a".repeat(2040), &[], &slots).is_err());
+    assert!(command_line::assemble(&"a".repeat(2040), &[], mmio).is_err());
+    assert_eq!(command_line::assemble("a -- b", &[], VirtioLayout::Pci).unwrap(), "a -- b");
 }
 
 #[test]
 fn the_largest_acpi_tables_fit_their_place() {
-    let tables = acpi::tables(u8::MAX, &layout::virtio_slots().collect::<Vec<_>>(), true);
+    let slots = Vec::from_iter(layout::virtio_slots());
+    let tables = acpi::tables(u8::MAX, VirtioLayout::Mmio(&slots), true);
     assert!(layout::ACPI_TABLES + tables.len() as u64 <= layout::RESET_VECTOR);
 }
 

@@ -222,5 +222,7 @@ fn between_recorded_hosts_a_snapshot_moves_only_with_its_features() {
     assert!(moved(none, "INTEL_SAPPHIRE_RAPIDS", "INTEL_ICELAKE").contains("amx_tile"));
     assert!(moved(none, "INTEL_ICELAKE", "INTEL_CASCADELAKE").contains("sha_ni"));
     assert_eq!(moved(StaticTemplate::T2CL, "INTEL_CASCADELAKE", "INTEL_ICELAKE"), "");
-    assert_eq!(moved(StaticTemplate::T2, "INTEL_ICELAKE", "INTEL_CASCADELAKE"), "");
+    // T2 hides the newer instructions, but not a newer control of speculation.
+    let back = moved(StaticTemplate::T2, "INTEL_ICELAKE", "INTEL_CASCADELAKE");
+    assert!(back.contains("using: intel_psfd;"), "{back}");
 }

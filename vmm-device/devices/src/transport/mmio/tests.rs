@@ -2,46 +2,17 @@ use std::sync::{Mutex, MutexGuard};
 
 use virtio_queue::QueueT;
 use vm_memory::GuestAddress;
+use vmm_sys_util::eventfd::EFD_NONBLOCK;
 
 use super::*;
+use crate::transport::common::{ACKNOWLEDGE, DRIVER, DRIVER_OK, FEATURES_OK, NEEDS_RESET};
+use crate::transport::testing::{OFFERED, Probe};
+use crate::virtio::{Activation, ActiveQueue, Interrupt};
 
-const OFFERED: u64 = 1 << VIRTIO_F_VERSION_1 | 0b101;
 const NEGOTIATED: u32 = ACKNOWLEDGE | DRIVER | FEATURES_OK;
 
-/// A device that shows its activation to the test, and checks the transport's side of the trait.
-struct Probe(Arc<Mutex<Option<Activation>>>);
-
-impl VirtioDevice for Probe {
-    fn device_type(&self) -> u32 {
-        42
-    }
-
-    fn features(&self) -> u64 {
-        OFFERED
-    }
-
-    fn queue_sizes(&self) -> &[u16] {
-        &[16, 64]
-    }
-
-    fn read_config(&self, offset: u64, data: &mut [u8]) {
-        crate::virtio::read_space(b"config", offset, data);
-    }
-
-    fn activate(&mut self, activation: Activation) -> Result<(), ActivateError> {
-        assert_eq!(activation.features & !OFFERED, 0);
-        assert_eq!(activation.queues.len(), 2);
-        assert!(self.0.lock().unwrap().replace(activation).is_none(), "activated twice");
-        Ok(())
-    }
-
-    fn reset(&mut self) {
-        *self.0.lock().unwrap() = None;
-    }
-}
-
 struct Driver {
-    transport: Transport,
+    transport: MmioTransport,
     irq: EventFd,
     activation: Arc<Mutex<Option<Activation>>>,
 }
@@ -52,7 +23,7 @@ impl Driver {
         let memory = Arc::new(GuestRam::from_ranges(&[(GuestAddress(0), 4096)]).unwrap());
         let irq = EventFd::new(EFD_NONBLOCK).unwrap();
         let device = Box::new(Probe(Arc::clone(&activation)));
-        let transport = Transport::new(device, memory, irq.try_clone().unwrap()).unwrap();
+        let transport = MmioTransport::new(device, memory, irq.try_clone().unwrap()).unwrap();
         Self { transport, irq, activation }
     }
 

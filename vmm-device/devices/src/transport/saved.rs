@@ -5,7 +5,7 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 
-use super::{DRIVER_OK, FEATURES_OK, Registers, Transport};
+use super::common::{Common, DRIVER_OK, FEATURES_OK, Registers};
 use crate::virtio::{DeviceState, Interrupt};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -19,7 +19,7 @@ pub struct TransportState {
     device: DeviceState,
 }
 
-impl Transport {
+impl Common {
     /// For a paused device.
     pub fn save(&self) -> io::Result<TransportState> {
         Ok(TransportState {
@@ -49,7 +49,7 @@ impl Transport {
             self.activate().map_err(io::Error::other)?;
         }
         self.device.restore(saved.device)?;
-        self.line.restore(saved.causes, saved.config_generation);
+        self.line.restore(saved.causes, saved.config_generation, self.kicks.len());
         Ok(())
     }
 }

@@ -1,6 +1,8 @@
-//! The interrupt line of one virtio-mmio device. It takes no lock, since device threads raise it
+//! The interrupt causes of one virtio device. It takes no lock, since device threads raise them
 //! while a vCPU is inside the transport.
 
+use std::io;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
@@ -9,19 +11,31 @@ use vmm_sys_util::eventfd::EventFd;
 
 use crate::virtio::Interrupt;
 
+#[derive(Clone, Copy)]
+pub(super) enum Source {
+    Config,
+    Queue(usize),
+}
+
+/// How a transport's interrupts get to the guest.
+pub(super) trait Delivery: Send + Sync {
+    /// What to signal, unless the driver wants no interrupt from this source.
+    fn line(&self, source: Source) -> Option<&EventFd>;
+}
+
 pub(super) struct InterruptLine {
-    irq: EventFd,
+    delivery: Arc<dyn Delivery>,
     causes: AtomicU32,
     config_generation: AtomicU32,
     broken: AtomicBool,
-    /// Another process signals `irq`, and cannot set a cause.
+    /// Another process signals the line, and cannot set a cause.
     bypassed: AtomicBool,
 }
 
 impl InterruptLine {
-    pub fn new(irq: EventFd) -> Self {
+    pub fn new(delivery: Arc<dyn Delivery>) -> Self {
         Self {
-            irq,
+            delivery,
             causes: 0.into(),
             config_generation: 0.into(),
             broken: false.into(),
@@ -53,38 +67,47 @@ impl InterruptLine {
     }
 
     /// An interrupt may have been on its way when the causes were saved, so it is raised again.
-    pub fn restore(&self, causes: u32, config_generation: u32) {
+    pub fn restore(&self, causes: u32, config_generation: u32, queues: usize) {
         self.config_generation.store(config_generation, SeqCst);
-        if causes != 0 {
-            self.raise(causes);
+        if causes & VIRTIO_MMIO_INT_CONFIG != 0 {
+            self.raise(Source::Config);
+        }
+        if causes & VIRTIO_MMIO_INT_VRING != 0 {
+            (0..queues).for_each(|queue| self.queue_used(queue));
         }
     }
 
-    fn raise(&self, cause: u32) {
+    fn raise(&self, source: Source) {
+        // PCI has the same two bits.
+        let cause = match source {
+            Source::Config => VIRTIO_MMIO_INT_CONFIG,
+            Source::Queue(_) => VIRTIO_MMIO_INT_VRING,
+        };
         // The cause comes first: a driver that finds none takes the interrupt for spurious.
         self.causes.fetch_or(cause, SeqCst);
         // It fails only when the counter is full, and then an interrupt is pending.
-        let _ = self.irq.write(1);
+        self.delivery.line(source).inspect(|line| _ = line.write(1));
     }
 }
 
 impl Interrupt for InterruptLine {
-    fn queue_used(&self, _queue: usize) {
-        self.raise(VIRTIO_MMIO_INT_VRING);
+    fn queue_used(&self, queue: usize) {
+        self.raise(Source::Queue(queue));
     }
 
     fn config_changed(&self) {
         self.config_generation.fetch_add(1, SeqCst);
-        self.raise(VIRTIO_MMIO_INT_CONFIG);
+        self.raise(Source::Config);
     }
 
-    fn bypass(&self) -> std::io::Result<EventFd> {
+    fn bypass(&self) -> io::Result<EventFd> {
         self.bypassed.store(true, SeqCst);
-        self.irq.try_clone()
+        let line = self.delivery.line(Source::Queue(0));
+        line.ok_or(io::ErrorKind::NotConnected)?.try_clone()
     }
 
     fn needs_reset(&self) {
         self.broken.store(true, SeqCst);
-        self.raise(VIRTIO_MMIO_INT_CONFIG);
+        self.raise(Source::Config);
     }
 }
