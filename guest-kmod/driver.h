@@ -36,6 +36,9 @@ extern const struct file_operations rekindle_orders_fops;
 int rekindle_offer(void);
 void rekindle_withdraw(void);
 
+int rekindle_start_preloading(void);
+int rekindle_update_preloads(void);
+
 /* In area.S. */
 void rekindle_return(void);
 extern const u8 rekindle_patch_text[];

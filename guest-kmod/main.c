@@ -95,6 +95,8 @@ static void rekindle_notify(acpi_handle handle, u32 event, void *context)
 		announced = status;
 	}
 	mutex_unlock(&announced_lock);
+	/* The agent's next read fails if this does. */
+	rekindle_update_preloads();
 	wake_up_all(&rekindle_changed);
 }
 

@@ -66,6 +66,9 @@ int rekindle_offer(void)
 		return ret;
 	/* A task may sleep in a patch long after its revert, so the module stays. */
 	__module_get(THIS_MODULE);
+	ret = rekindle_start_preloading();
+	if (ret)
+		pr_warn("rekindle: new processes will get their patches late: error %d\n", ret);
 	return await_boot_patches();
 }
 

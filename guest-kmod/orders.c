@@ -41,8 +41,16 @@ static ssize_t orders_read(struct file *file, char __user *buf, size_t count, lo
 	ret = rekindle_call(&call);
 	if (ret < 0)
 		goto out;
-	if (!*position)
+	if (!*position) {
+		/* First, so that no process starts unpatched behind the agent's back. */
+		int error = rekindle_update_preloads();
+
+		if (error) {
+			ret = error;
+			goto out;
+		}
 		WRITE_ONCE(file->private_data, (void *)(unsigned long)call.generation);
+	}
 	if (call.generation != generation_of(file))
 		ret = -ESTALE;
 	else if (copy_to_user(buf, call.out, ret))

@@ -28,6 +28,11 @@ enum rekindle_operation {
 	REKINDLE_GET_ORDERS = 4,
 	/* Takes one report of the agent's. */
 	REKINDLE_REPORT = 5,
+	/*
+	 * As GET_ORDERS, for the service patches that new processes get: their
+	 * size in 64 bits, then a struct rekindle_preload for each.
+	 */
+	REKINDLE_GET_PRELOADS = 6,
 };
 
 enum rekindle_result {
@@ -77,6 +82,7 @@ struct rekindle_status {
 	__le64 orders_generation;
 	__u8 root_hash[32];
 	char name[256];		/* padded with zeros */
+	__le64 preloads_generation;
 };
 
 /* In bytes. */
@@ -95,6 +101,42 @@ struct rekindle_offer {
 	__le32 text_pages;
 	__le32 data_pages;
 	__le64 physical[];	/* of each page of text, then of data */
+};
+
+#define REKINDLE_JUMP_BYTES	5
+/* An area starts with a label, whose last 8 bytes are the bias. */
+#define REKINDLE_LABEL_BYTES	57
+
+/*
+ * A service patch. It gets an area in the process, of code and then data. The
+ * bias is how far the patched file is from the addresses that it was linked
+ * for. The relocations follow, then the jumps, then the area's first bytes.
+ */
+struct rekindle_preload {
+	__le32 code_bytes;	/* these two are whole pages */
+	__le32 area_bytes;
+	__le32 image_bytes;	/* a multiple of 8 */
+	__le32 relocations;
+	__le32 jumps;		/* at least one */
+	__le32 build_id_bytes;
+	__u8 build_id[64];
+};
+
+/* A field that is to hold value + per_bias * bias + per_area * the area's address. */
+struct rekindle_relocation {
+	__le64 value;
+	__le32 at;		/* in the area */
+	__u8 bytes;		/* 4 or 8 */
+	__s8 per_bias;
+	__s8 per_area;
+	__u8 unused;
+};
+
+struct rekindle_jump {
+	__le64 from;		/* as linked */
+	__le32 to;		/* in the area */
+	__u8 expected[REKINDLE_JUMP_BYTES];
+	__u8 unused[7];
 };
 
 #endif

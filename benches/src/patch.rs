@@ -6,6 +6,7 @@ use rekindle_e2e::lab::{self, Guest, Kernel, Lab};
 use serde_json::{Value, json};
 
 use crate::fixtures;
+use crate::measure::time;
 use crate::table::Table;
 
 /// Makes this program measure in that lab, where KVM works, and print the figures.
@@ -14,6 +15,7 @@ const PAUSES: usize = 31;
 /// Short turns, so that the machine's drift falls on both sides alike; but long enough for the agent to look.
 const TURNS: usize = 61;
 const TURN_SECONDS: f64 = 2.0;
+const STARTS_PER_TURN: usize = 10;
 
 pub fn run() -> Table {
     if let Some(folder) = std::env::var_os(LAB_VARIABLE) {
@@ -24,11 +26,13 @@ pub fn run() -> Table {
     let lab = Lab(scratch.path("lab"));
     fs::create_dir(&lab.0).unwrap();
     lab.make_web_guest("debian", Kernel::Debian6_1, &[]);
-    lab.publish_nginx_fix();
+    lab.publish_nginx_fix(&lab::nginx());
+    lab.publish_libc_fixes();
     let reports = lab.publish_fixes(Kernel::Debian6_1, &[("large", lab::LARGE)]);
     assert!(reports[0]["code_bytes"].as_u64() >= Some(4096));
     let (figures, is_emulated) = lab::with_kvm(&lab, LAB_VARIABLE, "patch");
-    let [bare, patch, plain, share] = serde_json::from_value::<[f64; 4]>(figures).unwrap();
+    let [bare, patch, plain, share, start, ratio] =
+        serde_json::from_value::<[f64; 6]>(figures).unwrap();
 
     let mut table = Table::default();
     let label = if is_emulated { ", under emulation" } else { "" };
@@ -45,6 +49,13 @@ pub fn run() -> Table {
         format!("{plain:.0} requests/s unpatched"),
         "≥ 97%",
         share >= 0.97,
+    );
+    table.row(
+        &format!("Start of a process whose C library is patched{label}"),
+        format!("{ratio:.2}×"),
+        format!("{} unpatched", time(start)),
+        "≤ 1.1×",
+        ratio <= 1.1,
     );
     table
 }
@@ -85,18 +96,32 @@ fn measure(lab: &Lab) -> Value {
     // With no patch the agent sleeps, so its looking for new processes counts against the patch.
     guest.start_agent();
     guest.start_nginx();
-    let rate = |guest: &mut Guest, expected: &str| {
+    let (plain, shares) = with_and_without(&mut guest, "nginx-fix", |guest, is_patched| {
         let said = guest.run(&format!("probe nginx; probe nginx rate {TURN_SECONDS}"));
-        said.strip_prefix(expected).expect(&said).trim().parse::<f64>().unwrap()
-    };
-    let mut before = rate(&mut guest, "000");
+        let expected = if is_patched { "001" } else { "000" };
+        said.strip_prefix(expected).expect(&said).trim().parse().unwrap()
+    });
+    let (start, ratios) = with_and_without(&mut guest, "libc-fix", |guest, is_patched| {
+        let said = guest.run(&format!("libc-user; probe starts libc-user {STARTS_PER_TURN}"));
+        assert_eq!(said.starts_with('!'), is_patched, "{said}");
+        said.lines().last().unwrap().parse().unwrap()
+    });
+    json!([bare, patch, plain, shares, start, ratios].map(median))
+}
+
+/// The figures without the patch, and the ratio of each with it to its two neighbours.
+fn with_and_without(
+    guest: &mut Guest,
+    patch: &str,
+    figure: impl Fn(&mut Guest, bool) -> f64,
+) -> (Vec<f64>, Vec<f64>) {
+    let mut before = figure(guest, false);
     let turns = (0..TURNS).map(|_| {
-        guest.patch("apply", "nginx-fix");
-        let patched = rate(&mut guest, "001");
-        guest.patch("revert", "nginx-fix");
-        let after = rate(&mut guest, "000");
+        guest.patch("apply", patch);
+        let patched = figure(guest, true);
+        guest.patch("revert", patch);
+        let after = figure(guest, false);
         (after, 2.0 * patched / (std::mem::replace(&mut before, after) + after))
     });
-    let (plain, shares) = turns.unzip();
-    json!([bare, patch, plain, shares].map(median))
+    turns.unzip()
 }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use crate::function::Vm;
@@ -17,7 +17,7 @@ pub const WHOLE: &str = "web:2";
 pub const ARGUMENTS: &str = "console=ttyS0 quiet reboot=k panic=-1 cryptomgr.notests i8042.noaux";
 
 const QUICK_JOB: &str = "mount -t ext4 /dev/vda /sysroot; mount -t tmpfs tmp /sysroot/tmp
-mkdir /run/sshd
+mkdir /run/sshd; [ ! -e /sysroot/opt/rekindle.ko ] || insmod /sysroot/opt/rekindle.ko
 for folder in dev proc sys run; do mount --bind /$folder /sysroot/$folder; done
 chroot /sysroot /usr/sbin/sshd -De";
 
@@ -27,8 +27,9 @@ pub fn publish_command(world: &World, disk: &Path) -> Cmd {
     publish.env("REKINDLE_GUEST_DIR", guest::file("witness").parent().unwrap())
 }
 
-/// Publishes both releases, and makes the key `login` that lets root in.
-pub fn prepare(lab: &Lab) {
+/// Publishes both releases, with `files` in `/opt`, and makes the key `login` that lets root in.
+/// `QUICK` loads the guest module if it is among them.
+pub fn prepare(lab: &Lab, files: &[PathBuf], witness: &Path) {
     let (world, disk, network) = (lab.world(), lab.path("disk"), guest::file("network-initrd"));
     Cmd::new("cp").arg("--no-preserve=mode").arg(guest::file("a")).arg(&disk).ok();
     Cmd::new("ssh-keygen")
@@ -37,21 +38,23 @@ pub fn prepare(lab: &Lab) {
         .ok();
     let config = "Include /dev/rekindle/*.conf\nAuthorizedKeysFile /login.pub\nLoginGraceTime 0\n";
     fs::write(lab.path("sshd.conf"), config).unwrap();
-    for write in
-        ["write login.pub login.pub", "write sshd.conf etc/ssh/sshd_config.d/rekindle.conf"]
-    {
-        Cmd::new("debugfs").args(["-wR", write]).arg(&disk).current_dir(&lab.0).ok();
+    let own = ["write login.pub login.pub", "write sshd.conf etc/ssh/sshd_config.d/rekindle.conf"];
+    let files =
+        files.iter().map(|it| format!("write {it:?} opt/{}", it.file_name().unwrap().display()));
+    for write in files.chain(own.map(str::to_owned)) {
+        Cmd::new("debugfs").args(["-wR", &write]).arg(&disk).current_dir(&lab.0).ok();
     }
     guest::add_job(&network, QUICK_JOB, &lab.path("initrd"));
     for (initrd, more) in [(lab.path("initrd"), " stay_in_initrd"), (network, "")] {
         let publish = publish_command(&world, &disk).flag("--initrd", initrd);
+        let publish = publish.env("REKINDLE_GUEST_DIR", witness.parent().unwrap());
         publish.flag("--cmdline", format!("{ARGUMENTS}{more}")).ok();
     }
     fs::remove_file(disk).unwrap();
 }
 
 /// For the publisher of `host`, with more keys and tables.
-pub fn write_policy(host: &World, name: &str, more: &str) -> std::path::PathBuf {
+pub fn write_policy(host: &World, name: &str, more: &str) -> PathBuf {
     let text = format!("image = 'web'\nsigners = [{:?}]\n{more}", host.public_key);
     fs::write(host.path(name), text).unwrap();
     host.path(name)

@@ -23,6 +23,9 @@ use rekindle_patch::{MAGIC, Patch};
 
 pub struct Fixture(Lab);
 
+/// Of the patches that move from one to the next.
+const VERSIONS: usize = 6;
+
 fn kernel() -> Kernel {
     if lab::setting("REKINDLE_LINUX", 1) == 12 { Kernel::Debian6_12 } else { Kernel::Debian6_1 }
 }
@@ -37,10 +40,9 @@ impl suite::Fixture for Fixture {
     }
 
     fn prepare(&self) {
-        self.0.publish_nginx_fix();
+        self.0.publish_nginx_fix(&lab::nginx());
         if ON_SMALL.iter().any(|(name, _)| suite::includes(name)) {
-            self.0.make_web_guest("small", Kernel::Small, &[]);
-            self.0.publish_fixes(Kernel::Small, &[("small-fix", lab::FUNCTION)]);
+            self.prepare_small();
         }
         if ON_DEBIAN.iter().any(|(name, _)| suite::includes(name)) {
             self.prepare_debian();
@@ -49,6 +51,29 @@ impl suite::Fixture for Fixture {
 }
 
 impl Fixture {
+    /// Even versions answer differently, and the one after the last cannot be applied.
+    fn prepare_small(&self) {
+        let lab = &self.0;
+        lab.make_web_guest("small", Kernel::Small, &[]);
+        lab.publish_libc_fixes();
+        lab.publish_fixes(Kernel::Small, &[("small-fix", lab::FUNCTION)]);
+        let next = |version: usize, old: [u8; 4], new: [u8; 4]| {
+            move |patch: &mut Patch| {
+                let at = patch.code.array_windows().position(|it| *it == old).unwrap();
+                patch.code[at..at + 4].copy_from_slice([&new, &old][version % 2]);
+                patch.code.extend(vec![0xcc; version]);
+            }
+        };
+        let [once, twice] = [100_000, 200_000].map(u32::to_le_bytes);
+        for version in 1..=VERSIONS {
+            lab.publish_variant("web-fix", "nginx-fix", next(version, *b" FIX", *b" FX2"));
+            if version > 1 {
+                lab.publish_variant("small-fix", "small-fix", next(version, once, twice));
+            }
+        }
+        lab.publish_variant("web-fix", "nginx-fix", |it| it.sites[0].symbol += 5);
+    }
+
     fn prepare_debian(&self) {
         let lab = &self.0;
         let publisher = lab.world();
@@ -76,10 +101,7 @@ impl Fixture {
             ("misplaced", "nginx-fix", |it| it.sites[0].symbol += 5),
         ];
         for (name, original, change) in variants {
-            let mut patch = Patch::parse(&fs::read(lab.path(original)).unwrap()).unwrap();
-            change(&mut patch);
-            fs::write(lab.path(name), patch.to_bytes()).unwrap();
-            publisher.publish(lab.path(name), name);
+            lab.publish_variant(name, original, change);
         }
         fs::write(lab.path("torn"), [&MAGIC[..], b"\x01\0{"].concat()).unwrap();
         publisher.publish(lab.path("torn"), "torn");
@@ -94,10 +116,14 @@ const ON_DEBIAN: &[Case<Fixture>] = cases![
     kernel::a_tpm_measures_each_patch_that_the_policy_allows,
 ];
 
-const ON_SMALL: &[Case<Fixture>] = cases![small::the_kernel_and_nginx_are_patched_and_reverted];
+const ON_SMALL: &[Case<Fixture>] = cases![
+    small::the_kernel_and_nginx_are_patched_and_reverted,
+    small::one_command_patches_all_vms_that_it_fits,
+];
 
 const WITHOUT_KVM: &[Case<Fixture>] = cases![
     builder::what_cannot_be_patched_is_refused,
+    builder::a_refusal_lists_the_symbols_to_choose_from,
     service::threads_forks_and_libraries_are_patched,
 ];
 

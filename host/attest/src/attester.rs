@@ -4,10 +4,10 @@ use std::io::{self, BufRead, BufReader, ErrorKind};
 use std::net::{SocketAddr, TcpListener};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use rekindle_devices::tpm::attester::{self, Notice, Request};
+use rekindle_devices::tpm::attester::{self, Notice, PermitStatus, Request};
 use rekindle_disk::lock;
 use rekindle_disk::os::socket::Socket;
 use rekindle_format::SecretKey;
@@ -17,7 +17,10 @@ use crate::checker::PolicyChecker;
 use crate::evidence::{Challenge, Evidence, HostEvidence, host_nonce};
 use crate::session::{Enforcement, Session};
 use crate::tpm::Tpm;
-use crate::{HostKey, Policy, remote};
+use crate::{HostKey, Policy, remote, seconds_since_1970};
+
+/// How late the monitor may hear of a violation that no request of its own has caused.
+const TICK: Duration = Duration::from_secs(1);
 
 pub struct Settings {
     pub swtpm: PathBuf,
@@ -25,6 +28,7 @@ pub struct Settings {
     pub policy: Option<Policy>,
     /// By default, a new one.
     pub ssh_key: Option<SecretKey>,
+    /// Permits and revocations.
     pub permits: Vec<String>,
     /// Where verifiers connect.
     pub listen: Option<SocketAddr>,
@@ -53,7 +57,8 @@ impl Attester {
         let tpm = Tpm::new(&swtpm).map_err(|why| format!("cannot make the VM's TPM: {why}"))?;
         let mut session = Session::new(tpm, enforcement);
         for permit in permits {
-            session.permit(permit).map_err(|why| format!("cannot use a permit: {why}"))?;
+            let taken = session.permit(&permit, seconds_since_1970());
+            taken.map_err(|why| format!("cannot use a permit: {why}"))?;
         }
         let session = Arc::new(Mutex::new(session));
         let serve = |address| {
@@ -83,8 +88,9 @@ impl Attester {
         attester::greet(&mut monitor)?;
         let gone = [ErrorKind::UnexpectedEof, ErrorKind::ConnectionReset, ErrorKind::BrokenPipe];
         let mut requests = BufReader::new(&monitor);
+        let mut held = Vec::new();
         loop {
-            match serve_next(&mut requests, &self.session) {
+            match serve_next(&mut requests, &self.session, &mut held) {
                 Err(why) if gone.contains(&why.kind()) => return Ok(()),
                 outcome => outcome?,
             }
@@ -103,15 +109,25 @@ fn enforce(policy: Policy, key: Option<SecretKey>, host_tpm: &str) -> Result<Enf
     Ok(Enforcement { checker: PolicyChecker::new(policy), key: HostKey(key), host })
 }
 
-/// Answers one request, or waits until a violation is due to be announced.
-fn serve_next(requests: &mut BufReader<&UnixStream>, session: &Mutex<Session>) -> io::Result<()> {
-    let monitor = *requests.get_ref();
-    let next_announcement = lock(session).next_announcement();
-    let is_quiet = next_announcement.map_or(Ok(false), |at| stays_quiet_until(requests, at))?;
-    let request = (!is_quiet).then(|| attester::receive(requests)).transpose()?;
+/// With no permit that has expired.
+fn current(session: &Mutex<Session>) -> MutexGuard<'_, Session> {
     let mut session = lock(session);
+    session.end_permits(seconds_since_1970());
+    session
+}
+
+/// Answers one request, or waits for a [`TICK`].
+fn serve_next(
+    requests: &mut BufReader<&UnixStream>,
+    session: &Mutex<Session>,
+    held: &mut Vec<u8>,
+) -> io::Result<()> {
+    let monitor = *requests.get_ref();
+    let request = (!stays_quiet(requests)?).then(|| attester::receive(requests)).transpose()?;
+    let mut session = current(session);
     let now = Instant::now();
-    let answer = request.map(|(request, payload)| answer(&mut session, request, payload, now));
+    let answer =
+        request.map(|(request, payload)| answer(&mut session, request, payload, held, now));
     let announcement = session.take_announcement(now);
     drop(session);
     announcement
@@ -119,26 +135,38 @@ fn serve_next(requests: &mut BufReader<&UnixStream>, session: &Mutex<Session>) -
     answer.map_or(Ok(()), |(notice, payload)| attester::send(monitor, &notice, &payload))
 }
 
-fn stays_quiet_until(requests: &mut BufReader<&UnixStream>, at: Instant) -> io::Result<bool> {
-    let left = at.saturating_duration_since(Instant::now()).max(Duration::from_millis(1));
-    requests.get_ref().set_read_timeout(Some(left))?;
-    let is_quiet = requests.fill_buf().is_err();
+fn stays_quiet(requests: &mut BufReader<&UnixStream>) -> io::Result<bool> {
+    requests.get_ref().set_read_timeout(Some(TICK))?;
+    let is_idle =
+        |why: io::Error| matches!(why.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted);
+    let is_quiet = requests.fill_buf().is_err_and(is_idle);
     requests.get_ref().set_read_timeout(None).map(|()| is_quiet)
 }
 
+/// `held` is the command that waits for a [`Request::Memory`].
 fn answer(
     session: &mut Session,
     request: Request,
     payload: Vec<u8>,
+    held: &mut Vec<u8>,
     now: Instant,
 ) -> (Notice, Vec<u8>) {
     let outcome = match request {
         Request::Boot(report) => session.boot(*report, payload),
         Request::Status => return (Notice::Status(session.status()), Vec::new()),
         _ if !session.has_booted() => Err(attester::Violation::new("no boot has been measured")),
-        Request::Tpm => return (Notice::Done, session.serve(&payload, now)),
+        Request::Tpm => match session.address_of_name(&payload) {
+            Some(address) => {
+                *held = payload;
+                return (Notice::Read { address }, Vec::new());
+            }
+            None => return (Notice::Done, session.serve(&payload, b"", now)),
+        },
+        Request::Memory => {
+            return (Notice::Done, session.serve(&std::mem::take(held), &payload, now));
+        }
         Request::Patch { manifest } => session.patch(manifest),
-        Request::Revert { release } => session.revert(&release),
+        Request::InForce { patches } => session.set_in_force(patches),
     };
     (
         outcome.map_or_else(|why| Notice::Refused { message: why.reason }, |()| Notice::Done),
@@ -150,7 +178,7 @@ impl remote::Prover for Prover {
     fn prove(&self, Challenge { nonce, host_pcrs }: Challenge) -> Result<Evidence, String> {
         // One at a time, since a TPM is slow and evidence can be large.
         let host = lock(&self.host);
-        let vm = lock(&self.session).evidence(&nonce)?;
+        let vm = current(&self.session).evidence(&nonce)?;
         let signed = host.quote(host_pcrs, host_nonce(&nonce, &vm.quote))?;
         Ok(Evidence {
             vm,
@@ -159,6 +187,10 @@ impl remote::Prover for Prover {
     }
 
     fn permit(&self, text: String) -> Result<(), String> {
-        lock(&self.session).permit(text).map_err(|why| why.reason)
+        lock(&self.session).permit(&text, seconds_since_1970()).map_err(|why| why.reason)
+    }
+
+    fn permits(&self) -> Vec<PermitStatus> {
+        current(&self.session).status().permits
     }
 }

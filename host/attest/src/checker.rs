@@ -4,16 +4,21 @@ use std::collections::HashSet;
 
 use rekindle_devices::tpm::attester::Violation;
 use rekindle_format::{
-    Boot, DISK_STREAM, Digest, FILES_STREAM, FileList, ImageRef, Manifest, Permit, ReleaseKind,
-    Selector, Signed, verity,
+    Boot, DISK_STREAM, Digest, FILES_STREAM, FileList, ImageRef, Manifest, ReleaseKind, Selector,
+    Signed, verity,
 };
 
 use crate::events::{BOOT_PCR, EventLog};
+use crate::evidence::File;
+use crate::permits::Permits;
 use crate::{Policy, ima, require};
 
 pub(crate) struct PolicyChecker {
     pub policy: Policy,
-    /// The measurements of what may run.
+    pub permits: Permits,
+    /// The guard lets no file run that is open for writing, so IMA's warnings of one are false.
+    pub is_guarded: bool,
+    /// The measurements of what may run without a permit.
     allowed: HashSet<Digest>,
     /// IMA's first measurement, once the boot has been found to conform.
     aggregate: Option<Digest>,
@@ -22,7 +27,7 @@ pub(crate) struct PolicyChecker {
 impl PolicyChecker {
     pub fn new(policy: Policy) -> Self {
         let allowed = policy.digests.iter().map(ima::measurement).collect();
-        Self { policy, allowed, aggregate: None }
+        Self { permits: Permits::new(&policy), policy, is_guarded: false, allowed, aggregate: None }
     }
 
     /// `manifest` and `files` are believed only as far as the log and a signature bear them out.
@@ -79,16 +84,6 @@ impl PolicyChecker {
         Ok(manifest)
     }
 
-    /// Allows the permit's files from now on. Returns the permit's ID.
-    pub fn permit(&mut self, text: &str) -> Result<Digest, Violation> {
-        let signed = Signed::<Permit>::parse(text.as_bytes()).map_err(Violation::new)?;
-        let verified = signed.verify(|key| self.policy.run_signers.contains(key));
-        let (Permit { name, files }, _) = verified.map_err(Violation::new)?;
-        require!(name == self.policy.image, "the permit is for another image, {name}");
-        self.allowed.extend(files.iter().map(ima::measurement));
-        Ok(signed.id())
-    }
-
     pub fn patch(&self, signed: &Signed<Manifest>) -> Result<ImageRef, Violation> {
         let verified = signed.verify(|key| self.policy.run_signers.contains(key));
         let (manifest, _) = verified
@@ -97,28 +92,35 @@ impl PolicyChecker {
         Ok(name_of(&manifest))
     }
 
-    /// `index` counts the guest's measurements from zero.
-    pub fn measurement(&self, index: usize, found: &Digest) -> Result<(), Violation> {
+    /// Whether it is of a file that needs a permit. `index` counts the guest's measurements from zero.
+    pub fn is_unlisted(&self, index: usize, found: &Digest) -> bool {
+        index > 0 && *found != ima::UNSTABLE && !self.allowed.contains(found)
+    }
+
+    pub fn measurement(
+        &self,
+        index: usize,
+        found: &Digest,
+        file: Option<&File>,
+    ) -> Result<(), Violation> {
         let is_begun = index > 0 || self.aggregate == Some(*found);
         require!(is_begun, "the guest's first measurement is not IMA's of this boot");
-        require!(*found != ima::UNSTABLE, "the guest has run a file that was open for writing");
-        require!(
-            index == 0 || self.allowed.contains(found),
-            "the guest has run a file that the policy does not allow, whose measurement is {found}"
-        );
-        Ok(())
+        let is_stable = self.is_guarded || *found != ima::UNSTABLE;
+        require!(is_stable, "the guest has run a file that was open for writing");
+        match self.is_unlisted(index, found) && !self.permits.allow(found) {
+            true => Err(has_run(found, file, "which the policy does not allow")),
+            false => Ok(()),
+        }
     }
 }
 
-/// The same violation, once the guest has said which file it was.
-pub(crate) fn named(digest: Digest, name: &str) -> Violation {
-    Violation {
-        reason: format!(
-            "the guest has run {name:?}, sha256 {digest}, which the policy does not allow"
-        ),
-        digest: Some(digest),
-        file: Some(name.to_owned()),
-    }
+pub(crate) fn has_run(measurement: &Digest, file: Option<&File>, cause: &str) -> Violation {
+    let what = match file {
+        Some((digest, name)) => format!("{name:?}, sha256 {digest}"),
+        None => format!("a file with the measurement {measurement}"),
+    };
+    let (digest, file) = file.cloned().unzip();
+    Violation { reason: format!("the guest has run {what}, {cause}"), digest, file }
 }
 
 fn name_of(manifest: &Manifest) -> ImageRef {

@@ -66,12 +66,14 @@ impl EventLog {
         (is_ours && log.encode() == bytes).then_some(log)
     }
 
-    pub(crate) fn values<'a>(&'a self, key: &'a str) -> impl Iterator<Item = &'a str> {
-        self.0.iter().filter_map(move |event| event.text.strip_prefix(key)?.strip_prefix(' '))
+    /// The key and the value of each event.
+    pub(crate) fn entries(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().filter_map(|event| event.text.split_once(' '))
     }
 
-    pub(crate) fn value<'a>(&'a self, key: &'a str) -> Option<&'a str> {
-        self.values(key).next()
+    /// The first with that key.
+    pub(crate) fn value(&self, key: &str) -> Option<&str> {
+        self.entries().find(|entry| entry.0 == key).map(|entry| entry.1)
     }
 
     pub fn replay(&self, pcr: u8) -> Digest {

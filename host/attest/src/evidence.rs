@@ -33,10 +33,16 @@ pub struct VmEvidence {
     #[serde(with = "crate::bytes")]
     pub files: Vec<u8>,
     pub patches: Vec<String>,
+    /// Those in force.
     pub permits: Vec<String>,
-    /// The digest and the name of the file that was the violation, if the guest has told them.
-    pub named: Option<(Digest, String)>,
+    /// The first file to run that neither the release nor the policy lists, and the later ones.
+    pub named: Option<File>,
+    #[serde(default)]
+    pub later_named: Vec<File>,
 }
+
+/// A digest, which a measurement can prove, and the name that the guest has given.
+pub type File = (Digest, String);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct HostEvidence {

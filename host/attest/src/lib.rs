@@ -9,6 +9,9 @@ mod checker;
 mod events;
 mod evidence;
 mod ima;
+mod measurements;
+mod patches;
+mod permits;
 mod policy;
 mod quote;
 pub mod remote;
@@ -23,9 +26,15 @@ pub use evidence::{Challenge, Evidence};
 pub use ima::measurement;
 pub use policy::Policy;
 pub use quote::Quote;
+pub use rekindle_devices::tpm::attester::{PermitStatus, Violation};
 pub use ssh::HostKey;
 pub use tpm::GuestCommand;
-pub use verify::{Verdict, verify};
+pub use verify::{Verdict, draft, verify};
+
+/// The time in which permits expire.
+pub fn seconds_since_1970() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}
 
 fn random() -> std::io::Result<[u8; 32]> {
     let mut bytes = [0; 32];

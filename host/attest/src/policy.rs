@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use rekindle_devices::tpm::attester::Violation;
 use rekindle_disk::config::text_file;
-use rekindle_format::{Digest, ImageName, PublicKey};
+use rekindle_format::{Digest, ImageName, ImageRef, PublicKey, Selector};
 use rekindle_trust::PCR_COUNT;
 use serde::Deserialize;
 
@@ -17,6 +17,8 @@ pub struct Policy {
     pub(crate) signers: BTreeSet<PublicKey>,
     pub(crate) min_version: u64,
     pub(crate) kept_overlay: bool,
+    /// Each must be in force, in this version or a later one.
+    patches: Vec<ImageRef>,
     /// The fingerprints of the hosts' attestation keys.
     pub(crate) host_keys: BTreeSet<Digest>,
     pub(crate) host_pcrs: BTreeMap<u8, Digest>,
@@ -24,6 +26,7 @@ pub struct Policy {
     pub(crate) digests: BTreeSet<Digest>,
     /// Who may sign permits and patches: the release's signers, and more.
     pub(crate) run_signers: BTreeSet<PublicKey>,
+    pub(crate) revoked_permits: BTreeSet<Digest>,
 }
 
 #[derive(Deserialize)]
@@ -35,6 +38,8 @@ struct File {
     min_version: u64,
     #[serde(default)]
     kept_overlay: bool,
+    #[serde(default)]
+    patches: Vec<RequiredPatch>,
     #[serde(default)]
     host: Host,
     #[serde(default)]
@@ -53,6 +58,26 @@ struct Host {
 struct Run {
     digests: Vec<Sha256>,
     signers: Vec<PathBuf>,
+    revoked_permits: Vec<Sha256>,
+}
+
+/// A verifier cannot know where a channel points, so it is `NAME` or `NAME:VERSION`.
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+struct RequiredPatch(ImageRef);
+
+impl TryFrom<String> for RequiredPatch {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let patch = text.trim().parse::<ImageRef>().map_err(|why| why.to_string())?;
+        match patch.selector {
+            Selector::Channel(_) if text.contains(':') => {
+                Err(format!("{text:?} names a channel; write NAME or NAME:VERSION"))
+            }
+            _ => Ok(Self(patch)),
+        }
+    }
 }
 
 /// As `sha256sum`, IMA or `tpm2_pcrread` writes it.
@@ -99,7 +124,7 @@ impl Policy {
         text: &str,
         read_key: impl Fn(&Path) -> Result<PublicKey, String>,
     ) -> Result<Self, String> {
-        let File { image, signers, min_version, kept_overlay, host, run } =
+        let File { image, signers, min_version, kept_overlay, patches, host, run } =
             text_file::parse_toml(text)?;
         if signers.is_empty() {
             return Err("`signers` is empty, so no release could conform".to_owned());
@@ -115,6 +140,8 @@ impl Policy {
             signers,
             min_version,
             kept_overlay,
+            patches: patches.into_iter().map(|patch| patch.0).collect(),
+            revoked_permits: run.revoked_permits.into_iter().map(|id| id.0).collect(),
             host_keys: host.keys.into_iter().map(|key| key.0).collect(),
             host_pcrs: host.pcrs.into_iter().map(|(pcr, value)| (pcr.0, value.0)).collect(),
             digests: run.digests.into_iter().map(|digest| digest.0).collect(),
@@ -134,7 +161,24 @@ impl Policy {
         Ok(())
     }
 
-    /// Names the rules that go on mattering after a check, whatever the file's layout.
+    pub(crate) fn check_patches(&self, in_force: &[ImageRef]) -> Result<(), Violation> {
+        let version = |patch: &ImageRef| match patch.selector {
+            Selector::Version(version) => Some(version),
+            Selector::Channel(_) => None,
+        };
+        for wanted in &self.patches {
+            let name = &wanted.name;
+            let least = version(wanted).map(|it| format!(":{it} or later")).unwrap_or_default();
+            require!(
+                in_force.iter().any(|it| it.name == *name && version(it) >= version(wanted)),
+                "the policy requires the patch {name}{least}, which is not in force"
+            );
+        }
+        Ok(())
+    }
+
+    /// Names the rules that go on mattering after a check, whatever the file's layout. Required patches
+    /// and revoked permits are not among them, so that a tenant can add those while its VMs run.
     pub(crate) fn rules(&self) -> Digest {
         let digests = self.digests.iter().map(|digest| format!("digest {digest}\n"));
         let signers = self.run_signers.iter().map(|key| format!("signer {key}\n"));
@@ -164,11 +208,21 @@ mod tests {
     }
 
     #[test]
+    fn a_later_version_of_a_required_patch_will_do() {
+        let policy = parse("patches = ['fix:2', 'other']").unwrap();
+        let check = |names: [&str; 2]| policy.check_patches(&names.map(|it| it.parse().unwrap()));
+        assert_eq!(check(["fix:2", "other:1"]).and(check(["other:9", "fix:10"])), Ok(()));
+        assert!(check(["fix:1", "other:1"]).unwrap_err().reason.contains("fix:2 or later"));
+        assert!(check(["fix:2", "third:1"]).unwrap_err().reason.contains("patch other, which"));
+    }
+
+    #[test]
     fn a_mistake_is_named_with_its_line() {
         for (mistake, cause) in [
             ("min_verison = 2", "unknown field `min_verison`"),
             ("run.digests = ['abc']", "64 hexadecimal digits"),
             ("host.pcrs.24 = ''", "from 0 to 23"),
+            ("patches = ['fix:stable']", "names a channel"),
         ] {
             let error = parse(mistake).unwrap_err();
             assert!(error.starts_with("line 3: ") && error.contains(cause), "{error}");

@@ -9,20 +9,19 @@ use std::time::{Duration, Instant};
 use rekindle_devices::tpm::attester::{BootReport, MAX_TPM_MESSAGE, State, Status, Violation};
 use rekindle_format::{Digest, ImageRef, Manifest, Signed};
 use rekindle_trust::HostTpm;
-use rekindle_witness::{NamedFile, Question, message};
+use rekindle_witness::{Guarded, Question, message};
 
 use crate::checker::{self, PolicyChecker};
 use crate::events::{BOOT_PCR, Event, EventLog, QUOTED_PCRS, RUN_PCR};
 use crate::evidence::VmEvidence;
+use crate::measurements::{MAX_MEASUREMENTS, Measurements};
+use crate::permits::Ended;
 use crate::tpm::{GuestCommand, Tpm, wire};
-use crate::{HostKey, ima, require};
+use crate::{HostKey, patches, require};
 
-const MAX_MEASUREMENTS: usize = 1 << 18;
 const MAX_EVENTS: usize = 4096;
 const MAX_PATCHES: usize = 256;
-const MAX_PERMITS: usize = 64;
-/// Of the manifests of patches, and of permits.
-const MAX_SIGNED_BYTES: usize = 16 << 20;
+const MAX_MANIFEST_BYTES: usize = 16 << 20;
 /// A guest shuts its TPM down as it powers off, and that is no news to its monitor.
 const TIME_TO_POWER_OFF: Duration = Duration::from_secs(10);
 const FAILURE: u32 = 0x101;
@@ -39,14 +38,15 @@ pub(crate) struct Session {
     tpm: Tpm,
     enforcement: Option<Enforcement>,
     log: EventLog,
-    measurements: Vec<Digest>,
+    measurements: Measurements,
+    guard: Option<Guarded>,
     manifest: Option<String>,
     files: Vec<u8>,
     patches: BTreeMap<Digest, String>,
-    permits: BTreeMap<Digest, String>,
+    in_force: Vec<ImageRef>,
     violation: Option<Violation>,
-    /// The measurement that was the violation, until the guest has named its file.
-    unnamed: Option<Digest>,
+    /// The index of the measurement that was the violation, until the guest has named its file.
+    unnamed: Option<usize>,
     is_announced: bool,
     announce_at: Option<Instant>,
     signatures: u64,
@@ -59,11 +59,12 @@ impl Session {
             tpm,
             enforcement,
             log: EventLog::default(),
-            measurements: Vec::new(),
+            measurements: Measurements::default(),
+            guard: None,
             manifest: None,
             files: Vec::new(),
             patches: BTreeMap::new(),
-            permits: BTreeMap::new(),
+            in_force: Vec::new(),
             violation: None,
             unnamed: None,
             is_announced: false,
@@ -108,8 +109,15 @@ impl Session {
         Ok(())
     }
 
-    /// Returns the response to a command of the guest's.
-    pub fn serve(&mut self, command: &[u8], now: Instant) -> Vec<u8> {
+    /// Where the guest names the file, if the command measures one that is not listed.
+    pub fn address_of_name(&self, command: &[u8]) -> Option<u64> {
+        let GuestCommand::Measurement(digest) = GuestCommand::parse(command) else { return None };
+        let checker = &self.enforcement.as_ref()?.checker;
+        checker.is_unlisted(self.measurements.all.len(), &digest).then_some(self.guard?.page)
+    }
+
+    /// Returns the response to a command of the guest's. `name` is what lies at [`Self::address_of_name`].
+    pub fn serve(&mut self, command: &[u8], name: &[u8], now: Instant) -> Vec<u8> {
         let command_kind = GuestCommand::parse(command);
         // A guest that goes on after shutting its TPM down is not powering off.
         self.announce_at.take_if(|_| command_kind != GuestCommand::Shutdown);
@@ -120,7 +128,7 @@ impl Session {
                     .answer(question, body)
                     .map_or(message(FAILURE, b""), |it| message(0, &it));
             }
-            GuestCommand::Measurement(digest) => self.extend(digest, command),
+            GuestCommand::Measurement(digest) => self.extend(digest, command, name),
             GuestCommand::Shutdown => {
                 if self.violation.is_none() {
                     self.announce_at = Some(now + TIME_TO_POWER_OFF);
@@ -130,19 +138,36 @@ impl Session {
                 ));
                 self.relay(command)
             }
-            GuestCommand::Other => self.relay(command),
+            GuestCommand::Flush(handle) if self.guard.is_some_and(|it| it.session == handle) => {
+                self.violate(Violation::new(
+                    "the guest has ended its witness, and with it the guard",
+                ));
+                self.relay(command)
+            }
+            GuestCommand::Flush(_) | GuestCommand::Other => self.relay(command),
         };
         let response = response.map_err(|violation| self.violate(violation)).ok();
         response.filter(|it| it.len() <= MAX_TPM_MESSAGE).unwrap_or_else(|| message(FAILURE, b""))
     }
 
     /// The guest's kernel runs the file even if this fails, so it is judged first.
-    fn extend(&mut self, digest: Digest, command: &[u8]) -> Result<Vec<u8>, Violation> {
-        let index = self.measurements.len();
-        let verdict = self.enforcement.as_ref().map(|it| it.checker.measurement(index, &digest));
-        if let (Some(Err(violation)), None) = (verdict, &self.violation) {
-            self.unnamed = Some(digest);
-            self.violate(violation);
+    fn extend(
+        &mut self,
+        digest: Digest,
+        command: &[u8],
+        name: &[u8],
+    ) -> Result<Vec<u8>, Violation> {
+        let index = self.measurements.all.len();
+        if let Some(Enforcement { checker, .. }) = &self.enforcement {
+            if checker.is_unlisted(index, &digest) {
+                self.measurements.note_unlisted(digest);
+                self.measurements.note_names(name);
+            }
+            let verdict = checker.measurement(index, &digest, self.measurements.file(&digest));
+            if let (Err(violation), None) = (verdict, &self.violation) {
+                self.unnamed = violation.digest.is_none().then_some(index);
+                self.violate(violation);
+            }
         }
         require!(
             index < MAX_MEASUREMENTS,
@@ -150,7 +175,7 @@ impl Session {
         );
         let response = self.relay(command)?;
         require!(wire::code(&response) == Some(0), "the TPM has refused a measurement");
-        self.measurements.push(digest);
+        self.measurements.all.push(digest);
         Ok(response)
     }
 
@@ -164,14 +189,25 @@ impl Session {
         match question {
             Question::HostKey => Some(format!("{}\n", enforcement.key.public()).into_bytes()),
             Question::Names => {
-                let is_it =
-                    |it: &NamedFile| self.unnamed == Some(ima::measurement(&Digest(it.sha256)));
-                if let Some(NamedFile { sha256, name }) = NamedFile::decode(body).find(is_it) {
-                    let violation = checker::named(Digest(sha256), &String::from_utf8_lossy(&name));
+                self.measurements.note_names(body);
+                let named = self.unnamed.and_then(|index| {
+                    let found = self.measurements.all.get(index)?;
+                    let file = self.measurements.file(found)?;
+                    enforcement.checker.measurement(index, found, Some(file)).err()
+                });
+                if let Some(violation) = named {
                     tracing::warn!("{violation}");
                     self.violation = Some(violation);
                     self.unnamed = None;
                 }
+                Some(Vec::new())
+            }
+            // Later, some other program than the witness may be asking.
+            Question::Guarded if self.measurements.all.len() > 1 || self.guard.is_some() => None,
+            Question::Guarded => {
+                self.guard = Some(Guarded::decode(body)?);
+                self.measure(Event::new(RUN_PCR, "guard", 1)).ok()?;
+                self.enforcement.as_mut()?.checker.is_guarded = true;
                 Some(Vec::new())
             }
             Question::Agent => {
@@ -196,52 +232,62 @@ impl Session {
     pub fn patch(&mut self, manifest: String) -> Result<(), Violation> {
         let signed = parse_manifest(&manifest)?;
         self.enforcement.iter().try_for_each(|it| it.checker.patch(&signed).map(drop))?;
-        let has_room = self.has_room(&self.patches, MAX_PATCHES, &signed.id(), &manifest);
+        let bytes = self.patches.values().map(String::len).sum::<usize>() + manifest.len();
+        let has_room = self.patches.contains_key(&signed.id())
+            || self.patches.len() < MAX_PATCHES && bytes <= MAX_MANIFEST_BYTES;
         require!(has_room && self.log.0.len() < MAX_EVENTS, "the VM's event log has no more room");
         self.measure(Event::new(RUN_PCR, "patch", signed.id()))?;
         self.patches.insert(signed.id(), manifest);
         Ok(())
     }
 
-    pub fn revert(&mut self, release: &ImageRef) -> Result<(), Violation> {
-        require!(self.log.0.len() < 2 * MAX_EVENTS, "the VM's event log has no more room");
-        self.measure(Event::new(RUN_PCR, "revert", release))
+    /// Once the log is full, patches still leave, and none comes.
+    pub fn set_in_force(&mut self, mut patches: Vec<ImageRef>) -> Result<(), Violation> {
+        let has_room = self.log.0.len() < 2 * MAX_EVENTS && patches.len() <= MAX_PATCHES;
+        patches.retain(|patch| has_room || self.in_force.contains(patch));
+        let events = patches::changes(&self.in_force, &patches);
+        self.in_force = patches;
+        let measured = events.into_iter().try_for_each(|event| self.measure(event));
+        measured.inspect_err(|violation| self.violate(violation.clone()))
     }
 
-    pub fn permit(&mut self, text: String) -> Result<(), Violation> {
-        let id =
-            Signed::<rekindle_format::Permit>::parse(text.as_bytes()).map_err(Violation::new)?.id();
-        let has_room = self.has_room(&self.permits, MAX_PERMITS, &id, &text);
-        require!(has_room, "the VM has {MAX_PERMITS} permits, or 16 MiB of them and its patches");
+    /// Takes a permit or a revocation. `date` is in seconds since 1970.
+    pub fn permit(&mut self, text: &str, date: u64) -> Result<(), Violation> {
         let enforcement =
             self.enforcement.as_mut().ok_or_else(|| Violation::new("the VM has no policy"))?;
-        enforcement.checker.permit(&text)?;
-        self.permits.entry(id).or_insert(text);
+        enforcement.checker.permits.add(text, date)?;
+        self.end_permits(date);
         Ok(())
     }
 
-    fn has_room(
-        &self,
-        among: &BTreeMap<Digest, String>,
-        most: usize,
-        id: &Digest,
-        text: &str,
-    ) -> bool {
-        let held: usize = self.patches.values().chain(self.permits.values()).map(String::len).sum();
-        among.contains_key(id) || among.len() < most && held + text.len() <= MAX_SIGNED_BYTES
+    /// IMA measures a file only once, so one that has run could go on running, or run again, unseen.
+    pub fn end_permits(&mut self, date: u64) {
+        let Some(Enforcement { checker, .. }) = &mut self.enforcement else { return };
+        let violation = checker.permits.take_ended(date).iter().find_map(|ended| {
+            let Ended { news, measurements } = ended;
+            let mut unlisted = self.measurements.unlisted();
+            let found =
+                unlisted.find(|it| measurements.contains(it) && !checker.permits.allow(it))?;
+            Some(checker::has_run(found, self.measurements.file(found), &format!("whose {news}")))
+        });
+        violation.into_iter().for_each(|violation| self.violate(violation));
     }
 
     pub fn evidence(&mut self, nonce: &Digest) -> Result<VmEvidence, String> {
         let quote = self.tpm.quote(&QUOTED_PCRS, nonce);
+        let permits = self.enforcement.iter().flat_map(|it| it.checker.permits.texts());
+        let measurements = &self.measurements;
+        let mut named = measurements.unlisted().filter_map(|it| measurements.file(it).cloned());
         Ok(VmEvidence {
             quote: quote.map_err(|why| format!("the VM's TPM gives no quote: {why}"))?,
             event_log: self.log.encode(),
-            measurements: self.measurements.iter().flat_map(|digest| digest.0).collect(),
+            measurements: measurements.all.iter().flat_map(|digest| digest.0).collect(),
             manifest: self.manifest.clone(),
             files: self.files.clone(),
             patches: self.patches.values().cloned().collect(),
-            permits: self.permits.values().cloned().collect(),
-            named: self.violation.clone().and_then(|it| it.digest.zip(it.file)),
+            permits: permits.map(str::to_owned).collect(),
+            named: named.next(),
+            later_named: named.collect(),
         })
     }
 
@@ -250,9 +296,10 @@ impl Session {
             state: self.state(),
             violation: self.violation.clone(),
             ssh_host_key: self.enforcement.as_ref().map(|it| it.key.public()),
-            measurements: self.measurements.len() as u64,
+            measurements: self.measurements.all.len() as u64,
             signatures: self.signatures,
             refused_signatures: self.refused_signatures,
+            permits: self.enforcement.iter().flat_map(|it| it.checker.permits.list()).collect(),
         }
     }
 
@@ -265,17 +312,15 @@ impl Session {
         violation
     }
 
-    /// When [`Self::take_announcement`] will have some, though nothing happens meanwhile.
-    pub fn next_announcement(&self) -> Option<Instant> {
-        self.announce_at
-    }
-
     fn state(&self) -> State {
         match (&self.enforcement, &self.violation) {
             (None, _) => State::Unjudged,
             (_, Some(_)) => State::Violated,
             // The first only shows that IMA has found the TPM, and not yet that it has its policy.
-            _ if self.measurements.len() < 2 => State::Starting,
+            _ if self.measurements.all.len() < 2 => State::Starting,
+            (Some(it), _) if it.checker.policy.check_patches(&self.in_force).is_err() => {
+                State::Unpatched
+            }
             _ => State::Conforming,
         }
     }

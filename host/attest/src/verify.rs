@@ -1,14 +1,16 @@
 //! The tenant's check. It goes from the quotes to the logs to what they say, and stops at the first
 //! thing that does not conform.
 
-use rekindle_devices::tpm::attester::Violation;
-use rekindle_format::{Digest, ImageRef, Manifest, Signed};
+use std::collections::{BTreeSet, HashMap};
+
+use rekindle_devices::tpm::attester::{PermitStatus, Violation};
+use rekindle_format::{Digest, ImageRef};
 use serde::Serialize;
 
-use crate::checker::{self, PolicyChecker};
+use crate::checker::PolicyChecker;
 use crate::events::{self, BOOT_PCR, EventLog, IMA_PCR, RUN_PCR};
-use crate::evidence::{Evidence, VmEvidence, host_nonce};
-use crate::{Policy, ima, require};
+use crate::evidence::{Evidence, File, host_nonce};
+use crate::{Policy, ima, patches, require};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Verdict {
@@ -17,12 +19,89 @@ pub struct Verdict {
     pub host: Digest,
     pub ssh_host_key: String,
     pub measurements: usize,
-    /// Each that has been applied during this boot, even if it has been reverted since.
+    /// False for a release whose witness has no guard. Code can enter its guest unmeasured.
+    pub guarded: bool,
+    /// Those in force, as are the permits.
     pub patches: Vec<ImageRef>,
+    pub permits: Vec<PermitStatus>,
 }
 
-/// `nonce` is the one that the verifier chose for this evidence.
-pub fn verify(policy: &Policy, evidence: &Evidence, nonce: &Digest) -> Result<Verdict, Violation> {
+/// Evidence whose quotes, logs and boot have been checked.
+struct Genuine<'a> {
+    release: ImageRef,
+    log: EventLog,
+    measurements: Vec<Digest>,
+    checker: PolicyChecker,
+    /// By their measurements.
+    files: HashMap<Digest, &'a File>,
+}
+
+/// `nonce` is the one that the verifier chose for this evidence. `now` is in seconds since 1970.
+pub fn verify(
+    policy: &Policy,
+    evidence: &Evidence,
+    nonce: &Digest,
+    now: u64,
+) -> Result<Verdict, Violation> {
+    let Genuine { release, log, measurements, mut checker, files } = open(policy, evidence, nonce)?;
+    // One that this policy does not accept allows nothing.
+    let refused = evidence.vm.permits.iter().filter_map(|it| checker.permits.add(it, now).err());
+    let refused = refused.min_by_key(|why| why.reason.clone());
+    let recorded = log.value("violation").map(|reason| reason.replace(char::is_control, " "));
+    for (index, found) in measurements.iter().enumerate() {
+        checker.measurement(index, found, files.get(found).copied()).map_err(|mut violation| {
+            let digest = violation.digest.map(|digest| digest.to_string());
+            // The attester knows if a permit has ended.
+            let own = recorded.as_ref().filter(|it| digest.is_some_and(|its| it.contains(&its)));
+            match (own, &refused) {
+                (Some(own), _) => violation.reason.clone_from(own),
+                (_, Some(refused)) => violation.reason += &format!("; {refused}"),
+                _ => {}
+            }
+            violation
+        })?;
+    }
+    let patches = patches::in_force(&checker, &evidence.vm.patches, &log)?;
+    recorded.map_or(Ok(()), |reason| Err(Violation::new(reason)))?;
+    require!(measurements.len() >= 2, "the guest has not begun to measure what it runs");
+    let is_enforced = log.value("rules") == Some(&policy.rules().to_string());
+    require!(
+        is_enforced,
+        "the host guards the SSH key by other [run] rules or PCRs than the policy's"
+    );
+    policy.check_patches(&patches)?;
+    Ok(Verdict {
+        release,
+        host: evidence.host.quote.fingerprint(),
+        ssh_host_key: log.value("ssh-host-key").unwrap_or_default().replace(char::is_control, " "),
+        measurements: measurements.len(),
+        guarded: checker.is_guarded,
+        patches,
+        permits: checker.permits.list(),
+    })
+}
+
+/// What the policy's `digests` must be for all that has run to conform without a permit: its own, with
+/// no names, and then the files in the order in which they ran.
+pub fn draft(policy: &Policy, evidence: &Evidence, nonce: &Digest) -> Result<Vec<File>, Violation> {
+    let Genuine { measurements, checker, files, .. } = open(policy, evidence, nonce)?;
+    let mut draft = Vec::from_iter(policy.digests.iter().map(|digest| (*digest, String::new())));
+    let mut seen = BTreeSet::new();
+    for (index, found) in measurements.iter().enumerate() {
+        if checker.is_unlisted(index, found) && seen.insert(found) {
+            let unnamed =
+                || format!("the guest has not named the file with the measurement {found}");
+            draft.push(File::clone(files.get(found).ok_or_else(|| Violation::new(unnamed()))?));
+        }
+    }
+    Ok(draft)
+}
+
+fn open<'a>(
+    policy: &Policy,
+    evidence: &'a Evidence,
+    nonce: &Digest,
+) -> Result<Genuine<'a>, Violation> {
     let Evidence { vm, host } = evidence;
     let forged = |whose| Violation::new(format!("the signature of the {whose} quote is wrong"));
     let of_vm = vm.quote.open().ok_or_else(|| forged("VM's"))?;
@@ -54,57 +133,8 @@ pub fn verify(policy: &Policy, evidence: &Evidence, nonce: &Digest) -> Result<Ve
 
     let mut checker = PolicyChecker::new(policy.clone());
     let release = checker.boot(&log, vm.manifest.as_deref(), &vm.files)?;
-    check_measurements(&mut checker, vm, &measurements)?;
-    let patches = check_patches(&checker, vm, &log)?;
-    if let Some(reason) = log.value("violation") {
-        return Err(Violation::new(reason.replace(char::is_control, " ")));
-    }
-    require!(measurements.len() >= 2, "the guest has not begun to measure what it runs");
-    let is_enforced = log.value("rules") == Some(&policy.rules().to_string());
-    require!(
-        is_enforced,
-        "the host guards the SSH key by other [run] rules or PCRs than the policy's"
-    );
-    Ok(Verdict {
-        release,
-        host: fingerprint,
-        ssh_host_key: log.value("ssh-host-key").unwrap_or_default().replace(char::is_control, " "),
-        measurements: measurements.len(),
-        patches,
-    })
-}
-
-fn check_measurements(
-    checker: &mut PolicyChecker,
-    vm: &VmEvidence,
-    all: &[Digest],
-) -> Result<(), Violation> {
-    // One that this policy does not accept allows nothing.
-    vm.permits.iter().for_each(|permit| drop(checker.permit(permit)));
-    all.iter().enumerate().try_for_each(|(index, found)| {
-        checker.measurement(index, found).map_err(|unnamed| {
-            let named = vm.named.as_ref().filter(|(digest, _)| ima::measurement(digest) == *found);
-            named.map_or(unnamed, |(digest, name)| checker::named(*digest, name))
-        })
-    })
-}
-
-fn check_patches(
-    checker: &PolicyChecker,
-    vm: &VmEvidence,
-    log: &EventLog,
-) -> Result<Vec<ImageRef>, Violation> {
-    let shown =
-        vm.patches.iter().filter_map(|text| Signed::<Manifest>::parse(text.as_bytes()).ok());
-    let mut shown =
-        std::collections::BTreeMap::from_iter(shown.map(|it| (it.id().to_string(), Some(it))));
-    let mut names = Vec::new();
-    for id in log.values("patch") {
-        let missing = || Violation::new("the manifest of a measured patch is missing");
-        // Each is checked once, however often it was applied.
-        if let Some(signed) = shown.get_mut(id).ok_or_else(missing)?.take() {
-            names.push(checker.patch(&signed)?);
-        }
-    }
-    Ok(names)
+    checker.is_guarded = log.value("guard").is_some();
+    let named = vm.named.iter().chain(&vm.later_named);
+    let files = named.map(|file| (ima::measurement(&file.0), file)).collect();
+    Ok(Genuine { release, log, measurements, checker, files })
 }

@@ -14,8 +14,8 @@ use clap::{CommandFactory, Parser};
 use rekindle_daemon::LogFormat;
 
 use crate::commands::{
-    Cli, Command, attest, disk, doctor, floors, host, patch, publisher, repository, run, services,
-    stage,
+    Cli, Command, attest, disk, doctor, floors, host, patch, permits, publisher, repository, run,
+    services, stage,
 };
 use crate::error::Error;
 
@@ -52,7 +52,8 @@ fn main() -> ExitCode {
         Command::Stage(args) => stage::stage(args),
         Command::Patch(args) => patch::patch(args),
         Command::Attest(args) => attest::attest(args),
-        Command::Allow(args) => attest::allow(args),
+        Command::Allow(args) => permits::allow(args),
+        Command::Permits(args) => permits::permits(args),
         Command::Attester(args) => attest::attester(args),
         Command::Identity(args) => attest::identity(args),
         Command::Reload(args) => host::reload(args),

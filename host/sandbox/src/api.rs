@@ -10,7 +10,7 @@ use hyper::{Method, Request};
 use hyper_util::rt::TokioIo;
 use rekindle_disk::protocol::Refusal;
 use rekindle_format::ImageRef;
-use rekindle_vmm::config::{PatchName, RevertBody};
+use rekindle_vmm::config::{ApplyBody, RevertBody};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -56,6 +56,9 @@ pub struct PatchChange {
     /// Only for a service's patch.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub processes: Option<u64>,
+    /// Why nothing was done, if the request allowed that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub skipped: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -67,23 +70,34 @@ struct Fault {
 #[derive(Clone, Debug)]
 pub struct ApiClient {
     socket: PathBuf,
+    /// Nothing is sent unless this process listens there.
+    pid: Option<i32>,
 }
 
 impl ApiClient {
     pub fn new(socket: PathBuf) -> Self {
-        Self { socket }
+        Self { socket, pid: None }
+    }
+
+    pub(crate) fn of_process(socket: PathBuf, pid: i32) -> Self {
+        Self { socket, pid: Some(pid) }
+    }
+
+    /// False for Firecracker itself.
+    pub(crate) fn is_rekindle(&self) -> Result<bool, Refusal> {
+        self.call(Method::GET, "/", String::new()).map(|it: Value| it["app_name"] == "Rekindle")
     }
 
     pub fn patches(&self) -> Result<PatchList, Refusal> {
         self.call(Method::GET, "/rekindle/patches", String::new())
     }
 
-    pub fn apply_patch(&self, patch: &PatchName) -> Result<PatchChange, Refusal> {
+    pub fn apply_patch(&self, patch: &ApplyBody) -> Result<PatchChange, Refusal> {
         self.put("/rekindle/patches/apply", patch)
     }
 
-    pub fn revert_patch(&self, name: ImageRef) -> Result<PatchChange, Refusal> {
-        self.put("/rekindle/patches/revert", &RevertBody { name })
+    pub fn revert_patch(&self, patch: &RevertBody) -> Result<PatchChange, Refusal> {
+        self.put("/rekindle/patches/revert", patch)
     }
 
     fn put<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T, Refusal> {
@@ -98,6 +112,9 @@ impl ApiClient {
     ) -> Result<T, Refusal> {
         let exchange = async {
             let stream = tokio::net::UnixStream::connect(&self.socket).await?;
+            if self.pid.is_some() && stream.peer_cred()?.pid() != self.pid {
+                return Err("another process listens there".into());
+            }
             let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
             tokio::spawn(connection);
             let request = Request::builder().method(method).uri(path).body(body)?;

@@ -8,17 +8,19 @@ use std::io::{self, BufReader};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{self, Receiver, SyncSender};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use rekindle_devices::counters;
 use rekindle_devices::tpm::attester::{
-    self, BootReport, Notice, Request, State, Status, Violation,
+    self, BootReport, MEMORY_BYTES, Notice, Request, State, Status, Violation,
 };
 use rekindle_devices::tpm::crb::Crb;
+use rekindle_devices::virtio::GuestRam;
 use rekindle_disk::protocol::Refusal;
 use rekindle_format::ImageRef;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use vm_memory::{Bytes, GuestAddress};
 
 use crate::arch::layout;
 use crate::config::{AttestationConfig, OnViolation};
@@ -47,6 +49,8 @@ pub struct Attestation {
     /// Held from a request until its answer.
     answers: Mutex<Receiver<Answer>>,
     handler: Arc<ViolationHandler>,
+    memory: OnceLock<Arc<GuestRam>>,
+    in_force: Mutex<Vec<ImageRef>>,
     pub counters: Arc<Counters>,
 }
 
@@ -91,7 +95,9 @@ impl Attestation {
         let shared = handler.clone();
         threads::spawn(Role::Attester, move || listen(reader, &shared, &sender))?;
         let registers = Crb::new(layout::TPM.start as u32).into();
-        Ok(Self { registers, stream, answers: answers.into(), handler, counters })
+        let memory = OnceLock::new();
+        let in_force = Mutex::default();
+        Ok(Self { registers, stream, answers: answers.into(), handler, memory, in_force, counters })
     }
 
     /// Unless violations are only reported, a boot that does not conform is refused.
@@ -111,9 +117,13 @@ impl Attestation {
         self.ask(&Request::Patch { manifest }, b"").map(drop)
     }
 
-    pub fn measure_revert(&self, release: &ImageRef) {
-        if let Err(why) = self.ask(&Request::Revert { release: release.clone() }, b"") {
-            tracing::warn!("the revert of {release} is not measured: {why}");
+    /// It tells the attester only of a change.
+    pub fn measure_in_force(&self, patches: Vec<ImageRef>) {
+        let mut told = lock(&self.in_force);
+        if *told != patches {
+            told.clone_from(&patches);
+            // A failure is a violation.
+            let _ = self.ask(&Request::InForce { patches }, b"");
         }
     }
 
@@ -129,7 +139,8 @@ impl Attestation {
     }
 
     /// Before the guest runs.
-    pub fn attach(&self, barrier: Arc<PauseBarrier>) {
+    pub fn attach(&self, barrier: Arc<PauseBarrier>, memory: Arc<GuestRam>) {
+        self.memory.get_or_init(|| memory);
         let mut state = lock(&self.handler.state);
         state.barrier = Some(barrier);
         self.handler.act(&state);
@@ -148,8 +159,22 @@ impl Attestation {
 
     fn ask(&self, request: &Request, payload: &[u8]) -> Result<Answer, Error> {
         let answers = lock(&self.answers);
-        let sent = attester::send(&self.stream, request, payload);
-        match sent.ok().and_then(|()| answers.recv_timeout(TIMEOUT).ok()) {
+        let exchange = |request: &Request, payload: &[u8]| {
+            attester::send(&self.stream, request, payload).ok()?;
+            answers.recv_timeout(TIMEOUT).ok()
+        };
+        let answer = match exchange(request, payload) {
+            Some((Notice::Read { address }, _)) => {
+                // An address outside the guest gives zeros, which name no file.
+                let mut bytes = [0; MEMORY_BYTES];
+                self.memory
+                    .get()
+                    .inspect(|it| _ = it.read_slice(&mut bytes, GuestAddress(address)));
+                exchange(&Request::Memory, &bytes)
+            }
+            answer => answer,
+        };
+        match answer {
             Some((Notice::Refused { message }, _)) => Err(Error::Refused(Refusal::trust(message))),
             Some(answer) => Ok(answer),
             None => {

@@ -41,20 +41,48 @@ impl FileList {
 pub struct Permit {
     pub name: ImageName,
     pub files: BTreeSet<Digest>,
+    /// For people.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub label: String,
+    /// In seconds since 1970, as is the next. It sets a new permit apart from a revoked one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub issued: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expires: Option<u64>,
+}
+
+/// A signer's word that these permits, named by their IDs, hold no longer.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Revocation {
+    pub name: ImageName,
+    pub permits: BTreeSet<Digest>,
 }
 
 impl Permit {
     /// So many fit in a signed file.
     pub const MAX_FILES: usize = 3000;
+    pub const MAX_LABEL: usize = 200;
 }
 
 impl Document for Permit {
     const KIND: &str = "permit";
 
     fn validate(&self) -> Result<(), FormatError> {
-        match self.files.len() <= Self::MAX_FILES {
-            true => Ok(()),
-            false => Err(FormatError::malformed(Self::KIND, "it lists more than 3,000 files")),
-        }
+        let is_plain =
+            self.label.len() <= Self::MAX_LABEL && !self.label.contains(char::is_control);
+        let why = match (self.files.len() <= Self::MAX_FILES, is_plain) {
+            (true, true) => return Ok(()),
+            (false, _) => "it lists more than 3,000 files",
+            (_, false) => "its label is not one line of at most 200 bytes",
+        };
+        Err(FormatError::malformed(Self::KIND, why))
+    }
+}
+
+impl Document for Revocation {
+    const KIND: &str = "revocation";
+
+    fn validate(&self) -> Result<(), FormatError> {
+        Ok(())
     }
 }

@@ -27,7 +27,7 @@ pub mod verity;
 pub use boot::{BOOT_STREAM, Boot, BootFile};
 pub use digest::{BLOCK_BYTES, BLOCK_SIZE, Block, Digest, is_zero};
 pub use error::FormatError;
-pub use files::{FILES_STREAM, FileList, Permit};
+pub use files::{FILES_STREAM, FileList, Permit, Revocation};
 pub use frame::{Compressor, Decompressor, Dictionary};
 pub use geometry::{FANOUT, Geometry, HashBlock, MAX_STREAM_SIZE, NodeId, SPAN_BYTES, Slots};
 pub use hash::{HashMethod, Hasher, hash_blocks};

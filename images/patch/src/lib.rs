@@ -6,6 +6,7 @@
 
 mod link;
 pub mod orders;
+pub mod resident;
 #[cfg(test)]
 mod tests;
 
@@ -115,6 +116,29 @@ pub struct Site {
     pub is_one_instruction: bool,
     /// Where the replacement starts in the code.
     pub entry: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub indirect: Option<Indirect>,
+}
+
+/// The site is the resolver of an indirect function (an IFUNC), and its replacement chooses a thunk.
+///
+/// The code that a resolver chooses from may serve other functions too, as `memcpy`'s serves `memmove`,
+/// so it stays as it is. The thunk's address ends up all over a process, so it works after a revert.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Indirect {
+    /// In the code. It jumps to the address in `slot`.
+    pub thunk: u32,
+    /// In the data.
+    pub slot: u32,
+    /// Where the slot leads while the patch is applied.
+    pub replacement: u32,
+    /// Where it leads otherwise: to code that asks the resolver.
+    pub fallback: u32,
+    /// By which other files import the function, each as `NAME` or `NAME@VERSION`.
+    pub names: Vec<String>,
+    /// Where the target itself keeps the resolver's choice.
+    pub own_slots: Vec<u64>,
 }
 
 impl Field {
@@ -182,7 +206,15 @@ impl Patch {
         let is_name = |name: &str| name.len() <= 512 && name.bytes().all(|c| c.is_ascii_graphic());
         let is_alone = |(at, site): (usize, &Site)| !sites[..at].iter().any(|it| it.overlaps(site));
         let is_exact = |site: &Site| site.expected.iter().all(Option::is_some);
+        let is_within = |it: &Indirect| {
+            [it.thunk, it.replacement, it.fallback]
+                .iter()
+                .all(|&at| (at as usize) < self.code.len())
+                && it.slot as usize + size_of::<u64>() <= self.data.len()
+        };
+        let mut indirect = sites.iter().filter_map(|site| site.indirect.as_ref());
         let rules = [
+            (indirect.all(|it| !is_kernel && is_within(it)), "a thunk lies outside it"),
             ((8..=64).contains(&self.build_id.len()), "a build ID has 8 to 64 bytes"),
             (!sites.is_empty(), "it replaces no function"),
             (self.fixups.iter().all(fits), "a fix-up lies outside it"),
@@ -204,6 +236,10 @@ impl Patch {
 
     pub fn is_for_kernel(&self) -> bool {
         self.target != Target::Service
+    }
+
+    pub fn has_indirect_sites(&self) -> bool {
+        self.sites.iter().any(|site| site.indirect.is_some())
     }
 
     /// A function that both replace.

@@ -10,6 +10,9 @@ const MAGIC: &[u8] = b"rekindle-orders\x01";
 /// The most that a report's message keeps.
 pub const MAX_MESSAGE: usize = 400;
 
+/// An agent below this knows neither [`Order::replaces`] nor indirect functions.
+pub const REVISION: u32 = 1;
+
 /// The SHA-256 of a patch's file.
 pub type PatchId = [u8; 32];
 
@@ -21,6 +24,12 @@ pub struct Order {
     /// Otherwise it is to be taken out.
     pub is_wanted: bool,
     pub patch: Patch,
+    /// The version before it, which goes in the same step.
+    #[serde(default)]
+    pub replaces: Option<(PatchId, Patch)>,
+    /// The module patches each new process, so the agent need not watch for them.
+    #[serde(default)]
+    pub is_preloaded: bool,
 }
 
 /// Sent when an order has been carried out, and whenever the outcome changes later.
@@ -31,6 +40,9 @@ pub struct Report {
     /// Those that have the patch now.
     pub processes: u32,
     pub error: Option<String>,
+    /// Of the agent, which is part of an image and so may be older than the monitor.
+    #[serde(default)]
+    pub revision: u32,
 }
 
 pub fn encode(orders: &[Order]) -> Vec<u8> {
@@ -44,6 +56,11 @@ pub fn decode(bytes: &[u8]) -> Result<Vec<Order>, Error> {
 }
 
 impl Report {
+    /// An agent's first. It answers no order.
+    pub fn greeting() -> Self {
+        Self { id: [0; 32], generation: 0, processes: 0, error: None, revision: REVISION }
+    }
+
     pub fn to_bytes(&self) -> Vec<u8> {
         serde_json::to_vec(&self.clone().tidy()).expect("it has no map")
     }

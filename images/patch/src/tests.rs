@@ -20,6 +20,7 @@ fn sample() -> Patch {
             expected: [Some(0x90); JUMP],
             is_one_instruction: false,
             entry: 4,
+            indirect: None,
         }],
     }
 }
@@ -74,6 +75,6 @@ fn only_patches_of_one_function_in_one_build_conflict() {
 #[test]
 fn a_guest_cannot_put_control_characters_in_a_message() {
     let error = Some("\x1b[2J\n".repeat(500));
-    let sent = serde_json::to_vec(&Report { id: [0; 32], generation: 1, processes: 0, error });
+    let sent = serde_json::to_vec(&Report { error, ..Report::greeting() });
     assert_eq!(Report::parse(&sent.unwrap()).unwrap().error, Some(" [2J ".repeat(80)));
 }

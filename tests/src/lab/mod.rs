@@ -5,6 +5,7 @@ mod vm;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use rekindle_patch::Patch;
 use serde_json::Value;
 pub use vm::Guest;
 
@@ -58,6 +59,15 @@ pub fn nginx() -> PathBuf {
     project_root().join("target/tools/nginx/usr/sbin/nginx")
 }
 
+pub fn build_probe(output: &Path) {
+    Cmd::new("gcc").args(["-O2", "-static", "-s"]).arg(own("probe.c")).flag("-o", output).ok();
+}
+
+/// This machine's, which guests with `libc-user` or nginx get.
+pub fn c_library() -> PathBuf {
+    Cmd::new("gcc").arg("-print-file-name=libc.so.6").ok().stdout.trim().into()
+}
+
 impl Lab {
     pub fn path(&self, name: &str) -> PathBuf {
         self.0.join(name)
@@ -93,8 +103,7 @@ impl Lab {
         ] {
             fs::write(root.join(file), text).unwrap();
         }
-        let compile = Cmd::new("gcc").args(["-O2", "-static", "-s"]).arg(own("probe.c"));
-        compile.flag("-o", root.join("bin/probe")).ok();
+        build_probe(&root.join("bin/probe"));
         Cmd::new("cp").args([own("init"), kernel.file("module")]).args(files).arg(&root).ok();
         Cmd::new("cp").arg("/bin/busybox").args(programs).arg(root.join("bin")).ok();
         for program in programs {
@@ -116,17 +125,37 @@ impl Lab {
         }
     }
 
-    /// The same with nginx and the agent.
+    /// The same with nginx, `libc-user` and the agent.
     pub fn make_web_guest(&self, name: &str, kernel: Kernel, files: &[PathBuf]) {
-        self.make_guest(name, kernel, files, &[nginx(), binary("rekindle-patcher")]);
+        let user = self.path("libc-user");
+        Cmd::new("gcc").arg("-fno-builtin").arg(own("libc-user.c")).flag("-o", &user).ok();
+        self.make_guest(name, kernel, files, &[nginx(), user, binary("rekindle-patcher")]);
     }
 
     /// As `nginx-fix`.
-    pub fn publish_nginx_fix(&self) {
-        let (world, file) = (self.world(), self.path("nginx-fix"));
-        let build = world.rekindle("patch").arg("service").arg(own("nginx-fix.c"));
-        build.flag("--program", nginx()).flag("--output", &file).ok();
-        world.publish(&file, "nginx-fix");
+    pub fn publish_nginx_fix(&self, program: &Path) {
+        self.publish_service_fix("nginx-fix", "nginx-fix.c", program, &[]);
+    }
+
+    /// As `libc-fix` and `strlen-fix`.
+    pub fn publish_libc_fixes(&self) {
+        self.publish_service_fix("libc-fix", "libc-fix.c", &c_library(), &[]);
+        self.publish_service_fix("strlen-fix", "libc-fix.c", &c_library(), &["--", "-DSTRLEN"]);
+    }
+
+    fn publish_service_fix(&self, name: &str, source: &str, program: &Path, flags: &[&str]) {
+        let world = self.world();
+        let build = world.rekindle("patch").arg("service").arg(own(source));
+        build.flag("--program", program).flag("--output", self.path(name)).args(flags).ok();
+        world.publish(self.path(name), name);
+    }
+
+    /// Publishes the patch in the file `original` after a change, as the next version of `name`.
+    pub fn publish_variant(&self, name: &str, original: &str, change: impl FnOnce(&mut Patch)) {
+        let mut patch = Patch::parse(&fs::read(self.path(original)).unwrap()).unwrap();
+        change(&mut patch);
+        fs::write(self.path("variant"), patch.to_bytes()).unwrap();
+        self.world().publish(self.path("variant"), name);
     }
 
     /// A tree with the kernel's `kernel/sys.c` after a `sed` script.

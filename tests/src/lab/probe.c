@@ -7,6 +7,7 @@
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -22,7 +23,7 @@ static void check(int holds, const char *what)
 static int kernel_patches(void)
 {
 	static long last_count;
-	int function = syscall(SYS_getppid) >= 100000;
+	int function = syscall(SYS_getppid) / 100000;
 	int inlined = setpriority(PRIO_PROCESS, 0, 1) < 0;
 	long mask = syscall(SYS_umask, 0123), count = mask >> 9;
 
@@ -33,10 +34,11 @@ static int kernel_patches(void)
 	return function * 100 + inlined * 10 + !!count;
 }
 
-/* Whether the reply is a patched one. Every 64th request is on a new connection. */
+/* The patch's mark in the reply, or zero. Every 64th request is on a new connection. */
 static int request(void)
 {
 	static const char get[] = "GET /page HTTP/1.1\r\nHost: guest\r\n\r\n";
+	static const char *marks[] = { " GMT\r\nConnection", " FIX\r\nConnection", " FX2\r\nConnection" };
 	static int server = -1, count;
 	struct sockaddr_in address = { AF_INET, htons(80), { htonl(INADDR_LOOPBACK) } };
 	char reply[1024] = "";
@@ -50,8 +52,11 @@ static int request(void)
 	for (int size = 0, more; !strstr(reply, "the page\n"); size += more)
 		check((more = read(server, reply + size, sizeof(reply) - 1 - size)) > 0, "read");
 	check(!strncmp(reply, "HTTP/1.1 200", 12), reply);
-	check(strstr(reply, " GMT\r\nConnection") || strstr(reply, " FIX\r\nConnection"), reply);
-	return !!strstr(reply, " FIX\r\n");
+	for (int mark = 0; mark < 3; mark++)
+		if (strstr(reply, marks[mark]))
+			return mark;
+	check(0, reply);
+	return -1;
 }
 
 static double now(void)
@@ -76,6 +81,19 @@ int main(int argc, char **argv)
 		check(syscall(SYS_futex, 8, 0, 0, 0) < 0 && errno == EFAULT, "futex");
 		check(syscall(SYS_time, 8) < 0 && errno == EFAULT, "time");
 		puts("EFAULT");
+	} else if (!strcmp(argv[1], "starts")) {
+		/* Seconds for each run of a program. */
+		double start = now();
+		int count = atoi(argv[3]), status;
+
+		for (int run = 0; run < count; run++) {
+			if (!vfork()) {
+				close(1);
+				_exit(execlp(argv[2], argv[2], NULL));
+			}
+			check(wait(&status) > 0 && !status, argv[2]);
+		}
+		printf("%f\n", (now() - start) / count);
 	} else if (argc == 2) {
 		printf("%03d\n", look());
 	} else if (!strcmp(argv[2], "rate")) {

@@ -139,6 +139,10 @@ impl Guest {
 
     pub fn start_agent(&mut self) {
         self.run("rekindle-patcher &");
+        self.await_agent();
+    }
+
+    pub fn await_agent(&self) {
         wait_until("the agent", guest::LIMIT, || {
             std::thread::sleep(Duration::from_millis(100));
             self.vm.api.get("/rekindle/patches")["agent"] == true

@@ -2,16 +2,15 @@
 
 use std::fs;
 use std::net::{SocketAddr, TcpListener};
-use std::time::Duration;
 
 use rekindle_attest::remote::{self, Prover};
-use rekindle_attest::{Challenge, Evidence};
+use rekindle_attest::{Challenge, Evidence, PermitStatus};
 use rekindle_e2e::attested::{QUICK, Web, write_policy};
-use rekindle_e2e::{Cmd, Output, guest, wait_until};
+use rekindle_e2e::{Cmd, Output};
 use rekindle_format::Digest;
 
 use crate::Fixture;
-use crate::site::{Site, attester_of, status};
+use crate::site::{Site, attester_of, await_state};
 
 /// An attester of the test's own.
 enum Liar {
@@ -30,19 +29,10 @@ impl Prover for Liar {
     fn permit(&self, _: String) -> Result<(), String> {
         Err("it takes no permits".into())
     }
-}
 
-fn await_state(web: &Web, state: &str) {
-    wait_until("the start", guest::LIMIT, || {
-        std::thread::sleep(Duration::from_millis(250));
-        web.vm.api.get("/")["state"] == "Running"
-    });
-    wait_until(state, guest::LIMIT, || {
-        std::thread::sleep(Duration::from_millis(250));
-        let now = status(web);
-        assert!(now["state"] == state || now["state"] != "violated", "{now}");
-        now["state"] == state
-    });
+    fn permits(&self) -> Vec<PermitStatus> {
+        Vec::new()
+    }
 }
 
 /// The verifier's verdict on the VM, the evidence, and its nonce.

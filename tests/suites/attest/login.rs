@@ -14,12 +14,6 @@ use crate::site::{Site, attester_of, status};
 /// Leaves `/tmp/intruder` in tmpfs, where no release has it.
 const MAKE_INTRUDER: &str = "cp /bin/echo /tmp/intruder && echo >>/tmp/intruder";
 
-fn boot(site: &Site, release: &str, number: u8, flags: &[&str]) -> Web {
-    let mut web = site.launch(release, number, flags);
-    web.await_port(22);
-    web
-}
-
 #[track_caller]
 fn nobody_gets_in(lab: &Lab, web: &Web) {
     let before = status(web);
@@ -35,10 +29,7 @@ fn running_it_ends_logins(lab: &Lab, site: &Site, web: &Web, file: &str, script:
     let digest = said.split(' ').next().unwrap();
     assert_eq!(status(web)["state"], "violated");
     nobody_gets_in(lab, web);
-    wait_until("the file's name", guest::LIMIT / 8, || {
-        std::thread::sleep(Duration::from_millis(250));
-        status(web)["violation"]["file"] == file
-    });
+    assert_eq!(status(web)["violation"]["file"], file);
     site.attest(web).run().refuses(4, &[digest, file]);
     let report = site.attest(web).arg("--json").run().exits(4).json();
     assert_eq!(
@@ -49,7 +40,7 @@ fn running_it_ends_logins(lab: &Lab, site: &Site, web: &Web, file: &str, script:
 
 pub fn an_unlisted_program_in_tmpfs_ends_logins(Fixture(lab): &Fixture) {
     let site = Site::new(lab);
-    let web = boot(&site, QUICK, 1, &[]);
+    let web = site.boot(QUICK, 1, &[]);
     // The key comes from the verifier, as a tenant would get it.
     let line = site.attest(&web).flag("--known-host", "web").ok().stdout;
     let login = web.ssh_command(
@@ -86,7 +77,7 @@ pub fn an_unlisted_program_in_tmpfs_ends_logins(Fixture(lab): &Fixture) {
 
 pub fn under_systemd_a_changed_program_on_the_disk_ends_logins(Fixture(lab): &Fixture) {
     let site = Site::new(lab);
-    let web = boot(&site, WHOLE, 1, &[]);
+    let web = site.boot(WHOLE, 1, &[]);
     web.ssh(lab, "systemctl is-system-running --wait; /usr/bin/id").exits(0);
     web.fetch_page();
     site.attest(&web).ok();
@@ -100,22 +91,24 @@ pub fn a_violation_can_pause_or_stop_the_vm(Fixture(lab): &Fixture) {
         let script = format!("{MAKE_INTRUDER} && /tmp/intruder it-ran");
         web.ssh_command(lab, &web.told("SSH host key: "), &script).spawn()
     };
-    let mut web = boot(&site, QUICK, 1, &["--on-violation", "pause"]);
+    let mut web = site.boot(QUICK, 1, &["--on-violation", "pause"]);
     let mut login = intrude(&web);
     wait_until("the pause", guest::LIMIT, || {
         std::thread::sleep(Duration::from_millis(250));
         web.vm.api.get("/")["state"] == "Paused"
     });
     assert_eq!(login.stdout(), "");
-    site.attest(&web).run().refuses(4, &["does not allow"]);
+    let digest = status(&web)["violation"]["digest"].as_str().unwrap().to_owned();
+    site.attest(&web).run().refuses(4, &[&digest, "/tmp/intruder", "does not allow"]);
     web.vm.set_state("Resumed").done();
     assert_eq!(login.wait().exits(0).stdout, "it-ran\n");
     nobody_gets_in(lab, &web);
     web.vm.process.kill();
 
-    let mut web = boot(&site, QUICK, 2, &["--on-violation", "stop"]);
+    let mut web = site.boot(QUICK, 2, &["--on-violation", "stop"]);
     let login = intrude(&web);
-    assert!(web.vm.process.wait().exits(4).stderr.contains("does not conform"));
+    let log = web.vm.process.wait().exits(4).stderr;
+    assert!(log.contains(&format!("has run \"/sysroot/tmp/intruder\", sha256 {digest},")), "{log}");
     assert_eq!(login.stdout(), "");
 }
 
@@ -124,7 +117,7 @@ pub fn an_impostor_with_the_same_key_cannot_sign(Fixture(lab): &Fixture) {
     site.host.rekindle("keygen").arg("ssh-key").ok();
     let key = site.host.path("ssh-key");
     let with_key = ["--ssh-key", key.to_str().unwrap()];
-    let mut sound = boot(&site, QUICK, 1, &with_key);
+    let mut sound = site.boot(QUICK, 1, &with_key);
     sound.ssh(lab, "true").exits(0);
     // The host itself changes.
     site.tpm.tool("pcrextend").arg(format!("7:sha256={}", "22".repeat(32))).ok();
@@ -135,7 +128,7 @@ pub fn an_impostor_with_the_same_key_cannot_sign(Fixture(lab): &Fixture) {
     let site = Site::new(lab);
     let ours = "ima_template_fmt=d-ng ima_hash=sha256 rdinit=/rekindle-witness";
     let cmdline = format!("{ours} {ARGUMENTS} stay_in_initrd init=/bin/sh");
-    let impostor = boot(&site, QUICK, 2, &[&with_key[..], &["--cmdline", &cmdline]].concat());
+    let impostor = site.boot(QUICK, 2, &[&with_key[..], &["--cmdline", &cmdline]].concat());
     assert_eq!(impostor.told("SSH host key: "), sound.told("SSH host key: "));
     nobody_gets_in(lab, &impostor);
 }

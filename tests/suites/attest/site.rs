@@ -1,11 +1,12 @@
 //! A host with a TPM of its own, and its tenant's policy.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use rekindle_e2e::attested::{Web, write_policy};
 use rekindle_e2e::lab::Lab;
 use rekindle_e2e::tpm::Tpm;
-use rekindle_e2e::{Cmd, World, network};
+use rekindle_e2e::{Cmd, World, guest, network, wait_until};
 use serde_json::Value;
 
 pub struct Site {
@@ -34,6 +35,13 @@ impl Site {
         })
     }
 
+    /// Until its sshd listens.
+    pub fn boot(&self, release: &str, number: u8, flags: &[&str]) -> Web {
+        let mut web = self.launch(release, number, flags);
+        web.await_port(22);
+        web
+    }
+
     pub fn attest(&self, web: &Web) -> Cmd {
         self.verifier().arg(attester_of(web))
     }
@@ -49,4 +57,17 @@ pub fn attester_of(web: &Web) -> String {
 
 pub fn status(web: &Web) -> Value {
     web.vm.api.get("/rekindle/attestation")
+}
+
+pub fn await_state(web: &Web, state: &str) {
+    wait_until("the start", guest::LIMIT, || {
+        std::thread::sleep(Duration::from_millis(250));
+        web.vm.api.get("/")["state"] == "Running"
+    });
+    wait_until(state, guest::LIMIT, || {
+        std::thread::sleep(Duration::from_millis(250));
+        let now = status(web);
+        assert!(now["state"] == state || now["state"] != "violated", "{now}");
+        now["state"] == state
+    });
 }

@@ -52,7 +52,9 @@ pub fn one_process_holds_two_sandboxes(fixture: &Fixture) {
     });
     let api = idle.api().unwrap();
     assert!(api.patches().unwrap().patches.is_empty());
-    let refusal = api.revert_patch("absent".parse().unwrap()).unwrap_err();
+    let absent =
+        rekindle_sandbox::RevertBody { name: "absent".parse().unwrap(), skip_unfit: false };
+    let refusal = api.revert_patch(&absent).unwrap_err();
     assert!(refusal.message.contains("absent"), "{refusal}");
     idle.stop();
     assert_eq!(idle.wait().unwrap(), Exit::Monitor(143));

@@ -44,3 +44,34 @@ pub fn what_cannot_be_patched_is_refused(Fixture(lab): &Fixture) {
     }
     assert!(!lab.path("refused").exists() && !world.path("refused").exists());
 }
+
+pub fn a_refusal_lists_the_symbols_to_choose_from(Fixture(lab): &Fixture) {
+    let world = lab.world();
+    let build = |program: &std::path::Path, source: &str| {
+        fs::write(world.path("fix.c"), source).unwrap();
+        let build = world.rekindle("patch").args(["service", "fix.c", "--output", "fix"]);
+        build.flag("--program", program).run()
+    };
+    let libc = lab::c_library();
+    let versioned =
+        |name: &str| format!("int new(void) {{ return 0; }} asm(\".symver new, {name}\");");
+    let built = build(&libc, &versioned("realpath@GLIBC_2.2.5")).exits(0);
+    assert!(built.stdout.contains("replaces realpath@GLIBC_2.2.5 in"), "{built}");
+    build(&libc, &versioned("realpath@GLIBC_9"))
+        .refuses(1, &["realpath@GLIBC_2.2.5, realpath@GLIBC_2.3"]);
+    build(&libc, "int sigvec(void) { return 0; }")
+        .refuses(1, &["old programs", "sigvec@GLIBC_2.2.5"]);
+    build(&lab::nginx(), "void *memcpy(void) { return 0; }").refuses(1, &["only imports memcpy"]);
+
+    // Each call of the first goes to a copy that the compiler has made, and the second is inlined.
+    let source =
+        "static __attribute__((noinline)) int scale(int a, int b) { return a / b + a % b; }
+                  int twice(int a) { return 2 * a; }
+                  int main(int count, char **words) { return twice(scale(count, 7)); }";
+    fs::write(world.path("main.c"), source).unwrap();
+    world.command("gcc").args(["-O2", "-Wl,--build-id", "main.c", "-o", "main"]).ok();
+    let program = world.path("main");
+    build(&program, "int scale(void) { return 0; }").refuses(1, &["choose from scale.constprop.0"]);
+    build(&program, "int twice(void) { return 0; }")
+        .refuses(1, &["calls twice; replace its callers"]);
+}

@@ -79,7 +79,8 @@ pub fn a_tpm_measures_each_patch_that_the_policy_allows(Fixture(lab): &Fixture) 
         let log = host.command("tpm2_eventlog").arg("saved/event-log").ok().stdout;
         let file = std::fs::read(host.repo.join("function/releases/1")).unwrap();
         let id = Signed::<Manifest>::parse(&file).unwrap().id();
-        assert!(log.contains(&format!("patch {id}")) && log.contains("revert function:1"), "{log}");
+        let events = [&format!("patch {id}"), "applied function:1", "revert function:1"];
+        assert!(events.iter().all(|event| log.contains(event)), "{log}");
     }
 }
 

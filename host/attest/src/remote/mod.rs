@@ -12,8 +12,9 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
+use rekindle_devices::tpm::attester::PermitStatus;
 use rekindle_disk::protocol::Refusal;
-use rekindle_format::{Digest, MAX_SIGNED_SIZE};
+use rekindle_format::{Digest, Document, MAX_SIGNED_SIZE, Signed};
 use serde::{Deserialize, Serialize};
 
 use self::tls::DeadlineStream;
@@ -31,13 +32,17 @@ const REFUSED: &[u8] = b"refused: ";
 enum Request {
     Attest { nonce: Digest, host_pcrs: BTreeSet<u8> },
     Permit { text: String },
+    Permits,
 }
 
 /// An error goes to the client.
 pub trait Prover: Send + Sync + 'static {
     fn prove(&self, challenge: Challenge) -> Result<Evidence, String>;
 
+    /// Takes a permit or a revocation.
     fn permit(&self, text: String) -> Result<(), String>;
+
+    fn permits(&self) -> Vec<PermitStatus>;
 }
 
 /// Serves on threads of its own, for as long as the process lasts.
@@ -72,6 +77,7 @@ fn serve_client(
             prover.prove(Challenge { nonce, host_pcrs }).map(|evidence| evidence.encode())
         }
         Ok(Request::Permit { text }) => prover.permit(text).map(|()| Vec::new()),
+        Ok(Request::Permits) => Ok(serde_json::to_vec(&prover.permits())?),
         Err(why) => Err(format!("the request makes no sense: {why}")),
     };
     stream.sock.allow(RESPONSE_TIMEOUT);
@@ -92,9 +98,19 @@ pub fn challenge(
     Ok((evidence, nonce))
 }
 
-pub fn send_permit(address: SocketAddr, text: String) -> Result<(), Refusal> {
+/// Or a revocation.
+pub fn send_permit<T: Document>(address: SocketAddr, signed: &Signed<T>) -> Result<(), Refusal> {
+    let kind = T::KIND;
+    let text = signed.as_str().to_owned();
     let (response, _) = call(address, &Request::Permit { text }, &Digest::ZERO_BLOCK)?;
-    response.map(drop).map_err(|why| Refusal::trust(format!("{address} refuses the permit: {why}")))
+    response.map(drop).map_err(|why| Refusal::trust(format!("{address} refuses the {kind}: {why}")))
+}
+
+/// Those in force, on the attester's word alone.
+pub fn permits(address: SocketAddr) -> Result<Vec<PermitStatus>, Refusal> {
+    let (response, _) = call(address, &Request::Permits, &Digest::ZERO_BLOCK)?;
+    let list = response.and_then(|json| serde_json::from_slice(&json).map_err(|it| it.to_string()));
+    list.map_err(|why| Refusal::failed(format!("{address} lists no permits: {why}")))
 }
 
 type Response = Result<Vec<u8>, String>;

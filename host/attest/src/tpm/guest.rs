@@ -6,7 +6,7 @@
 use rekindle_format::Digest;
 use rekindle_witness::Question;
 
-use super::wire::{BANKS, PCR_EXTEND, SHA256, SHUTDOWN};
+use super::wire::{BANKS, FLUSH_CONTEXT, PCR_EXTEND, SHA256, SHUTDOWN};
 use crate::bytes::Reader;
 use crate::events::{IMA_PCR, QUOTED_PCRS};
 
@@ -21,6 +21,8 @@ pub enum GuestCommand<'a> {
     Measurement(Digest),
     /// After it, the guest's kernel runs files without measuring them.
     Shutdown,
+    /// Of the session or the object with this handle.
+    Flush(u32),
     Question(Question, &'a [u8]),
     /// With this response code.
     Refused(u32),
@@ -40,9 +42,11 @@ impl<'a> GuestCommand<'a> {
         if let Some(question) = Question::from_code(code) {
             return Self::Question(question, reader.0);
         }
-        let pcr = reader.u32().and_then(|handle| u8::try_from(handle).ok());
+        let handle = reader.u32();
+        let pcr = handle.and_then(|handle| u8::try_from(handle).ok());
         match (code, pcr.filter(|pcr| QUOTED_PCRS.contains(pcr))) {
             (SHUTDOWN, _) => Self::Shutdown,
+            (FLUSH_CONTEXT, _) => handle.map_or(Self::Other, Self::Flush),
             (PCR_EXTEND, Some(IMA_PCR)) => {
                 only_sha256(reader).map_or(Self::Refused(BAD_SIZE), Self::Measurement)
             }

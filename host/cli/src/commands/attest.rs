@@ -1,29 +1,26 @@
-//! `attester` and `identity` on a host; `attest` and `allow` for a tenant.
+//! `attester` and `identity` on a host; `attest` for a tenant.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io::Read;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use clap::{ArgGroup, Args};
-use rekindle_attest::{Evidence, Policy, Quote, Settings, remote};
-use rekindle_build::OutputFile;
+use clap::Args;
+use rekindle_attest::{Evidence, PermitStatus, Policy, Quote, Settings, Violation, remote};
 use rekindle_disk::config::text_file;
 use rekindle_disk::protocol::Refusal;
-use rekindle_format::{Digest, Hasher, ImageName, Permit};
+use rekindle_format::Digest;
 use rekindle_sandbox::AttesterInfo;
 use rekindle_trust::{HostTpm, PCR_COUNT};
 use serde_json::json;
 
-use super::publisher::Key;
 use crate::args::address;
 use crate::error::CommandResult;
-use crate::output::{ReportFormat, say};
+use crate::output::{ReportFormat, say, warn};
 
 const HOST_TPM: &str = "/dev/tpmrm0";
-const PERMIT_MAGIC: &[u8] = b"rekindle-permit ";
 
 #[derive(Args)]
 #[command(next_help_heading = "Attestation")]
@@ -34,10 +31,10 @@ pub struct AttesterArgs {
     /// A key from `keygen`, as the VM's SSH host key [default: a new one]
     #[arg(long, value_name = "PATH", requires = "policy")]
     ssh_key: Option<PathBuf>,
-    /// A file from `allow`; may be repeated
+    /// A file from `allow` or `permits revoke`; may be repeated
     #[arg(long = "permit", value_name = "FILE", requires = "policy")]
     permits: Vec<PathBuf>,
-    /// Where `attest` and `allow` connect; port 0 takes a free one
+    /// Where `attest`, `allow` and `permits` connect; port 0 takes a free one
     #[arg(long, value_name = "ADDR", value_parser = address, requires = "policy")]
     listen: Option<SocketAddr>,
     /// The host's own TPM: a device, or a TCTI
@@ -113,30 +110,11 @@ pub struct Attest {
     /// Print only a known_hosts line, for this host name
     #[arg(long, value_name = "NAME", conflicts_with = "json")]
     known_host: Option<String>,
+    /// Print the `digests` with which all that the guest has run would conform
+    #[arg(long, conflicts_with = "known_host")]
+    draft: bool,
     #[command(flatten)]
     report: ReportFormat,
-}
-
-#[derive(Args)]
-#[command(group(ArgGroup::new("destination").required(true).multiple(true)))]
-pub struct Allow {
-    /// Programs, libraries or modules
-    #[arg(value_name = "FILE", required = true)]
-    files: Vec<PathBuf>,
-    /// The image whose VMs may run them
-    #[arg(long)]
-    name: ImageName,
-    #[command(flatten)]
-    key: Key,
-    /// Write the permit here, for --permit
-    #[arg(long, value_name = "FILE", group = "destination")]
-    output: Option<PathBuf>,
-    /// Replace that file even if it is not a permit
-    #[arg(long, requires = "output")]
-    overwrite: bool,
-    /// Send it to the attester of a running VM; may be repeated
-    #[arg(long, value_name = "ADDR", value_parser = address, group = "destination")]
-    to: Vec<SocketAddr>,
 }
 
 pub fn attester(args: Attester) -> CommandResult {
@@ -174,20 +152,36 @@ pub fn attest(args: Attest) -> CommandResult {
             .and_then(|()| evidence.files(&nonce).into_iter().try_for_each(write))
             .map_err(|why| Refusal::failed(format!("cannot save in {folder:?}: {why}")))?;
     }
-    let verdict = rekindle_attest::verify(&policy, &evidence, &nonce).map_err(|violation| {
+    let refuse = |violation: Violation| {
         if args.report.json {
             say(&json!({ "conforms": false, "violation": violation }).to_string());
         }
         Refusal::trust(format!("the VM does not conform: {violation}"))
-    })?;
+    };
+    if args.draft {
+        let files = rekindle_attest::draft(&policy, &evidence, &nonce).map_err(refuse)?;
+        let facts = files.iter().map(|(digest, file)| json!({ "digest": digest, "file": file }));
+        return args.report.finish(&json!({ "digests": Vec::from_iter(facts) }), &table_of(&files));
+    }
+    let now = rekindle_attest::seconds_since_1970();
+    let verdict = rekindle_attest::verify(&policy, &evidence, &nonce, now).map_err(refuse)?;
+    let release = &verdict.release;
+    if !verdict.guarded {
+        warn(&[format!("{release} has no guard, so code can run unmeasured; publish it again")]);
+    }
     let key = &verdict.ssh_host_key;
     let count = verdict.measurements;
-    let patches = String::from_iter(verdict.patches.iter().map(|it| format!("\npatch {it}")));
+    let patches = verdict.patches.iter().map(|patch| format!("\npatch {patch}"));
+    let permits = verdict.permits.iter().map(|PermitStatus { id, label, expires, .. }| {
+        let until = expires.as_ref().map(|date| format!(" until {date}")).unwrap_or_default();
+        format!("\npermit {id} {label:?}{until}")
+    });
+    let in_force = String::from_iter(patches.chain(permits));
     let text = match &args.known_host {
         Some(name) => format!("{name} {key}"),
         None => format!(
-            "the VM conforms: {}, with {count} measurements{patches}\nhost {}\nSSH host key: {key}",
-            verdict.release, verdict.host
+            "the VM conforms: {release}, with {count} measurements{in_force}\nhost {}\nSSH host key: {key}",
+            verdict.host
         ),
     };
     let mut facts = json!(verdict);
@@ -195,24 +189,13 @@ pub fn attest(args: Attest) -> CommandResult {
     args.report.finish(&facts, &text)
 }
 
-pub fn allow(args: Allow) -> CommandResult {
-    let digest = |path: &PathBuf| {
-        digest_of(path).map_err(|why| Refusal::failed(format!("cannot read {path:?}: {why}")))
+/// A policy's `[run]`. Names are the guest's, so they are quoted, in comments.
+fn table_of(files: &[(Digest, String)]) -> String {
+    let line = |(digest, name): &(Digest, String)| match name.is_empty() {
+        true => format!("    \"{digest}\",\n"),
+        false => format!("    \"{digest}\", # {name:?}\n"),
     };
-    let files = args.files.iter().map(digest).collect::<Result<_, _>>()?;
-    let permit = args.key.signer()?.sign(&Permit { name: args.name, files });
-    let permit = permit.map_err(Refusal::failed)?;
-    if let Some(path) = &args.output {
-        OutputFile::new(path, Some(PERMIT_MAGIC), args.overwrite)
-            .and_then(|output| output.write(permit.as_str().as_bytes()))
-            .map_err(Refusal::failed)?;
-        say(&format!("wrote {}", path.display()));
-    }
-    for address in args.to {
-        remote::send_permit(address, permit.as_str().to_owned())?;
-        say(&format!("{address} has the permit"));
-    }
-    Ok(ExitCode::SUCCESS)
+    format!("[run]\ndigests = [\n{}]", String::from_iter(files.iter().map(line)))
 }
 
 fn read_policy(path: &Path) -> Result<Policy, Refusal> {
@@ -226,17 +209,4 @@ fn read_evidence(path: &Path) -> Result<Evidence, Refusal> {
     evidence
         .and_then(|_| Evidence::decode(&bytes))
         .map_err(|why| Refusal::failed(format!("cannot use the evidence {path:?}: {why}")))
-}
-
-fn digest_of(path: &Path) -> io::Result<Digest> {
-    if !path.metadata()?.is_file() {
-        return Err(io::Error::other("it is not a regular file"));
-    }
-    let mut file = File::open(path)?;
-    let mut hasher = Hasher::default();
-    let mut part = vec![0; 1 << 16];
-    while let size @ 1.. = file.read(&mut part)? {
-        hasher.update(&part[..size]);
-    }
-    Ok(hasher.finish())
 }

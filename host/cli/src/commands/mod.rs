@@ -6,6 +6,7 @@ pub mod doctor;
 pub mod floors;
 pub mod host;
 pub mod patch;
+pub mod permits;
 pub mod publisher;
 pub mod repository;
 pub mod run;
@@ -70,7 +71,9 @@ pub enum Command {
     /// Check from afar that a VM conforms to a policy
     Attest(attest::Attest),
     /// Sign a permit for attested VMs to run more files
-    Allow(attest::Allow),
+    Allow(permits::Allow),
+    /// List the permits of an attested VM, and revoke them
+    Permits(permits::Permits),
     /// Serve one monitor's TPM, and enforce a policy on its VM
     Attester(attest::Attester),
     /// Print the lines by which a policy names this host

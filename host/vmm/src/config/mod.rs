@@ -34,7 +34,7 @@ pub use json::{parse, parse_any, read_file};
 pub use machine::{HugePages, MachineBody, MachineConfig};
 pub use memory_hotplug::MemoryHotplugConfig;
 pub use network::{Interface, InterfaceBody, InterfacePatch, Mac, MmdsConfig, MmdsVersion};
-pub use patching::{PatchName, PatchingConfig, RevertBody};
+pub use patching::{ApplyBody, PatchName, PatchingConfig, RevertBody};
 pub use pmem::{PmemConfig, PmemPatch};
 pub use small_devices::{BalloonConfig, EntropyConfig, SerialConfig, VsockBody, VsockConfig};
 pub use snapshot::{

@@ -1,5 +1,7 @@
 //! `/rekindle/patching`, without which a VM takes no live patch.
 
+use std::ops::Not;
+
 use rekindle_disk::config::{ImageSpec, Period};
 use rekindle_format::ImageRef;
 use serde::{Deserialize, Serialize};
@@ -22,11 +24,35 @@ pub struct PatchName {
     pub origins: Option<Vec<String>>,
 }
 
+/// The body of `PUT /rekindle/patches/apply`.
+#[derive(Clone, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct ApplyBody {
+    pub name: ImageRef,
+    pub domain: Option<String>,
+    pub origins: Option<Vec<String>>,
+    /// Keep a service patch even if no process has its build now.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub allow_idle: bool,
+    /// A VM that has no use for the request answers `skipped`, with the reason, in place of an error.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub skip_unfit: bool,
+}
+
 /// The body of `PUT /rekindle/patches/revert`.
 #[derive(Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct RevertBody {
     pub name: ImageRef,
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub skip_unfit: bool,
+}
+
+impl ApplyBody {
+    pub(crate) fn patch(&self) -> PatchName {
+        let Self { name, domain, origins, .. } = self.clone();
+        PatchName { name, domain, origins }
+    }
 }
 
 impl PatchName {

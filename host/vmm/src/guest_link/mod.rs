@@ -11,15 +11,15 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rekindle_devices::virtio::GuestRam;
 use rekindle_disk::drive::DriveHandle;
 use serde::{Deserialize, Serialize};
 use vmm_sys_util::eventfd::EventFd;
 
-use crate::monitor::Monitor;
-use crate::patching::{Offer, Services};
+use crate::monitor::{Monitor, Phase};
+use crate::patching::{Offer, ROLL_CALL_TIMEOUT, Services};
 use crate::sync::lock;
 
 const MAX_WAITING_RANGES: usize = 64;
@@ -34,6 +34,9 @@ pub struct LinkState {
     /// The module waits for the patches that were set for boot.
     pub are_patches_due: bool,
     pub services: Services,
+    /// The main thread wants to look at them now and then.
+    #[serde(skip)]
+    pub has_patches: bool,
     #[serde(skip)]
     is_main_called: bool,
     #[serde(skip)]
@@ -100,7 +103,21 @@ impl GuestLink {
         waited.unwrap_or_else(PoisonError::into_inner).0
     }
 
-    /// Has the main thread start the watchers and take any offer. False if it has too much to do.
+    /// Waits until the agent has answered the roll call, or counts as gone.
+    pub fn await_roll_call(&self) {
+        let mut state = self.state();
+        let began = Instant::now();
+        while state.services.is_calling_roll() && began.elapsed() < 2 * ROLL_CALL_TIMEOUT {
+            let waited = self.reported.wait_timeout(state, ROLL_CALL_TIMEOUT / 20);
+            drop(waited.unwrap_or_else(PoisonError::into_inner));
+            let is_running = self.monitor.phase() == Phase::Running;
+            state = self.state();
+            state.services.tick(Instant::now(), is_running).then(|| self.notify());
+        }
+    }
+
+    /// Has the main thread start the watchers, take any offer and look at the patches.
+    /// False if it has too much to do.
     pub fn call_main(&self) -> bool {
         if std::mem::replace(&mut self.state().is_main_called, true) {
             return true;

@@ -1,5 +1,7 @@
 //! Serves a request of the module's, on the thread of the vCPU that rang. Nothing here waits.
 
+use std::time::Instant;
+
 use rekindle_disk::protocol::{DriveStatus, HealState};
 use rekindle_patch::orders::Report;
 use vm_memory::{Bytes, GuestAddress};
@@ -67,19 +69,26 @@ impl GuestLink {
         if !has_module && self.call_main() {
             self.state().has_module = true;
         }
+        let offset = number(page, OFFSET, 8)?;
         let done = |()| (0, Vec::new());
         match number(page, 6, 2)? {
             1 => Ok((0, self.status())),
             2 => self.heal_first(data).map(done),
-            3..=5 if !is_patching => Err(Refusal::Off),
+            3..=6 if !is_patching => Err(Refusal::Off),
             3 => self.take_offer(data).map(done),
-            4 => Ok(self.state().services.read_orders(number(page, OFFSET, 8)?, PAGE - DATA)),
+            4 => {
+                let orders = self.state().services.read_orders(offset, PAGE - DATA, Instant::now());
+                self.reported.notify_all();
+                Ok(orders)
+            }
             5 => {
                 let report = Report::parse(data).ok_or(Refusal::Invalid)?;
-                self.state().services.note(report);
+                let has_news = self.state().services.note(report, Instant::now());
+                has_news.then(|| self.notify());
                 self.reported.notify_all();
                 Ok(done(()))
             }
+            6 => Ok(self.state().services.read_preloads(offset, PAGE - DATA)),
             _ => Err(Refusal::Unknown),
         }
     }
@@ -117,6 +126,7 @@ impl GuestLink {
             bytes.extend(root_hash.0.into_iter().chain(name.to_string().bytes()));
         }
         bytes.resize(size, 0);
+        bytes.extend(state.services.preloads_generation().to_le_bytes());
         bytes
     }
 

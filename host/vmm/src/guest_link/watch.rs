@@ -1,4 +1,5 @@
-//! The two threads behind a guest's module: one tells the guest of changes, and one waits for the daemon.
+//! The two threads behind a guest's module: one tells the guest of changes and has its patches looked
+//! at, and one waits for the daemon.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -26,16 +27,22 @@ impl GuestLink {
     /// On the main thread, in answer to [`Self::call_main`].
     pub fn answer_call(self: &Arc<Self>) {
         self.state().is_main_called = false;
-        if let Some(ranges) = lock(&self.inbox).take_if(|_| self.drive.is_some())
+        let has_work = self.drive.is_some() || self.state().is_patching;
+        if let Some(ranges) = lock(&self.inbox).take_if(|_| has_work)
             && let Err(why) = self.start_threads(ranges)
         {
-            tracing::warn!("the guest will not hear of its drive: {why}");
+            tracing::warn!(
+                "the guest will not hear of its drive, and its patches are not watched: {why}"
+            );
         }
     }
 
     fn start_threads(self: &Arc<Self>, ranges: Receiver<Range<u64>>) -> Result<(), Error> {
         let link = self.clone();
         threads::spawn(Role::Announcer, move || link.announce())?;
+        if self.drive.is_none() {
+            return Ok(());
+        }
         let link = self.clone();
         threads::spawn(Role::Other(Kind::Healer), move || link.ask_daemon(&ranges)).map(drop)
     }
@@ -53,6 +60,8 @@ impl GuestLink {
                 self.notify();
                 told = now;
             }
+            let has_patches = self.state().has_patches;
+            has_patches.then(|| self.call_main());
             std::thread::sleep(POLL_INTERVAL);
         }
     }

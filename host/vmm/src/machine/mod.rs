@@ -110,7 +110,7 @@ impl Machine {
         let bus =
             Bus { console, platform, boot_timer, link, tpm, virtio, pci, exits: Arc::default() };
         let barrier = Arc::new(PauseBarrier::new(threads::kick_signal()?));
-        bus.tpm.iter().for_each(|tpm| tpm.attach(barrier.clone()));
+        bus.tpm.iter().for_each(|tpm| tpm.attach(barrier.clone(), vm.memory.clone()));
         bus.link.attach(vm.memory.clone(), vm.interrupt_line(layout::EVENT_IRQ)?);
         Ok((Self { vm, bus: bus.into(), barrier, vcpus: Vec::new() }, for_pci))
     }

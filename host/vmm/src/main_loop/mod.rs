@@ -15,6 +15,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::Instant;
 
+pub(crate) use patches::unfit;
 pub(crate) use running::Running;
 use serde_json::Value;
 

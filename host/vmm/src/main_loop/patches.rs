@@ -10,11 +10,11 @@ use serde_json::{Value, json};
 
 use super::{MainLoop, Running, Step};
 use crate::arch::Position;
-use crate::config::Config;
+use crate::config::{ApplyBody, Config, RevertBody};
 use crate::error::{Context, Error, ensure};
 use crate::guest_link::{GuestLink, LinkState};
-use crate::monitor::Phase;
-use crate::patching::{KernelPatches, Vcpus, VerifiedPatch};
+use crate::monitor::{Outcome, Phase};
+use crate::patching::{KernelPatches, Listed, Services, Vcpus, VerifiedPatch};
 
 const AGENT_TIMEOUT: Duration = Duration::from_secs(60);
 const BETWEEN_PAUSES: Duration = Duration::from_millis(2);
@@ -68,7 +68,10 @@ impl MainLoop {
 
     fn serve_guest_link(&mut self) -> Result<Step, Error> {
         self.running.iter().for_each(|running| running.machine.link().answer_call());
-        self.running().iter().for_each(|running| running.take_offer());
+        if let Ok(running) = self.running() {
+            running.take_offer();
+            running.glance_at_patches();
+        }
         Ok(Step::Done(None))
     }
 }
@@ -84,6 +87,8 @@ impl Running {
                 tracing::error!("the patch {} is not applied: {why}", verified.release);
             }
         }
+        drop(patches);
+        self.review_patches(None);
         let mut state = link.state();
         state.are_patches_due = state.offer.is_some();
     }
@@ -95,79 +100,197 @@ impl Running {
         Ok(())
     }
 
-    pub fn list_patches(&self) -> Result<Value, Error> {
-        self.ensure_patching()?;
-        let kernel = self.kernel_patches.borrow();
-        let mut patches = kernel.describe(self.machine.memory());
-        let room = kernel.room();
-        let state = self.machine.link().state();
-        patches.extend(state.services.describe());
-        let module = state.has_module;
-        let agent = state.services.has_agent;
-        Ok(json!({ "module": module, "agent": agent, "room": room, "patches": patches }))
+    /// What the main thread does by itself. It must not wait for a page of a published snapshot.
+    pub(super) fn glance_at_patches(&self) {
+        let link = self.machine.link();
+        let is_running = self.monitor.phase() == Phase::Running;
+        let is_called = link.state().services.tick(Instant::now(), is_running);
+        is_called.then(|| link.notify());
+        self.review(self.pager.is_none(), None);
     }
 
-    pub fn apply_patch(&self, verified: VerifiedPatch) -> Result<Step, Error> {
-        self.ensure_patching()?;
-        let name = verified.release.clone();
-        let link = self.machine.link();
-        let failure = format!("cannot apply {name}");
-        // First, so that no patch is ever in the guest and not in the log.
-        self.machine
-            .attestation()
-            .map_or(Ok(()), |tpm| tpm.measure_patch(&verified))
-            .context(&failure)?;
-        if verified.patch.is_for_kernel() {
-            std::thread::sleep(AFTER_A_FETCH);
-            let applied =
-                self.kernel_patches.borrow_mut().apply(verified, self.machine.memory(), self);
-            return Ok(paused_for(&name, applied.context(failure)?));
+    fn review_patches(&self, leaving: Option<&ImageRef>) -> Vec<Listed> {
+        self.review(true, leaving)
+    }
+
+    /// Finds out how the patches stand, and tells the metrics and the attester.
+    fn review(&self, reads_memory: bool, leaving: Option<&ImageRef>) -> Vec<Listed> {
+        let memory = reads_memory.then(|| &**self.machine.memory());
+        let mut patches = self.kernel_patches.borrow().list(memory);
+        let mut state = self.machine.link().state();
+        patches.extend(state.services.list());
+        state.has_patches = !patches.is_empty();
+        drop(state);
+        self.patch_counts.set(&patches);
+        if let Some(tpm) = self.machine.attestation() {
+            let staying = patches.iter().filter(|patch| Some(&patch.name) != leaving);
+            tpm.measure_in_force(staying.filter_map(|patch| patch.in_force.clone()).collect());
         }
-        ensure!(link.state().services.has_agent, "{failure}: the guest runs no rekindle-patcher");
-        ensure!(self.monitor.phase() == Phase::Running, "{failure}: the microVM is paused");
-        let generation = link.state().services.apply(verified).context(&failure)?;
-        Ok(self.await_agent(name, generation, failure))
+        patches
     }
 
-    pub fn revert_patch(&self, name: &ImageRef) -> Result<Step, Error> {
+    /// Does `then` once it is known whether the guest's agent still stands behind its reports.
+    pub fn after_roll_call(
+        &self,
+        then: impl FnOnce(&Self) -> Result<Step, Error> + Send + 'static,
+    ) -> Result<Step, Error> {
+        let link = self.machine.link().clone();
+        if self.monitor.phase() != Phase::Running || !link.state().services.has_agent() {
+            return then(self);
+        }
+        link.state().services.call_roll(Instant::now());
+        link.notify();
+        Ok(Step::Blocking(Box::new(move || {
+            link.await_roll_call();
+            Ok(Box::new(|main| then(main.running()?)))
+        })))
+    }
+
+    pub fn list_patches(&self) -> Value {
+        let patches = self.review_patches(None);
+        let state = self.machine.link().state();
+        json!({
+            "module": state.has_module,
+            "agent": state.services.has_agent(),
+            "preloading": state.services.is_preloading(),
+            "room": self.kernel_patches.borrow().room(),
+            "patches": patches,
+        })
+    }
+
+    pub fn apply_patch(&self, verified: VerifiedPatch, body: ApplyBody) -> Result<Step, Error> {
         self.ensure_patching()?;
+        if !verified.patch.is_for_kernel() {
+            return self.after_roll_call(move |vm| vm.apply_to_services(verified, &body));
+        }
+        let name = verified.release.clone();
+        if let Some(answer) = self.admit(&verified, &body)? {
+            return Ok(Step::Done(Some(answer)));
+        }
+        std::thread::sleep(AFTER_A_FETCH);
+        let applied = self.kernel_patches.borrow_mut().apply(verified, self.machine.memory(), self);
+        self.review_patches(None);
+        Ok(paused_for(&name, applied.context(format_args!("cannot apply {name}"))?))
+    }
+
+    /// Measures the patch, so that none is ever in the guest and not in the log. Returns an answer if
+    /// the VM has no use for it.
+    fn admit(&self, verified: &VerifiedPatch, body: &ApplyBody) -> Outcome {
+        let name = &verified.release;
+        if body.skip_unfit {
+            let is_in_force = |it: &Listed| it.name == *name && it.in_force.as_ref() == Some(name);
+            if self.review_patches(None).iter().any(is_in_force) {
+                return unfit(name, true, Error::new("it is applied already"));
+            }
+            let kernel = self.kernel_patches.borrow();
+            if verified.patch.is_for_kernel()
+                && kernel.has_memory()
+                && let Err(why) = kernel.check_build(verified, self.machine.memory())
+            {
+                return unfit(name, true, why);
+            }
+        }
+        let measured = self.machine.attestation().map_or(Ok(()), |tpm| tpm.measure_patch(verified));
+        measured.map(|()| None).context(format_args!("cannot apply {name}"))
+    }
+
+    fn apply_to_services(&self, verified: VerifiedPatch, body: &ApplyBody) -> Result<Step, Error> {
+        if let Some(answer) = self.admit(&verified, body)? {
+            return Ok(Step::Done(Some(answer)));
+        }
+        let name = verified.release.clone();
+        let failure = format!("cannot apply {name}");
+        ensure!(self.monitor.phase() == Phase::Running, "{failure}: the microVM is paused");
+        let link = self.machine.link().clone();
+        let mut state = link.state();
+        let has_agent = state.services.has_agent();
+        ensure!(has_agent, "{failure}: the guest runs no rekindle-patcher, or it does not answer");
+        let allows_idle = body.allow_idle || state.services.all().any(|old| verified.replaces(old));
+        let generation = state.services.apply(verified).context(&failure)?;
+        drop(state);
+        let skip_unfit = body.skip_unfit;
+        Ok(self.await_agent(generation, move |services| match services.conclude(generation) {
+            Ok(0) if !allows_idle => {
+                services.take_back(generation);
+                let why = "no process has its build ID, so it may be for another build; \
+                           --allow-idle keeps it for programs that start later";
+                let why = if skip_unfit { why.to_owned() } else { format!("{failure}: {why}") };
+                unfit(&name, skip_unfit, Error::new(why))
+            }
+            count => Ok(Some(json!({ "name": name, "processes": count.context(failure)? }))),
+        }))
+    }
+
+    pub fn revert_patch(
+        &self,
+        RevertBody { name, skip_unfit }: &RevertBody,
+    ) -> Result<Step, Error> {
+        if let Err(why) = self.ensure_patching() {
+            return unfit(name, *skip_unfit, why).map(Step::Done);
+        }
         let link = self.machine.link();
-        let mut kernel = self.kernel_patches.borrow_mut();
+        let kernel = self.kernel_patches.borrow();
         let state = link.state();
         let named = kernel.all().chain(state.services.all()).filter(|it| it.matches(name));
         let named = named.map(|it| (it.release.clone(), it.id, it.patch.is_for_kernel()));
         let mut named: Vec<_> = named.collect();
-        drop(state);
+        drop((state, kernel));
         let short = &name.name;
         ensure!(named.len() <= 1, "several versions of {short} are applied; name one");
-        let (name, id, is_for_kernel) =
-            named.pop().context(format_args!("no such version of {short} is applied"))?;
+        let Some((name, id, is_for_kernel)) = named.pop() else {
+            let why = Error::new(format!("no such version of {short} is applied"));
+            return unfit(name, *skip_unfit, why).map(Step::Done);
+        };
         let failure = format!("cannot revert {name}");
+        let is_running = self.monitor.phase() == Phase::Running;
+        ensure!(is_for_kernel || is_running, "{failure}: the microVM is paused");
+        // First, so that no verifier sees a patch that has gone.
+        self.review_patches(Some(&name));
         if is_for_kernel {
-            let pause = kernel.revert(&id, self.machine.memory(), self).context(failure)?;
-            self.machine.attestation().inspect(|tpm| tpm.measure_revert(&name));
-            return Ok(paused_for(&name, pause));
+            let pause = self.kernel_patches.borrow_mut().revert(&id, self.machine.memory(), self);
+            self.review_patches(None);
+            return Ok(paused_for(&name, pause.context(failure)?));
         }
-        ensure!(self.monitor.phase() == Phase::Running, "{failure}: the microVM is paused");
         let generation = link.state().services.revert(&id);
-        self.machine.attestation().inspect(|tpm| tpm.measure_revert(&name));
-        Ok(self.await_agent(name, generation, failure))
+        Ok(self.await_agent(generation, move |services| {
+            let processes = services.conclude(generation).context(failure)?;
+            Ok(Some(json!({ "name": name, "processes": processes })))
+        }))
     }
 
-    fn await_agent(&self, name: ImageRef, generation: u64, failure: String) -> Step {
+    /// Does `conclude` once the agent has answered the order of that generation, or should have.
+    fn await_agent(
+        &self,
+        generation: u64,
+        conclude: impl FnOnce(&mut Services) -> Outcome + Send + 'static,
+    ) -> Step {
         let link = self.machine.link().clone();
+        self.review_patches(None);
         link.notify();
-        Step::wait_for(move || {
-            let outcome =
-                link.await_report(generation, AGENT_TIMEOUT).services.conclude(generation);
-            if outcome.is_err() {
-                // It has been taken back, and should be gone from the list by the time of the answer.
-                let latest = link.state().services.generation();
+        Step::Blocking(Box::new(move || {
+            let mut state = link.await_report(generation, AGENT_TIMEOUT);
+            let outcome = conclude(&mut state.services);
+            // What has been taken back should be gone from the list by the time of the answer.
+            let latest = state.services.generation();
+            let is_taken_back = latest != generation && state.services.is_unanswered(latest);
+            drop(state);
+            if is_taken_back {
                 link.notify();
                 drop(link.await_report(latest, AGENT_TIMEOUT / 12));
             }
-            Ok(Some(json!({ "name": name, "processes": outcome.context(failure)? })))
-        })
+            Ok(Box::new(|main| {
+                main.running().iter().for_each(|vm| _ = vm.review_patches(None));
+                outcome.map(Step::Done)
+            }))
+        }))
+    }
+}
+
+/// The answer of a VM that has no use for a request.
+pub fn unfit(name: &ImageRef, is_skipped: bool, why: Error) -> Outcome {
+    match is_skipped {
+        true => Ok(Some(json!({ "name": name, "skipped": why.to_string() }))),
+        false => Err(why),
     }
 }
 

@@ -17,7 +17,7 @@ use crate::devices::Devices;
 use crate::error::{Context, Error, ensure};
 use crate::machine::Machine;
 use crate::monitor::{Monitor, Phase};
-use crate::patching::KernelPatches;
+use crate::patching::{KernelPatches, PatchCounts};
 use crate::snapshot::Pager;
 
 /// Dropping it closes the devices.
@@ -29,6 +29,7 @@ pub(crate) struct Running {
     /// Whether there is an earlier snapshot that a diff can build on.
     pub(super) has_base: Cell<bool>,
     pub(super) kernel_patches: RefCell<KernelPatches>,
+    pub(super) patch_counts: Arc<PatchCounts>,
     /// The guest can make patches fail as often as it likes.
     pub(super) patch_lines: RefCell<Throttle>,
     /// Drops last, since the devices may need pages to stop.

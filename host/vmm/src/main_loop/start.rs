@@ -16,7 +16,7 @@ use crate::first_stage::FirstStage;
 use crate::machine::{BootTimer, Machine, OnStop, Peripherals};
 use crate::metrics::CounterGroup;
 use crate::monitor::Phase;
-use crate::patching::KernelPatches;
+use crate::patching::{KernelPatches, PatchCounts};
 use crate::start_record::StartRecord;
 use crate::{log, sandbox};
 
@@ -67,6 +67,7 @@ impl MainLoop {
         state.drives = record.drives.clone();
         state.record = Some(Arc::new(record));
         drop(state);
+        running.glance_at_patches();
         self.running = Some(running);
         self.monitor.metrics.write();
         Ok(())
@@ -85,6 +86,10 @@ impl MainLoop {
         mut metrics: Vec<CounterGroup>,
     ) -> Running {
         metrics.extend(machine.metrics());
+        let patch_counts = Arc::<PatchCounts>::default();
+        if machine.link().state().is_patching {
+            metrics.push(CounterGroup::new("patches", None, patch_counts.clone()));
+        }
         self.monitor.metrics.add_groups(metrics);
         let monitor = self.monitor.clone();
         let daemon_socket = self.options.daemon_socket.clone();
@@ -95,6 +100,7 @@ impl MainLoop {
             daemon_socket,
             has_base: false.into(),
             kernel_patches: patches.into(),
+            patch_counts,
             patch_lines: Default::default(),
             pager: None,
         }

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use vm_memory::Bytes;
 
 use super::offer::Area;
-use super::{Offer, VerifiedPatch};
+use super::{Listed, Offer, PatchState, VerifiedPatch};
 use crate::arch::{Position, TRAP};
 use crate::error::{Context, Error, ensure};
 
@@ -67,6 +67,13 @@ enum State {
     Failed(String),
 }
 
+/// One that has been written.
+struct Jump {
+    address: u64,
+    bytes: [u8; JUMP],
+    original: [u8; JUMP],
+}
+
 impl KernelPatches {
     pub fn set_moves(&mut self, moves: ShuffleMap) {
         self.moves = moves.0;
@@ -74,6 +81,10 @@ impl KernelPatches {
 
     pub fn all(&self) -> impl Iterator<Item = &VerifiedPatch> {
         self.entries.iter().map(|entry| &entry.verified)
+    }
+
+    pub fn has_memory(&self) -> bool {
+        !self.offer.text_pages.is_empty()
     }
 
     pub fn apply_at_boot(&mut self, verified: VerifiedPatch) -> Result<(), Error> {
@@ -88,25 +99,27 @@ impl KernelPatches {
         self.places = Vec::new();
         self.free = Place::default();
         for Entry { verified, .. } in std::mem::take(&mut self.entries) {
-            let state = match self.offer.text_pages.is_empty() {
-                true => Ok(State::Waiting),
-                false => self.install(&verified, memory, cpus).map(|(state, _)| state),
+            let state = match self.has_memory() {
+                false => Ok(State::Waiting),
+                true => self.install(&verified, None, memory, cpus).map(|(state, _)| state),
             };
             let state = state.unwrap_or_else(|why| State::Failed(why.to_string()));
             self.entries.push(Entry { verified, state });
         }
     }
 
-    /// Returns how long the guest stood still.
+    /// Returns how long the guest stood still. Another version of the patch goes in the same pause.
     pub fn apply(
         &mut self,
         verified: VerifiedPatch,
         memory: &GuestRam,
         cpus: &impl Vcpus,
     ) -> Result<Duration, Error> {
-        ensure!(!self.offer.text_pages.is_empty(), "the guest has not loaded the module rekindle");
-        verified.check_conflicts(self.all())?;
-        let (state, pause) = self.install(&verified, memory, cpus)?;
+        ensure!(self.has_memory(), "the guest has not loaded the module rekindle");
+        let old = self.all().find(|old| verified.replaces(old)).map(|old| old.id);
+        verified.check_conflicts(self.all().filter(|other| Some(other.id) != old))?;
+        let (state, pause) = self.install(&verified, old.as_ref(), memory, cpus)?;
+        self.entries.retain(|entry| Some(entry.verified.id) != old);
         self.entries.push(Entry { verified, state });
         Ok(pause)
     }
@@ -119,37 +132,46 @@ impl KernelPatches {
         cpus: &impl Vcpus,
     ) -> Result<Duration, Error> {
         let mut pause = Duration::ZERO;
-        if let Some(Entry { verified, state: State::Applied(originals) }) =
-            self.entries.iter().find(|entry| entry.verified.id == *id)
-        {
-            let linked = self.link(verified, self.place_of(id))?;
+        let jumps = self.jumps_of(id)?;
+        if !jumps.is_empty() {
             let began = Instant::now();
             // A jump is one instruction, so no vCPU is inside one.
-            cpus.while_paused(|| {
-                for ((address, jump), original) in linked.jumps.iter().zip(originals) {
-                    if self.read(memory, *address)? == *jump {
-                        self.write(memory, *address, original)?;
-                    }
-                }
-                Ok(())
-            })?;
+            cpus.while_paused(|| self.take_out(&jumps, memory))?;
             pause = began.elapsed();
         }
         self.entries.retain(|entry| entry.verified.id != *id);
         Ok(pause)
     }
 
-    /// It looks at the guest's memory, to see whether each is still there.
-    pub fn describe(&self, memory: &GuestRam) -> Vec<Value> {
-        let describe = |Entry { verified, state }: &Entry| match state {
-            State::Waiting => verified.describe("waiting", None),
-            State::Failed(why) => verified.describe("failed", Some(why)),
-            State::Applied(_) => match self.check_intact(verified, memory) {
-                Ok(()) => verified.describe("applied", None),
-                Err(why) => verified.describe("undone", Some(&why.to_string())),
+    fn jumps_of(&self, id: &PatchId) -> Result<Vec<Jump>, Error> {
+        let entry = self.entries.iter().find(|entry| entry.verified.id == *id);
+        let Some(Entry { verified, state: State::Applied(originals) }) = entry else {
+            return Ok(Vec::new());
+        };
+        let jumps = self.link(verified, self.place_of(id))?.jumps.into_iter().zip(originals);
+        Ok(jumps.map(|((address, bytes), &original)| Jump { address, bytes, original }).collect())
+    }
+
+    fn take_out(&self, jumps: &[Jump], memory: &GuestRam) -> Result<(), Error> {
+        for Jump { address, bytes, original } in jumps {
+            if self.read(memory, *address)? == *bytes {
+                self.write(memory, *address, original)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// With the guest's memory, it looks whether each is still there.
+    pub fn list(&self, memory: Option<&GuestRam>) -> Vec<Listed> {
+        let list = |Entry { verified, state }: &Entry| match state {
+            State::Waiting => verified.list(PatchState::Waiting, None),
+            State::Failed(why) => verified.list(PatchState::Failed, Some(why.clone())),
+            State::Applied(_) => match memory.map(|memory| self.check_intact(verified, memory)) {
+                Some(Err(why)) => verified.list(PatchState::Undone, Some(why.to_string())),
+                _ => verified.list(PatchState::Applied, None),
             },
         };
-        self.entries.iter().map(describe).collect()
+        self.entries.iter().map(list).collect()
     }
 
     pub fn failures(&self) -> impl Iterator<Item = (&VerifiedPatch, &str)> {
@@ -180,10 +202,12 @@ impl KernelPatches {
     fn install(
         &mut self,
         verified: &VerifiedPatch,
+        old: Option<&PatchId>,
         memory: &GuestRam,
         cpus: &impl Vcpus,
     ) -> Result<(State, Duration), Error> {
         self.check_build(verified, memory)?;
+        let old = old.map_or(Ok(Vec::new()), |id| self.jumps_of(id))?;
         let patch = &verified.patch;
         let place = self.place_of(&verified.id);
         let text = Area(&self.offer.text_pages);
@@ -197,12 +221,12 @@ impl KernelPatches {
             "it is too large for what is left of the module's memory, which only a restart frees"
         );
         let linked = self.link(verified, place)?;
-        self.originals(verified, &linked, memory)?;
+        self.originals(verified, &linked, &old, memory)?;
 
         let is_new = !self.places.iter().any(|(id, _)| *id == verified.id);
         text.write(memory, place.code, &linked.code)?;
         data.write(memory, place.data, if is_new { &linked.data } else { &[] })?;
-        let outcome = self.redirect(verified, &linked, memory, cpus);
+        let outcome = self.redirect(verified, &linked, &old, memory, cpus);
         if is_new && outcome.is_ok() {
             self.places.push((verified.id, place));
             self.free = Place { code: code_end as u32, data: data_end as u32 };
@@ -217,6 +241,7 @@ impl KernelPatches {
         &self,
         verified: &VerifiedPatch,
         linked: &Linked,
+        old: &[Jump],
         memory: &GuestRam,
         cpus: &impl Vcpus,
     ) -> Result<(State, Duration), Error> {
@@ -227,7 +252,8 @@ impl KernelPatches {
                 return Ok(None);
             }
             // Each write goes where a read has just succeeded, so none fails.
-            let originals = self.originals(verified, linked, memory)?;
+            let originals = self.originals(verified, linked, old, memory)?;
+            self.take_out(old, memory)?;
             linked.jumps.iter().try_for_each(|(at, jump)| self.write(memory, *at, jump))?;
             Ok(Some(originals))
         };
@@ -249,11 +275,14 @@ impl KernelPatches {
         &self,
         verified: &VerifiedPatch,
         linked: &Linked,
+        old: &[Jump],
         memory: &GuestRam,
     ) -> Result<Vec<[u8; JUMP]>, Error> {
         let sites = verified.patch.sites.iter().zip(&linked.jumps);
         let checked = sites.map(|(site, (address, _))| {
             let found = self.read(memory, *address)?;
+            let covered = old.iter().find(|it| it.address == *address && it.bytes == found);
+            let found = covered.map_or(found, |jump| jump.original);
             let function = &site.function;
             ensure!(
                 site.expects(&found),
@@ -264,7 +293,7 @@ impl KernelPatches {
         checked.collect()
     }
 
-    fn check_build(&self, verified: &VerifiedPatch, memory: &GuestRam) -> Result<(), Error> {
+    pub fn check_build(&self, verified: &VerifiedPatch, memory: &GuestRam) -> Result<(), Error> {
         let Target::Kernel { init_task, build_id_at } = verified.patch.target else {
             return Err(Error::new("it is not for a kernel"));
         };

@@ -4,6 +4,7 @@
 //! state machines that a snapshot can hold; `main_loop::patches` runs them on the real machine.
 
 mod kernel;
+mod listing;
 mod offer;
 mod services;
 #[cfg(test)]
@@ -12,6 +13,7 @@ mod tests;
 use std::path::Path;
 
 pub use kernel::{KernelPatches, Vcpus};
+pub use listing::{Listed, PatchCounts, PatchState};
 pub use offer::Offer;
 use rekindle_disk::config::ImageSpec;
 use rekindle_disk::drive::Release;
@@ -19,8 +21,7 @@ use rekindle_format::{Digest, ImageRef, ReleaseKind, Selector};
 use rekindle_patch::orders::PatchId;
 use rekindle_patch::{Patch, STREAM};
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
-pub use services::Services;
+pub use services::{ROLL_CALL_TIMEOUT, Services};
 
 use crate::error::{Context, Error, ensure};
 
@@ -80,19 +81,28 @@ impl VerifiedPatch {
         Ok(())
     }
 
+    /// Whether it is another version of `other`, for the same build.
+    pub fn replaces(&self, other: &Self) -> bool {
+        let is_same_build = self.patch.build_id == other.patch.build_id;
+        let is_same = self.id == other.id || self.release == other.release;
+        self.release.name == other.release.name && is_same_build && !is_same
+    }
+
     /// Without a version, a name stands for any.
     pub fn matches(&self, name: &ImageRef) -> bool {
         *name == self.release
             || name.name == self.release.name && !matches!(name.selector, Selector::Version(_))
     }
 
-    fn describe(&self, state: &str, error: Option<&str>) -> Value {
-        json!({
-            "name": self.release,
-            "kind": if self.patch.is_for_kernel() { "kernel" } else { "service" },
-            "functions": Vec::from_iter(self.patch.sites.iter().map(|site| &site.function)),
-            "state": state,
-            "error": error,
-        })
+    fn list(&self, state: PatchState, error: Option<String>) -> Listed {
+        Listed {
+            name: self.release.clone(),
+            kind: if self.patch.is_for_kernel() { "kernel" } else { "service" },
+            functions: self.patch.sites.iter().map(|site| site.function.clone()).collect(),
+            state,
+            error,
+            processes: None,
+            in_force: (state == PatchState::Applied).then(|| self.release.clone()),
+        }
     }
 }

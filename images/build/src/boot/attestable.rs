@@ -75,6 +75,16 @@ pub(super) fn prepare(
     }
 }
 
+/// Without the guard, the guest would power off at each boot under a policy.
+pub(super) fn check_kernel(unpacked: &[u8]) -> Result<(), BuildError> {
+    // The name is among the kernel's types. One that unpacks itself cannot be searched.
+    let has_hooks = memchr::memmem::find(unpacked, b"\0bpf_lsm_file_open\0").is_some();
+    match has_hooks || !unpacked.starts_with(b"\x7fELF") {
+        true => Ok(()),
+        false => Err(refuse("its kernel lacks CONFIG_BPF_LSM or CONFIG_DEBUG_INFO_BTF")),
+    }
+}
+
 pub(super) fn write_stream(list: &FileList, scratch: &Path) -> Result<Disk, BuildError> {
     let file = tempfile::tempfile_in(scratch)
         .and_then(|mut file| file.write_all(&list.encode()).map(|()| file))

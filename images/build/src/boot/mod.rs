@@ -93,6 +93,9 @@ pub(crate) fn plan(
     let describe =
         |path, bytes: &[u8]| BootFile { path, size: bytes.len() as u64, sha256: Digest::of(bytes) };
     let unpacked = unpack(&kernel, &mut planned.warnings)?;
+    if options.witness.is_some() {
+        attestable::check_kernel(&unpacked)?;
+    }
     let root = cmdline.as_deref().and_then(root_device);
     let boot = Boot {
         stream: if is_named { BOOT_STREAM } else { DISK_STREAM }.to_owned(),

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use rekindle_patch::{ALIGNMENT, Field, Fixup, Part, Patch, Referent, Site, Target};
+use rekindle_patch::{ALIGNMENT, Field, Fixup, Indirect, Part, Patch, Referent, Site, Target};
 
 use super::unit::{Item, Key, Reference, Unit};
-use super::{Error, fail};
+use super::{Error, fail, indirect};
 
 /// `int3`.
 const TRAP: u8 = 0xcc;
@@ -16,6 +16,8 @@ pub enum Resolved {
     Outside(Referent),
     /// The target keeps its address in this slot.
     Imported(u64),
+    /// The resolver at this address chooses it.
+    Indirect(u64),
 }
 
 pub struct Assembly<'a> {
@@ -38,12 +40,61 @@ impl<'a> Assembly<'a> {
         Ok(())
     }
 
+    /// The `site` is the resolver of an indirect function.
+    pub fn replace_indirect(
+        &mut self,
+        site: Site,
+        with: &'a Key,
+        names: Vec<String>,
+        own_slots: Vec<u64>,
+    ) -> Result<(), Error> {
+        let replacement = self.place(with)?.1;
+        let (thunk, slot) = self.add_thunk(site.symbol, Some(replacement));
+        let entry = self.append(Part::Code, &indirect::RESOLVER, 1);
+        self.refer(entry + indirect::CHOICE_FIELD, Referent::Own(Part::Code), thunk);
+        let [thunk, slot, replacement, fallback, entry] =
+            [thunk, slot, replacement, thunk + indirect::FALLBACK, entry].map(|at| at as u32);
+        let indirect = Some(Indirect { thunk, slot, replacement, fallback, names, own_slots });
+        self.patch.sites.push(Site { entry, indirect, ..site });
+        Ok(())
+    }
+
+    /// Returns where it and its slot are. At first it leads to `to`, or else to the resolver's choice.
+    fn add_thunk(&mut self, resolver: u64, to: Option<usize>) -> (usize, usize) {
+        let indirect::Thunk { code, slot_fields, resolver_field } = indirect::thunk();
+        let thunk = self.append(Part::Code, &code, 16);
+        let slot = self.append(Part::Data, &[0; 8], 8);
+        for field in slot_fields {
+            self.refer(thunk + field, Referent::Own(Part::Data), slot);
+        }
+        self.refer(thunk + resolver_field, Referent::Symbol(resolver), 0);
+        self.patch.fixups.push(Fixup {
+            part: Part::Data,
+            at: slot as u32,
+            field: Field::Absolute64,
+            to: Referent::Own(Part::Code),
+            addend: to.unwrap_or(thunk + indirect::FALLBACK) as i64,
+        });
+        (thunk, slot)
+    }
+
+    /// For a field of the code that ends its instruction.
+    fn refer(&mut self, at: usize, to: Referent, offset: usize) {
+        let field = Field::Relative32;
+        let addend = offset as i64 - field.size() as i64;
+        self.patch.fixups.push(Fixup { part: Part::Code, at: at as u32, field, to, addend });
+    }
+
     /// Each item that is carried is shown to `adapt`, which may change its bytes and drop references.
     pub fn finish(
         mut self,
         mut adapt: impl FnMut(&Item, &mut [u8], &mut Vec<&Reference>) -> Result<(), Error>,
         resolve: impl Fn(&Reference) -> Result<Resolved, Error>,
     ) -> Result<Patch, Error> {
+        let mut thunks = BTreeMap::new();
+        for site in &self.patch.sites {
+            thunks.extend(site.indirect.iter().map(|it| (site.symbol, it.thunk as usize)));
+        }
         while let Some(key) = self.unresolved.pop() {
             let item = &self.unit.0[key];
             let (part, start) = self.placed[key];
@@ -61,6 +112,11 @@ impl<'a> Assembly<'a> {
                     }
                     (Resolved::Outside(to), is_indirect) => {
                         self.through_slot_if(is_indirect, to, 0)
+                    }
+                    (Resolved::Indirect(resolver), is_indirect) => {
+                        let thunk = thunks.entry(resolver);
+                        let thunk = *thunk.or_insert_with(|| self.add_thunk(resolver, None).0);
+                        self.through_slot_if(is_indirect, Referent::Own(Part::Code), thunk as i64)
                     }
                     (Resolved::Imported(slot), true) => (Referent::Symbol(slot), 0),
                     (Resolved::Imported(_), false) => {

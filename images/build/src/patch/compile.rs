@@ -66,7 +66,8 @@ pub fn for_program(source: &Path, flags: &[String]) -> Result<Vec<u8>, Error> {
     let folder = tempfile::tempdir().map_err(failed)?;
     let object = folder.path().join("patch.o");
     let mut compiler = Command::new(std::env::var_os("CC").unwrap_or("cc".into()));
-    compiler.args(["-c", "-O2", "-Wall"]).args(flags).args(SECTIONS);
+    // Otherwise the loop in a new `memcpy` becomes a call of `memcpy`.
+    compiler.args(["-c", "-O2", "-Wall", "-fno-builtin"]).args(flags).args(SECTIONS);
     compiler.args(["-fPIC", "-fno-plt", "-fno-common", "-o"]).arg(&object);
     run(compiler.arg(path::absolute(source).map_err(failed)?), source)?;
     read(&object)

@@ -70,7 +70,30 @@ pub fn site(
     }
     let function = function.to_owned();
     let skip = skip as u8;
-    Ok(Site { function, symbol, skip, expected, is_one_instruction: count == 1, entry: 0 })
+    Ok(Site {
+        function,
+        symbol,
+        skip,
+        expected,
+        is_one_instruction: count == 1,
+        entry: 0,
+        indirect: None,
+    })
+}
+
+/// Whether an instruction in `code`, which is at `start`, could lead to `address` or compute it. It
+/// does not decode, so it may find one that is not there, and misses none.
+pub fn may_refer_to(code: &[u8], start: u64, address: u64) -> bool {
+    let distance = |end: usize| address.wrapping_sub(start + end as u64) as i64;
+    let mut near = code.array_windows().enumerate();
+    let mut short = code.array_windows().enumerate();
+    near.any(|(at, &[before, a, b, c, d])| {
+        let field = i32::from_le_bytes([a, b, c, d]);
+        // The padding in front of a function ends in zeros too.
+        i64::from(field) == distance(at + 5) && (field != 0 || matches!(before, 0xe8 | 0xe9))
+    }) || short.any(|(at, &[opcode, field])| {
+        matches!(opcode, 0x70..=0x7f | 0xeb) && i64::from(field as i8) == distance(at + 2)
+    })
 }
 
 #[cfg(test)]

@@ -6,9 +6,11 @@
 mod assembly;
 mod changes;
 mod compile;
+mod indirect;
 mod kernel;
 mod machine_code;
 mod service;
+mod symbols;
 mod unit;
 mod vmlinux;
 

@@ -6,7 +6,8 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-pub const PAGE: u64 = 4096;
+use rekindle_patch::resident::PAGE;
+
 const KERNEL_THREAD: u64 = 0x0020_0000;
 const LOAD: u64 = 1;
 const NOTE: u64 = 4;
@@ -79,6 +80,24 @@ pub struct Mapping {
     pub name: String,
 }
 
+/// A program or a library in a process.
+pub struct Loaded {
+    /// How far it is from its linked addresses.
+    pub bias: u64,
+    pub segments: Vec<Segment>,
+}
+
+pub struct Segment {
+    pub kind: u64,
+    pub address: u64,
+    pub size: u64,
+}
+
+/// A little-endian field, which must lie within `bytes`.
+pub fn number(bytes: &[u8], at: usize, size: usize) -> u64 {
+    bytes[at..at + size].iter().rev().fold(0, |all, &byte| all << 8 | u64::from(byte))
+}
+
 pub struct Process {
     pub pid: i32,
     pub mappings: Vec<Mapping>,
@@ -138,29 +157,33 @@ impl Process {
         first.is_some_and(|it| self.read(it.range.start, 1).is_ok()) && stat(&self.folder).is_ok()
     }
 
-    /// How far from its linked addresses each loaded copy of that build is.
-    pub fn copies_of(&self, build_id: &[u8]) -> Vec<u64> {
+    pub fn loaded_files(&self) -> impl Iterator<Item = Loaded> {
         let runs =
             |start: &Mapping| self.mappings.iter().any(|it| it.is_code && it.name == start.name);
-        let starts = self.mappings.iter().filter(|it| it.starts_a_file && runs(it));
-        starts.filter_map(|mapping| self.bias_if(mapping.range.start, build_id)).collect()
+        let starts = self.mappings.iter().filter(move |it| it.starts_a_file && runs(it));
+        starts.filter_map(|mapping| self.loaded_at(mapping.range.start))
     }
 
-    fn bias_if(&self, start: u64, build_id: &[u8]) -> Option<u64> {
+    fn loaded_at(&self, start: u64) -> Option<Loaded> {
         let head =
             self.read(start, PAGE as usize).ok().filter(|it| it.starts_with(b"\x7fELF\x02"))?;
-        let number = |bytes: &[u8], at: usize, size: usize| {
-            bytes[at..at + size].iter().rev().fold(0, |all, &byte| all << 8 | u64::from(byte))
-        };
         let table = head.get(number(&head, 32, 8) as usize..)?.chunks_exact(56);
-        let headers = table.take(number(&head, 56, 2) as usize);
-        let of_type = |wanted| headers.clone().filter(move |it| number(it, 0, 4) == wanted);
-        let bias = start.wrapping_sub(number(of_type(LOAD).next()?, 16, 8) / PAGE * PAGE);
+        let segments = Vec::from_iter(table.take(number(&head, 56, 2) as usize).map(|it| {
+            Segment { kind: number(it, 0, 4), address: number(it, 16, 8), size: number(it, 32, 8) }
+        }));
+        let first = segments.iter().find(|it| it.kind == LOAD)?;
+        Some(Loaded { bias: start.wrapping_sub(first.address / PAGE * PAGE), segments })
+    }
+
+    /// The bias of each loaded copy of that build.
+    pub fn copies_of(&self, build_id: &[u8]) -> Vec<u64> {
         let note = [&(build_id.len() as u32).to_le_bytes(), BUILD_ID_NOTE, build_id].concat();
-        let mut notes = of_type(NOTE).filter_map(|it| {
-            self.read(bias.wrapping_add(number(it, 16, 8)), number(it, 32, 8).min(PAGE) as usize)
-                .ok()
-        });
-        notes.any(|notes| notes.windows(note.len()).any(|it| it == note)).then_some(bias)
+        let has_note = |Loaded { bias, segments }: &Loaded| {
+            let mut notes = segments.iter().filter(|it| it.kind == NOTE).filter_map(|it| {
+                self.read(bias.wrapping_add(it.address), it.size.min(PAGE) as usize).ok()
+            });
+            notes.any(|notes| notes.windows(note.len()).any(|it| it == note))
+        };
+        self.loaded_files().filter(has_note).map(|loaded| loaded.bias).collect()
     }
 }

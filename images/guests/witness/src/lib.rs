@@ -15,13 +15,16 @@ pub enum Question {
     HostKey = 0x2000_5201,
     /// Holds a message of the SSH agent protocol, without its length, and so does the answer.
     Agent = 0x2000_5202,
-    /// Holds [`NamedFile`]s, and has an empty answer.
+    /// Holds [`NamedFile`]s, and has an empty answer. So a witness without the guard names its files.
     Names = 0x2000_5203,
+    /// Holds a [`Guarded`], and has an empty answer. It counts only before the first file is measured.
+    Guarded = 0x2000_5204,
 }
 
 impl Question {
     pub fn from_code(code: u32) -> Option<Self> {
-        [Self::HostKey, Self::Agent, Self::Names].into_iter().find(|it| *it as u32 == code)
+        let all = [Self::HostKey, Self::Agent, Self::Names, Self::Guarded];
+        all.into_iter().find(|it| *it as u32 == code)
     }
 }
 
@@ -29,6 +32,27 @@ impl Question {
 pub fn message(code: u32, body: &[u8]) -> Vec<u8> {
     let size = (HEADER_BYTES + body.len()) as u32;
     [&NO_SESSIONS[..], &size.to_be_bytes(), &code.to_be_bytes(), body].concat()
+}
+
+/// The witness's word that the guard is in place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Guarded {
+    /// The physical address of a [`NamedFile`], which is that of each measurement while the TPM has it.
+    pub page: u64,
+    /// The handle of a session of the TPM, which the kernel flushes when the guard ends.
+    pub session: u32,
+}
+
+impl Guarded {
+    pub fn encode(&self) -> Vec<u8> {
+        [&self.page.to_be_bytes()[..], &self.session.to_be_bytes()].concat()
+    }
+
+    pub fn decode(body: &[u8]) -> Option<Self> {
+        let (page, session) = body.split_first_chunk()?;
+        let session = u32::from_be_bytes(session.try_into().ok()?);
+        Some(Self { page: u64::from_be_bytes(*page), session })
+    }
 }
 
 /// A file that IMA has measured. Its measurement holds no name.
@@ -39,18 +63,6 @@ pub struct NamedFile {
 }
 
 impl NamedFile {
-    /// From the text of IMA's audit record. The kernel writes a name with odd bytes in hexadecimal.
-    pub fn from_audit(record: &str) -> Option<Self> {
-        let field = |key| record.split(' ').find_map(|word| word.strip_prefix(key));
-        let digest = field("hash=\"sha256:")?.strip_suffix('"')?;
-        let mut name = match field("file=")? {
-            quoted if quoted.starts_with('"') => quoted.trim_matches('"').into(),
-            encoded => hex::decode(encoded).ok()?,
-        };
-        name.truncate(MAX_NAME);
-        Some(Self { sha256: hex::FromHex::from_hex(digest).ok()?, name })
-    }
-
     pub fn encode(&self) -> Vec<u8> {
         [&self.sha256[..], &self.name, b"\0"].concat()
     }
@@ -71,15 +83,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn plain_and_encoded_names_reach_the_attester() {
-        let record = |file| {
-            let digest = "07".repeat(32);
-            format!("audit(1.2:3): file={file} hash=\"sha256:{digest}\" ppid=1 comm=\"sh\"")
-        };
-        let files =
-            ["\"/tmp/x\"", "2F612062"].map(|it| NamedFile::from_audit(&record(it)).unwrap());
-        assert_eq!(files.each_ref().map(|it| &it.name[..]), [&b"/tmp/x"[..], b"/a b"]);
-        assert_eq!(files[0].sha256, [7; 32]);
+    fn only_whole_names_are_read() {
+        let files = ["/tmp/x", "/a b"].map(|name| NamedFile { sha256: [7; 32], name: name.into() });
         let body = files.each_ref().map(NamedFile::encode).concat();
         assert_eq!(Vec::from_iter(NamedFile::decode(&body)), files);
         assert_eq!(NamedFile::decode(&body[..body.len() - 1]).count(), 1);

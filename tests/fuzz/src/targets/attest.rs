@@ -70,7 +70,7 @@ fn evidence(data: &[u8]) -> bool {
     let Ok(evidence) = Evidence::decode(data) else { return false };
     assert_eq!(Evidence::decode(&evidence.encode()).as_ref(), Ok(&evidence));
     assert!(!evidence.files(&Digest::ZERO_BLOCK).is_empty());
-    assert!(verify(&policy(POLICY).unwrap(), &evidence, &Digest::ZERO_BLOCK).is_err());
+    assert!(verify(&policy(POLICY).unwrap(), &evidence, &Digest::ZERO_BLOCK, 0).is_err());
     true
 }
 

@@ -3,6 +3,7 @@
 use rekindle_kernel::plan::{ABSOLUTE, Header, Piece, Plan};
 use rekindle_kernel::{Relocations, Shuffle};
 use rekindle_patch::orders::Report;
+use rekindle_patch::resident::Resident;
 use rekindle_patch::{LoadAddresses, Patch};
 
 use crate::Parser;
@@ -21,6 +22,7 @@ const PATCH: &[u8] = br#"{"target":"service","build_id":"0102030405060708","code
 fn patch(data: &[u8]) -> bool {
     let Ok(patch) = Patch::parse(data) else { return false };
     assert_eq!(Patch::parse(&patch.to_bytes()).as_ref(), Ok(&patch));
+    assert!(Resident { id: &[0; 32], patch: &patch }.to_preload().len().is_multiple_of(8));
     let places = LoadAddresses { code: 1 << 20, data: 2 << 20, return_thunk: 0, symbol: &|at| at };
     let Ok(linked) = patch.link(&places) else { return false };
     assert_eq!((linked.code.len(), linked.data.len()), (patch.code.len(), patch.data.len()));
@@ -35,7 +37,7 @@ fn report(data: &[u8]) -> bool {
 }
 
 fn report_seeds() -> Vec<Vec<u8>> {
-    vec![Report { id: [1; 32], generation: 2, processes: 3, error: Some("no".into()) }.to_bytes()]
+    vec![Report { processes: 3, error: Some("no".into()), ..Report::greeting() }.to_bytes()]
 }
 
 /// A kernel's image, and then its plan.

@@ -10,9 +10,11 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 /// What each side sends first.
-pub const GREETING: &[u8] = b"rekindle-attester 1\n";
+pub const GREETING: &[u8] = b"rekindle-attester 2\n";
 /// Of a TPM's command or response.
 pub const MAX_TPM_MESSAGE: usize = 3968;
+/// Of guest memory, in a [`Request::Memory`].
+pub const MEMORY_BYTES: usize = 1024;
 const MAX_JSON: usize = 1 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,9 +28,12 @@ pub enum Request {
     Patch {
         manifest: String,
     },
-    Revert {
-        release: ImageRef,
+    /// The patches whose code is known to run. It comes before a revert, and after an apply.
+    InForce {
+        patches: Vec<ImageRef>,
     },
+    /// Follows a [`Notice::Read`], and is answered in place of the TPM command that caused that.
+    Memory,
     Status,
 }
 
@@ -55,6 +60,10 @@ pub enum Notice {
         message: String,
     },
     Status(Status),
+    /// The guest's guard names a file at this physical address.
+    Read {
+        address: u64,
+    },
     /// Answers no request, and is sent once.
     Violated(Violation),
 }
@@ -68,6 +77,18 @@ pub struct Status {
     pub measurements: u64,
     pub signatures: u64,
     pub refused_signatures: u64,
+    pub permits: Vec<PermitStatus>,
+}
+
+/// A permit that is in force.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PermitStatus {
+    pub id: Digest,
+    pub label: String,
+    /// How many it allows.
+    pub files: usize,
+    /// In RFC 3339's form.
+    pub expires: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -78,6 +99,8 @@ pub enum State {
     Unjudged,
     /// The boot conforms, and the guest has measured nothing yet.
     Starting,
+    /// A patch that the policy requires is not in force. That can change.
+    Unpatched,
     Conforming,
     Violated,
 }
@@ -87,7 +110,7 @@ pub enum State {
 #[error("{reason}")]
 pub struct Violation {
     pub reason: String,
-    /// Of the file that the guest ran, once it has named it.
+    /// Of the file that the guest ran, if that is the cause.
     pub digest: Option<Digest>,
     /// As the guest reports it.
     pub file: Option<String>,

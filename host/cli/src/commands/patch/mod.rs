@@ -1,4 +1,6 @@
-//! `patch`: builds live patches, and has a VM's monitor list, apply and revert them.
+//! `patch`: builds live patches, and has monitors list, apply and revert them.
+
+mod vms;
 
 use std::path::PathBuf;
 
@@ -7,9 +9,10 @@ use rekindle_build::patch::{BuiltPatch, KernelPatch, ServicePatch};
 use rekindle_build::{OutputFile, PATCH_MAGIC};
 use rekindle_disk::protocol::Refusal;
 use rekindle_format::ImageRef;
-use rekindle_sandbox::{ApiClient, PatchChange, PatchName, PatchStatus};
+use rekindle_sandbox::{ApplyBody, PatchChange, PatchList, PatchStatus, RevertBody};
 use serde_json::json;
 
+use self::vms::{Answer, Vms};
 use crate::args::absolute_origins;
 use crate::error::CommandResult;
 use crate::output::{ReportFormat, warn};
@@ -55,9 +58,9 @@ enum Action {
         #[command(flatten)]
         build: Build,
     },
-    /// Show a VM's patches, and whether each is still in place
-    List(Vm),
-    /// Fetch a published patch, and apply it to a running VM
+    /// Show the patches of VMs, and whether each is still in place
+    List(Vms),
+    /// Fetch a published patch, and apply it to running VMs, in place of any other version
     Apply {
         /// NAME, NAME:CHANNEL or NAME:VERSION
         patch: ImageRef,
@@ -67,15 +70,18 @@ enum Action {
         /// The trust domain [default: that of the VM's drive]
         #[arg(long, value_name = "NAME")]
         domain: Option<String>,
+        /// Keep a service patch for programs that start later, even if none that it is for runs now
+        #[arg(long)]
+        allow_idle: bool,
         #[command(flatten)]
-        vm: Vm,
+        vms: Vms,
     },
-    /// Take a patch out of a running VM
+    /// Take a patch out of running VMs
     Revert {
         /// NAME or NAME:VERSION
         patch: ImageRef,
         #[command(flatten)]
-        vm: Vm,
+        vms: Vms,
     },
 }
 
@@ -94,15 +100,6 @@ struct Build {
     flags: Vec<String>,
 }
 
-#[derive(Args)]
-struct Vm {
-    /// The socket of the VM's monitor
-    #[arg(long, value_name = "PATH")]
-    api_sock: PathBuf,
-    #[command(flatten)]
-    report: ReportFormat,
-}
-
 pub fn patch(args: Patch) -> CommandResult {
     match args.action {
         Action::Kernel { files, kernel, headers, original, fixed, build } => {
@@ -111,19 +108,39 @@ pub fn patch(args: Patch) -> CommandResult {
         }
         Action::Service { source, program, symbols, build } => build
             .run(|| ServicePatch { program, symbols, source, flags: build.flags.clone() }.make()),
-        Action::List(vm) => {
-            let list = vm.api().patches()?;
-            let lines = Vec::from_iter(list.patches.iter().map(line));
-            let text = if lines.is_empty() { "no patches".to_owned() } else { lines.join("\n") };
-            vm.report.finish(&json!(list), &text)
-        }
-        Action::Apply { patch, origins, domain, vm } => {
+        Action::List(vms) => vms.ask("listed", |api| match api.patches() {
+            Err(why) if vms.are_many() && why.to_string().starts_with("patching is off") => {
+                Ok(Answer::Skipped(why.to_string()))
+            }
+            list => Ok(listed(&list?)),
+        }),
+        Action::Apply { patch: name, origins, domain, allow_idle, vms } => {
             let origins = (!origins.is_empty()).then(|| absolute_origins(&origins));
-            let patch = PatchName { name: patch, domain, origins };
-            vm.finish("applied", &vm.api().apply_patch(&patch)?)
+            let body = ApplyBody { name, domain, origins, allow_idle, skip_unfit: vms.are_many() };
+            vms.ask("applied", |api| Ok(changed("applied", api.apply_patch(&body)?)))
         }
-        Action::Revert { patch, vm } => vm.finish("reverted", &vm.api().revert_patch(patch)?),
+        Action::Revert { patch: name, vms } => {
+            let body = RevertBody { name, skip_unfit: vms.are_many() };
+            vms.ask("reverted", |api| Ok(changed("reverted", api.revert_patch(&body)?)))
+        }
     }
+}
+
+fn listed(list: &PatchList) -> Answer {
+    let lines = Vec::from_iter(list.patches.iter().map(line));
+    let text = if lines.is_empty() { "no patches".to_owned() } else { lines.join("\n") };
+    Answer::Done { facts: json!(list), text }
+}
+
+fn changed(verb: &str, change: PatchChange) -> Answer {
+    let detail = match (change.pause_us, change.processes) {
+        (Some(pause), _) => format!(", in a pause of {pause} µs"),
+        (_, Some(count @ 1..)) => format!(" to {count} processes"),
+        _ => String::new(),
+    };
+    let done =
+        Answer::Done { facts: json!(change), text: format!("{verb} {}{detail}", change.name) };
+    change.skipped.map_or(done, Answer::Skipped)
 }
 
 fn line(patch: &PatchStatus) -> String {
@@ -156,20 +173,5 @@ impl Build {
                 functions.join(", ")
             ),
         )
-    }
-}
-
-impl Vm {
-    fn api(&self) -> ApiClient {
-        ApiClient::new(self.api_sock.clone())
-    }
-
-    fn finish(&self, verb: &str, change: &PatchChange) -> CommandResult {
-        let detail = match (change.pause_us, change.processes) {
-            (Some(pause), _) => format!(", in a pause of {pause} µs"),
-            (_, Some(count @ 1..)) => format!(" to {count} processes"),
-            _ => String::new(),
-        };
-        self.report.finish(change, &format!("{verb} {}{detail}", change.name))
     }
 }
