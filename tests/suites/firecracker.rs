@@ -48,6 +48,7 @@ const WITH_KVM: &[Case<Fixture>] = cases![
     network::tap_with_offloads_limits_and_mmds_v2,
     machine::threads_huge_pages_a_template_and_a_serial_file,
     machine::an_msr_template_and_a_console_that_nobody_reads,
+    machine::a_files_vm_runs_before_the_first_answer_and_a_fault_is_counted,
     machine::a_terminal_is_raw_while_the_guest_runs,
     clients::fctools_runs_a_vm_on_a_damaged_disk,
     clients::rekindle_run_has_a_network_drives_and_a_terminal,

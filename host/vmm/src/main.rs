@@ -88,18 +88,23 @@ fn run(args: Args) -> Result<(), Error> {
         filters.unwrap_or_default(),
         || (!args.no_api).then(listen).transpose(),
     )?;
-    // No request may come before a file's start, but otherwise none need wait for the next thread.
-    api.iter_mut().filter(|_| file.is_none()).for_each(Api::open);
+    let mut open_api = || api.iter_mut().for_each(Api::open);
+    if file.is_none() {
+        open_api();
+    }
     signals::watch(monitor.clone())?;
     if let Some((path, json)) = file {
         let file = ConfigFile::parse(&json).context(path.display())?;
-        main_loop.handle().start_from(file).context(path.display())?;
+        // Firecracker's clients expect their first request to find the VM running. But the API
+        // must not wait for an origin.
+        if main_loop.handle().start_from(file).context(path.display())? {
+            open_api();
+        }
     }
-    api.iter_mut().for_each(Api::open);
     monitor.metrics.note_startup(
         args.start_time_us,
         args.start_time_cpu_us,
         args.parent_cpu_time_us,
     );
-    main_loop.run()
+    main_loop.run(open_api)
 }

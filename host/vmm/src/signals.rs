@@ -1,13 +1,16 @@
 //! Signals end the monitor with Firecracker's exit statuses, and the log says which one it was.
 //!
-//! Those that come from outside go to one thread, which also writes the metrics each minute.
+//! Those that come from outside go to one thread, which also writes the metrics each minute. A fault's
+//! handler asks that thread for the last line of metrics, and does not rely on getting it.
 #![expect(unsafe_code)]
 
 use std::io::{self, Write};
 use std::sync::Arc;
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use libc::{SIGBUS, SIGHUP, SIGILL, SIGSEGV, SIGSYS, SIGTERM, SIGXCPU, SIGXFSZ, c_int};
+use libc::{SIGBUS, SIGHUP, SIGILL, SIGPIPE, SIGSEGV, SIGSYS, SIGTERM, SIGXCPU, SIGXFSZ, c_int};
 use vmm_sys_util::signal::{block_signal, create_sigset, register_signal_handler, unblock_signal};
 
 use crate::error::{Context, Error};
@@ -17,8 +20,15 @@ use crate::threads;
 use crate::{log, terminal};
 
 const METRICS_INTERVAL: Duration = Duration::from_secs(60);
-const FROM_OUTSIDE: [c_int; 3] = [SIGHUP, SIGTERM, SIGXCPU];
+const FROM_OUTSIDE: [c_int; 4] = [SIGHUP, SIGPIPE, SIGTERM, SIGXCPU];
 const FAULTS: [c_int; 5] = [SIGSYS, SIGBUS, SIGSEGV, SIGXFSZ, SIGILL];
+
+/// The faulting thread may hold a lock that the metrics need.
+const LAST_METRICS_TIMEOUT: Duration = Duration::from_millis(500);
+
+/// Zero until that thread waits for signals.
+static WATCHER_ID: AtomicI32 = AtomicI32::new(0);
+static FAULT: AtomicI32 = AtomicI32::new(0);
 
 /// Its name in the metrics, and the exit status.
 fn describe(signal: c_int) -> (&'static str, c_int) {
@@ -57,9 +67,13 @@ extern "C" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, _: *mut libc::
         let _ = write!(line, ": the sandbox forbids system call {call}");
     }
     let _ = writeln!(line);
-    // SAFETY: Both are allowed in a handler, and the first reads only what `line` holds.
+    FAULT.store(signal, SeqCst);
+    // SAFETY: All are allowed in a handler, and the first reads only what `line` holds.
     unsafe {
         libc::write(log::raw_fd(), line.get_ref().as_ptr().cast(), line.position() as usize);
+        if libc::syscall(libc::SYS_tgkill, libc::getpid(), WATCHER_ID.load(SeqCst), SIGHUP) == 0 {
+            std::thread::sleep(LAST_METRICS_TIMEOUT);
+        }
         libc::_exit(status);
     }
 }
@@ -67,7 +81,9 @@ extern "C" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, _: *mut libc::
 pub fn watch(monitor: Arc<Monitor>) -> Result<(), Error> {
     let set = create_sigset(&FROM_OUTSIDE).context("cannot handle signals")?;
     let work = move || loop {
+        WATCHER_ID.store(nix::unistd::gettid().as_raw(), SeqCst);
         match wait(&set, Instant::now() + METRICS_INTERVAL) {
+            Some(SIGPIPE) => monitor.metrics.count("signals", "sigpipe"),
             Some(signal) => end(&monitor, signal),
             None if monitor.phase().has_started() => monitor.metrics.write(),
             None => {}
@@ -90,9 +106,16 @@ fn wait(set: &libc::sigset_t, until: Instant) -> Option<c_int> {
 
 /// At once, whatever the other threads wait for. The drives need no clean-up.
 fn end(monitor: &Monitor, signal: c_int) -> ! {
+    let fault = Some(FAULT.load(SeqCst)).filter(|&fault| fault != 0);
+    let signal = fault.unwrap_or(signal);
     let (name, status) = describe(signal);
-    tracing::info!("rekindle-vmm ends on {name}");
-    monitor.metrics.count("signals", name);
+    if fault.is_none() {
+        tracing::info!("rekindle-vmm ends on {name}");
+    }
+    match signal {
+        SIGSYS => monitor.metrics.count("seccomp", "num_faults"),
+        _ => monitor.metrics.count("signals", name),
+    }
     monitor.metrics.write();
     terminal::restore();
     let _ = unblock_signal(signal);

@@ -137,6 +137,19 @@ pub fn an_msr_template_and_a_console_that_nobody_reads(fixture: &Fixture) {
     assert_eq!(fs::read_to_string(host.path("serial")).unwrap(), "AAAAA");
 }
 
+pub fn a_files_vm_runs_before_the_first_answer_and_a_fault_is_counted(fixture: &Fixture) {
+    let host = fixture.host();
+    fixture::write_kernel(&host.path("kernel"), fixture::HALT);
+    fs::write(host.path("config"), r#"{"boot-source": {"kernel_image_path": "kernel"}}"#).unwrap();
+    let mut vm = Vm::blank(&host, &["--config-file", "config"]);
+    assert_eq!(vm.get("/")["state"], "Running");
+    vm.process.signal(Signal::PIPE);
+    vm.await_that("its count", |vm| vm.total("signals/sigpipe") == 1);
+    vm.process.signal(Signal::BUS);
+    vm.process.wait().exits(149);
+    assert!(fs::read_to_string(host.path("metrics")).unwrap().contains(r#""sigbus":1"#));
+}
+
 pub fn a_terminal_is_raw_while_the_guest_runs(fixture: &Fixture) {
     let host = fixture.host();
     fixture::write_kernel(&host.path("kernel"), fixture::HALT);

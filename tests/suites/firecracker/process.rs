@@ -64,8 +64,15 @@ pub fn a_log_file_says_when_the_api_is_up_and_how_the_process_ends(fixture: &Fix
     let flags = ["--api-sock", "api.sock", "--log-path", "log", "--config-file", "config"];
     host.monitor_command().args(flags).run().exits(1);
     let log = fs::read_to_string(host.path("log")).unwrap();
-    assert!(log.contains("] API server started.\n") && log.ends_with(" exit_code=1\n"), "{log}");
+    assert!(!log.contains("API server") && log.ends_with(" exit_code=1\n"), "{log}");
     assert!(!host.path("api.sock").exists());
+
+    let monitor = host.monitor_command().flag("--log-path", "log");
+    let (_monitor, api) = Api::start(monitor, &host.path("api.sock"));
+    api.put("/vsock", &json!({"vsock_id": "a", "guest_cid": 3, "uds_path": "v"})).done();
+    let log = fs::read_to_string(host.path("log")).unwrap();
+    assert!(log.contains("] API server started.\n"), "{log}");
+    assert!(log.contains("] PUT /vsock: vsock_id field is deprecated.\n"), "{log}");
 }
 
 pub fn a_stalled_vhost_user_server_blocks_no_other_request(fixture: &Fixture) {

@@ -72,10 +72,10 @@ pub fn a_snapshot_of_it_has_the_pages_that_were_never_touched(fixture: &Fixture)
     let vm = host.monitor("vm");
     vm.api.put("/snapshot/load", &body).done();
     vm.save("Full", &host.world.path("again")).done();
-    // The generation ID is new, and KVM keeps the guest's clock in a page or two.
+    // The generation ID and VMClock are new, and KVM keeps the guest's clock in a page or two.
     let changed =
         image::differences(&host.world.path("again.memory"), &fixture.path("rest.memory"));
-    assert!((1..=4).contains(&changed.len()), "{changed:?}");
+    assert!((2..=5).contains(&changed.len()), "{changed:?}");
 }
 
 fn lie_about_everything(host: &Host) {

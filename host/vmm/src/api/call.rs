@@ -10,6 +10,7 @@ use serde_json::Value;
 use super::http::{Request, Response};
 use crate::config::{self, Config, LoadBody};
 use crate::error::{Error, ensure};
+use crate::log;
 use crate::main_loop::{Handle, MainLoop, Reporter, Running, Step};
 use crate::monitor::{Monitor, Outcome};
 
@@ -111,8 +112,11 @@ impl Call<'_> {
         Ok(())
     }
 
-    pub fn deprecated_if(&self, condition: bool) {
-        self.log.is_deprecated.store(condition, Ordering::SeqCst);
+    pub fn deprecated_if(&self, condition: bool, what: &str) {
+        if condition {
+            self.log.is_deprecated.store(true, Ordering::SeqCst);
+            log::to_file(format_args!("{}: {what} is deprecated.", self.log.operation.name));
+        }
     }
 
     /// Leaves the answer to the main thread.

@@ -65,7 +65,7 @@ pub fn listen(path: &Path, body_limit: usize, main_loop: Handle) -> Result<Api, 
 
 impl Api {
     pub fn open(&mut self) {
-        if self.gate.take().is_some() {
+        if let Some(_gate) = self.gate.take() {
             log::to_file(format_args!("API server started."));
         }
     }

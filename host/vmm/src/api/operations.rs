@@ -140,7 +140,7 @@ fn act(call: &Call) -> Outcome {
 
 fn set_machine(call: &Call, set: fn(&mut Config, &MachineBody) -> Result<(), Error>) -> Outcome {
     let body: MachineBody = call.body()?;
-    call.deprecated_if(body.cpu_template.is_some());
+    call.deprecated_if(body.cpu_template.is_some(), "cpu_template field");
     call.configure(move |config| set(config, &body))
 }
 
@@ -203,7 +203,7 @@ fn patch_interface(call: &Call) -> Outcome {
 
 fn configure_mmds(call: &Call) -> Outcome {
     let mmds: MmdsConfig = call.body()?;
-    call.deprecated_if(mmds.version == MmdsVersion::V1);
+    call.deprecated_if(mmds.version == MmdsVersion::V1, "version V1");
     call.configure(|config| config.set_mmds(mmds))
 }
 
@@ -229,7 +229,7 @@ fn change_metadata(call: &Call, change: fn(&Store, Value) -> Result<(), StoreErr
 
 fn put_vsock(call: &Call) -> Outcome {
     let body: VsockBody = call.body()?;
-    call.deprecated_if(body.vsock_id.is_some());
+    call.deprecated_if(body.vsock_id.is_some(), "vsock_id field");
     call.configure(|config| {
         body.check(config.vsock.as_ref()).map(|vsock| config.vsock = Some(vsock))
     })
@@ -306,7 +306,8 @@ fn create_snapshot(call: &Call) -> Outcome {
 
 fn load_snapshot(call: &Call) -> Outcome {
     let body: LoadBody = call.body()?;
-    call.deprecated_if(body.is_deprecated());
+    call.deprecated_if(body.mem_file_path.is_some(), "mem_file_path field");
+    call.deprecated_if(body.enable_diff_snapshots, "enable_diff_snapshots field");
     call.start(Some(body))
 }
 

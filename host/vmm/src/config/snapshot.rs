@@ -97,10 +97,6 @@ pub enum SnapshotSource {
 }
 
 impl LoadBody {
-    pub fn is_deprecated(&self) -> bool {
-        self.mem_file_path.is_some() || self.enable_diff_snapshots
-    }
-
     pub fn source(&self) -> Result<SnapshotSource, Error> {
         let file = |backend_path| Backend { backend_type: BackendType::File, backend_path };
         let memory = self.mem_backend.clone().xor(self.mem_file_path.clone().map(file));

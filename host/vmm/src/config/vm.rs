@@ -116,6 +116,13 @@ impl Config {
         self.device_ids().is_empty() && !has_guest && self.machine == MachineConfig::default()
     }
 
+    pub fn needs_daemon_or_attester(&self) -> bool {
+        self.drives.iter().any(|drive| matches!(drive.backing, Backing::Verified(_)))
+            || self.boot_source.as_ref().is_some_and(|source| source.image.is_some())
+            || self.patching.is_some()
+            || self.attestation.is_some()
+    }
+
     /// The body of `GET /vm/config`.
     pub fn to_json(&self) -> Value {
         let no_source = json!({ "kernel_image_path": "", "initrd_path": null, "boot_args": null });

@@ -123,11 +123,12 @@ impl MainLoop {
     }
 
     /// Returns when the guest has stopped and its drives are closed.
-    pub fn run(mut self) -> Result<(), Error> {
+    pub fn run(mut self, mut after_event: impl FnMut()) -> Result<(), Error> {
         let outcome = loop {
             if let ControlFlow::Break(outcome) = self.step() {
                 break outcome;
             }
+            after_event();
         };
         let had_started = self.running.take().is_some();
         self.poll_start_record(true);

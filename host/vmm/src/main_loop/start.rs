@@ -36,8 +36,8 @@ impl Handle {
         Ok(())
     }
 
-    /// The VM starts as soon as the main loop runs.
-    pub fn start_from(&self, mut file: ConfigFile) -> Result<(), Error> {
+    /// The VM starts as soon as the main loop runs. Returns whether that may wait for another process.
+    pub fn start_from(&self, mut file: ConfigFile) -> Result<bool, Error> {
         file.logger.take().map_or(Ok(()), log::configure)?;
         file.metrics
             .take()
@@ -49,7 +49,8 @@ impl Handle {
             config.has_pci = has_pci;
             Ok(())
         })?;
-        self.start(snapshot, None)
+        let may_wait = snapshot.is_some() || self.monitor.config().needs_daemon_or_attester();
+        self.start(snapshot, None).map(|()| may_wait)
     }
 }
 
