@@ -63,7 +63,8 @@ impl Profiles {
             {
                 let key = key.trim().to_lowercase();
                 let is_command = key == "credential_process";
-                let value = if is_command { value } else { without_comment(value) }.trim();
+                let value =
+                    if is_command { value.trim() } else { unquoted(without_comment(value).trim()) };
                 if !value.is_empty() {
                     section.insert(key, value.to_owned());
                 } else if !key.starts_with("aws_") {
@@ -72,6 +73,12 @@ impl Profiles {
             }
         }
     }
+}
+
+/// Amazon's SDK for Go drops quotes around a value, so people write them.
+fn unquoted(value: &str) -> &str {
+    let within = |quote| value.strip_prefix(quote)?.strip_suffix(quote);
+    within('"').or(within('\'')).unwrap_or(value)
 }
 
 fn without_comment(value: &str) -> &str {
@@ -87,7 +94,7 @@ mod tests {
     fn a_profile_has_only_its_own_settings() {
         let mut profiles = Profiles::default();
         profiles.add(
-            "[default]\na=A#1\n  B = b= ; why\n# c = old\ns3 =\n  endpoint_url = nested\nd = 4\n\
+            "[default]\na=A#1\n  B = b= ; why\n# c = old\ns3 =\n  endpoint_url = nested\nd = '4'\n\
              [profile  other] ; note\r\na = other\r\n",
         );
         let pairs = [("a", "A#1"), ("b", "b="), ("d", "4")];
