@@ -86,7 +86,15 @@ pub(crate) fn plan(
     }
 
     // The recovery VM reads only ext4, so files from elsewhere are stored as named ones are.
-    let is_named = options.needs_stream() || found.file_system != Some(FileSystemType::Ext4);
+    let elsewhere = found.file_system.filter(|kind| *kind != FileSystemType::Ext4);
+    let is_named = options.needs_stream() || elsewhere.is_some();
+    if let (Some(kind), None) = (elsewhere, &options.kernel) {
+        planned.warnings.push(format!(
+            "it boots with a copy of {}, which is on {}",
+            kernel.label,
+            kind.name()
+        ));
+    }
     let path = |in_stream: &str, on_disk: &Option<String>| {
         on_disk.clone().filter(|_| !is_named).unwrap_or_else(|| in_stream.to_owned())
     };
@@ -105,6 +113,11 @@ pub(crate) fn plan(
         root: root.or(found.root_partition.map(|uuid| format!("PARTUUID={uuid}"))),
         cmdline,
     };
+    if found.partition.is_some() && boot.root.is_none() {
+        planned
+            .warnings
+            .push("no partition is seen to be the root; name it with root= in --cmdline".into());
+    }
     boot.check().map_err(|why| BuildError::Boot(why.into()))?;
     if is_named {
         let files = [(KERNEL_PATH, Some(kernel)), (INITRD_PATH, initrd)];
