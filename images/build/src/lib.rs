@@ -29,4 +29,4 @@ pub use options::{BootOptions, FreeBlocks, Progress, PublishOptions};
 pub use output_file::OutputFile;
 pub use publish::{PATCH_MAGIC, PublishReport, publish};
 pub use signing::{KeygenReport, SignOptions, SignReport, Signer, keygen, read_secret_key, sign};
-pub use source::data_blocks;
+pub use source::{data_blocks, unpack_disk};

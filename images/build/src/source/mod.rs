@@ -223,6 +223,14 @@ pub fn data_blocks(path: &Path, free_blocks: FreeBlocks) -> Result<Vec<Range<u64
     Ok(prepare(Disk::open(path)?, free_blocks)?.data_blocks().collect())
 }
 
+/// The raw disk that `file` is or holds, if any, as a nameless file in `scratch`.
+pub fn unpack_disk(file: File, scratch: &Path) -> io::Result<Option<File>> {
+    match (Unwrapper { scratch, tag: None, warnings: &mut Vec::new() }).unwrap(file)? {
+        Content::Raw(disk) => Ok(Some(disk)),
+        Content::RootTar(_) | Content::Container(_) => Ok(None),
+    }
+}
+
 /// For a source that is a raw disk, or has been unpacked to one.
 fn raw_disk(file: File, options: &PublishOptions) -> Result<Disk, BuildError> {
     if options.size.is_some() {

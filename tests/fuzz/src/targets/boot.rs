@@ -74,7 +74,7 @@ fn unpack(data: &[u8]) -> bool {
 }
 
 /// Runs `script` in a folder that holds `kernel`, and returns the file `out`.
-fn made_by(script: &str) -> Vec<u8> {
+pub(super) fn made_by(script: &str) -> Vec<u8> {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("kernel"), small_kernel()).unwrap();
     let mut shell = Command::new("sh");

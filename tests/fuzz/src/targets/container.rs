@@ -66,6 +66,9 @@ fn sample_layer() -> Vec<u8> {
     let pax: [(_, &[u8]); 2] = [("mtime", b"1.5"), ("SCHILY.xattr.user.a", b"b")];
     builder.append_pax_extensions(pax).unwrap();
     append(&mut builder, EntryType::Regular, "a/file", b"data");
+    let sparse: [(_, &[u8]); 2] = [("GNU.sparse.size", b"9000"), ("GNU.sparse.map", b"0,1,8192,3")];
+    builder.append_pax_extensions(sparse).unwrap();
+    append(&mut builder, EntryType::Regular, "sparse", b"data");
     append(&mut builder, EntryType::Link, "twin", b"");
     append(&mut builder, EntryType::Symlink, &"long".repeat(30), b"");
     append(&mut builder, EntryType::Char, "device", b"");

@@ -5,6 +5,7 @@ mod attest;
 mod boot;
 mod container;
 mod devices;
+mod disk_image;
 mod ext4;
 mod http;
 mod origin;
@@ -24,6 +25,7 @@ pub const TARGETS: &[Target] = &[
     Target { name: "boot", parsers: boot::PARSERS },
     Target { name: "container", parsers: container::PARSERS },
     Target { name: "devices", parsers: devices::PARSERS },
+    Target { name: "disk_image", parsers: disk_image::PARSERS },
     Target { name: "ext4", parsers: ext4::PARSERS },
     Target { name: "http", parsers: http::PARSERS },
     Target { name: "origin", parsers: origin::PARSERS },
