@@ -1,7 +1,7 @@
 //! Where things go on the disk, and the structures that say so: superblock, groups and bitmaps.
 //!
 //! Blocks are handed out in order from the start, around the copies of the superblock. So all
-//! bitmaps and inode tables lie together at the front, and all free space at the end.
+//! bitmaps and inode tables lie together at the front, and nearly all free space at the end.
 
 use std::fs::File;
 use std::ops::Range;
@@ -40,12 +40,15 @@ struct Group {
 pub(super) struct Layout {
     blocks: u32,
     inodes_per_group: u32,
-    used_inodes: u32,
+    /// Counted from zero.
+    used_inodes: Vec<Range<u32>>,
     groups: Vec<Group>,
     /// The superblock with its descriptors, and each copy of them.
     headers: Vec<Range<u32>>,
     /// What has been handed out, in order.
     taken: Vec<Range<u32>>,
+    /// No block before this is handed out any more.
+    next: u32,
 }
 
 impl Layout {
@@ -55,7 +58,8 @@ impl Layout {
         u64::from(full_groups * GROUP + SMALLEST_GROUP) * BLOCK_BYTES
     }
 
-    pub fn new(size: u64, used_inodes: u32) -> Result<Self, Error> {
+    pub fn new(size: u64, used_inodes: Vec<Range<u32>>) -> Result<Self, Error> {
+        let last_inode = used_inodes.last().map_or(0, |run| run.end);
         if size > MAX_BYTES {
             return Err(Error::Unfit("the disk would be larger than 1 TiB"));
         }
@@ -64,10 +68,10 @@ impl Layout {
             blocks -= blocks % GROUP;
         }
         let count = blocks.div_ceil(GROUP);
-        let inodes = ample_inodes(used_inodes).max(blocks / BLOCKS_PER_INODE);
+        let inodes = ample_inodes(last_inode).max(blocks / BLOCKS_PER_INODE);
         let inodes_per_group =
             inodes.div_ceil(count.max(1)).next_multiple_of(INODES_PER_BLOCK).min(GROUP);
-        if inodes_per_group * count < used_inodes {
+        if inodes_per_group * count < last_inode {
             return Err(Error::NoRoom);
         }
         let header_blocks = 1 + (count as usize * DESCRIPTOR_SIZE).div_ceil(BLOCK_SIZE) as u32;
@@ -75,7 +79,8 @@ impl Layout {
         let headers = starts.map(|start| start..start + header_blocks).collect();
         let groups = Vec::new();
         let taken = Vec::new();
-        let mut layout = Self { blocks, inodes_per_group, used_inodes, groups, headers, taken };
+        let mut layout =
+            Self { blocks, inodes_per_group, used_inodes, groups, headers, taken, next: 0 };
 
         let bitmaps = layout.take_whole(2 * count)?;
         for group in 0..count {
@@ -103,8 +108,19 @@ impl Layout {
         Ok(self.mark(free.start..free.start + count).start)
     }
 
+    pub fn next_block(&self) -> u32 {
+        self.next
+    }
+
+    /// Returns how many blocks that leaves free.
+    pub fn skip_to_multiple_of(&mut self, blocks: u32) -> u32 {
+        let skipped = self.next.next_multiple_of(blocks) - self.next;
+        self.next += skipped;
+        skipped
+    }
+
     fn free_runs(&self) -> impl Iterator<Item = Range<u32>> {
-        let next = self.taken.last().map_or(0, |run| run.end);
+        let next = self.next;
         let ends = self.headers.iter().skip(1).map(|header| header.start).chain([self.blocks]);
         let runs =
             self.headers.iter().zip(ends).map(move |(header, end)| header.end.max(next)..end);
@@ -112,6 +128,7 @@ impl Layout {
     }
 
     fn mark(&mut self, run: Range<u32>) -> Range<u32> {
+        self.next = run.end;
         match self.taken.last_mut() {
             Some(last) if last.end == run.start => last.end = run.end,
             _ => self.taken.push(run.clone()),
@@ -138,9 +155,10 @@ impl Layout {
             let beyond = self.blocks..u32::MAX;
             let used = self.headers.iter().chain(&self.taken).chain([&beyond]);
             let blocks = write_bitmap(disk, group.block_bitmap, number * GROUP, used)?;
-            let used = self.used_inodes.saturating_sub(number * self.inodes_per_group);
-            let used = [0..used, self.inodes_per_group..GROUP];
-            let inodes = write_bitmap(disk, group.inode_bitmap, 0, used.iter())?;
+            let first = number * self.inodes_per_group;
+            let beyond = first + self.inodes_per_group..u32::MAX;
+            let used = self.used_inodes.iter().chain([&beyond]);
+            let inodes = write_bitmap(disk, group.inode_bitmap, first, used)?;
             free_blocks += blocks;
 
             descriptor.put32(0x0, group.block_bitmap);
@@ -166,7 +184,8 @@ impl Layout {
         block.put32(0x0, inodes);
         block.put32(0x4, self.blocks);
         block.put32(0xc, free_blocks);
-        block.put32(0x10, inodes - self.used_inodes);
+        block
+            .put32(0x10, inodes - self.used_inodes.iter().map(|run| run.len() as u32).sum::<u32>());
         // Blocks and clusters are 1024 << 2 bytes.
         block.put32(0x18, 2);
         block.put32(0x1c, 2);

@@ -1,6 +1,8 @@
 //! Numbers a tree's inodes, and writes each with its blocks.
 //!
-//! The files of a folder get neighbouring inodes and blocks, in the order of their names.
+//! The files of a folder get neighbouring inodes and blocks, in the order of their names. Before
+//! some, chosen by their paths, the numbers skip to a round one. A file that is added or grows then
+//! moves only those up to the next such gap, and the rest of the disk stays as in the last release.
 
 use std::fs::File;
 use std::ops::Range;
@@ -18,6 +20,15 @@ use super::{Attributes, BLOCK_BYTES, BLOCK_SIZE, Error, Kind, NodeId, PutLe, Tre
 const SPARE_BYTES: u64 = 256 << 20;
 const MAX_LINKS: u32 = 65_000;
 const LOST_AND_FOUND: &[u8] = b"lost+found";
+/// On average, between two gaps; and what each is rounded up to.
+const INODES_PER_GAP: u64 = 256;
+const INODE_ALIGNMENT: u32 = 64;
+const BLOCKS_PER_GAP: u64 = 1024;
+const BLOCK_ALIGNMENT: u32 = rekindle_format::FANOUT as u32;
+/// Gaps take no more than one part in so many of the blocks, beyond the first few.
+const BLOCKS_PER_SKIPPED: u32 = 8;
+const INODES_PER_SKIPPED: u32 = 4;
+const GAPS_FOR_FREE: u32 = 32;
 
 /// The nodes that can be reached from the root.
 struct Reachable {
@@ -26,24 +37,39 @@ struct Reachable {
     /// By node.
     inodes: Vec<u32>,
     links: Vec<u32>,
-    last_inode: u32,
+    /// The digests of their paths.
+    paths: Vec<u64>,
+    /// The inodes in use, the reserved ones included.
+    used: Vec<Range<u32>>,
 }
 
 impl Reachable {
-    fn of(tree: &Tree) -> Self {
+    fn of(tree: &Tree, has_gaps: bool) -> Self {
         let mut inodes = vec![0; tree.nodes.len()];
         let mut links = vec![0; tree.nodes.len()];
         (inodes[Tree::ROOT.0], links[Tree::ROOT.0]) = (ROOT_INODE, 1);
         let mut order = vec![(Tree::ROOT, ROOT_INODE)];
-        let mut last_inode = FIRST_INODE - 1;
+        let mut paths = vec![0; tree.nodes.len()];
+        let mut used = Vec::new();
+        let mut run = 0..FIRST_INODE - 1;
+        let mut skipped = 0;
         let mut folders = vec![Tree::ROOT];
         while let Some(folder) = folders.pop() {
             // Its own dot.
             links[folder.0] += 1;
-            for (_, child) in tree.children(folder) {
+            for (name, child) in tree.children(folder) {
                 if inodes[child.0] == 0 {
-                    last_inode += 1;
-                    inodes[child.0] = last_inode;
+                    let path = [&u64::to_le_bytes(paths[folder.0])[..], name];
+                    paths[child.0] = rekindle_format::Digest::of_parts(&path).words()[0];
+                    let has_room =
+                        skipped < run.end / INODES_PER_SKIPPED + GAPS_FOR_FREE * INODE_ALIGNMENT;
+                    if has_gaps && has_room && paths[child.0].is_multiple_of(INODES_PER_GAP) {
+                        let next = run.end.next_multiple_of(INODE_ALIGNMENT);
+                        skipped += next - run.end;
+                        used.push(std::mem::replace(&mut run, next..next));
+                    }
+                    run.end += 1;
+                    inodes[child.0] = run.end;
                     order.push((child, inodes[folder.0]));
                 }
                 links[child.0] += 1;
@@ -53,14 +79,19 @@ impl Reachable {
                 }
             }
         }
-        Self { order, inodes, links, last_inode }
+        used.push(run);
+        Self { order, inodes, links, paths, used }
+    }
+
+    fn last_inode(&self) -> u32 {
+        self.used.last().map_or(0, |run| run.end)
     }
 }
 
 impl Tree {
     /// A size that holds the files, with room for the guest. Free space costs a release nothing.
     pub fn ample_size(&self) -> u64 {
-        let reachable = Reachable::of(self);
+        let reachable = Reachable::of(self, true);
         let bytes = |&(node, _): &(NodeId, u32)| {
             let content = match self.kind(node) {
                 Kind::File(content) => content.blocks() + content.runs.len() as u64 / 5,
@@ -73,24 +104,35 @@ impl Tree {
         };
         let bytes: u64 = reachable.order.iter().map(bytes).sum();
         let size =
-            (bytes + bytes / 4 + SPARE_BYTES).max(Layout::size_for_inodes(reachable.last_inode));
+            (bytes + bytes / 4 + SPARE_BYTES).max(Layout::size_for_inodes(reachable.last_inode()));
         size.next_multiple_of(1 << 20)
     }
 
     /// Makes the empty file `disk` a file system of `size` bytes. It holds the tree, and the
     /// `lost+found` that `e2fsck` insists on.
     pub fn write(mut self, disk: &File, size: u64) -> Result<(), Error> {
+        let has_gaps = size >= self.ample_size();
         if self.child(Self::ROOT, LOST_AND_FOUND).is_none() {
             let attributes = Attributes { mode: 0o700, ..Attributes::default() };
             self.create(Self::ROOT, LOST_AND_FOUND, Kind::Folder, attributes)?;
         }
-        let reachable = Reachable::of(&self);
-        let layout = Layout::new(size, reachable.last_inode)?;
+        let reachable = Reachable::of(&self, has_gaps);
+        let layout = Layout::new(size, reachable.used.clone())?;
         disk.set_len(size)?;
         let mut writer =
             Writer { tree: &self, reachable: &reachable, disk, layout, seen: Sha256::new() };
         let (journal, journal_start) = writer.journal()?;
+        let mut skipped = 0;
         for &(node, parent) in &reachable.order {
+            let blocks =
+                if let Kind::File(content) = self.kind(node) { content.blocks() } else { 1 };
+            let has_room = skipped
+                < writer.layout.next_block() / BLOCKS_PER_SKIPPED + GAPS_FOR_FREE * BLOCK_ALIGNMENT;
+            let is_chosen =
+                node == Self::ROOT || (reachable.paths[node.0] >> 32) % BLOCKS_PER_GAP < blocks;
+            if has_gaps && has_room && is_chosen {
+                skipped += writer.layout.skip_to_multiple_of(BLOCK_ALIGNMENT);
+            }
             writer.node(node, parent)?;
         }
 
