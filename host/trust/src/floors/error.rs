@@ -11,6 +11,11 @@ pub enum FloorsError {
          restore floors.a or floors.b, or start with none by `rekindle floors adopt --force`"
     )]
     Lost(PathBuf),
+    #[error(
+        "both copies of some version floors are lost, {0:?} and the .b beside it, so an old release \
+         could pass for new; restore one, or do without them by `rekindle floors adopt --force`"
+    )]
+    ShardLost(PathBuf),
     #[error("the version floors in {0:?} need a newer Rekindle")]
     Version(PathBuf),
     #[error(

@@ -11,8 +11,10 @@ use rekindle_format::Digest;
 use super::{FloorsError, Table};
 
 const MAGIC: &str = "rekindle-floors ";
-const VERSION: &str = "1";
+/// Without shards and with them. An older reader must not take a part of the floors for all.
+const VERSIONS: [&str; 2] = ["1", "2"];
 const PADDING: usize = 16 << 10;
+const SHARD_PADDING: usize = 4 << 10;
 const MAX_SIZE: u64 = 64 << 20;
 
 pub(super) struct Replica {
@@ -28,7 +30,7 @@ impl Table {
     }
 
     fn head(&self) -> String {
-        format!("{MAGIC}{VERSION}\n{}\n", json(self))
+        format!("{MAGIC}{}\n{}\n", VERSIONS[usize::from(self.has_shards())], json(self))
     }
 }
 
@@ -49,12 +51,15 @@ impl Replica {
         let is_intact = Digest::of(content).to_string().as_bytes() == checksum;
         let mut lines = content.split(|&byte| byte == b'\n').filter(|_| is_intact);
         let table = match lines.next().and_then(|magic| magic.strip_prefix(MAGIC.as_bytes())) {
-            Some(version) if version != VERSION.as_bytes() => {
+            Some(version) if !VERSIONS.map(str::as_bytes).contains(&version) => {
                 return Err(FloorsError::Version(path));
             }
             Some(_) => lines.next().zip(lines.next()).and_then(|(head, sequences)| {
                 let sequences = serde_json::from_slice(sequences).ok()?;
-                Some(Table { sequences, ..serde_json::from_slice(head).ok()? })
+                let shards = lines.next().filter(|line| !line.is_empty());
+                let shards =
+                    shards.map(serde_json::from_slice).transpose().ok()?.unwrap_or_default();
+                Some(Table { sequences, shards, ..serde_json::from_slice(head).ok()? })
             }),
             None => None,
         };
@@ -63,16 +68,28 @@ impl Replica {
 
     /// Durably, unless it holds `table` already.
     pub(super) fn write(&self, table: &Table, folder: &File) -> io::Result<()> {
+        self.write_padded(table, folder, PADDING)
+    }
+
+    /// The same, for a shard.
+    pub(super) fn write_small(&self, table: &Table, folder: &File) -> io::Result<()> {
+        self.write_padded(table, folder, SHARD_PADDING)
+    }
+
+    fn write_padded(&self, table: &Table, folder: &File, padding: usize) -> io::Result<()> {
         if self.table.as_ref() == Some(table) {
             return Ok(());
         }
-        let content = format!("{}{}\n", table.head(), json(&table.sequences));
+        let mut content = format!("{}{}\n", table.head(), json(&table.sequences));
+        if table.has_shards() {
+            content += &format!("{}\n", json(&table.shards));
+        }
         let mut bytes = format!("{content}{}\n", Digest::of(content.as_bytes())).into_bytes();
         if !is_file(&self.path) {
             let _ = fs::remove_file(&self.path).or_else(|_| fs::remove_dir_all(&self.path));
         }
         let file = File::options().write(true).create(true).truncate(false).open(&self.path)?;
-        bytes.resize(bytes.len().next_multiple_of(PADDING), b' ');
+        bytes.resize(bytes.len().next_multiple_of(padding), b' ');
         // New space first: running out of it halfway would spoil the copy.
         let old_len = (file.metadata()?.len() as usize).min(bytes.len());
         file.write_all_at(&bytes[old_len..], old_len as u64)?;

@@ -10,6 +10,7 @@
 mod deferred;
 mod error;
 mod file;
+mod shards;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -25,6 +26,7 @@ use rekindle_format::{Digest, ImageName};
 use self::deferred::Deferred;
 pub use self::error::FloorsError;
 use self::file::Replica;
+use self::shards::Shard;
 pub use self::table::{Reset, Subject, Table};
 use crate::timeout::TimeoutTpm;
 use crate::{Anchor, Domain, lock_within};
@@ -100,23 +102,22 @@ impl Floors {
     }
 
     pub fn get(&self, subject: Subject) -> Result<u64> {
-        self.retry_while_locked(|known| match self.unchanged(known) {
-            Some(table) => Ok(table.get(subject)),
-            None => self.update(known, |table| table.get(subject)).map(|(floor, _)| floor),
-        })
+        let table = self.current()?;
+        Ok(table.get(subject).max(self.shard_for(&table, subject)?.get(subject)))
     }
 
     /// Raises a floor to `value` if it is lower. Returns what it was before.
     pub fn raise(&self, subject: Subject, value: u64) -> Result<u64> {
-        let (before, stored) = self.retry_while_locked(|known| {
-            if let Some(mut table) = self.unchanged(known) {
-                let before = table.raise(subject, value);
-                if known.table == Some(table) {
-                    return Ok((before, Ok(())));
-                }
-            }
-            self.update(known, |table| table.raise(subject, value))
-        })?;
+        let main = self.current()?;
+        let mut table = self.shard_for(&main, subject)?;
+        table.raise_to(&main);
+        let mut raised = table.clone();
+        let known = raised.raise(subject, value);
+        if raised == table {
+            return Ok(known);
+        }
+        let raise = |table: &mut Table| table.raise(subject, value.max(known)).max(known);
+        let (before, stored) = self.retry_while_locked(|known| self.update(known, raise))?;
         if let Err(error) = stored
             && value > before
         {
@@ -135,15 +136,28 @@ impl Floors {
         version: u64,
         record: impl Fn(u64) -> Reset,
     ) -> Result<u64> {
-        let change = |table: &mut Table| {
-            let before = table.get(Subject::Image(domains, name));
+        let subject = Subject::Image(domains, name);
+        let set = |table: &mut Table| {
             table.forget(domains, name);
-            table.raise(Subject::Image(domains, name), version);
+            table.raise(subject, version);
+        };
+        let in_shard = self.shard_for(&self.current()?, subject)?.get(subject);
+        let change = |table: &mut Table| {
+            let before = table.get(subject).max(in_shard);
+            set(table);
             table.begin_epoch(record(before));
             before
         };
         let (before, stored) = self.retry_while_locked(|known| self.update(known, change))?;
-        stored.map(|()| before).map_err(|why| self.unstored(why))
+        stored.map_err(|why| self.unstored(why))?;
+        // Last, so that a crash leaves the floor no lower than was asked.
+        self.retry_while_locked(|known| {
+            self.rewrite_shard(known, subject.shard(), |table| {
+                set(table);
+                table.epoch += 1;
+            })
+        })?;
+        Ok(before)
     }
 
     /// Accepts the floors that the folder holds, or none, and has the TPM vouch for them if there
@@ -165,7 +179,10 @@ impl Floors {
         found.lock.as_ref().ok_or_else(|| self.locked())?;
         let mut table = Table::merge(found.tables()).unwrap_or_default();
         let doubt = match self.in_force(known, &found) {
-            Ok(_) => return Ok(false),
+            Ok(mut all) => match shards::gather(&self.folder, &mut all) {
+                None => return Ok(false),
+                Some(_) => Some("some of the files are lost"),
+            },
             Err(FloorsError::Unvouched(_)) => Some("the TPM vouches for other floors"),
             Err(FloorsError::NoTpm(_)) => Some("no TPM is configured to vouch for these floors"),
             Err(_) if table.tpm => Some("the TPM was cleared"),
@@ -182,6 +199,13 @@ impl Floors {
         // Others have not waited for the TPM.
         found.deferred = Deferred::read(&self.folder);
         found.deferred.apply(&mut table);
+        shards::adopt(&self.folder, &mut table)?;
+        if self.has_tpm() {
+            // It vouches only for the main copies.
+            let mut all = table.clone();
+            shards::gather(&self.folder, &mut all).map_or(Ok(()), Err)?;
+            table.versions = all.versions;
+        }
         table.tpm = self.has_tpm();
         table.begin_epoch(record);
         self.store(found, &table)?.map_err(|why| self.unstored(why))?;
@@ -191,14 +215,54 @@ impl Floors {
 
     /// The floors in force; or else those that [`Floors::adopt`] would accept, and why they are not.
     pub fn inspect(&self) -> (Table, Option<FloorsError>) {
-        match self.update(&mut self.known(), |table| table.clone()) {
+        let (mut table, doubt) = match self.update(&mut self.known(), |table| table.clone()) {
             Ok((table, _)) => (table, None),
             Err(doubt) => {
                 let copies = self.copies().into_iter().flatten();
                 let tables: Vec<_> = copies.flat_map(|copy| copy.table).collect();
                 (Table::merge(tables.iter()).unwrap_or_default(), Some(doubt))
             }
+        };
+        let problem = shards::gather(&self.folder, &mut table);
+        (table, doubt.or(problem))
+    }
+
+    /// What the main copies say.
+    fn current(&self) -> Result<Table> {
+        self.retry_while_locked(|known| match self.unchanged(known) {
+            Some(table) => Ok(table),
+            None => self.update(known, |table| table.clone()).map(|(table, _)| table),
+        })
+    }
+
+    /// The floors of the shard that `subject` belongs to. `main` must have been read first.
+    fn shard_for(&self, main: &Table, subject: Subject) -> Result<Table> {
+        let Some(shard) = Shard::listed(&self.folder, main, subject.shard())? else {
+            return Ok(Table::default());
+        };
+        if shard.needs_mending() {
+            // If this fails, the next reader tries again.
+            let _ = self.rewrite_shard(&mut self.known(), subject.shard(), |_| ());
         }
+        Ok(shard.table.unwrap_or_default())
+    }
+
+    /// Does nothing to one that does not exist.
+    fn rewrite_shard(
+        &self,
+        known: &mut Known,
+        number: usize,
+        change: impl Fn(&mut Table),
+    ) -> Result<()> {
+        if Shard::read(&self.folder, number)?.table.is_none() {
+            return Ok(());
+        }
+        let _lock =
+            self.lock(known).ok_or_else(|| self.locked())?.map_err(|why| self.unstored(why))?;
+        let shard = Shard::read(&self.folder, number)?;
+        let Some(mut table) = shard.table.clone() else { return Ok(()) };
+        change(&mut table);
+        shard.write(&table).map_err(|why| self.unstored(why))
     }
 
     fn known(&self) -> MutexGuard<'_, Known> {
@@ -249,6 +313,9 @@ impl Floors {
         }
         let before = known.table.insert(table.clone());
         let result = change(&mut table);
+        if let Some(Ok(_)) = found.lock {
+            shards::spill(&self.folder, &mut table);
+        }
         let stored = match found.lock {
             Some(_) => self.store(found, &table)?,
             None => self.defer(&found, before, &table)?,
@@ -277,16 +344,22 @@ impl Floors {
     fn read_all(&self, known: &mut Known) -> Result<Found> {
         // A write that this process gave up on still holds the lock.
         self.anchor.as_ref().map_or(Ok(()), TimeoutTpm::ensure_idle)?;
-        let wait = if known.is_locked_out { Duration::ZERO } else { SHORT_LOCK_WAIT };
-        let lock =
-            File::open(&self.folder).map(|folder| Some(folder).filter(|it| lock_within(it, wait)));
-        let lock = lock.transpose();
-        known.is_locked_out = lock.is_none();
+        let lock = self.lock(known);
         // Before the copies, since a holder removes them only once the copies have them.
         let deferred = Deferred::read(&self.folder);
         let copies = self.copies()?;
         let vouched = self.anchor.as_ref().map(|anchor| anchor.call(None, |anchor| anchor.read()));
         Ok(Found { lock, deferred, copies, vouched: vouched.transpose()?.flatten() })
+    }
+
+    /// As [`Found::lock`].
+    fn lock(&self, known: &mut Known) -> Option<io::Result<File>> {
+        let wait = if known.is_locked_out { Duration::ZERO } else { SHORT_LOCK_WAIT };
+        let lock =
+            File::open(&self.folder).map(|folder| Some(folder).filter(|it| lock_within(it, wait)));
+        let lock = lock.transpose();
+        known.is_locked_out = lock.is_none();
+        lock
     }
 
     fn is_lost(&self, found: &Found) -> bool {

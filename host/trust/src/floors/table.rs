@@ -3,12 +3,19 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use rekindle_format::{ChannelName, ImageName};
+use rekindle_format::{ChannelName, Digest, ImageName};
 use serde::{Deserialize, Serialize};
 
 use crate::Domain;
 
 const MAX_RESETS_KEPT: usize = 32;
+pub(super) const SHARDS: usize = 1024;
+
+/// Of an image's name, or of a floor's key. All floors of one name have the same.
+pub(super) fn shard_of(key: &str) -> usize {
+    let name = key.rsplit('/').next().and_then(|rest| rest.split(':').next()).unwrap_or(key);
+    Digest::of(name.as_bytes()).words()[0] as usize % SHARDS
+}
 
 /// The domains share one name space, so the highest of their floors holds for all of them.
 #[derive(Clone, Copy)]
@@ -20,6 +27,11 @@ pub enum Subject<'a> {
 }
 
 impl Subject<'_> {
+    pub(super) fn shard(self) -> usize {
+        let (Self::Image(_, name) | Self::Channel(_, name, _)) = self;
+        shard_of(name.as_str())
+    }
+
     fn keys(self) -> impl Iterator<Item = String> {
         let (domains, name, suffix) = match self {
             Self::Image(domains, name) => (domains, name, String::new()),
@@ -58,9 +70,25 @@ pub struct Table {
     /// By `DOMAIN/NAME:CHANNEL`. They rise at every release, which would wear a TPM out.
     #[serde(skip)]
     pub sequences: BTreeMap<String, u64>,
+    /// A bit for each shard that has more floors.
+    #[serde(skip)]
+    pub(super) shards: [u64; SHARDS / 64],
 }
 
 impl Table {
+    pub(super) fn has_shard(&self, number: usize) -> bool {
+        self.shards[number / 64] >> (number % 64) & 1 == 1
+    }
+
+    pub(super) fn set_shard(&mut self, number: usize, exists: bool) {
+        let word = &mut self.shards[number / 64];
+        *word = *word & !(1 << (number % 64)) | u64::from(exists) << (number % 64);
+    }
+
+    pub(super) fn has_shards(&self) -> bool {
+        self.shards.iter().any(|word| *word != 0)
+    }
+
     pub fn get(&self, subject: Subject) -> u64 {
         let floors = match subject {
             Subject::Image(..) => &self.versions,
@@ -111,6 +139,7 @@ impl Table {
     }
 
     pub(super) fn raise_to(&mut self, other: &Self) {
+        self.shards.iter_mut().zip(other.shards).for_each(|(own, other)| *own |= other);
         for (own, other) in
             [(&mut self.versions, &other.versions), (&mut self.sequences, &other.sequences)]
         {

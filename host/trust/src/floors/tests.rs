@@ -75,7 +75,7 @@ fn one_copy_mends_the_other_and_two_lost_are_refused() {
 #[test]
 fn a_newer_format_is_refused_and_kept() {
     let folder = tempfile::tempdir().unwrap();
-    let content = "rekindle-floors 2\n[]\n";
+    let content = "rekindle-floors 3\n[]\n";
     let newer = format!("{content}{}\n", Digest::of(content.as_bytes()));
     fs::write(folder.path().join("floors.b"), &newer).unwrap();
     assert!(matches!(raise(folder.path(), &[1], 1), Err(FloorsError::Version(_))));
@@ -100,6 +100,62 @@ fn a_reset_outlasts_an_older_copy_and_a_process_that_remembers() {
     assert_eq!(open(folder.path()).reset(&domains, &name, 3, |_| record()), Ok(99));
     fs::write(folder.path().join("floors.b"), old).unwrap();
     assert_eq!(subjects.map(|subject| running.get(subject).unwrap()), [3, 0, 99]);
+}
+
+fn names() -> Vec<ImageName> {
+    (0..300).map(|number| format!("n{number}").parse().unwrap()).collect()
+}
+
+#[test]
+fn many_names_keep_their_floors_in_shards_that_mend_and_are_missed() {
+    let folder = tempfile::tempdir().unwrap();
+    let domains = [domain(1)];
+    let names = names();
+    let image = |name| Subject::Image(&domains, name);
+    let processes = [open(folder.path()), open(folder.path())];
+    for (floor, name) in (1..).zip(&names) {
+        assert_eq!(processes[floor as usize % 2].raise(image(name), floor), Ok(0));
+    }
+    let floors = open(folder.path());
+    assert!(floors.current().unwrap().versions.len() <= 128);
+    assert_eq!(floors.inspect().0.versions.len(), names.len());
+    for (floor, name) in (1..).zip(&names) {
+        assert_eq!(floors.raise(image(name), 1), Ok(floor));
+    }
+
+    let main = floors.current().unwrap();
+    let mut spilled = names.iter().filter(|name| main.get(image(name)) == 0);
+    let name = spilled.next_back().unwrap();
+    let shard = image(name).shard();
+    let [a, b] = ["a", "b"].map(|it| folder.path().join(format!("floors.shards/{shard:03x}.{it}")));
+    let old = fs::read(&b).unwrap();
+    assert!(floors.reset(&domains, name, 1, |_| record()).unwrap() > 1);
+    for damage in [&old[..], b"junk"] {
+        fs::write(&b, damage).unwrap();
+        assert_eq!(processes[0].get(image(name)), Ok(1));
+        assert_eq!(fs::read(&a).unwrap(), fs::read(&b).unwrap());
+    }
+
+    [a, b].iter().for_each(|path| fs::remove_file(path).unwrap());
+    assert!(matches!(floors.get(image(name)), Err(FloorsError::ShardLost(_))));
+    assert!(matches!(floors.adopt(false, b"", record()), Err(FloorsError::NeedsForce(_))));
+    assert_eq!(floors.adopt(true, b"", record()), Ok(true));
+    assert!(floors.get(image(name)).unwrap() <= 1);
+    assert!(floors.get(image(spilled.next_back().unwrap())).unwrap() > 1);
+}
+
+#[test]
+fn a_tpm_vouches_for_the_versions_that_were_in_shards() {
+    let folder = tempfile::tempdir().unwrap();
+    let domains = [domain(1)];
+    let names = names();
+    let floors = open(folder.path());
+    names.iter().for_each(|name| _ = floors.raise(Subject::Image(&domains, name), 7).unwrap());
+    let chip = Arc::<Mutex<Chip>>::default();
+    let floors = Floors::new(folder.path(), Path::new(""), Some(Box::new(chip)));
+    floors.adopt(false, b"", record()).unwrap();
+    floors.confirm().unwrap();
+    assert_eq!(floors.current().unwrap().versions.len(), names.len());
 }
 
 #[derive(Default)]
