@@ -7,6 +7,7 @@ mod attest;
 mod boot_chain;
 mod commands;
 mod delay;
+mod encryption;
 mod fixtures;
 mod fleet;
 mod io;
@@ -14,10 +15,12 @@ mod large;
 mod measure;
 mod memory;
 mod monitor;
+mod names;
 mod patch;
 mod peers;
 mod plot;
 mod restore;
+mod sharing;
 mod soak;
 mod sources;
 mod table;
@@ -47,6 +50,9 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("delay-fast", || delay::run(Link::FAST)),
     ("delay-slow", || delay::run(Link::SLOW)),
     ("traffic", traffic::run),
+    ("sharing", sharing::run),
+    ("names", names::run),
+    ("encryption", encryption::run),
     ("memory", memory::run),
     ("fleet", fleet::run),
     ("boot-chain", boot_chain::run),
@@ -60,6 +66,10 @@ fn main() -> ExitCode {
     rekindle_e2e::kill_descendants_on_panic();
     if let Some(folder) = std::env::var_os(boot_chain::COLD_BOOT_VARIABLE) {
         boot_chain::cold_boot(folder.as_ref());
+        return ExitCode::SUCCESS;
+    }
+    if let Some(folder) = std::env::var_os(encryption::BOOTS_VARIABLE) {
+        encryption::cold_boots(folder.as_ref());
         return ExitCode::SUCCESS;
     }
     if let Ok(files) = std::env::var(monitor::GUESTS_VARIABLE) {

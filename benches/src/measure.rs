@@ -3,6 +3,7 @@
 use std::fs;
 use std::time::{Duration, Instant};
 
+use rekindle_e2e::blk::Client;
 use rekindle_e2e::{Cmd, KIB, World};
 
 pub const TIME_LIMIT: Duration = Duration::from_secs(3600);
@@ -11,6 +12,11 @@ pub const TIME_LIMIT: Duration = Duration::from_secs(3600);
 pub struct Samples(pub Vec<f64>);
 
 impl Samples {
+    /// For a figure that is the same each time.
+    pub fn exact(figure: u64) -> Self {
+        Self(vec![figure as f64])
+    }
+
     pub fn median(&self) -> f64 {
         self.quantile(0.5)
     }
@@ -98,4 +104,17 @@ pub fn mib(bytes: f64) -> String {
 pub fn remove(path: &std::path::Path) {
     let _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path));
     assert!(!path.exists(), "{path:?} cannot be removed");
+}
+
+pub fn megabytes(bytes: f64) -> String {
+    format!("{:.2} MB", bytes / 1e6)
+}
+
+/// The seconds that a guest takes to read `expected` from the start of a drive, 1 MiB at a time.
+pub fn read_through(guest: &mut Client, expected: &[u8]) -> f64 {
+    let began = Instant::now();
+    for (offset, part) in (0..).step_by(1 << 20).zip(expected.chunks(1 << 20)) {
+        assert!(guest.read(offset, part.len()).unwrap() == part);
+    }
+    began.elapsed().as_secs_f64()
 }

@@ -40,6 +40,7 @@ pub fn run() -> Table {
         world
             .publish_command(world.path("state"), "warm")
             .flag("--memory", world.path("state.memory"))
+            .arg("--plaintext")
     };
     publish().ok();
     step("record");

@@ -10,6 +10,7 @@ use rekindle_e2e::blk::Client;
 use rekindle_e2e::{Cmd, GIB, KIB, MIB, Proxy, Traffic, World, image};
 
 use crate::fixtures;
+use crate::measure::megabytes;
 use crate::peers;
 use crate::table::Table;
 
@@ -142,13 +143,9 @@ impl Bench {
 }
 
 fn describe(traffic: Traffic) -> String {
-    format!("{}, {} requests", megabytes(traffic.bytes()), traffic.requests)
+    format!("{}, {} requests", megabytes(traffic.bytes() as f64), traffic.requests)
 }
 
 fn ratio(ours: Traffic, (peer, bytes): (&str, u64)) -> String {
-    format!("{:.2}× {peer} ({})", ours.bytes() as f64 / bytes as f64, megabytes(bytes))
-}
-
-fn megabytes(bytes: u64) -> String {
-    format!("{:.2} MB", bytes as f64 / 1e6)
+    format!("{:.2}× {peer} ({})", ours.bytes() as f64 / bytes as f64, megabytes(bytes as f64))
 }

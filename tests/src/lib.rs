@@ -17,6 +17,7 @@ mod proxy;
 mod release;
 pub mod suite;
 pub mod tpm;
+pub mod updates;
 mod world;
 
 pub use monitor::{Api, Connection, Response};

@@ -56,6 +56,7 @@ struct State {
     fault: Fault,
     link: Option<Link>,
     traffic: Traffic,
+    recording: Option<Vec<u8>>,
     stalled: usize,
     clients: HashMap<SocketAddr, TcpStream>,
     ended: bool,
@@ -117,6 +118,15 @@ impl Proxy {
 
     pub fn take_traffic(&self) -> Traffic {
         std::mem::take(&mut self.shared.state().traffic)
+    }
+
+    /// From now on it keeps all that the client is sent.
+    pub fn record(&self) {
+        self.shared.state().recording = Some(Vec::new());
+    }
+
+    pub fn take_recording(&self) -> Vec<u8> {
+        self.shared.state().recording.take().unwrap_or_default()
     }
 
     /// How many replies are being held back.
@@ -247,7 +257,10 @@ impl Shared {
 
     /// Counts first, so that a client that has its reply never sees a count without it.
     fn send(&self, mut client: &TcpStream, bytes: &[u8]) -> io::Result<()> {
-        self.state().traffic.down += bytes.len() as u64;
+        let mut state = self.state();
+        state.traffic.down += bytes.len() as u64;
+        state.recording.iter_mut().for_each(|recording| recording.extend(bytes));
+        drop(state);
         client.write_all(bytes)
     }
 }

@@ -40,7 +40,9 @@ impl Release {
 
     pub fn packs(&self) -> Vec<PathBuf> {
         let packs = self.manifest.packs.0.iter();
-        packs.map(|pack| self.repo.join(layout::pack(&self.manifest.name, &pack.sha256))).collect()
+        packs
+            .map(|pack| self.repo.join(layout::pack(pack.owner(&self.manifest.name), &pack.sha256)))
+            .collect()
     }
 
     /// The frame of a block of the disk, which equal blocks share. `None` for a block of zeros.
@@ -60,9 +62,10 @@ impl Release {
         Some(self.locate(location))
     }
 
-    fn locate(&self, location: Location) -> Frame {
+    pub fn locate(&self, location: Location) -> Frame {
         let (sha256, covers) = self.manifest.packs.find(location).unwrap();
         let range = location.offset - covers.start..location.end() - covers.start;
-        Frame { pack: layout::pack(&self.manifest.name, &sha256), range }
+        let owner = self.manifest.packs.get(&sha256).unwrap().owner(&self.manifest.name);
+        Frame { pack: layout::pack(owner, &sha256), range }
     }
 }

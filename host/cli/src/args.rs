@@ -25,6 +25,9 @@ pub struct Host {
     /// Certificates to trust for HTTPS origins, beside the system's; may be repeated
     #[arg(long = "ca-cert", value_name = "FILE")]
     pub ca_certs: Vec<PathBuf>,
+    /// A file with an age identity, for encrypted releases; may be repeated
+    #[arg(long, value_name = "FILE")]
+    pub decrypt_with: Vec<PathBuf>,
     /// [default: /var/lib/rekindle for root, ~/.local/state/rekindle for others]
     #[arg(long, value_name = "DIR")]
     pub state_dir: Option<PathBuf>,
@@ -109,15 +112,23 @@ impl Host {
         if !self.ca_certs.is_empty() {
             config.ca_certs.clone_from(&self.ca_certs);
         }
+        if !self.decrypt_with.is_empty() {
+            config.decrypt_with.clone_from(&self.decrypt_with);
+        }
         Ok(config)
     }
 
     /// A running daemon trusts only what it was started with, so other trust needs another daemon.
     pub fn daemon(&self) -> Result<DaemonHandle, Refusal> {
-        match self.trust.is_empty() && self.ca_certs.is_empty() {
-            true => DaemonHandle::find_or_start(&self.config()?),
-            false => DaemonHandle::start_private(&self.config()?),
+        let mut config = self.config()?;
+        if self.trust.is_empty() && self.ca_certs.is_empty() && self.decrypt_with.is_empty() {
+            return DaemonHandle::find_or_start(&config);
         }
+        // It serves only this command, whichever domain that names.
+        for domain in config.domains.values_mut().filter(|domain| !domain.public) {
+            domain.decrypt_with.extend_from_slice(&self.decrypt_with);
+        }
+        DaemonHandle::start_private(&config)
     }
 }
 
@@ -168,6 +179,12 @@ pub fn absolute_origins(origins: &[String]) -> Vec<String> {
 pub fn address(text: &str) -> Result<SocketAddr, String> {
     let found = text.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
     found.ok_or_else(|| "write an address and a port, such as 127.0.0.1:8080".to_owned())
+}
+
+/// `NAME` alone selects no channel.
+pub fn selection(text: &str) -> Result<(ImageName, Option<Selector>), String> {
+    let ImageRef { name, selector } = text.parse().map_err(|why| format!("{why}"))?;
+    Ok((name, text.contains(':').then_some(selector)))
 }
 
 pub fn release(text: &str) -> Result<(ImageName, u64), String> {

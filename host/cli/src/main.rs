@@ -14,8 +14,8 @@ use clap::{CommandFactory, Parser};
 use rekindle_daemon::LogFormat;
 
 use crate::commands::{
-    Cli, Command, attest, disk, doctor, floors, host, patch, permits, publisher, repository, run,
-    services, stage,
+    Cli, Command, attest, disk, doctor, floors, host, inspect, patch, permits, publisher,
+    repository, run, services, stage,
 };
 use crate::error::Error;
 
@@ -37,9 +37,11 @@ fn main() -> ExitCode {
         Command::Promote(args) => publisher::promote(args),
         Command::Sign(args) => publisher::sign(args),
         Command::List(args) => repository::list(args),
+        Command::Inspect(args) => inspect::inspect(args),
         Command::Mirror(args) => repository::mirror(args),
         Command::Pin(args) => repository::pin(args, true),
         Command::Unpin(args) => repository::pin(args, false),
+        Command::Delete(args) => repository::delete(args),
         Command::Prune(args) => repository::prune(args),
         Command::Serve(args) => services::serve(args),
         Command::Daemon(args) => services::daemon(args),

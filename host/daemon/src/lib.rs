@@ -22,7 +22,7 @@ mod worker;
 
 use std::time::UNIX_EPOCH;
 
-pub use config::{Config, DomainConfig, KeyConfig, LogFormat, TpmConfig};
+pub use config::{Config, DomainConfig, KeyConfig, LogFormat, TpmConfig, read_identities};
 pub use operator::{doctor, floors};
 use rekindle_disk::lock;
 pub use service::Daemon;

@@ -86,10 +86,14 @@ pub(crate) fn point(
     {
         return Ok((old.clone(), false));
     }
+    let last = match current {
+        Some((_, old)) => old.sequence,
+        None => writer.tombstone()?.sequence,
+    };
     let new = Channel {
         name: manifest.name.clone(),
         channel: channel.clone(),
-        sequence: current.map_or(1, |(_, old)| old.sequence + 1),
+        sequence: last + 1,
         version: manifest.version,
         release,
     };

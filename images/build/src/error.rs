@@ -3,6 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use rekindle_crypto::KeyError;
 use rekindle_format::{FormatError, ImageName};
 use rekindle_repo::RepositoryError;
 
@@ -21,6 +22,20 @@ pub enum BuildError {
     /// The release does not fit those that the repository holds.
     #[error("cannot publish {name}:{version}: {why}")]
     Release { name: ImageName, version: u64, why: String },
+    #[error("cannot use {base} as the base: {why}")]
+    Base { base: String, why: String },
+    #[error(
+        "cannot use {0} as the base: it is signed neither by --key nor by a key of --trust; add \
+         --trust with its publisher's public key"
+    )]
+    UntrustedBase(String),
+    #[error("cannot share packs with {release}: {cause}, or add --no-base")]
+    Key { release: String, cause: KeyError },
+    #[error(
+        "cannot publish {0}: its last release is encrypted; add --encrypt-to RECIPIENT, or \
+         --plaintext to let whoever can read the repository read this one"
+    )]
+    WasEncrypted(ImageName),
     #[error("cannot promote {name}:{version}: {why}")]
     Promote { name: ImageName, version: u64, why: String },
     #[error("cannot sign {name}:{version}: {why}")]
@@ -42,6 +57,11 @@ pub enum BuildError {
 }
 
 impl BuildError {
+    /// Whether a key is what is wrong.
+    pub fn is_about_trust(&self) -> bool {
+        matches!(self, Self::UntrustedBase(_) | Self::Key { .. })
+    }
+
     pub(crate) fn bad_source(path: &Path, why: impl ToString) -> Self {
         Self::Source { path: path.to_owned(), why: why.to_string() }
     }

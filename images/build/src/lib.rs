@@ -25,7 +25,7 @@ mod source;
 
 pub use channel::{PromoteOptions, PromoteReport, promote};
 pub use error::BuildError;
-pub use options::{BootOptions, FreeBlocks, Progress, PublishOptions};
+pub use options::{BaseChoice, BootOptions, FreeBlocks, Progress, PublishOptions};
 pub use output_file::OutputFile;
 pub use publish::{PATCH_MAGIC, PublishReport, publish};
 pub use signing::{KeygenReport, SignOptions, SignReport, Signer, keygen, read_secret_key, sign};

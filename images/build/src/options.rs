@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use rekindle_format::{ChannelName, ImageName};
+use rekindle_crypto::{Identities, Recipient};
+use rekindle_format::{ChannelName, ImageName, Labels, PublicKey, Selector};
 use rekindle_repo::OriginOptions;
 
 #[derive(Clone, Debug)]
@@ -29,6 +30,27 @@ pub struct PublishOptions {
     pub boot: BootOptions,
     /// Recordings of what a start reads, which become the streams' boot profiles.
     pub profiles: Vec<PathBuf>,
+    pub labels: Labels,
+    pub base: BaseChoice,
+    /// Keys that may have signed the base, beside the one that signs.
+    pub trust: Vec<PublicKey>,
+    /// With any, the release is encrypted.
+    pub recipients: Vec<Recipient>,
+    /// Without any, publish even a snapshot, or a name that was encrypted.
+    pub plaintext: bool,
+    /// For a base that is encrypted.
+    pub identities: Identities,
+}
+
+/// The release whose packs a new one shares.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum BaseChoice {
+    /// The name's newest, if it can be used.
+    #[default]
+    Last,
+    /// Without a selector, that name's newest.
+    Named(ImageName, Option<Selector>),
+    None,
 }
 
 impl PublishOptions {
@@ -47,6 +69,12 @@ impl PublishOptions {
             size: None,
             boot: BootOptions::default(),
             profiles: Vec::new(),
+            labels: Labels::default(),
+            base: BaseChoice::default(),
+            trust: Vec::new(),
+            recipients: Vec::new(),
+            plaintext: false,
+            identities: Identities::default(),
         }
     }
 }

@@ -139,7 +139,7 @@ fn snapshot(publisher: &Publisher, memory_size: u64, machine_config: &str) -> Pu
         Snapshot { memory_size, is_diff: false, drives: vec![], interfaces: vec![], machine };
     fs::write(publisher.path("source"), state.encode().unwrap()).unwrap();
     File::create(publisher.path("memory")).unwrap().set_len(memory_size).unwrap();
-    PublishOptions { memory: Some(publisher.path("memory")), ..options(publisher) }
+    PublishOptions { memory: Some(publisher.path("memory")), plaintext: true, ..options(publisher) }
 }
 
 #[test]

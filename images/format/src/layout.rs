@@ -14,6 +14,8 @@ pub const PIN: &str = "rekindle-pin 1\n";
 pub const RETIREMENT_HEADER: &str = "rekindle-retired 1\n";
 /// The whole of a note that another image builds on this one.
 pub const DEPENDENT: &str = "rekindle-dependent 1\n";
+/// A line of JSON follows it.
+pub const TOMBSTONE_HEADER: &str = "rekindle-deleted 1\n";
 
 pub fn releases(name: &ImageName) -> String {
     format!("{name}/releases")
@@ -62,6 +64,10 @@ pub fn dependents(name: &ImageName) -> String {
 
 pub fn dependent(name: &ImageName, other: &ImageName) -> String {
     format!("{}/{other}", dependents(name))
+}
+
+pub fn tombstone(name: &ImageName) -> String {
+    format!("{name}/deleted")
 }
 
 pub fn lock(name: &ImageName) -> String {

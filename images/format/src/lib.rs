@@ -3,6 +3,7 @@
 //! Every decoder takes untrusted bytes, and returns an error rather than panicking.
 
 mod boot;
+mod delta;
 mod digest;
 mod error;
 mod excerpts;
@@ -11,13 +12,17 @@ mod frame;
 mod geometry;
 mod hash;
 mod keys;
+mod labels;
 mod manifest;
 mod names;
 mod node;
 mod packer;
+mod packs;
+mod parent;
 mod process;
 mod profile;
 mod signed;
+mod varint;
 
 pub mod layout;
 pub mod overlay;
@@ -25,6 +30,7 @@ pub mod snapshot;
 pub mod verity;
 
 pub use boot::{BOOT_STREAM, Boot, BootFile};
+pub use delta::Delta;
 pub use digest::{BLOCK_BYTES, BLOCK_SIZE, Block, Digest, is_zero};
 pub use error::FormatError;
 pub use files::{FILES_STREAM, FileList, Permit, Revocation};
@@ -32,12 +38,16 @@ pub use frame::{Compressor, Decompressor, Dictionary};
 pub use geometry::{FANOUT, Geometry, HashBlock, MAX_STREAM_SIZE, NodeId, SPAN_BYTES, Slots};
 pub use hash::{HashMethod, Hasher, hash_blocks};
 pub use keys::{PublicKey, SecretKey, Signature};
+pub use labels::Labels;
 pub use manifest::{
-    Base, Channel, DISK_STREAM, Manifest, PATCH_STREAM, Pack, Packs, Pointer, ReleaseKind, Stream,
+    Base, Channel, DISK_STREAM, Manifest, PATCH_STREAM, PackKey, ParentRelease, Pointer,
+    ReleaseKind, Secrets, Stream, TreeId,
 };
 pub use names::{ChannelName, ImageName, ImageRef, MAX_VERSION, Selector};
-pub use node::{Child, Index, Location, Node};
+pub use node::{Child, Index, Location, Node, TAG_SIZE};
 pub use packer::{FrameSink, Packer};
+pub use packs::{Pack, Packs};
+pub use parent::Parent;
 pub use process::Process;
 pub use profile::{BootProfile, Recording};
 pub use signed::{Document, MAX_SIGNED_SIZE, Signed};

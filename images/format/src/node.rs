@@ -5,14 +5,18 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::varint::{self, take_array};
 use crate::{BLOCK_SIZE, Digest, FANOUT, FormatError, Geometry, HashBlock, NodeId, Slots};
+
+/// What encryption adds to a frame.
+pub const TAG_SIZE: usize = 16;
 
 const DIGEST_SIZE: usize = size_of::<Digest>();
 const BITMAP_SIZE: usize = size_of::<Slots>();
 const LENGTH_BYTES: usize = 3;
 const OFFSET_BYTES: usize = 6;
 
-/// Where a frame lies, in the release's packs laid end to end.
+/// Where a frame lies, in the address space of the release's packs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Location {
     pub offset: u64,
@@ -20,11 +24,29 @@ pub struct Location {
 }
 
 impl Location {
-    /// All the packs of a release together are smaller than this.
+    /// All the packs of a release end before this.
     pub const LIMIT: u64 = 1 << (7 * OFFSET_BYTES);
 
     pub fn end(self) -> u64 {
         self.offset.saturating_add(self.length.into())
+    }
+
+    /// The offset is left out if it is `cursor`, which follows the furthest frame so far.
+    pub(crate) fn put(self, bytes: &mut Vec<u8>, cursor: &mut u64) {
+        let jumps = self.offset != *cursor;
+        varint::put(bytes, u64::from(self.length) << 1 | u64::from(jumps));
+        if jumps {
+            varint::put(bytes, self.offset);
+        }
+        *cursor = self.end().max(*cursor);
+    }
+
+    pub(crate) fn take(bytes: &mut &[u8], cursor: &mut u64) -> Option<Self> {
+        let head = varint::take(bytes, LENGTH_BYTES)?;
+        let offset = if head & 1 == 1 { varint::take(bytes, OFFSET_BYTES)? } else { *cursor };
+        let location = Self { offset, length: (head >> 1) as u32 };
+        *cursor = location.end().max(*cursor);
+        Some(location)
     }
 }
 
@@ -67,12 +89,7 @@ impl Index {
         let mut bytes = self.stored.0.to_le_bytes().to_vec();
         let mut cursor = 0;
         for Child { location, index_digest } in &self.children {
-            let jumps = location.offset != cursor;
-            put_varint(&mut bytes, u64::from(location.length) << 1 | u64::from(jumps));
-            if jumps {
-                put_varint(&mut bytes, location.offset);
-            }
-            cursor = cursor.max(location.end());
+            location.put(&mut bytes, &mut cursor);
             bytes.extend(index_digest.iter().flat_map(|digest| digest.0));
         }
         bytes
@@ -93,20 +110,18 @@ impl Index {
         Ok((index, encoded))
     }
 
-    fn parse(bytes: &mut &[u8], height: u8) -> Option<Self> {
-        let stored = Slots(u128::from_le_bytes(take(bytes)?));
+    /// Checks nothing but its form.
+    pub fn parse(bytes: &mut &[u8], height: u8) -> Option<Self> {
+        let stored = Slots(u128::from_le_bytes(take_array(bytes)?));
         let longest = if height > 1 { Node::MAX_FRAME_SIZE } else { BLOCK_SIZE };
         let mut children = Vec::with_capacity(stored.len());
         let mut cursor = 0;
         for _ in stored.iter() {
-            let head = take_varint(bytes, LENGTH_BYTES)?;
-            let offset = if head & 1 == 1 { take_varint(bytes, OFFSET_BYTES)? } else { cursor };
-            let location = Location { offset, length: (head >> 1) as u32 };
-            if !(1..=longest).contains(&(location.length as usize)) {
+            let location = Location::take(bytes, &mut cursor)?;
+            if !(1..=longest + TAG_SIZE).contains(&(location.length as usize)) {
                 return None;
             }
-            cursor = cursor.max(location.end());
-            let index_digest = if height > 1 { Some(Digest(take(bytes)?)) } else { None };
+            let index_digest = if height > 1 { Some(Digest(take_array(bytes)?)) } else { None };
             children.push(Child { location, index_digest });
         }
         Some(Self { stored, children })
@@ -128,7 +143,7 @@ impl Node {
     }
 
     /// The node's frame, and the digest of its index.
-    pub(crate) fn encode(&self) -> (Vec<u8>, Digest) {
+    pub fn encode(&self) -> (Vec<u8>, Digest) {
         let mut frame = self.index.encode();
         let index_digest = Digest::of(&frame);
         frame.extend(self.index.stored.iter().flat_map(|slot| self.hashes.get(slot).0));
@@ -157,30 +172,4 @@ impl Node {
         }
         Ok((Self { hashes, index }, encoded))
     }
-}
-
-fn put_varint(bytes: &mut Vec<u8>, mut value: u64) {
-    while value >= 0x80 {
-        bytes.push(value as u8 | 0x80);
-        value >>= 7;
-    }
-    bytes.push(value as u8);
-}
-
-fn take_varint(bytes: &mut &[u8], most_bytes: usize) -> Option<u64> {
-    let mut value = 0;
-    for position in 0..most_bytes {
-        let [byte] = take(bytes)?;
-        value |= u64::from(byte & 0x7f) << (7 * position);
-        if byte < 0x80 {
-            return Some(value);
-        }
-    }
-    None
-}
-
-fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
-    let (head, rest) = bytes.split_first_chunk()?;
-    *bytes = rest;
-    Some(*head)
 }

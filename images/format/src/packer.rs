@@ -1,19 +1,23 @@
 //! Turns a stream's blocks into frames, a tree and an index, in one pass.
 //!
 //! Equal blocks, and equal subtrees, are stored once. The children of one node are written side by
-//! side, so that a host fetches them in one request. Runs of zeros cost no work.
+//! side, so that a host fetches them in one request. Runs of zeros cost no work. A frame that the
+//! [`Parent`] has is not stored at all.
 
 use std::collections::HashMap;
 use std::io;
 
 use crate::{
-    BootProfile, Child, Dictionary, Digest, FANOUT, Geometry, Location, Node, NodeId, Pointer,
-    Stream,
+    BootProfile, Child, Delta, Dictionary, Digest, FANOUT, Geometry, Location, Node, NodeId,
+    Parent, Pointer, Stream,
 };
 
 /// Takes frames, and says where each went.
 pub trait FrameSink {
     fn append(&mut self, frame: &[u8]) -> io::Result<Location>;
+
+    /// The stream uses this frame of its parent's.
+    fn share(&mut self, _location: Location) {}
 }
 
 /// A finished node that waits for its siblings before it is written.
@@ -27,6 +31,8 @@ struct PendingNode {
 pub struct Packer<'a, S> {
     sink: &'a mut S,
     geometry: Geometry,
+    parent: Option<&'a Parent>,
+    delta: Delta,
     next_block: u64,
     profile: BootProfile,
     leaf: Option<(NodeId, Node)>,
@@ -39,14 +45,29 @@ pub struct Packer<'a, S> {
 impl<'a, S: FrameSink> Packer<'a, S> {
     pub fn new(geometry: Geometry, sink: &'a mut S) -> Self {
         let unwritten = (0..geometry.root().height).map(|_| Vec::new()).collect();
-        let profile = Default::default();
-        let stored = Default::default();
-        Self { sink, geometry, next_block: 0, profile, leaf: None, unwritten, stored }
+        Self {
+            sink,
+            geometry,
+            parent: None,
+            delta: Delta::default(),
+            next_block: 0,
+            profile: BootProfile::default(),
+            leaf: None,
+            unwritten,
+            stored: HashMap::new(),
+        }
+    }
+
+    /// Frames must then be made with the parent's dictionary, if it has one.
+    pub fn sharing_with(self, parent: Option<&'a Parent>) -> Self {
+        Self { parent, ..self }
     }
 
     /// Whether a block with this digest needs no frame.
-    pub fn holds(&self, digest: &Digest) -> bool {
-        *digest == Digest::ZERO_BLOCK || self.stored.contains_key(&(0, *digest))
+    pub fn holds(&self, digest: &Digest, for_profile: bool) -> bool {
+        *digest == Digest::ZERO_BLOCK
+            || self.stored.contains_key(&(0, *digest))
+            || self.shared_block(digest, for_profile).is_some()
     }
 
     /// Puts a block in the boot profile, and its frame next to those of the profile so far. This
@@ -59,7 +80,7 @@ impl<'a, S: FrameSink> Packer<'a, S> {
     ) -> io::Result<()> {
         if digest != Digest::ZERO_BLOCK {
             self.profile.add(block..block + 1);
-            self.store(0, digest, frame)?;
+            self.store((0, digest), self.shared_block(&digest, true), frame)?;
         }
         Ok(())
     }
@@ -81,7 +102,7 @@ impl<'a, S: FrameSink> Packer<'a, S> {
         if self.leaf.as_ref().is_some_and(|(open, _)| *open != id) {
             self.close_leaf()?;
         }
-        let location = self.store(0, digest, frame)?;
+        let location = self.store((0, digest), self.shared_block(&digest, false), frame)?;
         let (_, leaf) = self.leaf.get_or_insert_with(|| (id, Node::zero(&self.geometry, id)));
         let slot = (block % FANOUT) as usize;
         leaf.hashes.set(slot, digest);
@@ -96,39 +117,73 @@ impl<'a, S: FrameSink> Packer<'a, S> {
         for height in 1..root.height {
             self.close_parent_of(height)?;
         }
-        let size = self.geometry.size();
+        let zeros = Stream::zeros(&self.geometry);
         let Some(top) = self.unwritten.pop().and_then(|mut level| level.pop()) else {
-            let root_hash = self.geometry.zero_digest(root);
-            return Ok(Stream { size, root_hash, index: None, dictionary: None, profile: None });
+            return Ok(zeros);
         };
-        // Side by side, these three are a host's first request.
-        let index = Pointer { location: self.sink.append(&top.frame)?, sha256: top.index_digest };
-        let mut append = |frame: io::Result<Vec<u8>>| -> io::Result<Pointer> {
-            let frame = frame?;
-            Ok(Pointer { location: self.sink.append(&frame)?, sha256: Digest::of(&frame) })
-        };
-        let dictionary = dictionary.map(|dictionary| append(dictionary.encode())).transpose()?;
-        let profile =
-            (!self.profile.is_empty()).then(|| append(self.profile.encode())).transpose()?;
-        Ok(Stream { size, root_hash: top.digest, index: Some(index), dictionary, profile })
+        // Side by side, these four are a host's first request. One that has the parent needs the
+        // first two, and any other the last three.
+        let delta = self.delta.encode().map(|frame| self.store_other(frame?)).transpose()?;
+        let root_hash = top.digest;
+        let sha256 = top.index_digest;
+        let index = Some(Pointer { location: self.store_node(top)?, sha256 });
+        let inherited = self.parent.and_then(Parent::dictionary_frame).map(|it| Ok(it.to_vec()));
+        let dictionary = inherited.or_else(|| dictionary.map(Dictionary::encode));
+        let dictionary = dictionary.map(|frame| self.store_other(frame?)).transpose()?;
+        let profile = (!self.profile.is_empty()).then(|| self.profile.encode());
+        let profile = profile.map(|frame| self.store_other(frame?)).transpose()?;
+        let parent = self.parent.map(Parent::id);
+        Ok(Stream { root_hash, index, dictionary, profile, parent, delta, ..zeros })
     }
 
+    /// `shared` is where the parent has the same frame.
     fn store(
         &mut self,
-        height: u8,
-        digest: Digest,
+        key: (u8, Digest),
+        shared: Option<Location>,
         frame: impl FnOnce() -> io::Result<Vec<u8>>,
     ) -> io::Result<Location> {
-        if let Some(location) = self.stored.get(&(height, digest)) {
+        if let Some(location) = self.stored.get(&key) {
             return Ok(*location);
         }
-        let location = self.sink.append(&frame()?)?;
-        self.stored.insert((height, digest), location);
+        let location = self.place(shared, frame)?;
+        self.stored.insert(key, location);
         Ok(location)
     }
 
+    fn store_node(&mut self, node: PendingNode) -> io::Result<Location> {
+        let PendingNode { id, digest, index_digest, frame } = node;
+        let shared = self.parent.and_then(|parent| parent.node(id.height, digest, index_digest));
+        self.store((id.height, digest), shared, || Ok(frame))
+    }
+
+    fn store_other(&mut self, frame: Vec<u8>) -> io::Result<Pointer> {
+        let sha256 = Digest::of(&frame);
+        let shared = self.parent.and_then(|parent| parent.other_frame(&sha256));
+        Ok(Pointer { location: self.place(shared, || Ok(frame))?, sha256 })
+    }
+
+    fn place(
+        &mut self,
+        shared: Option<Location>,
+        frame: impl FnOnce() -> io::Result<Vec<u8>>,
+    ) -> io::Result<Location> {
+        let Some(location) = shared else { return self.sink.append(&frame()?) };
+        self.sink.share(location);
+        Ok(location)
+    }
+
+    fn shared_block(&self, digest: &Digest, for_profile: bool) -> Option<Location> {
+        let parent = self.parent?;
+        if for_profile { parent.profiled_block(digest) } else { parent.block(digest) }
+    }
+
     fn close_leaf(&mut self) -> io::Result<()> {
-        self.leaf.take().map_or(Ok(()), |(id, leaf)| self.queue(id, &leaf))
+        let Some((id, leaf)) = self.leaf.take() else { return Ok(()) };
+        if let Some(sources) = self.parent.and_then(|parent| parent.sources(id.index, &leaf)) {
+            self.delta.add(id.index, &leaf, &sources);
+        }
+        self.queue(id, &leaf)
     }
 
     fn queue(&mut self, id: NodeId, node: &Node) -> io::Result<()> {
@@ -148,8 +203,9 @@ impl<'a, S: FrameSink> Packer<'a, S> {
             return Ok(());
         };
         let mut parent = Node::zero(&self.geometry, parent_id);
-        for PendingNode { id, digest, index_digest, frame } in children {
-            let location = self.store(height, digest, || Ok(frame))?;
+        for child in children {
+            let PendingNode { id, digest, index_digest, .. } = child;
+            let location = self.store_node(child)?;
             parent.hashes.set(id.slot(), digest);
             parent.index.push(id.slot(), Child { location, index_digest: Some(index_digest) });
         }

@@ -11,12 +11,17 @@ use crate::{Digest, FormatError, PublicKey, SecretKey, Signature};
 
 pub const MAX_SIGNED_SIZE: usize = 256 << 10;
 const MAX_SIGNATURES: usize = 16;
-const FORMAT_VERSION: &str = "1";
 const ALGORITHM: &str = "ed25519";
 
 pub trait Document: Serialize + DeserializeOwned {
     /// Part of the signed magic line, so that one kind cannot pass for another.
     const KIND: &str;
+    const NEWEST_FORMAT: u32 = 1;
+
+    /// The oldest that can express it, so that as many readers as possible can use it.
+    fn format(&self) -> u32 {
+        1
+    }
 
     fn validate(&self) -> Result<(), FormatError>;
 }
@@ -40,7 +45,7 @@ impl<T: Document> Signed<T> {
     pub fn unsigned(document: &T) -> Result<Self, FormatError> {
         document.validate()?;
         let json = serde_json::to_string(document).map_err(Self::malformed)?;
-        let text = format!("rekindle-{} {FORMAT_VERSION}\n{json}\n", T::KIND);
+        let text = format!("rekindle-{} {}\n{json}\n", T::KIND, document.format());
         Ok(Self { signed_len: text.len(), text, signatures: Vec::new(), document: PhantomData })
     }
 
@@ -79,7 +84,7 @@ impl<T: Document> Signed<T> {
         let text = str::from_utf8(bytes).map_err(|_| Self::malformed("it is not text"))?;
         let (magic, rest) = text.split_once('\n').unwrap_or((text, ""));
         match magic.strip_prefix(&format!("rekindle-{} ", T::KIND)) {
-            Some(FORMAT_VERSION) => {}
+            Some(version) if (1..=T::NEWEST_FORMAT).any(|known| known.to_string() == version) => {}
             Some(version) if version.parse::<u32>().is_ok() => {
                 let feature = format!("format version {version}");
                 return Err(FormatError::Unsupported { what: T::KIND, feature });
@@ -231,7 +236,7 @@ mod tests {
     fn other_kinds_and_versions_are_refused() {
         let release = file(&format!("rekindle-release 1\n{{{BODY}}}\n"), &[1]);
         assert!(Signed::<Channel>::parse(release.as_bytes()).is_err());
-        let refusal = open(&release.replacen(" 1\n", " 2\n", 1), 1).unwrap_err().to_string();
-        assert!(refusal.contains("format version 2"), "{refusal}");
+        let refusal = open(&release.replacen(" 1\n", " 3\n", 1), 1).unwrap_err().to_string();
+        assert!(refusal.contains("format version 3"), "{refusal}");
     }
 }

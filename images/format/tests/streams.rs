@@ -154,3 +154,64 @@ fn root_hashes_are_those_of_veritysetup() {
         assert!(report.contains(&ours), "{count} blocks: {ours} is not in {report}");
     }
 }
+
+#[test]
+fn a_stream_shares_its_parent_s_frames_and_its_delta_gives_the_very_leaves() {
+    let geometry = Geometry::new(700 * BLOCK_BYTES).unwrap();
+    let leaf = |stream: &Stream, memory: &Memory, span: u64| {
+        let Pointer { location, sha256 } = stream.index?;
+        let root = geometry.root();
+        let (root, _) =
+            Node::decode(memory.at(location), &geometry, root, &stream.root_hash, &sha256).unwrap();
+        let child = root.index.get(span as usize)?;
+        let digest = root.hashes.get(span as usize);
+        let id = NodeId::leaf(span);
+        Some(
+            Node::decode(memory.at(child.location), &geometry, id, &digest, &child.index_digest?)
+                .unwrap()
+                .0,
+        )
+    };
+    let mut rebuilt = 0;
+    for seed in 0..20 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        // Numbers of contents, some of which repeat. 0 is a block of zeros.
+        let mut numbers = Vec::from_iter((0..700).map(|_| rng.u64(..600).saturating_sub(100)));
+        let blocks_of = |numbers: &[u64]| -> Blocks {
+            (0..)
+                .zip(numbers)
+                .filter(|(_, it)| **it > 0)
+                .map(|(at, it)| (at, content(*it)))
+                .collect()
+        };
+        let (old, mut memory) = pack(geometry.size(), &blocks_of(&numbers), None);
+        let read =
+            |frames: &[Location]| Ok(frames.iter().map(|it| memory.at(*it).to_vec()).collect());
+        let parent = Parent::load(&old, read).unwrap();
+        for new in 1000..1003 {
+            let at = rng.usize(..600);
+            numbers[at..].rotate_right(rng.usize(..50));
+            numbers[at] = new;
+        }
+
+        let blocks = blocks_of(&numbers);
+        let mut packer = Packer::new(geometry.clone(), &mut memory).sharing_with(Some(&parent));
+        let mut made = 0;
+        for (&at, block) in &blocks {
+            let frame = || {
+                made += 1;
+                Ok(block.to_vec())
+            };
+            packer.add(at, Digest::of_block(block), frame).unwrap();
+        }
+        let new = packer.finish(None).unwrap();
+        assert!(made <= 3 && unpack(&new, &memory).unwrap() == blocks, "seed {seed}");
+        let delta = Delta::decode(memory.at(new.delta.unwrap().location)).unwrap();
+        for span in 0..geometry.spans() {
+            let source = |span| leaf(&old, &memory, span);
+            let made = delta.rebuild(&geometry, span, source).inspect(|_| rebuilt += 1);
+            assert!(made.or(source(span)) == leaf(&new, &memory, span), "seed {seed}, span {span}");
+        }
+    }
+    assert!(rebuilt > 40);
+}

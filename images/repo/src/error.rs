@@ -24,6 +24,10 @@ pub enum RepositoryError {
     Damaged { path: String, cause: FormatError },
     #[error("{name}:{version} already exists with other contents; publish another version")]
     VersionTaken { name: ImageName, version: u64 },
+    #[error("cannot delete {name}:{version}: {why}")]
+    InUse { name: ImageName, version: u64, why: String },
+    #[error("{0}, which the release shares, has been pruned meanwhile; repeat the command")]
+    PackGone(String),
     #[error("{repository} has no {what}; `rekindle list` shows what it holds")]
     Missing { repository: String, what: String },
     #[error("another writer got in the way of a change to {0}; repeat the command")]

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use rekindle_format::{Base, ChannelName, Digest, ImageName, Packs, layout};
+use rekindle_format::{Base, ChannelName, Digest, ImageName, Labels, Packs, layout};
 use serde::Serialize;
 
 use crate::Repository;
@@ -28,10 +28,16 @@ pub struct ListedRelease {
     pub min_version: u64,
     pub expires: Option<u64>,
     pub base: Option<Base>,
-    /// Of its disk, if it has one.
+    /// The release whose packs it shares.
+    pub parent: Option<Base>,
+    pub labels: Labels,
+    pub encrypted: bool,
+    /// Of its disk, if it has one and is not encrypted.
     pub root_hash: Option<Digest>,
     pub size: Option<u64>,
     pub packed_bytes: u64,
+    /// Of those of its packs that came with it.
+    pub added_bytes: u64,
     pub channels: Vec<ChannelName>,
     pub pinned: bool,
     /// When the last channel or pin let go of it, in seconds since 1970, if that is known.
@@ -63,10 +69,14 @@ impl Repository {
                 root_hash: disk.map(|disk| disk.root_hash),
                 size: disk.map(|disk| disk.size),
                 packed_bytes: manifest.packs.total_size(),
+                added_bytes: manifest.added_bytes(),
+                encrypted: manifest.sealed.is_some(),
                 channels,
                 pinned,
                 retired: if is_in_use { None } else { self.retired(name, version)? },
                 base: manifest.base,
+                parent: manifest.parent.map(|parent| parent.release),
+                labels: manifest.labels,
                 packs: manifest.packs,
             });
         }

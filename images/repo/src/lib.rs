@@ -8,6 +8,7 @@
 mod address;
 mod backend;
 mod credentials;
+mod delete;
 mod error;
 mod inventory;
 mod mirror;
@@ -15,16 +16,19 @@ mod net;
 mod options;
 mod origin;
 mod os;
+mod packs;
 mod prune;
 mod repository;
 mod staging;
 mod store;
+mod tombstone;
 mod writer;
 
 use rekindle_format::ImageName;
 
 pub use backend::ImagePull;
 pub use credentials::{Credentials, RegistryLogin, registry_login};
+pub use delete::{DeleteReport, delete};
 pub use error::{FetchError, OriginError, RepositoryError};
 pub use inventory::{Inventory, ListedRelease};
 pub use mirror::{MirrorFailure, MirrorOptions, MirrorReport, mirror};
@@ -35,6 +39,7 @@ pub use origin::{Origin, ResponseChunk, SpoolStore};
 pub use prune::{KeepReason, KeptRelease, PruneOptions, PruneReport, prune};
 pub use repository::Repository;
 pub use staging::{PackWriter, StagedPack};
+pub use tombstone::Tombstone;
 pub use writer::ImageWriter;
 
 /// What a long call is doing.

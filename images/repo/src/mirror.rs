@@ -11,12 +11,10 @@ use rekindle_format::{
     Channel, ChannelName, Digest, FormatError, ImageName, Manifest, Pack, Signed, layout,
 };
 use serde::Serialize;
-use sha2::{Digest as _, Sha256};
 
 use crate::error::{RepositoryError, Result};
 use crate::{Activity, FetchError, ImageWriter, Repository};
 
-const PIECE: u64 = 8 << 20;
 /// After this many in a row, the fault is the server's and not a release's.
 const MAX_OUTAGES: usize = 3;
 
@@ -137,6 +135,9 @@ impl<F: FnMut(Activity)> Mirror<'_, F> {
         }
 
         let writer = self.lock(name)?;
+        if let Some(tombstone) = self.from.tombstone(name)? {
+            writer.add_to_tombstone(tombstone)?;
+        }
         for channel in &channels {
             let point = |mirror: &mut Self| mirror.channel(&writer, channel, &whole);
             self.attempt(format!("{name}:{}", channel.1.channel), point)?;
@@ -191,23 +192,13 @@ impl<F: FnMut(Activity)> Mirror<'_, F> {
         let mut done = 0;
         let total = wanted.iter().map(|pack| pack.size).sum();
         for pack in wanted {
-            let path = layout::pack(name, &pack.sha256);
-            if self.from.store.size(&path)?.is_none() {
-                return Err(self.from.missing(path));
-            }
-            let mut copy = writer.start_pack()?;
-            read_pack(self.from, &path, copy.size(), pack.size, |piece| {
-                let done = done + copy.size();
+            let path = self.to.pack_path(name, &pack);
+            let copy = writer.copy_pack(self.from, name, &pack, |copied| {
+                let done = done + copied;
                 (self.progress)(Activity::Copying { name, version: *version, done, total });
-                copy.append(piece)
             })?;
-            let copy = copy.finish()?;
-            if copy.pack() != pack {
-                let cause = FormatError::malformed("pack", "it does not match its name");
-                return Err(self.from.damaged(&path, cause));
-            }
             self.to.store.replace_pack(&path, copy)?;
-            if damaged.contains(&pack) && !matches_name(self.to, &path, pack, |_| ())? {
+            if damaged.contains(&pack) && !self.to.matches_name(name, &pack, |_| ())? {
                 let why = "the server keeps its damaged copy, which must be deleted there";
                 return Err(self.to.damaged(&path, FormatError::malformed("pack", why)));
             }
@@ -235,8 +226,7 @@ impl<F: FnMut(Activity)> Mirror<'_, F> {
     fn lacking_packs(&self, manifest: &Manifest) -> Result<Vec<Pack>> {
         let mut lacking = Vec::new();
         for pack in &manifest.packs.0 {
-            let size = self.to.store.size(&layout::pack(&manifest.name, &pack.sha256))?;
-            lacking.extend((size != Some(pack.size)).then_some(pack));
+            lacking.extend((!self.to.has_pack(&manifest.name, pack)?).then(|| pack.clone()));
         }
         Ok(lacking)
     }
@@ -252,15 +242,15 @@ impl<F: FnMut(Activity)> Mirror<'_, F> {
         let total = packs.total_size();
         let mut done = 0;
         for pack in packs.0.iter().filter(|pack| !lacking.contains(pack)) {
-            let path = layout::pack(name, &pack.sha256);
+            let path = self.to.pack_path(name, pack);
             let count = |bytes| {
                 done += bytes;
                 (self.progress)(Activity::Verifying { name, version: *version, done, total });
             };
-            if self.sound_packs.contains(&path) || matches_name(self.to, &path, *pack, count)? {
+            if self.sound_packs.contains(&path) || self.to.matches_name(name, pack, count)? {
                 self.sound_packs.insert(path);
             } else {
-                damaged.push(*pack);
+                damaged.push(pack.clone());
             }
         }
         self.report.verified_bytes += done;
@@ -325,44 +315,5 @@ impl<F: FnMut(Activity)> Mirror<'_, F> {
 
     fn lock(&mut self, name: &ImageName) -> Result<ImageWriter> {
         self.to.lock(name, || (self.progress)(Activity::Waiting(name)))
-    }
-}
-
-/// Gives `take` the bytes from `offset` to `size`, or to the file's end if that comes first.
-fn read_pack(
-    repository: &Repository,
-    path: &str,
-    mut offset: u64,
-    size: u64,
-    mut take: impl FnMut(&[u8]) -> Result<()>,
-) -> Result<()> {
-    while offset < size {
-        let piece = repository.store.read_range(path, offset..size.min(offset + PIECE))?;
-        if piece.is_empty() {
-            break;
-        }
-        offset += piece.len() as u64;
-        take(&piece)?;
-    }
-    Ok(())
-}
-
-/// `count` is told how many more bytes have been read.
-fn matches_name(
-    repository: &Repository,
-    path: &str,
-    pack: Pack,
-    mut count: impl FnMut(u64),
-) -> Result<bool> {
-    let mut hasher = Sha256::new();
-    let read = read_pack(repository, path, 0, pack.size, |piece| {
-        count(piece.len() as u64);
-        hasher.update(piece);
-        Ok(())
-    });
-    match read {
-        // A bad sector is damage too.
-        Err(RepositoryError::Io { .. }) => Ok(false),
-        read => read.map(|()| Digest(hasher.finalize().into()) == pack.sha256),
     }
 }

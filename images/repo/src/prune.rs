@@ -1,7 +1,9 @@
-//! Removes the releases that nothing needs, and the packs that no remaining release names.
+//! Removes the releases that nothing needs, and the packs that no remaining release names, be it
+//! of this image or of one that shares them.
 //!
 //! It holds the image's lock from its first look to its last deletion, so a pack that it finds
-//! unnamed belongs to no publish under way. It deletes nothing unless it has read everything. It
+//! unnamed belongs to no publish of that image under way; a publisher of another takes the same
+//! lock, and checks the packs that it shares, before it adds its release. It deletes nothing unless it has read everything. It
 //! deletes a release before its base and before its packs, so it can be killed at any point.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -64,13 +66,16 @@ pub fn prune(
         let inventory = repository.inventory(&name)?;
         // What a dry run would have removed is still there.
         let pretended = if options.dry_run { &reports[..] } else { &[] };
-        let bases = bases_of_others(repository, &name, pretended)?;
+        let needs = needs_of_others(repository, &name, pretended)?;
         let (kept, removed) =
-            select_releases(&inventory, bases, options.keep_retired, crate::os::now());
-        let packs = unnamed_packs(repository, &inventory, &removed)?;
+            select_releases(&inventory, needs.bases, options.keep_retired, crate::os::now());
+        let packs = unnamed_packs(repository, &inventory, &removed, &needs.packs)?;
         if let Some(writer) = writer {
             carry_out(repository, &writer, &inventory, &removed, &packs)?;
-            if inventory.releases.is_empty() {
+            for other in &needs.former_dependents {
+                writer.delete(&layout::dependent(&name, other))?;
+            }
+            if inventory.releases.is_empty() && needs.packs.is_empty() {
                 writer.remove_lock();
             }
         }
@@ -105,23 +110,39 @@ fn dependents_first(repository: &Repository, images: Vec<ImageName>) -> Result<V
     }
 }
 
-/// The versions of `name` that releases of other images are built on.
-fn bases_of_others(
+/// What the releases of other images need of one image.
+#[derive(Default)]
+struct Needs {
+    /// The versions that they are built on.
+    bases: BTreeSet<u64>,
+    packs: BTreeSet<Digest>,
+    /// Those that are on record as needing something, and no longer do.
+    former_dependents: Vec<ImageName>,
+}
+
+fn needs_of_others(
     repository: &Repository,
     name: &ImageName,
     pretended: &[PruneReport],
-) -> Result<BTreeSet<u64>> {
-    let mut bases = BTreeSet::new();
+) -> Result<Needs> {
+    let mut needs = Needs::default();
     for other in repository.names(&layout::dependents(name))? {
         let removed = pretended.iter().find(|it| it.name == other).map(|it| &it.removed);
-        for version in repository.versions(&other)? {
-            if removed.is_none_or(|removed| !removed.contains(&version)) {
-                let base = repository.release(&other, version)?.and_then(|(_, found)| found.base);
-                bases.extend(base.filter(|base| base.name == *name).map(|base| base.version));
-            }
+        let versions = repository.versions(&other)?;
+        // Without either, its releases may only be missing for now.
+        let mut is_former = !versions.is_empty() || repository.tombstone(&other)?.is_some();
+        for version in versions.iter().filter(|it| removed.is_none_or(|gone| !gone.contains(it))) {
+            let Some((_, manifest)) = repository.release(&other, *version)? else { continue };
+            let base = manifest.base.filter(|base| base.name == *name);
+            let packs = manifest.packs.0.iter().filter(|it| repository.holder(&other, it) == name);
+            let packs = Vec::from_iter(packs.map(|pack| pack.sha256));
+            is_former &= base.is_none() && packs.is_empty();
+            needs.bases.extend(base.map(|base| base.version));
+            needs.packs.extend(packs);
         }
+        needs.former_dependents.extend(is_former.then_some(other));
     }
-    Ok(bases)
+    Ok(needs)
 }
 
 /// What stays and what goes, each oldest first.
@@ -162,13 +183,15 @@ fn unnamed_packs(
     repository: &Repository,
     Inventory { name, releases, .. }: &Inventory,
     removed: &[u64],
+    lent: &BTreeSet<Digest>,
 ) -> Result<BTreeMap<Digest, u64>> {
     let packs_of = |is_removed: bool| {
         let releases =
             releases.iter().filter(move |it| removed.contains(&it.version) == is_removed);
-        releases.flat_map(|release| &release.packs.0).map(|pack| pack.sha256)
+        let packs = releases.flat_map(|release| &release.packs.0);
+        packs.filter(|pack| repository.holder(name, pack) == name).map(|pack| pack.sha256)
     };
-    let needed: BTreeSet<_> = packs_of(false).collect();
+    let needed: BTreeSet<_> = packs_of(false).chain(lent.iter().copied()).collect();
     let all: BTreeSet<_> = packs_of(true).chain(repository.names(&layout::packs(name))?).collect();
     let mut packs = BTreeMap::new();
     for pack in all.difference(&needed) {

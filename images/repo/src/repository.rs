@@ -39,19 +39,25 @@ impl Repository {
         self.select(named, |name| Ok(!self.versions(name)?.is_empty()))
     }
 
-    /// The same, and those too whose first publish or mirror never got as far as a release.
+    /// The same, and those too that have packs and no release: they were deleted, or only lend their
+    /// packs, or their first publish or mirror never got that far.
     pub(crate) fn begun_images(&self, named: &[ImageName]) -> Result<Vec<ImageName>> {
         self.select(named, |name| {
             // A repository may share its folder or its registry with anything, readable or not.
+            let read = |path: String| self.store.read(&path).ok().flatten();
             let has_lock = || {
-                let lock = self.store.read(&layout::lock(name)).ok().flatten();
-                lock.is_some_and(|it| {
+                read(layout::lock(name)).is_some_and(|it| {
                     it.is_empty() || it.starts_with(layout::LOCK_HEADER.as_bytes())
                 })
             };
+            let has_tombstone = || {
+                let header = layout::TOMBSTONE_HEADER.as_bytes();
+                read(layout::tombstone(name)).is_some_and(|it| it.starts_with(header))
+            };
             // With a channel it had releases, and its packs are needed when those are restored.
             Ok(!self.versions(name)?.is_empty()
-                || has_lock() && self.store.list(&layout::channels(name))?.is_empty())
+                || (has_lock() || has_tombstone())
+                    && self.store.list(&layout::channels(name))?.is_empty())
         })
     }
 

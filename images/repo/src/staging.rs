@@ -47,7 +47,7 @@ impl PackWriter {
     pub fn finish(self) -> Result<StagedPack> {
         let file = self.file.into_inner().map_err(|error| error.into_error());
         let file = file.map_err(RepositoryError::io("write in", &self.folder))?;
-        let pack = Pack { sha256: self.hasher.finish(), size: self.size };
+        let pack = Pack::new(self.hasher.finish(), self.size);
         Ok(StagedPack { pack, file, name: self.name })
     }
 }
@@ -61,7 +61,7 @@ pub struct StagedPack {
 
 impl StagedPack {
     pub fn pack(&self) -> Pack {
-        self.pack
+        self.pack.clone()
     }
 }
 

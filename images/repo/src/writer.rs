@@ -4,16 +4,17 @@
 //! nothing that a reader can find is incomplete. A release is created only where there is none, and
 //! a channel is replaced only if it is still the one that was read, whatever became of the lock.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Duration;
 
 use rekindle_format::{
-    Base, Channel, ChannelName, Digest, ImageName, Manifest, Pack, Signed, layout,
+    Channel, ChannelName, Digest, FormatError, ImageName, Manifest, Pack, Signed, layout,
 };
 
 use crate::error::{RepositoryError, Result};
 use crate::store::{Lock, LockWait};
-use crate::{PackWriter, Repository, StagedPack};
+use crate::{PackWriter, Repository, StagedPack, Tombstone};
 
 /// For a writer that is at work. One that is dead or stopped is found out far sooner.
 const LOCK_WAIT: Duration = Duration::from_secs(3600);
@@ -67,15 +68,63 @@ impl ImageWriter {
         self.repository.store.put_pack(&layout::pack(&self.name, &staged.pack().sha256), staged)
     }
 
+    /// Makes a pack that a release of `lender` lists available to this image's releases.
+    pub fn share_pack(&self, lender: &ImageName, pack: &Pack) -> Result<()> {
+        let repository = &self.repository;
+        if !repository.store.collects_packs() || repository.has_pack(&self.name, pack)? {
+            return Ok(());
+        }
+        let path = repository.pack_path(&self.name, pack);
+        repository.store.mount_pack(&path, &repository.pack_path(lender, pack))?;
+        if repository.has_pack(&self.name, pack)? {
+            return Ok(());
+        }
+        repository.store.put_pack(&path, self.copy_pack(repository, lender, pack, |_| ())?)
+    }
+
+    /// A checked copy of a pack that a release of `name` lists. `progress` gets the bytes so far.
+    pub(crate) fn copy_pack(
+        &self,
+        from: &Repository,
+        name: &ImageName,
+        pack: &Pack,
+        mut progress: impl FnMut(u64),
+    ) -> Result<StagedPack> {
+        let path = from.pack_path(name, pack);
+        if from.store.size(&path)?.is_none() {
+            return Err(from.missing(path));
+        }
+        let mut copy = self.start_pack()?;
+        from.read_pack(name, pack, copy.size(), |piece| {
+            progress(copy.size());
+            copy.append(piece)
+        })?;
+        let copy = copy.finish()?;
+        if copy.pack() != Pack::new(pack.sha256, pack.size) {
+            let cause = FormatError::malformed("pack", "it does not match its name");
+            return Err(from.damaged(&path, cause));
+        }
+        Ok(copy)
+    }
+
+    /// All zeros if nothing has been deleted.
+    pub fn tombstone(&self) -> Result<Tombstone> {
+        Ok(self.repository.tombstone(&self.name)?.unwrap_or_default())
+    }
+
+    pub(crate) fn add_to_tombstone(&self, more: Tombstone) -> Result<()> {
+        self.write(&layout::tombstone(&self.name), &self.tombstone()?.merge(more).encode())
+    }
+
     /// Makes sure that no other release than the one with this id is ever written as `version`.
     /// False if a writer that lost its lock may still do so, which only a registry would let it.
     pub fn reserve(&self, version: u64, release: Digest) -> Result<bool> {
         self.lock.reserve(version, release)
     }
 
-    /// Fails if the version is another release's, or if the release's base is not there.
+    /// Fails if the version is another release's, or if what it needs of other images is not there.
     pub fn add_release(&self, (signed, manifest): (&Signed<Manifest>, &Manifest)) -> Result<()> {
-        let _base = manifest.base.as_ref().map(|base| self.hold_base(base)).transpose()?;
+        let _others = self.hold_others(manifest)?;
         let name = self.name.clone();
         let version = manifest.version;
         let path = layout::release(&name, version);
@@ -146,19 +195,31 @@ impl ImageWriter {
         self.lock.remove();
     }
 
-    /// Keeps a prune of the base's image away until the new release exists, and tells it where to
-    /// look from then on.
-    fn hold_base(&self, base: &Base) -> Result<Option<Self>> {
-        let lock = || Self::new(&self.repository, &base.name, BASE_WAIT, || {});
-        let other = (base.name != self.name).then(lock).transpose()?;
-        let found = self.repository.release(&base.name, base.version)?;
-        if found.is_none_or(|(signed, _)| signed.id() != base.release) {
-            return Err(self.repository.missing(format!("{base}, the base of this release")));
+    /// Keeps a prune of the other images that `manifest` relies on away until the release exists,
+    /// and tells it where to look from then on.
+    fn hold_others(&self, manifest: &Manifest) -> Result<Vec<Self>> {
+        let repository = &self.repository;
+        let holders = manifest.packs.0.iter().map(|pack| repository.holder(&self.name, pack));
+        let mut names = BTreeSet::from_iter(holders.chain(manifest.base.iter().map(|it| &it.name)));
+        names.remove(&self.name);
+        let lock = |name| Self::new(repository, name, BASE_WAIT, || {});
+        let others = names.into_iter().map(lock).collect::<Result<Vec<_>>>()?;
+        if let Some(base) = &manifest.base {
+            let found = repository.release(&base.name, base.version)?;
+            if found.is_none_or(|(signed, _)| signed.id() != base.release) {
+                return Err(repository.missing(format!("{base}, the base of this release")));
+            }
         }
-        if let Some(other) = &other {
-            other.write(&layout::dependent(&base.name, &self.name), layout::DEPENDENT)?;
+        for other in &others {
+            other.write(&layout::dependent(&other.name, &self.name), layout::DEPENDENT)?;
         }
-        Ok(other)
+        for pack in manifest.packs.0.iter().filter(|pack| pack.image.is_some()) {
+            if !repository.has_pack(&self.name, pack)? {
+                return Err(RepositoryError::PackGone(repository.pack_path(&self.name, pack)));
+            }
+        }
+        // A lease may have run out during the wait for the next.
+        others.iter().try_for_each(|other| other.lock.confirm()).map(|()| others)
     }
 
     fn write(&self, path: &str, text: &str) -> Result<()> {

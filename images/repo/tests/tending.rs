@@ -187,7 +187,7 @@ fn a_damaged_pack_is_not_mirrored() {
     let from = TestRepo::new();
     let to = TestRepo::new();
     from.add("os", 1, "a", None);
-    let pack = from.1.release(&name("os"), 1).unwrap().unwrap().1.packs.0[0];
+    let pack = from.1.release(&name("os"), 1).unwrap().unwrap().1.packs.0[0].clone();
     for damage in ["rekindle-pack 1\nb", "rekindle-pack 1\n"] {
         from.write(&layout::pack(&name("os"), &pack.sha256), damage);
         let refusal = &copy_all(&from, &to, false).failures[0].why;
@@ -205,7 +205,7 @@ fn failed(report: &MirrorReport) -> Vec<&str> {
 }
 
 fn rot_pack(repo: &TestRepo, image: &str, version: u64) {
-    let pack = repo.1.release(&name(image), version).unwrap().unwrap().1.packs.0[0];
+    let pack = repo.1.release(&name(image), version).unwrap().unwrap().1.packs.0[0].clone();
     repo.write(&layout::pack(&name(image), &pack.sha256), "rekindle-pack 1\n!");
 }
 

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::mpsc;
 use std::{fs, thread};
 
-use rekindle_format::{Digest, ImageName, Manifest, Packs, SecretKey, Signed, layout};
+use rekindle_format::{Digest, ImageName, Manifest, SecretKey, Signed, layout};
 use rekindle_repo::{ImageWriter, Repository, RepositoryError, StagedPack};
 
 fn name() -> ImageName {
@@ -19,19 +19,7 @@ fn lock(root: &Path) -> ImageWriter {
 }
 
 fn release(version: u64, min_version: u64) -> (Signed<Manifest>, Manifest) {
-    let streams = Default::default();
-    let packs = Packs::default();
-    let manifest = Manifest {
-        name: name(),
-        version,
-        min_version,
-        expires: None,
-        base: None,
-        streams,
-        packs,
-        process: None,
-        boot: None,
-    };
+    let manifest = Manifest { min_version, ..Manifest::new(name(), version) };
     (Signed::sign(&manifest, &SecretKey::from_seed([1; 32])).unwrap(), manifest)
 }
 

@@ -123,7 +123,7 @@ fn a_release_of_a_later_format() {
     let world = World::new();
     let (release, _) = publish(&world, 1);
     let text = fs::read_to_string(release.path()).unwrap();
-    fs::write(release.path(), text.replace("rekindle-release 1", "rekindle-release 2")).unwrap();
+    fs::write(release.path(), text.replace("rekindle-release 1", "rekindle-release 3")).unwrap();
     on_disk(&world, "heal", "os:1").run().refuses(1, &["os:1", "newer Rekindle"]);
 }
 

@@ -92,7 +92,7 @@ fn e2fsck_accepts_a_published_folder_and_an_image_without_its_free_blocks() {
 
     debugfs("rm /gone");
     fs::rename(world.path("disk"), world.path("used")).unwrap();
-    let report = world.publish_command("used", "os").arg("--json").ok().json();
+    let report = world.publish_command("used", "os").args(["--no-base", "--json"]).ok().json();
     assert!(report["packed_bytes"].as_u64().unwrap() < MIB, "{report}");
     heal_and_inspect();
     let publish = |flag| world.publish_command("used", "os").args([flag, "--json"]).ok().json();

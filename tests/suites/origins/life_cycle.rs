@@ -159,3 +159,43 @@ fn a_mirror_goes_from_a_folder_through_a_bucket_and_a_registry_and_back() {
     site.heals("os", &["copy"], 2);
     site.rekindle("mirror --from http://127.0.0.1:1").run().refuses(1, &["web server"]);
 }
+
+/// `app` shares with `os`, which is then deleted and pruned. `collect` is the server's part in that.
+fn a_release_outlives_its_base(site: &Site, collect: impl Fn()) {
+    site.publish(1).ok();
+    image::copy(&site.source(1), &site.world.path("source-2"));
+    image::damage_blocks(&site.source(2), &[3], 2);
+    let app = site.report("publish source-2 --name app --key key --base os");
+    assert!(app["added_bytes"].as_u64().unwrap() < SIZE / 8, "{app}");
+    site.report("delete os");
+    site.report("prune --keep-retired 0");
+    collect();
+    site.heals("app", &[&site.repo], 2);
+    site.command(site.world.rekindle("mirror").args(["--from", &site.repo, "--repo", "copy"])).ok();
+    site.heals("app", &["copy"], 2);
+
+    site.report("delete app");
+    let pruned = site.report("prune --keep-retired 0");
+    assert_eq!(site.report("list")["images"], json!([]), "{pruned}");
+    site.rekindle("mirror --from copy").ok();
+    site.heals("app", &[&site.repo], 2);
+    assert_eq!(site.publish(3).ok().json()["version"], 2);
+}
+
+#[test]
+fn a_release_outlives_its_base_in_a_bucket() {
+    let server = seaweed();
+    a_release_outlives_its_base(&Site::bucket(&server.url), || ());
+}
+
+#[test]
+fn a_release_outlives_its_base_in_a_registry() {
+    let server = registry_with_password(None);
+    a_release_outlives_its_base(&Site::registry(&server.host), || {
+        let collect =
+            registry_program().args(["garbage-collect", "--delete-untagged", "config.yml"]);
+        collect.current_dir(server.scratch.root()).ok();
+    });
+    let (server, _service) = registry_with_tokens(|| 600);
+    a_release_outlives_its_base(&Site::registry(&server.host), || ());
+}

@@ -119,15 +119,7 @@ impl suite::Fixture for Fixture {
         );
         publish("broken", "broken").flag("--initrd", "data").ok();
         let first = Release::open(&publisher.repo, "broken", 1).manifest;
-        let geometry = Geometry::new(1 << 20).unwrap();
-        let root_hash = geometry.zero_digest(geometry.root());
-        let zeros = Stream {
-            size: geometry.size(),
-            root_hash,
-            index: None,
-            dictionary: None,
-            profile: None,
-        };
+        let zeros = Stream::zeros(&Geometry::new(1 << 20).unwrap());
         for (version, (lie, _)) in (2..).zip(LIES) {
             let mut manifest = first.clone();
             let boot = manifest.boot.as_mut().unwrap();

@@ -42,6 +42,7 @@ impl suite::Fixture for Fixture {
         publisher
             .publish_command(self.path("rest"), "warm")
             .flag("--memory", self.path("rest.memory"))
+            .arg("--plaintext")
             .limit(guest::LIMIT)
             .ok();
     }

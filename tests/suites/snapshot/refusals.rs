@@ -82,7 +82,10 @@ pub fn publish_refuses_what_does_not_belong_together(fixture: &Fixture) {
     let world = fixture.world();
     let world = World { repo: world.path("empty"), ..world };
     let publish = |memory| {
-        world.publish_command(fixture.path("state"), "warm").flag("--memory", fixture.path(memory))
+        world
+            .publish_command(fixture.path("state"), "warm")
+            .flag("--memory", fixture.path(memory))
+            .arg("--plaintext")
     };
     world.publish_command(fixture.path("state"), "warm").run().refuses(1, &["--memory"]);
     publish("data").run().refuses(1, &["has 1048576 bytes"]);
@@ -91,6 +94,7 @@ pub fn publish_refuses_what_does_not_belong_together(fixture: &Fixture) {
     world
         .publish_command(fixture.path("data"), "warm")
         .flag("--memory", fixture.path("data"))
+        .arg("--plaintext")
         .run()
         .refuses(1, &["not a state file"]);
 }
@@ -108,7 +112,11 @@ pub fn a_published_state_names_nothing_on_the_host(fixture: &Fixture) {
         config["serial"] = json!({"serial_out_path": trap});
     });
     symlink(fixture.path("state.root.overlay"), world.path("hostile.root.overlay")).unwrap();
-    world.publish_command(&state, "hostile").flag("--memory", fixture.path("state.memory")).ok();
+    world
+        .publish_command(&state, "hostile")
+        .flag("--memory", fixture.path("state.memory"))
+        .arg("--plaintext")
+        .ok();
     let vm = host.monitor("vm");
     let mut body = load_body(json!({"name": "hostile", "heal": "off"}));
     body["network_overrides"] = json!([]);

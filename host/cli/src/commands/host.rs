@@ -8,12 +8,12 @@ use rekindle_disk::protocol::{
     Control, DiskStatus, HealingPass, HostStatus, Refusal, ReleaseName, Removal, StagingState,
     StagingStatus, client,
 };
-use rekindle_format::{ChannelName, ImageName, ImageRef, Selector};
+use rekindle_format::{ChannelName, ImageName, Selector};
 use rekindle_sandbox::DaemonHandle;
 use rekindle_trust::date;
 use serde::Serialize;
 
-use crate::args::Host;
+use crate::args::{Host, selection};
 use crate::error::CommandResult;
 use crate::output::{ReportFormat, note, table};
 
@@ -135,9 +135,9 @@ fn running_daemon(host: &Host, advice: &str) -> Result<DaemonHandle, Refusal> {
 }
 
 fn releases(text: &str) -> Result<(ImageName, Option<u64>), String> {
-    match text.parse().map_err(|why| format!("{why}"))? {
-        ImageRef { name, selector: Selector::Version(version) } => Ok((name, Some(version))),
-        ImageRef { name, .. } if !text.contains(':') => Ok((name, None)),
+    match selection(text)? {
+        (name, Some(Selector::Version(version))) => Ok((name, Some(version))),
+        (name, None) => Ok((name, None)),
         _ => Err("name an image or a version, not a channel".to_owned()),
     }
 }

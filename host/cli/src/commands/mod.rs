@@ -5,6 +5,7 @@ pub mod disk;
 pub mod doctor;
 pub mod floors;
 pub mod host;
+pub mod inspect;
 pub mod patch;
 pub mod permits;
 pub mod publisher;
@@ -39,12 +40,16 @@ pub enum Command {
     Sign(publisher::Sign),
     /// Show a repository's images, releases and channels
     List(repository::Selection),
+    /// Show a release: its labels, its base, its size and what it shares
+    Inspect(inspect::Inspect),
     /// Copy images from another repository
     Mirror(repository::Mirror),
     /// Keep a release from being pruned
     Pin(repository::Pin),
     /// Let a pinned release be pruned again
     Unpin(repository::Pin),
+    /// Delete an image, a channel or a version from a repository
+    Delete(repository::Delete),
     /// Remove the releases and packs that nothing needs
     Prune(repository::Prune),
     /// Serve a repository over HTTP or HTTPS

@@ -5,17 +5,19 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use clap::Args;
 use rekindle_build::{
-    BootOptions, FreeBlocks, Progress as Step, PromoteOptions, PublishOptions, SignOptions, Signer,
-    read_secret_key,
+    BaseChoice, BootOptions, FreeBlocks, Progress as Step, PromoteOptions, PublishOptions,
+    SignOptions, Signer, read_secret_key,
 };
+use rekindle_crypto::Recipient;
+use rekindle_daemon::read_identities;
 use rekindle_disk::config::{ByteSize, Period, text_file};
 use rekindle_disk::protocol::Refusal;
-use rekindle_format::{Boot, ChannelName, DISK_STREAM, ImageName, PublicKey};
+use rekindle_format::{Boot, ChannelName, DISK_STREAM, ImageName, Labels, PublicKey, Selector};
 use rekindle_sandbox::{GuestFile, Installation};
 
 use super::repository::RepositoryArgs;
-use crate::args::release;
-use crate::error::CommandResult;
+use crate::args::{release, selection};
+use crate::error::{CommandResult, Error};
 use crate::output::{Progress, ReportFormat, note, warn};
 
 #[derive(Args)]
@@ -64,7 +66,7 @@ pub struct Publish {
     /// A disk image, a folder, a tar, a saved container image (PATH[:TAG]), or docker://HOST/NAME:TAG.
     /// A file may be compressed, and - is standard input. Or a snapshot's state file, or a patch
     pub source: PathBuf,
-    /// The snapshot's memory file. It holds the guest's secrets, and is not encrypted
+    /// The snapshot's memory file. It holds the guest's secrets, so it needs --encrypt-to or --plaintext
     #[arg(long, value_name = "FILE")]
     pub memory: Option<PathBuf>,
     /// The image's name
@@ -108,6 +110,27 @@ pub struct Publish {
     /// A file from --record-profile; hosts fetch its blocks ahead of the guest. May be repeated
     #[arg(long = "profile", value_name = "FILE")]
     pub profiles: Vec<PathBuf>,
+    /// Store only what this release of the same repository lacks [default: the name's last release]
+    #[arg(long, value_name = "NAME[:VERSION]", value_parser = selection)]
+    pub base: Option<(ImageName, Option<Selector>)>,
+    /// Share nothing with any other release
+    #[arg(long, conflicts_with = "base")]
+    pub no_base: bool,
+    /// A key that may have signed the base, beside --key; may be repeated
+    #[arg(long, value_name = "KEY.pub")]
+    pub trust: Vec<PathBuf>,
+    /// A note that `inspect` shows; may be repeated
+    #[arg(long = "label", value_name = "KEY=VALUE", value_parser = label)]
+    pub labels: Vec<(String, String)>,
+    /// Encrypt the release for this age recipient; may be repeated
+    #[arg(long, value_name = "RECIPIENT")]
+    pub encrypt_to: Vec<String>,
+    /// Do not encrypt it, though it is a snapshot or its name's last release is encrypted
+    #[arg(long, conflicts_with = "encrypt_to")]
+    pub plaintext: bool,
+    /// A file with an age identity, to share with an encrypted base; may be repeated
+    #[arg(long, value_name = "FILE")]
+    pub decrypt_with: Vec<PathBuf>,
     #[command(flatten)]
     pub report: ReportFormat,
 }
@@ -144,7 +167,24 @@ pub fn keygen(args: Keygen) -> CommandResult {
     args.report.finish(&made, &format!("wrote {secret} (keep it secret) and {public}"))
 }
 
+fn label(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = text.split_once('=').ok_or("write KEY=VALUE")?;
+    let label = (key.to_owned(), value.to_owned());
+    Labels([label.clone()].into()).check().map(|()| label)
+}
+
+/// Not left to the parser of the arguments, which would quote a secret key that was given by mistake.
+fn recipients(texts: &[String]) -> Result<Vec<Recipient>, Error> {
+    let parse = |(number, text): (usize, &String)| {
+        text.parse().map_err(|why| {
+            Error::Usage(format!("recipient {number} of --encrypt-to is refused: {why}"))
+        })
+    };
+    (1..).zip(texts).map(parse).collect()
+}
+
 pub fn publish(args: Publish) -> CommandResult {
+    let recipients = recipients(&args.encrypt_to)?;
     let key = args.signing.key.signer()?;
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
     let options = PublishOptions {
@@ -160,6 +200,16 @@ pub fn publish(args: Publish) -> CommandResult {
             _ => FreeBlocks::Zero,
         },
         profiles: args.profiles,
+        labels: Labels(args.labels.into_iter().collect()),
+        base: match args.base {
+            Some((name, selector)) => BaseChoice::Named(name, selector),
+            None if args.no_base => BaseChoice::None,
+            None => BaseChoice::Last,
+        },
+        trust: args.trust.iter().map(|path| read_public_key(path)).collect::<Result<_, _>>()?,
+        recipients,
+        plaintext: args.plaintext,
+        identities: read_identities(&args.decrypt_with)?,
         size: args.size.map(|size| size.0),
         boot: BootOptions {
             kernel: args.kernel,
@@ -181,11 +231,18 @@ pub fn publish(args: Publish) -> CommandResult {
         Step::Packing { done, total } => progress.show("packing", done, total),
         Step::Storing => progress.show("storing", 0, 0),
     };
-    let done = rekindle_build::publish(&options, &key, show).map_err(Refusal::failed)?;
+    let done = rekindle_build::publish(&options, &key, show).map_err(|why| {
+        match why.is_about_trust() {
+            true => Refusal::trust(why),
+            false => Refusal::failed(why),
+        }
+    })?;
     warn(&done.warnings);
     let release = format!("{}:{}", done.name, done.version);
     let size = ByteSize(done.size);
-    let packed = ByteSize(done.packed_bytes);
+    let mut packed = ByteSize(done.added_bytes).to_string();
+    packed.extend(done.base.as_ref().map(|base| format!(" beside what it shares with {base}")));
+    packed.extend(done.encrypted.then_some(", encrypted"));
     let text = match done.changed {
         true => format!("published {release} as {}: {size}, packed to {packed}", done.channel),
         false => format!("{release} is published already"),
@@ -231,7 +288,7 @@ pub fn sign(args: Sign) -> CommandResult {
     args.report.finish(&done, &format!("{verb} {}:{version}{channels}", done.name))
 }
 
-fn read_public_key(path: &Path) -> Result<PublicKey, Refusal> {
+pub fn read_public_key(path: &Path) -> Result<PublicKey, Refusal> {
     text_file::read(path)
         .and_then(|text| PublicKey::from_pem(text.as_bytes()).map_err(|why| why.to_string()))
         .map_err(|why| Refusal::failed(format!("cannot use the key {path:?}: {why}")))

@@ -1,11 +1,11 @@
-//! `list`, `mirror`, `pin`, `unpin` and `prune`: they tend a repository, and need no key.
+//! `list`, `mirror`, `pin`, `unpin`, `delete` and `prune`: they tend a repository, and need no key.
 
 use std::path::PathBuf;
 
 use clap::Args;
 use rekindle_disk::config::{ByteSize, Period};
 use rekindle_disk::protocol::Refusal;
-use rekindle_format::ImageName;
+use rekindle_format::{ImageName, Selector};
 use rekindle_repo::{
     Activity, Inventory, KeepReason, ListedRelease, MirrorOptions, OriginOptions, PruneOptions,
     PruneReport, Repository,
@@ -13,7 +13,7 @@ use rekindle_repo::{
 use rekindle_trust::date;
 use serde_json::json;
 
-use crate::args::release;
+use crate::args::{release, selection};
 use crate::error::CommandResult;
 use crate::output::{Progress, ReportFormat, columns, note, warn};
 
@@ -54,6 +54,17 @@ pub struct Mirror {
 pub struct Pin {
     #[arg(value_name = "NAME:VERSION", value_parser = release)]
     pub release: (ImageName, u64),
+    #[command(flatten)]
+    pub repository: RepositoryArgs,
+    #[command(flatten)]
+    pub report: ReportFormat,
+}
+
+#[derive(Args)]
+pub struct Delete {
+    /// NAME alone is all of the image, with its channels
+    #[arg(value_name = "NAME[:CHANNEL|:VERSION]", value_parser = selection)]
+    pub what: (ImageName, Option<Selector>),
     #[command(flatten)]
     pub repository: RepositoryArgs,
     #[command(flatten)]
@@ -136,6 +147,17 @@ pub fn pin(args: Pin, pinned: bool) -> CommandResult {
     args.report.finish(&facts, &format!("{name}:{version} {state}"))
 }
 
+pub fn delete(args: Delete) -> CommandResult {
+    let repository = args.repository.open()?;
+    let (name, selector) = args.what;
+    let done = rekindle_repo::delete(&repository, &name, selector.as_ref(), show_progress());
+    let done = done.map_err(Refusal::failed)?;
+    let channels = done.channels.iter().map(|channel| format!("{name}:{channel}"));
+    let versions = done.versions.iter().map(|version| format!("{name}:{version}"));
+    let deleted = Vec::from_iter(channels.chain(versions)).join(", ");
+    args.report.finish(&done, &format!("deleted {deleted}; `rekindle prune` frees the space"))
+}
+
 pub fn prune(Prune { images: args, keep_retired, dry_run }: Prune) -> CommandResult {
     let repository = args.repository.open()?;
     let options = PruneOptions { keep_retired: keep_retired.0, dry_run };
@@ -189,7 +211,7 @@ fn table(images: &[Inventory]) -> String {
             [
                 format!("{name}:{}", release.version),
                 release.size.map(|size| ByteSize(size).to_string()).unwrap_or_default(),
-                ByteSize(release.packed_bytes).to_string(),
+                ByteSize(release.added_bytes).to_string(),
                 release.root_hash.map(|hash| format!("{hash:.12}")).unwrap_or_default(),
                 state(release),
             ]
@@ -204,5 +226,7 @@ fn state(release: &ListedRelease) -> String {
     words.extend(release.retired.map(|time| format!("retired {}", date(time))));
     words.extend(release.expires.map(|time| format!("expires {}", date(time))));
     words.extend(release.base.as_ref().map(|base| format!("built on {base}")));
+    words.extend(release.parent.as_ref().map(|parent| format!("shares with {parent}")));
+    words.extend(release.encrypted.then(|| "encrypted".to_owned()));
     words.join(", ")
 }

@@ -115,6 +115,7 @@ impl Admitter {
             kind: release.manifest.kind(),
             streams: release.manifest.streams.keys().cloned().collect(),
             base: release.manifest.base.clone(),
+            lenders: Vec::new(),
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use rekindle_crypto::KeyError;
 use rekindle_disk::protocol::{OpenRequest, Refusal};
 use rekindle_disk::space::{Area, Priority};
 use rekindle_format::{
@@ -24,10 +25,13 @@ pub(super) const SHORT_WAIT: Duration = Duration::from_secs(2);
 pub(crate) struct Release {
     pub(crate) id: Digest,
     pub(crate) signed: Signed<Manifest>,
+    /// Unsealed.
     pub(crate) manifest: Manifest,
     pub(crate) disk: Stream,
     pub(crate) domain: Domain,
     pub(crate) state: DomainState,
+    /// Of the other domains whose blocks it may use.
+    pub(crate) public: Vec<DomainState>,
 }
 
 /// One image's name, and where to look for it.
@@ -93,7 +97,8 @@ impl Lookup {
 
     /// Whether its disk file in the state folder is.
     pub(crate) fn is_whole(&self, release: &Verified<Manifest>) -> bool {
-        let disk = release.document.main_stream();
+        let Ok(manifest) = self.unseal(release) else { return false };
+        let disk = manifest.main_stream();
         disk.is_some_and(|disk| journal::is_whole(&self.state_of(&release.domain), disk))
     }
 
@@ -107,7 +112,8 @@ impl Lookup {
         };
         let stored = self.state_of(domain).signed(&layout::release(&self.name, *version));
         Verified::by_anyone(&stored.read()?, domain).filter(|found: &Verified<Manifest>| {
-            let disk = found.document.main_stream();
+            let Ok(manifest) = self.unseal(found) else { return false };
+            let disk = manifest.main_stream();
             self.check_release(found, *version, None).is_ok()
                 && disk.map(|disk| disk.root_hash) == request.root_hash
         })
@@ -118,7 +124,8 @@ impl Lookup {
         release: Verified<Manifest>,
         request: &OpenRequest,
     ) -> Result<Release, Refusal> {
-        let Verified { signed, document: manifest, domain } = release;
+        let manifest = self.unseal(&release)?;
+        let Verified { signed, domain, .. } = release;
         let version = manifest.version;
         let stream = request.stream.as_deref().unwrap_or(manifest.kind().main_stream());
         let disk = manifest.streams.get(stream).cloned();
@@ -131,8 +138,28 @@ impl Lookup {
                 disk.root_hash
             )));
         }
-        let state = self.state_of(&domain);
-        Ok(Release { id: signed.id(), signed, manifest, disk, domain, state })
+        let mut state = self.state_of(&domain);
+        if manifest.secrets.is_some()
+            && let Err(why) = block_in_place(|| state.note_decrypted(&manifest))
+            && !state.has_decrypted()
+        {
+            // Unmarked, the domain could one day be made public with this release in it.
+            tracing::warn!("nothing of version {version} will be stored: {}", why.kind());
+            state = state.read_only();
+        }
+        let public = self.tenant.public.iter().filter_map(|it| state.sibling(it.name())).collect();
+        Ok(Release { id: signed.id(), signed, manifest, disk, domain, state, public })
+    }
+
+    /// Its whole manifest, if it is not encrypted or the tenant has a key.
+    fn unseal(&self, release: &Verified<Manifest>) -> Result<Manifest, Refusal> {
+        let version = release.document.version;
+        self.tenant.identities.unseal(&release.document).map_err(|why| match why {
+            KeyError::Format(_) => Refusal::failed(why),
+            KeyError::NoKey | KeyError::WrongKey(_) => {
+                Refusal::trust(format!("version {version}: {why}"))
+            }
+        })
     }
 
     pub(super) fn check_usable(&self, release: &Verified<Manifest>) -> Result<(), Refusal> {
@@ -140,6 +167,8 @@ impl Lookup {
     }
 
     fn check_against(&self, release: &Verified<Manifest>, floor: u64) -> Result<(), Refusal> {
+        // The deny-list may name a root hash.
+        let release = &Verified { document: self.unseal(release)?, ..release.clone() };
         self.tenant.policy.permits(release, now()).map_err(Refusal::trust)?;
         check_floor(&release.document, floor)
     }
@@ -175,7 +204,9 @@ impl Lookup {
     ) -> Result<Verified<Manifest>, Refusal> {
         let path = layout::release(&self.name, version);
         match self.stored(domains, &path, |found| self.check_release(found, version, None)) {
-            Some(stored) if id.is_none_or(|id| id == stored.signed.id()) => Ok(stored),
+            Some(stored) if id.is_none_or(|id| id == stored.signed.id()) => {
+                self.unseal(&stored).map(|_| stored)
+            }
             Some(_) => Err(Refusal::trust(format!(
                 "the host knows another manifest for version {version}; publish under a new version"
             ))),
@@ -194,7 +225,10 @@ impl Lookup {
             let found = self.verify(bytes, domains)?;
             self.check_release(&found, version, id).map(|()| found)
         };
-        fetch::signed(&self.origins, &layout::release(&self.name, version), timeout, accept).await
+        let path = layout::release(&self.name, version);
+        let found = fetch::signed(&self.origins, &path, timeout, accept).await?;
+        // Before it is stored, or a channel is followed to it.
+        self.unseal(&found).map(|_| found)
     }
 
     pub(super) fn check_release(

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use rekindle_crypto::Identities;
 use rekindle_disk::config::text_file;
 use rekindle_disk::protocol::{Grant, KeyStatus, OriginStatus, Refusal};
 use rekindle_format::PublicKey;
@@ -9,12 +10,15 @@ use rekindle_repo::OriginOptions;
 use rekindle_trust::{Domain, Policy, TrustedKey};
 
 use super::origins::{OriginClient, OriginPool};
-use crate::{Config, KeyConfig};
+use crate::{Config, KeyConfig, read_identities};
 
 /// One named domain, or all the keys that are in none.
 pub(crate) struct Tenant {
     pub(crate) name: Option<String>,
     pub(crate) policy: Policy,
+    pub(crate) identities: Identities,
+    /// The other domains whose blocks it may use.
+    pub(crate) public: Vec<Domain>,
     addresses: Vec<String>,
     pool: Arc<OriginPool>,
 }
@@ -37,21 +41,25 @@ impl Tenants {
     /// Reads the keys. A tenant of `before` keeps its connections if they would be made alike.
     pub(crate) fn new(config: &Config, before: &Self) -> Result<Self, Refusal> {
         let mut tenants = Vec::new();
-        let mut add = |name: Option<&String>, policy, addresses: &[String], options| {
+        let mut add = |name: Option<&String>, policy, addresses: &[String], options, identities| {
             let same = before.0.iter().find(|old| {
                 old.name.as_ref() == name
                     && old.addresses == addresses
                     && old.pool.options == options
             });
             let pool = same.map_or_else(|| OriginPool::new(options).into(), |old| old.pool.clone());
+            let public =
+                config.domains.iter().filter(|(other, it)| it.public && Some(*other) != name);
+            let public = public.filter_map(|(other, _)| Domain::former(other)).collect();
             let name = name.cloned();
             let addresses = addresses.to_vec();
-            tenants.push(Arc::new(Tenant { name, policy, addresses, pool }));
+            tenants.push(Arc::new(Tenant { name, policy, identities, public, addresses, pool }));
         };
         if let Some(trust) = &config.trust {
             let domains = read_keys(trust)?.into_iter().map(Domain::of_key).collect();
             let options = OriginOptions { ca_certs: config.ca_certs.clone(), credentials: None };
-            add(None, Policy { domains, deny: config.deny.clone() }, &config.origins, options);
+            let policy = Policy { domains, deny: config.deny.clone() };
+            add(None, policy, &config.origins, options, read_identities(&config.decrypt_with)?);
         }
         for (name, domain) in &config.domains {
             let named = Domain::named(name, read_keys(&domain.trust)?).map_err(Refusal::failed)?;
@@ -59,7 +67,14 @@ impl Tenants {
             let ca_certs = domain.ca_certs.clone();
             let credentials = Some(domain.credentials.clone());
             let options = OriginOptions { ca_certs, credentials };
-            add(Some(name), Policy { domains: vec![named], deny }, &domain.origins, options);
+            let policy = Policy { domains: vec![named], deny };
+            add(
+                Some(name),
+                policy,
+                &domain.origins,
+                options,
+                read_identities(&domain.decrypt_with)?,
+            );
         }
         if tenants.is_empty() {
             let advice = "name a public key with --trust, or with `trust` in the configuration";
@@ -105,6 +120,8 @@ impl Tenants {
                 Arc::new(Tenant {
                     name: None,
                     policy: Policy::default(),
+                    identities: Identities::default(),
+                    public: Vec::new(),
                     addresses: Vec::new(),
                     pool,
                 })

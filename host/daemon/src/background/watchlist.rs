@@ -25,6 +25,7 @@ const FORGET_AFTER: Duration = Duration::from_secs(86_400);
 
 /// The domain and the origins as a request names them, and the channel.
 type Key = (Option<String>, Vec<String>, ImageName, ChannelName);
+type Watches = HashMap<Key, Arc<Watch>>;
 
 #[derive(Default)]
 struct Watch {
@@ -38,7 +39,8 @@ pub(crate) struct Watchlist {
     staging: Arc<Staging>,
     every: Duration,
     stages: bool,
-    watched: Mutex<HashMap<Key, Arc<Watch>>>,
+    /// By domain.
+    watched: Mutex<HashMap<Option<String>, Watches>>,
 }
 
 impl Watchlist {
@@ -78,7 +80,9 @@ impl Watchlist {
             for state in
                 tenant.policy.domains.iter().map(|domain| self.admitter.state.domain(domain))
             {
-                for name in state.names().iter().filter_map(|it| it.name()?.parse().ok()) {
+                for name in
+                    state.names().iter().take(MAX_CHANNELS).filter_map(|it| it.name()?.parse().ok())
+                {
                     for channel in state.channels(&name) {
                         let origins = state.noted_origins(&name, &channel);
                         self.add((named.clone(), origins, ImageName::clone(&name), channel), delay);
@@ -92,10 +96,11 @@ impl Watchlist {
     /// `None` if the domain has too many.
     fn add(self: &Arc<Self>, key: Key, delay: Duration) -> Option<Arc<Watch>> {
         let mut watched = lock(&self.watched);
+        let watched = watched.entry(key.0.clone()).or_default();
         if let Some(watch) = watched.get(&key) {
             return Some(watch.clone());
         }
-        (watched.keys().filter(|other| other.0 == key.0).count() < MAX_CHANNELS).then_some(())?;
+        (watched.len() < MAX_CHANNELS).then_some(())?;
         let watch = watched.entry(key.clone()).or_default().clone();
         let own = watch.clone();
         let watchlist = self.clone();
@@ -128,7 +133,7 @@ impl Watchlist {
                 last_used = Instant::now();
             }
         }
-        lock(&self.watched).remove(&key);
+        lock(&self.watched).get_mut(domain).and_then(|watched| watched.remove(&key));
     }
 
     async fn refresh(

@@ -1,5 +1,6 @@
 //! The host's configuration: one TOML file, which `docs/operating.md` describes.
 
+mod identities;
 mod key;
 
 use std::collections::BTreeMap;
@@ -12,8 +13,9 @@ use rekindle_disk::config::{
 };
 use rekindle_repo::Credentials;
 use rekindle_trust::Denial;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
+pub use self::identities::read_identities;
 pub use self::key::KeyConfig;
 
 const SMALLEST_CACHE: ByteSize = ByteSize(8 << 20);
@@ -34,6 +36,9 @@ pub struct Config {
     pub tpm: Option<TpmConfig>,
     pub origins: Vec<String>,
     pub ca_certs: Vec<PathBuf>,
+    /// Files of age identities, for the keys of `trust`.
+    #[serde(deserialize_with = "one_or_more")]
+    pub decrypt_with: Vec<PathBuf>,
     pub cache_limit: Option<ByteSize>,
     pub keep_free: Option<ByteSize>,
     pub overlay_quota: Option<ByteSize>,
@@ -68,6 +73,25 @@ pub struct DomainConfig {
     pub ca_certs: Vec<PathBuf>,
     #[serde(default)]
     pub credentials: Credentials,
+    #[serde(default, deserialize_with = "one_or_more")]
+    pub decrypt_with: Vec<PathBuf>,
+    /// All other domains may use the blocks that it holds.
+    #[serde(default)]
+    pub public: bool,
+}
+
+fn one_or_more<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<PathBuf>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected the path of an age identity, or a list of them")]
+    enum Paths {
+        One(PathBuf),
+        More(Vec<PathBuf>),
+    }
+
+    Ok(match Paths::deserialize(deserializer)? {
+        Paths::One(path) => vec![path],
+        Paths::More(paths) => paths,
+    })
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -98,14 +122,15 @@ impl Config {
             .map_err(refuse)?;
         let folder = path.parent().unwrap_or(Path::new(""));
         let mut keys: Vec<_> = config.trust.iter_mut().flatten().collect();
-        let mut paths: Vec<_> = config.ca_certs.iter_mut().collect();
+        let mut paths: Vec<_> =
+            config.ca_certs.iter_mut().chain(&mut config.decrypt_with).collect();
         paths.extend(config.tpm.iter_mut().flat_map(|tpm| &mut tpm.secret_file));
         paths.extend(config.state_dir.iter_mut().chain(&mut config.socket));
         let mut origins: Vec<_> = config.origins.iter_mut().collect();
         for domain in config.domains.values_mut() {
             paths.extend(domain.credentials.paths_mut());
             keys.extend(&mut domain.trust);
-            paths.extend(&mut domain.ca_certs);
+            paths.extend(domain.ca_certs.iter_mut().chain(&mut domain.decrypt_with));
             origins.extend(&mut domain.origins);
         }
         paths.extend(keys.into_iter().map(|entry| &mut entry.key));
@@ -142,7 +167,7 @@ impl Config {
         let changed = changed!(
             state_dir, socket, expiry_warning, tpm, cache_limit, keep_free, overlay_quota,
             heal_bandwidth, refresh, stage_updates, metrics_listen, log_format;
-            trust, deny, origins, ca_certs, domains
+            trust, deny, origins, ca_certs, decrypt_with, domains
         );
         changed.into_iter().flatten().collect()
     }
@@ -156,6 +181,13 @@ impl Config {
         }
         if self.refresh.is_some_and(|refresh| refresh.0.is_zero()) {
             return Err("refresh must be above zero".to_owned());
+        }
+        for (name, domain) in &self.domains {
+            if domain.public && !domain.decrypt_with.is_empty() {
+                return Err(format!(
+                    "the domain {name} lends all its blocks, so it cannot have decrypt_with"
+                ));
+            }
         }
         Ok(self)
     }

@@ -6,7 +6,7 @@ use std::fs::File;
 use rekindle_disk::Storage;
 use rekindle_disk::drive::Target;
 use rekindle_disk::protocol::{OpenRequest, Purpose, Refusal};
-use rekindle_disk::worker::Client;
+use rekindle_disk::worker::{Client, Sharing};
 
 use super::host::Host;
 use super::listener::Caller;
@@ -31,7 +31,13 @@ pub(crate) fn assign(
     if request.purpose == Purpose::Start {
         lookup.raise_floor(&release)?;
     }
+    let sharing = match (request.takes_lenders, &caller.grant) {
+        (false, _) => Sharing::Nothing,
+        (true, Some(_)) => Sharing::OwnName,
+        (true, None) => Sharing::Domain,
+    };
     let client = Client {
+        sharing: disk.is_managed.then_some(sharing),
         opened: host.admitter.describe(&release, disk.path.clone()),
         drive_pid: request.is_drive.then_some(caller.pid),
         guard: Box::new((claim, tree.try_clone().map_err(Refusal::failed)?, caller)),

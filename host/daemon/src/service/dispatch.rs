@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rekindle_disk::protocol::{
-    Connection, Control, Grant, OpenRequest, Opened, Purpose, Refusal, StagingStatus, client,
+    Connection, Control, Grant, OpenRequest, Opened, Purpose, Refusal, ReleaseInfo, StagingStatus,
+    client,
 };
 use rekindle_format::Selector;
 
@@ -73,6 +74,11 @@ fn answer(
         Some(Control::MakeRoom { bytes }) => {
             let bytes = take_file().map_or(0, |overlay| host.state.make_room_for(overlay, bytes));
             Control::Freed { bytes }
+        }
+        Some(Control::Inspect(request)) => {
+            let (_, release) =
+                host.admit(&request, grant).map_err(|why| why.about(&request.image))?;
+            Control::Release(Box::new(ReleaseInfo::new(&release.signed, &release.manifest)))
         }
         Some(Control::GetManifest(request)) => {
             let (_, release) = host.admit(&request, grant)?;

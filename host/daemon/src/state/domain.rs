@@ -7,8 +7,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use rekindle_format::{ChannelName, Digest, ImageName, Manifest, Signed, Stream, layout};
-use rekindle_trust::lock_within;
+use rekindle_format::{ChannelName, Digest, ImageName, Manifest, Signed, Stream, TreeId, layout};
+use rekindle_trust::{Domain, lock_within};
 
 use super::path::StatePath;
 
@@ -20,7 +20,11 @@ const DISK_RECORD_FILES: [&str; 5] = ["cache", "progress", "trimmed", "healed", 
 
 /// Names the content of a stream, whichever releases carry it.
 pub(crate) fn content_id(stream: &Stream) -> Digest {
-    Digest::of_parts(&[&stream.root_hash.0, &stream.size.to_le_bytes()])
+    content_of(&stream.tree_id())
+}
+
+pub(crate) fn content_of(tree: &TreeId) -> Digest {
+    Digest::of_parts(&[&tree.root_hash.0, &tree.size.to_le_bytes()])
 }
 
 #[derive(Clone)]
@@ -53,12 +57,49 @@ impl DomainState {
     /// The stored releases whose manifest is intact, whoever signed it.
     pub(crate) fn releases(&self) -> Vec<(StatePath, Manifest)> {
         let files = self.names().into_iter().flat_map(|name| name.join("releases").children());
-        let read = |file: StatePath| {
-            let (manifest, _) =
-                Signed::<Manifest>::parse(&file.read()?).ok()?.verify(|_| true).ok()?;
-            Some((file, manifest))
-        };
-        files.filter_map(read).collect()
+        files.filter_map(|file| self.read_release(&file).map(|manifest| (file, manifest))).collect()
+    }
+
+    /// One of those.
+    pub(crate) fn release(&self, name: &ImageName, version: u64) -> Option<Manifest> {
+        self.read_release(&self.signed(&layout::release(name, version)))
+    }
+
+    fn read_release(&self, file: &StatePath) -> Option<Manifest> {
+        let (mut manifest, _) =
+            Signed::<Manifest>::parse(&file.read()?).ok()?.verify(|_| true).ok()?;
+        if manifest.is_sealed() {
+            let outline = self.outline(&manifest.name, manifest.version).read_json();
+            (manifest.streams, manifest.boot) = outline.unwrap_or_default();
+        }
+        Some(manifest)
+    }
+
+    /// Notes which files are an encrypted release's, for those who tend the cache without its key.
+    /// Nothing of it may be stored unless this succeeds.
+    pub(crate) fn note_decrypted(&self, manifest: &Manifest) -> io::Result<()> {
+        self.0.join("decrypted").replace(&[])?;
+        let outline = serde_json::to_vec(&(&manifest.streams, &manifest.boot))?;
+        self.outline(&manifest.name, manifest.version).replace(&outline)
+    }
+
+    /// Whether it may hold what was once encrypted.
+    pub(crate) fn has_decrypted(&self) -> bool {
+        self.0.join("decrypted").path.symlink_metadata().is_ok()
+    }
+
+    pub(crate) fn outline(&self, name: &ImageName, version: u64) -> StatePath {
+        self.signed(&format!("{name}/outlines/{version}"))
+    }
+
+    /// A view of it that makes no file.
+    pub(crate) fn read_only(self) -> Self {
+        Self(self.0.writable_if(false))
+    }
+
+    /// Another domain of the same state folder.
+    pub(crate) fn sibling(&self, name: &str) -> Option<Self> {
+        Some(Self(self.0.beside(Domain::former(name)?.name())))
     }
 
     pub(crate) fn versions(&self, name: &ImageName) -> BTreeSet<u64> {
@@ -90,13 +131,26 @@ impl DomainState {
         self.0.join(format!("disks/{content}.img"))
     }
 
+    /// Where the blocks are that its disk file borrows.
+    pub(crate) fn map(&self, content: Digest) -> StatePath {
+        self.0.join(format!("disks/{content}.map"))
+    }
+
+    pub(crate) fn lenders(&self, content: Digest) -> StatePath {
+        self.0.join(format!("disks/{content}.lenders"))
+    }
+
+    /// A folder with a note for each.
+    pub(crate) fn borrowers(&self, content: Digest) -> StatePath {
+        self.0.join(format!("borrowers/{content}"))
+    }
+
     pub(crate) fn tree(&self, content: Digest) -> StatePath {
         self.0.join(format!("trees/{content}.tree"))
     }
 
-    pub(crate) fn index(&self, stream: &Stream) -> StatePath {
-        let digest = stream.index.map_or(stream.root_hash, |index| index.sha256);
-        self.0.join(format!("trees/{}.{digest:.16}.index", content_id(stream)))
+    pub(crate) fn index(&self, tree: &TreeId) -> StatePath {
+        self.0.join(format!("trees/{}.{:.16}.index", content_of(tree), tree.index))
     }
 
     /// Each release that carries the content may have its own.

@@ -99,6 +99,7 @@ fn remove_from(
             kept_overlays::forget(state, content, &name, version);
         }
         state.signed(&layout::release(&name, version)).remove();
+        state.outline(&name, version).remove();
         removed.versions.push(version);
     }
     Ok(())

@@ -16,6 +16,7 @@ use rekindle_disk::repairer::Journal;
 use rekindle_format::{Digest, Stream};
 use serde::{Deserialize, Serialize};
 
+use super::loans::StoredDisk;
 use super::{DomainState, StatePath, content_id, known_disks};
 
 #[derive(Serialize, Deserialize)]
@@ -32,6 +33,8 @@ pub(crate) struct FileJournal {
     trimmed: StatePath,
     content: Digest,
     disk_path: PathBuf,
+    /// If the disk file is one that may borrow.
+    stored: Option<StoredDisk>,
     /// The disk, the tree and the index.
     files: [Arc<HostFile>; 3],
     /// What a healer has reported and the record does not hold.
@@ -43,7 +46,7 @@ pub(crate) struct FileJournal {
 /// Whether the disk file that the daemon placed for `stream` is on record as whole.
 pub(crate) fn is_whole(state: &DomainState, stream: &Stream) -> bool {
     let content = content_id(stream);
-    let paths = [state.disk(content), state.tree(content), state.index(stream)];
+    let paths = [state.disk(content), state.tree(content), state.index(&stream.tree_id())];
     let [Ok(disk), Ok(tree), Ok(index)] =
         paths.each_ref().map(|file| HostFile::read_only(file.open_existing()))
     else {
@@ -72,7 +75,9 @@ impl FileJournal {
     }
 
     fn at(state: &DomainState, stream: &Stream, disk: &Path, files: [Arc<HostFile>; 3]) -> Self {
+        let stored = StoredDisk { domain: state.clone(), content: content_id(stream) };
         Self {
+            stored: Some(stored).filter(|stored| stored.file().path == disk),
             record: state.disk_record(known_disks::id_of(disk), "progress"),
             trimmed: state.disk_record(known_disks::id_of(disk), "trimmed"),
             content: content_id(stream),
@@ -113,6 +118,15 @@ impl FileJournal {
                 found.ctime(),
                 found.ctime_nsec()
             );
+        }
+        // A lender changes as it is healed or shrunk, and keeps what is borrowed all the same.
+        for stored in self.stored.iter().filter(|it| it.domain.map(it.content).path.exists()) {
+            let map = stored.domain.map(stored.content).path.metadata().ok()?;
+            text += &format!(" {}.{}", map.ctime(), map.ctime_nsec());
+            for lender in stored.lenders() {
+                let found = lender.disk.file().path.metadata().ok();
+                text += &format!(" {} {:?}", lender.slot, found.map(|it| (it.ino(), it.len())));
+            }
         }
         Some(Digest::of(text.as_bytes()))
     }

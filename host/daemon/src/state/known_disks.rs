@@ -14,6 +14,7 @@ use rekindle_disk::repairer::{BlockStore, DiskId, LocalDisk, OtherDisks};
 use rekindle_disk::space::{Account, Area};
 use rekindle_format::{Digest, MAX_STREAM_SIZE};
 
+use super::loans::StoredDisk;
 use crate::state::DomainState;
 
 /// Two paths with one number only miss each other's blocks.
@@ -21,9 +22,10 @@ pub(crate) fn id_of(path: &Path) -> DiskId {
     Digest::of(path.as_os_str().as_bytes()).words()[0] as DiskId
 }
 
-/// Enters `disk` among the domain's disks, and returns its view of them.
+/// Enters `disk` among the domain's disks, and returns its view of them and of the `public` domains'.
 pub(crate) fn join(
     state: &DomainState,
+    public: &[DomainState],
     path: &Path,
     disk: SharedStorage,
     account: &Arc<Account>,
@@ -34,10 +36,26 @@ pub(crate) fn join(
     let _ = cache.file().try_lock_shared();
     // Without this entry others fetch its blocks again, no more.
     let _ = state.disk_record(id, "path").replace(path.as_os_str().as_bytes());
-    let own =
-        LocalDisk { disk: TimeoutStorage::wrap(disk), cache: account.meter(cache, Area::Cache) };
+    let own = LocalDisk { disk, cache: account.meter(cache, Area::Cache) };
     let catalog = account.meter(state.catalog().open()?, Area::Cache);
-    Ok(BlockStore::new(catalog, id, own, Arc::new(Others(state.clone()))))
+    let catalogs = public.iter().filter_map(|domain| domain.catalog().open_existing());
+    let catalogs = catalogs.map(|file| Arc::new(HostFile::new(file)) as _).collect();
+    let others = Others { own: state.clone(), public: public.to_vec() };
+    Ok(BlockStore::new(catalog, id, own, Arc::new(others)).with_public_catalogs(catalogs))
+}
+
+/// The disk file `id`, if it lies in the state folder under `own` or a `public` domain.
+pub(crate) fn find_stored(
+    own: &DomainState,
+    public: &[DomainState],
+    id: DiskId,
+) -> Option<StoredDisk> {
+    let public = public.iter().filter(|domain| !domain.has_decrypted());
+    [own].into_iter().chain(public).find_map(|domain| {
+        let path = path(domain, id)?;
+        let content = path.file_prefix()?.to_str()?.parse().ok()?;
+        Some(StoredDisk { domain: domain.clone(), content }).filter(|it| it.file().path == path)
+    })
 }
 
 pub(crate) fn path(state: &DomainState, id: DiskId) -> Option<PathBuf> {
@@ -54,25 +72,40 @@ pub(crate) fn disk_size(state: &DomainState, id: DiskId) -> Option<u64> {
 pub(crate) fn none(state: &DomainState) -> io::Result<BlockStore> {
     let nothing = HostFile::read_only(None)?;
     let own = LocalDisk { disk: nothing.clone(), cache: nothing.clone() };
-    Ok(BlockStore::new(nothing, 0, own, Arc::new(Others(state.clone()))))
+    Ok(BlockStore::new(
+        nothing,
+        0,
+        own,
+        Arc::new(Others { own: state.clone(), public: Vec::new() }),
+    ))
 }
 
-struct Others(DomainState);
+struct Others {
+    own: DomainState,
+    public: Vec<DomainState>,
+}
+
+impl Others {
+    /// A public domain lends only what lies in the state folder: a named file may hold anything.
+    fn path(&self, id: DiskId) -> Option<PathBuf> {
+        path(&self.own, id).or_else(|| Some(find_stored(&self.own, &self.public, id)?.file().path))
+    }
+}
 
 impl OtherDisks for Others {
     fn exists(&self, id: DiskId) -> bool {
-        path(&self.0, id).is_some_and(|path| path.exists())
+        self.path(id).is_some_and(|path| path.exists())
     }
 
     fn open(&self, id: DiskId) -> Option<LocalDisk> {
-        let path = path(&self.0, id)?;
+        let path = self.path(id)?;
         // The path is a hint, and merely opening some devices does something.
         let kind = path.metadata().ok()?.file_type();
         let disk = (kind.is_file() || kind.is_block_device())
             .then(|| File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok());
         Some(LocalDisk {
             disk: TimeoutStorage::wrap(HostFile::read_only(disk.flatten()).ok()?),
-            cache: HostFile::read_only(self.0.disk_record(id, "cache").open_existing()).ok()?,
+            cache: HostFile::read_only(self.own.disk_record(id, "cache").open_existing()).ok()?,
         })
     }
 }

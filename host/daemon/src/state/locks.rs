@@ -12,6 +12,11 @@ pub(crate) fn lock_byte(file: &File, byte: i64) -> nix::Result<()> {
     fcntl(file, FcntlArg::F_OFD_SETLK(&range(libc::F_RDLCK, byte, 1))).map(drop)
 }
 
+/// `file` is open for writing.
+pub(crate) fn lock_byte_alone(file: &File, byte: i64) -> nix::Result<()> {
+    fcntl(file, FcntlArg::F_OFD_SETLK(&range(libc::F_WRLCK, byte, 1))).map(drop)
+}
+
 /// Whether another descriptor has a lock on any of `len` bytes, or with 0 on any from `start` on.
 pub(crate) fn is_locked(file: &File, start: i64, len: i64) -> nix::Result<bool> {
     let mut probe = range(libc::F_WRLCK, start, len);

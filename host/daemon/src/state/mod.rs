@@ -6,6 +6,7 @@ pub(crate) mod images;
 pub(crate) mod journal;
 pub(crate) mod kept_overlays;
 pub(crate) mod known_disks;
+pub(crate) mod loans;
 pub(crate) mod locks;
 mod path;
 
@@ -23,7 +24,7 @@ use rekindle_trust::{Anchor, Domain, Floors, FloorsError, open_tpm};
 use rustix::fs::OFlags;
 
 use self::cache::{Spools, StateStore};
-pub(crate) use self::domain::{DomainState, content_id};
+pub(crate) use self::domain::{DomainState, content_id, content_of};
 use self::kept_overlays::Sweeper;
 pub(crate) use self::path::StatePath;
 use crate::{Config, TpmConfig};

@@ -33,6 +33,10 @@ impl StatePath {
         Self { path: self.path.join(relative), root: self.root.clone() }
     }
 
+    pub(crate) fn beside(&self, name: &str) -> Self {
+        Self { path: self.path.with_file_name(name), root: self.root.clone() }
+    }
+
     pub(crate) fn name(&self) -> Option<&str> {
         self.path.file_name()?.to_str()
     }

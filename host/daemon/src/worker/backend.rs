@@ -8,12 +8,12 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rekindle_disk::repairer::{Fetch, FetchId};
-use rekindle_disk::worker::{Backend, Mail, Mailbox};
-use rekindle_format::layout;
+use rekindle_disk::worker::{Backend, LenderFiles, Mail, Mailbox, Sharing};
 use rekindle_repo::ResponseChunk;
 use tokio::runtime::Handle;
 use tokio::task::AbortHandle;
 
+use super::lenders::Lenders;
 use super::parts::ContentFile;
 use crate::admission::{OriginClient, Release};
 use crate::lock;
@@ -27,6 +27,7 @@ pub(super) struct DaemonBackend {
     pub(super) state: Arc<State>,
     /// Files that there was no room for. Once there is, the clients start over with a new worker.
     pub(super) missing: Vec<ContentFile>,
+    pub(super) lenders: Arc<Lenders>,
     pub(super) origins: Vec<OriginClient>,
     pub(super) mailbox: Arc<Mailbox>,
     pub(super) runtime: Handle,
@@ -39,7 +40,10 @@ impl Backend for DaemonBackend {
         let Fetch { id, origin, pack, range } = fetch;
         let client = self.origins[origin].clone();
         let mailbox = self.mailbox.clone();
-        let path = layout::pack(&self.release.manifest.name, &pack);
+        let manifest = &self.release.manifest;
+        let pack =
+            manifest.packs.get(&pack).expect("the repairer asks only for the release's packs");
+        let path = client.origin.pack_path(&manifest.name, pack);
         let task = async move {
             let arrived = Mutex::new(Vec::with_capacity((range.end - range.start) as usize));
             let skipped = AtomicU64::new(0);
@@ -78,6 +82,14 @@ impl Backend for DaemonBackend {
         let content = content_id(&self.release.disk);
         !self.missing.is_empty()
             && self.missing.iter().all(|file| file(&domain(), content).create().is_ok())
+    }
+
+    fn restrict_sharing(&self, sharing: Sharing) {
+        self.lenders.restrict(sharing);
+    }
+
+    fn lenders(&self) -> LenderFiles {
+        self.lenders.files()
     }
 
     fn note_unused(&self) {

@@ -1,7 +1,9 @@
 //! Gives the disk engine's workers what only the daemon has: files, space and origins.
 
 mod backend;
+mod lenders;
 mod parts;
+mod relatives;
 
 use std::sync::Arc;
 
@@ -11,6 +13,7 @@ use rekindle_disk::worker::{Client, Mailbox, WorkerKey, WorkerPool};
 use tokio::runtime::Handle;
 
 use self::backend::DaemonBackend;
+use self::parts::Opened;
 use crate::admission::{OriginClient, Release};
 use crate::disk_file::DiskFile;
 use crate::state::State;
@@ -49,12 +52,21 @@ impl Workers {
         let Self { runtime, budget, state, .. } = self.clone();
         let open = move |mailbox: Arc<Mailbox>| {
             let waker = mailbox.clone().into();
-            let (parts, missing) =
+            let Opened { parts, missing, lenders } =
                 parts::open(&release, &origins, disk.as_ref(), &state, budget, waker)?;
             let running = Default::default();
             Ok((
                 parts,
-                DaemonBackend { release, state, missing, origins, mailbox, runtime, running },
+                DaemonBackend {
+                    release,
+                    state,
+                    missing,
+                    lenders,
+                    origins,
+                    mailbox,
+                    runtime,
+                    running,
+                },
             ))
         };
         self.pool.assign(key, manifest, (client, connection), open);

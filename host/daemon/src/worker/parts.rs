@@ -5,13 +5,17 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
 
-use rekindle_disk::SharedStorage;
+use rekindle_crypto::FrameKeys;
 use rekindle_disk::congestion::Budget;
+use rekindle_disk::os::TimeoutStorage;
 use rekindle_disk::protocol::Checkpoint;
-use rekindle_disk::repairer::{Journal, RepairerParts};
+use rekindle_disk::repairer::{FrameCipher, Journal, RepairerParts};
 use rekindle_disk::space::{Account, Area, Item};
-use rekindle_format::{Digest, Stream};
+use rekindle_disk::{MappedDisk, SharedStorage};
+use rekindle_format::{Digest, Location, Stream};
 
+use super::lenders::Lenders;
+use super::relatives;
 use crate::admission::{OriginClient, Release};
 use crate::disk_file::DiskFile;
 use crate::state::cache::{Content, Displaced};
@@ -33,7 +37,25 @@ impl Journal for NoJournal {
     }
 }
 
-/// Also returns the files of the state folder that could not be made.
+struct Cipher(FrameKeys);
+
+impl FrameCipher for Cipher {
+    fn is_encrypted(&self, location: Location) -> bool {
+        self.0.is_encrypted(location)
+    }
+
+    fn open(&self, location: Location, frame: &[u8]) -> Option<Vec<u8>> {
+        self.0.open(location, frame)
+    }
+}
+
+pub(super) struct Opened {
+    pub(super) parts: RepairerParts,
+    /// The files of the state folder that could not be made.
+    pub(super) missing: Vec<ContentFile>,
+    pub(super) lenders: Arc<Lenders>,
+}
+
 pub(super) fn open(
     release: &Release,
     origins: &[OriginClient],
@@ -41,11 +63,11 @@ pub(super) fn open(
     host: &State,
     budget: Budget,
     waker: Waker,
-) -> io::Result<(RepairerParts, Vec<ContentFile>)> {
-    let Release { manifest, disk: stream, state, .. } = release;
+) -> io::Result<Opened> {
+    let Release { manifest, disk: stream, state, public, .. } = release;
     let content = content_id(stream);
     let tree = state.tree(content).open()?;
-    let index = state.index(stream).open()?;
+    let index = state.index(&stream.tree_id()).open()?;
     let mut missing = Vec::<ContentFile>::new();
     if !tree.is_writable() {
         missing.push(DomainState::tree);
@@ -58,12 +80,18 @@ pub(super) fn open(
     let mut own = Vec::from_iter(displaced.map(|it| Box::new(it) as Box<dyn Item>));
     own.push(Box::new(Content::new(state, content)));
     let account = Account::new(Instant::now(), host.cache.clone(), own);
-    let (store, journal): (_, Box<dyn Journal>) = match disk {
-        Some(disk) => {
+    let mapped =
+        disk.map(|disk| MappedDisk::new(TimeoutStorage::wrap(meter(disk, &account, host))));
+    let lenders = Arc::new(Lenders::new(release, mapped.clone().map(|it| (it, account.clone()))));
+    let (store, journal): (_, Box<dyn Journal>) = match disk.zip(mapped) {
+        Some((disk, mapped)) => {
             let files = [disk.file.clone(), tree.clone(), index.clone()];
             let journal = FileJournal::open(state, stream, &disk.path, files);
-            let metered = meter(disk, &account, host);
-            (known_disks::join(state, &disk.path, metered, &account)?, Box::new(journal))
+            let mut store = known_disks::join(state, public, &disk.path, mapped.clone(), &account)?;
+            if disk.is_managed && disk.file.is_writable() {
+                store = store.borrowing(mapped, lenders.clone());
+            }
+            (store, Box::new(journal))
         }
         None => (known_disks::none(state)?, Box::new(NoJournal)),
     };
@@ -76,12 +104,14 @@ pub(super) fn open(
         waker,
         tree: account.meter(tree, Area::Cache),
         index: account.meter(index, Area::Cache),
+        relatives: Some(relatives::of(release)),
+        cipher: manifest.secrets.as_ref().map(|_| Box::new(Cipher(FrameKeys::of(manifest))) as _),
         store,
         journal,
         account: Some(account),
         seed: fastrand::u64(..),
     };
-    Ok((parts, missing))
+    Ok(Opened { parts, missing, lenders })
 }
 
 fn meter(disk: &DiskFile, account: &Arc<Account>, host: &State) -> SharedStorage {

@@ -1,10 +1,10 @@
-//! Trains a disk's dictionary. The same source always gives the same one.
+//! Chooses a disk's dictionary: its parent's, or a new one. The same source always trains the same.
 
 use std::collections::HashSet;
 use std::io;
 use std::ops::Range;
 
-use rekindle_format::{BLOCK_SIZE, Block, Compressor, Dictionary, Digest};
+use rekindle_format::{BLOCK_SIZE, Block, Compressor, Dictionary, Digest, Parent};
 
 use crate::BuildError;
 use crate::source::Disk;
@@ -22,10 +22,46 @@ const SAMPLES: usize = 8192;
 const PROBES: u64 = 32 << 10;
 /// Of the samples, one in so many is kept out of the training, to judge the result.
 const HELD_OUT: usize = 16;
+/// A parent binds a stream to its dictionary, which is not worth it for less than one block in so many.
+const BLOCKS_PER_SHARED: usize = 32;
+
+/// What a stream's frames are made with.
+pub(crate) struct Plan {
+    pub parent: Option<Parent>,
+    trained: Option<Dictionary>,
+}
+
+impl Plan {
+    /// Drops a `parent` that has too little in common with `disk`.
+    pub fn new(disk: &Disk, parent: Option<Parent>) -> Result<Self, BuildError> {
+        let (mut samples, digests, estimated_blocks) = sample(disk)?;
+        let is_shared = |digest| parent.as_ref().is_some_and(|it| it.block(digest).is_some());
+        let shared = Vec::from_iter(digests.iter().map(is_shared));
+        let count = shared.iter().filter(|is_shared| **is_shared).count();
+        let parent = parent.filter(|parent| {
+            count > 0
+                && (parent.dictionary().is_none() || count * BLOCKS_PER_SHARED >= shared.len())
+        });
+        let trained = match &parent {
+            None => train(&samples, estimated_blocks)?,
+            Some(parent) if parent.dictionary().is_some() => None,
+            // Frames that were made without a dictionary unpack with any.
+            Some(_) => {
+                let mut flags = shared.iter();
+                samples.retain(|_| flags.next() == Some(&false));
+                train(&samples, estimated_blocks * samples.len() as u64 / shared.len() as u64)?
+            }
+        };
+        Ok(Self { parent, trained })
+    }
+
+    pub(super) fn dictionary(&self) -> Option<&Dictionary> {
+        self.parent.as_ref().and_then(Parent::dictionary).or(self.trained.as_ref())
+    }
+}
 
 /// `None` where a dictionary would cost more than it saves.
-pub(super) fn train(disk: &Disk) -> Result<Option<Dictionary>, BuildError> {
-    let (samples, estimated_blocks) = sample(disk)?;
+fn train(samples: &[Block], estimated_blocks: u64) -> Result<Option<Dictionary>, BuildError> {
     let (held_out, training) = samples.split_at(samples.len() / HELD_OUT);
     let size = (estimated_blocks * SIZE_PER_BLOCK).clamp(LEAST_SIZE, MOST_SIZE);
     let Some(dictionary) = Dictionary::train(training, size as usize) else {
@@ -45,8 +81,8 @@ fn packed_size(blocks: &[Block], dictionary: Option<&Dictionary>) -> io::Result<
     blocks.iter().map(|block| Ok(compressor.frame(block)?.len() as u64)).sum()
 }
 
-/// Distinct blocks from all over the disk, and an estimate of how many such blocks it has.
-fn sample(disk: &Disk) -> Result<(Vec<Block>, u64), BuildError> {
+/// Distinct blocks from all over the disk, their digests, and an estimate of how many such blocks it has.
+fn sample(disk: &Disk) -> Result<(Vec<Block>, Vec<Digest>, u64), BuildError> {
     let runs: Vec<Range<u64>> = disk.data_blocks().collect();
     let mut total = 0;
     let ends: Vec<u64> = runs
@@ -59,6 +95,7 @@ fn sample(disk: &Disk) -> Result<(Vec<Block>, u64), BuildError> {
 
     let mut seen = HashSet::from([Digest::ZERO_BLOCK]);
     let mut samples = Vec::new();
+    let mut digests = Vec::new();
     let mut probes = 0;
     while probes < PROBES.min(total) && samples.len() < SAMPLES {
         // Multiples of the golden ratio are evenly spread wherever they stop, and do not fall into
@@ -68,11 +105,13 @@ fn sample(disk: &Disk) -> Result<(Vec<Block>, u64), BuildError> {
         let run = ends.partition_point(|&end| end <= rank);
         let mut block = [[0; BLOCK_SIZE]];
         disk.read(runs[run].end - (ends[run] - rank), &mut block)?;
-        if seen.insert(Digest::of_block(&block[0])) {
+        let digest = Digest::of_block(&block[0]);
+        if seen.insert(digest) {
+            digests.push(digest);
             samples.extend(block);
         }
         probes += 1;
     }
     let estimate = total * samples.len() as u64 / probes.max(1);
-    Ok((samples, estimate))
+    Ok((samples, digests, estimate))
 }

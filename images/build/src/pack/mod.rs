@@ -19,7 +19,8 @@ use rekindle_format::{
 };
 
 use self::dictionary::LEVEL;
-pub(crate) use self::sink::PackSink;
+pub(crate) use self::dictionary::Plan;
+pub(crate) use self::sink::{PackSink, Packed};
 use crate::signing::KeyFinder;
 use crate::source::Disk;
 use crate::{BuildError, Progress};
@@ -31,12 +32,14 @@ const BATCHES_PER_WORKER: usize = 8;
 type Batch = Vec<(Digest, Option<Vec<u8>>)>;
 
 struct Worker {
-    jobs: SyncSender<Range<u64>>,
+    /// Blocks, and whether they are for the boot profile.
+    jobs: SyncSender<(Range<u64>, bool)>,
     results: Receiver<Result<Batch, BuildError>>,
 }
 
 pub(crate) fn pack(
     disk: &Disk,
+    plan: &Plan,
     profile: Option<&BootProfile>,
     key: &KeyFinder,
     sink: &mut (impl FrameSink + Send),
@@ -44,27 +47,30 @@ pub(crate) fn pack(
 ) -> Result<Stream, BuildError> {
     let mut done = 0;
     let total = disk.data_bytes();
-    progress(Progress::Packing { done, total });
-    let dictionary = dictionary::train(disk)?;
-    let packer = Mutex::new(Packer::new(disk.geometry().clone(), sink));
+    let dictionary = plan.dictionary();
+    let packer =
+        Mutex::new(Packer::new(disk.geometry().clone(), sink).sharing_with(plan.parent.as_ref()));
 
     thread::scope(|scope| {
-        let start = |_| {
-            let (jobs, inbox) = sync_channel(BATCHES_PER_WORKER);
-            let (outbox, results) = sync_channel(BATCHES_PER_WORKER);
-            let mut compressor = Compressor::new(LEVEL, dictionary.as_ref())?;
-            let packer = &packer;
-            thread::Builder::new().name("pack".to_owned()).spawn_scoped(scope, move || {
-                let mut buffer = vec![[0; BLOCK_SIZE]; BATCH_BLOCKS + 1];
-                inbox.iter().all(|blocks| {
-                    let read = read(disk, blocks, &mut buffer, key);
-                    outbox
-                        .send(read.and_then(|read| prepare(read, &mut compressor, packer)))
-                        .is_ok()
-                })
-            })?;
-            Ok(Worker { jobs, results })
-        };
+        let start =
+            |_| {
+                let (jobs, inbox) = sync_channel(BATCHES_PER_WORKER);
+                let (outbox, results) = sync_channel(BATCHES_PER_WORKER);
+                let mut compressor = Compressor::new(LEVEL, dictionary)?;
+                let packer = &packer;
+                thread::Builder::new().name("pack".to_owned()).spawn_scoped(scope, move || {
+                    let mut buffer = vec![[0; BLOCK_SIZE]; BATCH_BLOCKS + 1];
+                    inbox.iter().all(|(blocks, for_profile)| {
+                        let read = read(disk, blocks, &mut buffer, key);
+                        outbox
+                            .send(read.and_then(|read| {
+                                prepare(read, for_profile, &mut compressor, packer)
+                            }))
+                            .is_ok()
+                    })
+                })?;
+                Ok(Worker { jobs, results })
+            };
         let cores = thread::available_parallelism().map_or(1, NonZero::get);
         let workers: io::Result<Vec<_>> = (0..cores).map(start).collect();
         let workers = workers.map_err(BuildError::Pack)?;
@@ -80,7 +86,7 @@ pub(crate) fn pack(
             for ((blocks, is_first), worker) in
                 jobs.by_ref().take(cores * BATCHES_PER_WORKER - pending.len())
             {
-                worker.jobs.send(blocks.clone()).map_err(lost_worker)?;
+                worker.jobs.send((blocks.clone(), is_first)).map_err(lost_worker)?;
                 pending.push_back((blocks, is_first, worker));
             }
             let Some((blocks, is_first, worker)) = pending.pop_front() else { return Ok(()) };
@@ -92,7 +98,7 @@ pub(crate) fn pack(
             progress(Progress::Packing { done, total });
         }
     })
-    .and_then(|()| packer.into_inner().finish(dictionary.as_ref()).map_err(BuildError::from_packer))
+    .and_then(|()| packer.into_inner().finish(dictionary).map_err(BuildError::from_packer))
 }
 
 fn batches(run: Range<u64>) -> impl Iterator<Item = Range<u64>> {
@@ -122,6 +128,7 @@ fn read<'a>(
 
 fn prepare(
     buffer: &[Block],
+    for_profile: bool,
     compressor: &mut Compressor,
     packer: &Mutex<Packer<impl FrameSink>>,
 ) -> Result<Batch, BuildError> {
@@ -130,7 +137,7 @@ fn prepare(
     // What the packer holds now, it still holds when this batch reaches it.
     let held: Vec<bool> = {
         let packer = packer.lock();
-        digests.iter().map(|digest| packer.holds(digest)).collect()
+        digests.iter().map(|digest| packer.holds(digest, for_profile)).collect()
     };
     let frames = buffer.iter().zip(held).map(|(block, held)| match held {
         true => Ok(None),

@@ -1,8 +1,11 @@
-//! Cuts a release's frames into packs. No frame crosses from one pack into the next.
+//! Cuts a release's frames into packs, and encrypts them if it is to. No frame crosses from one
+//! pack into the next.
 
+use std::collections::HashSet;
 use std::io;
 
-use rekindle_format::{FrameSink, Location};
+use rekindle_crypto::FrameSealer;
+use rekindle_format::{Digest, FrameSink, Location, Packs, TAG_SIZE};
 use rekindle_repo::{ImageWriter, PackWriter, RepositoryError, StagedPack};
 
 /// Small enough for a CDN to cache, and for an upload to be retried.
@@ -12,49 +15,78 @@ const MAX_PACKS: u64 = 256;
 
 pub(crate) struct PackSink<'a> {
     writer: &'a ImageWriter,
+    sealer: Option<FrameSealer>,
+    /// The base's. The new ones come after them.
+    inherited: Packs,
     pack_size: u64,
     open: Option<PackWriter>,
-    staged: Vec<StagedPack>,
-    staged_bytes: u64,
+    /// Of the open pack, or of the next.
+    address: u64,
+    packed: Packed,
+}
+
+#[derive(Default)]
+pub(crate) struct Packed {
+    /// Each with its address.
+    pub staged: Vec<(StagedPack, u64)>,
+    /// Those of the base's packs that are used.
+    pub shared: HashSet<Digest>,
+    pub shared_bytes: u64,
 }
 
 impl<'a> PackSink<'a> {
     /// `data_bytes` is about the most that the frames can come to.
-    pub fn new(writer: &'a ImageWriter, data_bytes: u64) -> Self {
+    pub fn new(
+        writer: &'a ImageWriter,
+        data_bytes: u64,
+        inherited: Packs,
+        sealer: Option<FrameSealer>,
+    ) -> Self {
         let pack_size = PACK_SIZE.max(data_bytes / MAX_PACKS);
-        Self { writer, pack_size, open: None, staged: Vec::new(), staged_bytes: 0 }
+        let address = inherited.end();
+        let packed = Packed::default();
+        Self { writer, sealer, inherited, pack_size, open: None, address, packed }
     }
 
-    pub fn finish(mut self) -> Result<Vec<StagedPack>, RepositoryError> {
+    pub fn finish(mut self) -> Result<Packed, RepositoryError> {
         self.close()?;
-        Ok(self.staged)
+        Ok(self.packed)
     }
 
     fn close(&mut self) -> Result<(), RepositoryError> {
         if let Some(pack) = self.open.take() {
-            self.staged_bytes += pack.size();
-            self.staged.push(pack.finish()?);
+            let address = self.address;
+            self.address += pack.size();
+            self.packed.staged.push((pack.finish()?, address));
         }
         Ok(())
     }
 
     fn write(&mut self, frame: &[u8]) -> Result<Location, RepositoryError> {
-        if self.open.as_ref().is_some_and(|pack| pack.size() + frame.len() as u64 > self.pack_size)
-        {
+        let length = frame.len() + self.sealer.as_ref().map_or(0, |_| TAG_SIZE);
+        if self.open.as_ref().is_some_and(|pack| pack.size() + length as u64 > self.pack_size) {
             self.close()?;
         }
         let pack = match &mut self.open {
             Some(pack) => pack,
             none => none.insert(self.writer.start_pack()?),
         };
-        let offset = self.staged_bytes + pack.size();
-        pack.append(frame)?;
-        Ok(Location { offset, length: frame.len() as u32 })
+        let offset = self.address + pack.size();
+        match &mut self.sealer {
+            Some(sealer) => pack.append(&sealer.seal(offset, frame))?,
+            None => pack.append(frame)?,
+        }
+        Ok(Location { offset, length: length as u32 })
     }
 }
 
 impl FrameSink for PackSink<'_> {
     fn append(&mut self, frame: &[u8]) -> io::Result<Location> {
         self.write(frame).map_err(io::Error::other)
+    }
+
+    fn share(&mut self, location: Location) {
+        self.packed.shared.extend(self.inherited.find(location).map(|(pack, _)| pack));
+        self.packed.shared_bytes += u64::from(location.length);
     }
 }

@@ -34,6 +34,7 @@ impl<'a> Input<'a> {
         let is_snapshot = options.memory.is_some()
             || head.starts_with(snapshot::MAGIC.as_bytes())
             || snapshot::is_firecrackers(&head);
+        super::secrecy::check_source(options, is_snapshot && options.memory.is_some())?;
         if !is_snapshot && !head.starts_with(PATCH_MAGIC) {
             options.boot.files().for_each(|file| changes.add_file(file));
             return Ok(Self::Disk(DiskSource::open(options, changes)?, options));

@@ -3,29 +3,33 @@
 //! Versions and `min_version` only rise. Nothing is visible before every check has passed.
 //! Repeating a publish finishes what a crash left undone, and otherwise changes nothing.
 
+mod base;
 mod contents;
 mod input;
+mod packing;
 mod profile;
+mod secrecy;
 mod snapshot;
 
 use std::collections::BTreeMap;
 
 use rekindle_format::{
-    BOOT_STREAM, Boot, Channel, ChannelName, Digest, ImageName, MAX_VERSION, Manifest, Packs,
-    Signed, Stream,
+    BOOT_STREAM, Base, Boot, Channel, ChannelName, Digest, FormatError, ImageName, MAX_VERSION,
+    Manifest, Secrets, Signed, Stream,
 };
-use rekindle_repo::{ImageWriter, Repository, RepositoryError, StagedPack};
+use rekindle_repo::{ImageWriter, Repository, RepositoryError, Tombstone};
 use serde::Serialize;
 
-use self::contents::Contents;
+use self::base::BaseRelease;
 use self::input::Input;
 pub use self::input::PATCH_MAGIC;
+use self::packing::Packing;
 use self::profile::Profiles;
 use crate::channel::{has_expired, point};
-use crate::pack::{PackSink, pack};
+use crate::pack::Packed;
 use crate::signing::KeyFinder;
 use crate::source::ChangeDetector;
-use crate::{BuildError, Progress, PublishOptions, Signer};
+use crate::{BaseChoice, BuildError, Progress, PublishOptions, Signer};
 
 /// How many versions in a row may turn out to be reserved by other writers.
 const MAX_SKIPPED_VERSIONS: usize = 1000;
@@ -44,6 +48,11 @@ pub struct PublishReport {
     pub size: u64,
     /// Of all its packs.
     pub packed_bytes: u64,
+    /// Of those that came with it.
+    pub added_bytes: u64,
+    /// The release whose packs it shares.
+    pub base: Option<Base>,
+    pub encrypted: bool,
     pub boot: Option<Boot>,
     /// False if the repository held this release, and the channel was left as it was.
     pub changed: bool,
@@ -75,61 +84,71 @@ fn try_publish(
 ) -> Result<PublishReport, BuildError> {
     let name = &options.name;
     let repository = Repository::new(&options.repo, &options.access)?;
+    options.labels.check().map_err(|why| FormatError::malformed("label", why))?;
     let source = Input::new(options, &repository, changes)?;
     let profiles = Profiles::read(&options.profiles)?;
     let writer = repository.lock(name, || progress(Progress::Waiting))?;
 
-    // The release that this one may turn out to repeat: the one that it names, or the newest.
     let versions = repository.versions(name)?;
+    let deleted = writer.tombstone()?;
+    let read = |version: Option<u64>| version.map_or(Ok(None), |version| writer.release(version));
+    let newest = read(versions.last().copied())?;
+    secrecy::check_history(options, newest.as_ref().map(|(_, manifest)| manifest), &deleted)?;
+    // The release that this one may turn out to repeat: the one that it names, or the newest.
     let taken = options.version.filter(|version| versions.contains(version));
-    let before = match taken.or(versions.last().copied()) {
-        Some(version) => writer.release(version)?,
-        None => None,
-    };
-    let mut manifest = plan(options, before.as_ref().map(|(_, manifest)| manifest))?;
+    let before = if taken.is_some() { read(taken)? } else { newest };
+    let deleted = if taken.is_some() { Tombstone::default() } else { deleted };
+    let mut manifest = plan(options, before.as_ref().map(|(_, manifest)| manifest), &deleted)?;
     let channel = writer.channel(&options.channel)?;
+    let mut warnings = Vec::new();
+    let base = BaseRelease::choose(options, key, &repository, before.as_ref(), &mut warnings)?;
 
     let finder = KeyFinder::new(key.public());
-    let Contents { streams: sources, base, process, boot, mut warnings } =
-        source.into_contents(writer.scratch(), &finder, progress)?;
-    (manifest.base, manifest.process, manifest.boot) = (base, process, boot);
-    let mut sink = PackSink::new(&writer, sources.iter().map(|(_, disk)| disk.data_bytes()).sum());
-    let mut streams = BTreeMap::new();
-    for (name, disk) in &sources {
-        let stream = pack(disk, profiles.of(name), &finder, &mut sink, progress)?;
-        streams.insert(name.clone(), stream);
-    }
-    let Stream { root_hash, size, .. } = streams[&sources[0].0];
-    warnings.extend(profiles.check(&streams)?);
-    let staged = sink.finish()?;
+    let mut contents = source.into_contents(writer.scratch(), &finder, progress)?;
+    warnings.append(&mut contents.warnings);
+    let packing = Packing {
+        repository: &repository,
+        writer: &writer,
+        base: base.as_ref(),
+        profiles: &profiles,
+        finder: &finder,
+    };
+    let mut packed = packing.fill(&mut manifest, contents, &mut warnings, progress)?;
+    warnings.extend(profiles.check(&manifest.streams)?);
     changes.check()?;
 
     if before.as_ref().is_some_and(|(signed, _)| !key.has_signed(signed)) {
         warnings.push(format!("another key signed {name} before; hosts must trust the new one"));
     }
-    let repeated = before.filter(|before| {
-        (&before.1.process, &before.1.boot) == (&manifest.process, &manifest.boot)
-            && repeats(options, key, &streams, before)
-    });
-    if let (None, Some(version)) = (&repeated, taken) {
+    let before =
+        before.and_then(|(signed, it)| Some((signed, options.identities.unseal(&it).ok()?)));
+    let mut repeated = before.filter(|before| repeats(options, key, &manifest, before));
+    if let Some((_, before)) = &repeated
+        && !can_be_made_whole(&repository, before, &packed)?
+    {
+        warnings
+            .push(format!("{name}:{} has lost packs; a new version restores them", before.version));
+        repeated.take_if(|_| taken.is_none());
+    } else if let (None, Some(version)) = (&repeated, taken) {
         return Err(RepositoryError::VersionTaken { name: name.clone(), version }.into());
     }
     let is_new = repeated.is_none();
-    let (mut signed, mut manifest) = match repeated {
+    let (mut signed, whole) = match repeated {
         Some(release) => release,
-        None => {
-            manifest.streams = streams;
-            manifest.packs = Packs(staged.iter().map(StagedPack::pack).collect());
-            (key.sign(&manifest)?, manifest)
-        }
+        None if options.recipients.is_empty() => (key.sign(&manifest)?, manifest),
+        None => (key.sign(&rekindle_crypto::seal(&manifest, &options.recipients)?)?, manifest),
     };
+    let (mut manifest, _) = signed.verify(|_| true)?;
 
     progress(Progress::Storing);
     // A repeat may have packed the same blocks otherwise. Where it did not, it restores lost packs.
-    for pack in staged.into_iter().filter(|staged| manifest.packs.0.contains(&staged.pack())) {
-        writer.add_pack(pack)?;
+    for (pack, _) in std::mem::take(&mut packed.staged) {
+        if manifest.packs.get(&pack.pack().sha256).is_some() {
+            writer.add_pack(pack)?;
+        }
     }
     if is_new {
+        base.iter().try_for_each(|base| base.share_packs(&packed, &writer))?;
         let planned = manifest.version;
         reserve_version(&writer, options, &mut manifest)?;
         if manifest.version != planned {
@@ -148,7 +167,11 @@ fn try_publish(
     if has_expired(manifest.expires) {
         warnings.push(format!("{name}:{} has expired already", manifest.version));
     }
+    let Stream { root_hash, size, .. } = whole.streams[whole.kind().main_stream()];
     Ok(PublishReport {
+        added_bytes: manifest.added_bytes(),
+        encrypted: manifest.sealed.is_some(),
+        base: manifest.parent.map(|parent| parent.release),
         packed_bytes: manifest.packs.total_size(),
         name: manifest.name,
         version: manifest.version,
@@ -158,37 +181,43 @@ fn try_publish(
         release: signed.id(),
         root_hash,
         size,
-        boot: manifest.boot,
+        boot: whole.boot,
         changed: is_new || moved,
         warnings,
     })
 }
 
 /// The manifest of a new release, still without contents.
-fn plan(options: &PublishOptions, before: Option<&Manifest>) -> Result<Manifest, BuildError> {
+fn plan(
+    options: &PublishOptions,
+    before: Option<&Manifest>,
+    deleted: &Tombstone,
+) -> Result<Manifest, BuildError> {
     let (last, floor) = before.map_or((0, 0), |before| (before.version, before.min_version));
-    let version = options.version.unwrap_or(last + 1);
+    let floor = floor.max(deleted.min_version);
+    let version = options.version.unwrap_or(last.max(deleted.version) + 1);
     let min_version = options.min_version.unwrap_or(floor);
     let name = options.name.clone();
     let why = if version > MAX_VERSION {
         "a version must be below 2^53".to_owned()
     } else if version < last {
         format!("versions only rise, and the newest is {last}; choose a higher one")
+    } else if deleted.version > 0 && version <= deleted.version {
+        let last = deleted.version;
+        format!("hosts may remember version {last}, which was deleted; choose a higher one")
     } else if min_version < floor {
         format!("min_version cannot be lowered from {floor}; leave it out to carry it over")
     } else if min_version > version {
         format!("its min_version, {min_version}, is above its version; lower it")
     } else {
+        let recipients = options.recipients.iter().map(ToString::to_string).collect();
+        let secrets = Secrets { recipients, ..Secrets::default() };
         return Ok(Manifest {
-            name,
-            version,
             min_version,
             expires: options.expires,
-            base: None,
-            streams: BTreeMap::new(),
-            packs: Packs::default(),
-            process: None,
-            boot: None,
+            labels: options.labels.clone(),
+            secrets: (!options.recipients.is_empty()).then_some(secrets),
+            ..Manifest::new(name, version)
         });
     };
     Err(BuildError::Release { name, version, why })
@@ -213,10 +242,26 @@ fn reserve_version(
     Err(BuildError::Release { name: manifest.name.clone(), version: manifest.version, why })
 }
 
+/// Whether each pack of `release` is sound, or has just been made again.
+fn can_be_made_whole(
+    repository: &Repository,
+    release: &Manifest,
+    packed: &Packed,
+) -> Result<bool, RepositoryError> {
+    for pack in &release.packs.0 {
+        let is_staged = packed.staged.iter().any(|(it, _)| it.pack().sha256 == pack.sha256);
+        let is_known = packed.shared.contains(&pack.sha256) || is_staged && pack.image.is_none();
+        if !is_known && !repository.has_sound_pack(&release.name, pack)? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
 fn repeats(
     options: &PublishOptions,
     key: &Signer,
-    streams: &BTreeMap<String, Stream>,
+    new: &Manifest,
     (signed, before): &Release,
 ) -> bool {
     // An expiry is usually counted from now, so a retry of one version never has the same one.
@@ -231,9 +276,13 @@ fn repeats(
         let profile = |it: &Stream| it.profile.map(|profile| profile.sha256);
         Vec::from_iter(others.map(|(name, it)| (name.clone(), it.size, it.root_hash, profile(it))))
     };
+    let recipients = |it: &Manifest| it.secrets.as_ref().map(|secrets| secrets.recipients.clone());
     same_expiry
+        && (&before.process, &before.boot, &before.labels) == (&new.process, &new.boot, &new.labels)
+        && recipients(before) == recipients(new)
+        && (options.base != BaseChoice::None || before.parent.is_none())
         && options.version.is_none_or(|version| version == before.version)
         && options.min_version.is_none_or(|floor| floor == before.min_version)
-        && contents(&before.streams) == contents(streams)
+        && contents(&before.streams) == contents(&new.streams)
         && key.has_signed(signed)
 }

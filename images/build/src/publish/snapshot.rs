@@ -55,10 +55,14 @@ pub(super) fn open(
                 .push(format!("drive {id} is plain, so each host must supply its file"));
             continue;
         };
-        let base = find(release, repository)?.ok_or_else(|| {
-            let DriveRelease { name, version, .. } = release;
-            refuse(format!("its drive {} needs {name}:{version}; mirror that here first", drive.id))
-        })?;
+        let base =
+            find(release, repository, options, &mut contents.warnings)?.ok_or_else(|| {
+                let DriveRelease { name, version, .. } = release;
+                refuse(format!(
+                    "its drive {} needs {name}:{version}; mirror that here first",
+                    drive.id
+                ))
+            })?;
         if *contents.base.get_or_insert_with(|| base.clone()) != base {
             contents.warnings.push(format!("it needs {base} too; pin that, or it may be pruned"));
         }
@@ -72,10 +76,22 @@ pub(super) fn open(
     Ok(contents)
 }
 
-fn find(release: &DriveRelease, repository: &Repository) -> Result<Option<Base>, BuildError> {
+fn find(
+    release: &DriveRelease,
+    repository: &Repository,
+    options: &PublishOptions,
+    warnings: &mut Vec<String>,
+) -> Result<Option<Base>, BuildError> {
     let name = release.name.clone();
     let version = release.version;
     let found = repository.release(&name, version)?.filter(|(_, manifest)| {
+        let Ok(manifest) = options.identities.unseal(manifest) else {
+            // Each host compares them as it resumes.
+            warnings.push(format!(
+                "{name}:{version} is encrypted, and was not compared with the drive"
+            ));
+            return true;
+        };
         manifest.main_stream().is_some_and(|disk| disk.root_hash == release.root_hash)
     });
     Ok(found.map(|(signed, _)| Base { name, version, release: signed.id() }))

@@ -13,6 +13,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use derive_more::{Debug, Display};
+use rekindle_format::{ImageName, Pack, layout};
 
 use self::folder::{FilePart, Folder};
 use self::ranges::RangeReader;
@@ -57,6 +58,12 @@ impl Origin {
         if let Backend::Server(_, ranges) = &*self.0 {
             ranges.spool_in(store);
         }
+    }
+
+    /// Where it has a pack that a release of `name` lists.
+    pub fn pack_path(&self, name: &ImageName, pack: &Pack) -> String {
+        let is_registry = matches!(self.server(), Some(Server::Registry(_)));
+        layout::pack(if is_registry { name } else { pack.owner(name) }, &pack.sha256)
     }
 
     /// The whole file at `path`, which is refused if it has more than `limit` bytes.

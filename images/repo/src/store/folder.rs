@@ -90,6 +90,10 @@ impl Store for Folder {
     fn collects_packs(&self) -> bool {
         false
     }
+
+    fn is_local(&self) -> bool {
+        true
+    }
 }
 
 pub(super) fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {

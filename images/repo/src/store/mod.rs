@@ -49,6 +49,16 @@ pub(crate) trait Store: Display + Send + Sync {
 
     /// Whether packs that no release names are the server's to delete.
     fn collects_packs(&self) -> bool;
+
+    /// Whether reading a whole pack costs little.
+    fn is_local(&self) -> bool {
+        false
+    }
+
+    /// Asks a registry to show the pack at `from` at `path` too. It may decline, and say nothing.
+    fn mount_pack(&self, _path: &str, _from: &str) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// A store whose writers take turns.

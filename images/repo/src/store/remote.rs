@@ -184,7 +184,7 @@ impl Store for Remote {
 
     fn replace_pack(&self, path: &str, staged: StagedPack) -> Result<()> {
         let pack = staged.pack();
-        let body = Payload::Pack(pack, staged.file.into());
+        let body = Payload::Pack(pack.clone(), staged.file.into());
         self.upload(path, &body, UPLOAD_TIMEOUT + time_limit(pack.size))
     }
 
@@ -192,6 +192,13 @@ impl Store for Remote {
         self.with_short_deadline().run(("delete", path), READ_TIMEOUT, async || match self.kind() {
             Kind::Bucket(bucket) => bucket.delete(path).await,
             Kind::Registry(registry) => registry.delete(path).await,
+        })
+    }
+
+    fn mount_pack(&self, path: &str, from: &str) -> Result<()> {
+        self.run(("write", path), SWAP_TIME, async || match self.kind() {
+            Kind::Bucket(_) => Ok(()),
+            Kind::Registry(registry) => registry.mount_pack(path, from).await,
         })
     }
 

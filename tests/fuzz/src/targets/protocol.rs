@@ -80,6 +80,7 @@ fn bytes_seeds() -> Vec<Vec<u8>> {
         Control::Open(OpenRequest {
             is_drive: true,
             is_lazy: false,
+            takes_lenders: true,
             overwrite: true,
             stream: None,
             image: "web:3".parse().unwrap(),
@@ -95,6 +96,7 @@ fn bytes_seeds() -> Vec<Vec<u8>> {
             kind: Default::default(),
             streams: Vec::new(),
             base: None,
+            lenders: vec![0, 1],
             overlay_limits: Default::default(),
             name,
             version: 3,
@@ -179,7 +181,7 @@ struct Daemon {
 impl Daemon {
     fn new(junk: &[u8]) -> Self {
         let [disk, cache, catalog, tree, index] = [(); 5].map(|()| Arc::new(Sparse::holding(junk)));
-        let pack = rekindle_format::Pack { sha256: Digest::of(b""), size: IMAGE.pack.len() as u64 };
+        let pack = rekindle_format::Pack::new(Digest::of(b""), IMAGE.pack.len() as u64);
         let own = LocalDisk { disk: disk.clone(), cache };
         let parts = RepairerParts {
             account: None,
@@ -190,6 +192,8 @@ impl Daemon {
             origins: vec![("origin".into(), Default::default())],
             tree,
             index,
+            relatives: None,
+            cipher: None,
             store: BlockStore::new(catalog, 1, own, Arc::new(Alone)),
             journal: Box::new(Alone),
             seed: 0,

@@ -28,10 +28,8 @@ fn manifest() -> Manifest {
     let pointer = |offset| Some(Pointer { location: Location { offset, length: 100 }, sha256 });
     let disk = serde_json::json!({"size": 1 << 30, "root_hash": sha256, "index": pointer(16), "dictionary": pointer(1100), "profile": pointer(1300)});
     let disk: Stream = serde_json::from_value(disk).unwrap();
+    let shared = Pack { offset: Some(1050), image: "os".parse().ok(), ..Pack::new(sha256, 1000) };
     Manifest {
-        name: "web".parse().unwrap(),
-        version: 3,
-        base: None,
         min_version: 2,
         expires: Some(1 << 32),
         boot: Some(rekindle_format::Boot {
@@ -51,7 +49,9 @@ fn manifest() -> Manifest {
             ..Default::default()
         }),
         streams: [(DISK_STREAM.to_owned(), disk)].into(),
-        packs: Packs(vec![Pack { sha256, size: 1000 }; 2]),
+        packs: Packs(vec![Pack::new(sha256, 1000), shared]),
+        labels: rekindle_format::Labels([("team".to_owned(), "web".to_owned())].into()),
+        ..Manifest::new("web".parse().unwrap(), 3)
     }
 }
 

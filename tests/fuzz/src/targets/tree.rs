@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use rekindle_format::{
-    BLOCK_SIZE, Block, Compressor, Decompressor, Dictionary, Digest, FANOUT, Geometry, Index,
-    Location, MAX_STREAM_SIZE, Node, NodeId, Packer, Pointer,
+    BLOCK_SIZE, Block, Compressor, Decompressor, Delta, Dictionary, Digest, FANOUT, Geometry,
+    Index, Location, MAX_STREAM_SIZE, Node, NodeId, Packer, Pointer,
 };
 
 use crate::Parser;
@@ -15,6 +15,8 @@ pub(super) const PARSERS: &[Parser] = &[
     Parser { run: node, seeds: node_seeds },
     Parser { run: |data| frame(None, data), seeds: || frame_seeds(None) },
     Parser { run: dictionary, seeds: dictionary_seeds },
+    // One leaf: three blocks of zeros, two of the parent's, and a new one.
+    Parser { run: delta, seeds: || vec![[&[0, 37, 12, 9, 127, 6, 2][..], &[7; 32]].concat()] },
     Parser { run: round_trip, seeds: || vec![[40, 0xff, 0xfe, 1, 2, 3, 4, 5, 6].repeat(8)] },
 ];
 
@@ -33,6 +35,29 @@ impl Pack {
     fn get(&self, location: Location) -> &[u8] {
         &self.0[location.offset as usize..location.end() as usize]
     }
+}
+
+/// What a signer may put in a delta gives a leaf of the right shape, or none.
+fn delta(data: &[u8]) -> bool {
+    let geometry = Geometry::new(1 << 20).unwrap();
+    let blocks = (0..256).map(|block| (block, block as u8)).collect();
+    let (pack, root_hash, root) = Pack::of(&geometry, &blocks);
+    let decode = |id, digest, location, index_digest| {
+        Node::decode(pack.get(location), &geometry, id, &digest, &index_digest).unwrap().0
+    };
+    let root = decode(geometry.root(), root_hash, root.unwrap().location, root.unwrap().sha256);
+    let parent = |span: u64| {
+        let child = root.index.get(Some(span as usize).filter(|_| span < 2)?)?;
+        Some(decode(
+            NodeId::leaf(span),
+            root.hashes.get(span as usize),
+            child.location,
+            child.index_digest?,
+        ))
+    };
+    let delta = Delta::decode(&zstd::bulk::compress(data, 1).unwrap());
+    let leaf = delta.and_then(|delta| delta.rebuild(&geometry, 0, parent));
+    leaf.inspect(|leaf| assert!(leaf.encode().0.len() <= Node::MAX_FRAME_SIZE)).is_some()
 }
 
 /// A frame for any node of a stream of any size, under the digests that a signer would give it.

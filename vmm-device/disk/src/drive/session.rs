@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -17,7 +18,7 @@ use crate::protocol::{
     ClientMessage, Connection, Control, MAX_OPEN_REQUESTS, Message, Opened, Refusal, Request,
     RequestId, Response, Traffic, client,
 };
-use crate::{ImageFiles, Leaf, Tree};
+use crate::{ImageFiles, Leaf, MAX_LENDERS, MappedDisk, Tree};
 
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 const RETRY_AFTER_REFUSAL: Duration = Duration::from_secs(2);
@@ -42,6 +43,8 @@ pub(crate) struct Session {
     pub(crate) geometry: Geometry,
     pub(crate) poller: Poller,
     files: [Arc<HostFile>; 2],
+    /// The first of them, with what it borrows.
+    disk: Arc<MappedDisk>,
     state: State,
     watches_writable: bool,
     /// Why the daemon cannot be asked now.
@@ -57,7 +60,9 @@ impl Session {
     pub(crate) fn open(target: &Target) -> Result<Self, Refusal> {
         let request = Control::Open(target.request.clone());
         let (reply, mut connection) = client::call(&target.socket, &request, target.timeout())?;
-        let (opened, files) = accept(&mut connection, reply)?;
+        let (opened, (files, lenders)) = accept(&mut connection, reply)?;
+        let disk = MappedDisk::new(files[0].clone());
+        add_lenders(&disk, lenders);
         let poller = Poller::new().map_err(Refusal::failed)?;
         poller.watch(&connection).map_err(Refusal::failed)?;
         Ok(Self {
@@ -66,6 +71,7 @@ impl Session {
             opened,
             poller,
             files,
+            disk,
             state: State::Up(connection),
             watches_writable: false,
             outage: None,
@@ -76,8 +82,7 @@ impl Session {
     }
 
     pub(crate) fn files(&self) -> ImageFiles {
-        let [disk, tree] = self.files.clone();
-        ImageFiles { disk, tree }
+        ImageFiles { disk: self.disk.clone(), tree: self.files[1].clone() }
     }
 
     pub(crate) fn disk_file(&self) -> &File {
@@ -172,11 +177,15 @@ impl Session {
     pub(crate) fn traffic(&mut self) -> Option<Traffic> {
         let State::Up(connection) = &mut self.state else { return None };
         connection.queue(&Control::GetTraffic.into()).ok()?;
-        let reply = connection.exchange(Instant::now() + COMMAND_TIMEOUT).ok()?;
-        if let Ok(Control::Traffic(traffic)) = client::control(reply) {
-            Some(traffic)
-        } else {
-            None
+        let deadline = Instant::now() + COMMAND_TIMEOUT;
+        loop {
+            match client::control(connection.exchange(deadline).ok()?).ok()? {
+                Control::Traffic(traffic) => return Some(traffic),
+                Control::Lenders { slots } => {
+                    add_lenders(&self.disk, take_lenders(connection, slots).ok()?)
+                }
+                _ => return None,
+            }
         }
     }
 
@@ -193,11 +202,13 @@ impl Session {
 
     fn receive(&mut self) -> io::Result<()> {
         for _ in 0..READS_PER_POLL {
-            if !self.connection().map_or(Ok(false), Connection::fill)? {
-                break;
-            }
+            let has_read = self.connection().map_or(Ok(false), Connection::fill)?;
+            // Some may have come along with the first reply.
             while let Some(message) = self.connection().map_or(Ok(None), Connection::take)? {
                 self.handle(message)?;
+            }
+            if !has_read {
+                break;
             }
         }
         Ok(())
@@ -205,19 +216,29 @@ impl Session {
 
     fn handle(&mut self, message: Message) -> io::Result<()> {
         if let State::Opening(connection) = &mut self.state {
-            let (_, files) = client::control(message)
+            let (_, (files, lenders)) = client::control(message)
                 .and_then(|reply| accept(connection, reply))
                 .map_err(io::Error::other)?;
             // The old descriptors may carry a healer's lock, so they stay if they will do.
             if files.each_ref().map(identity) != self.files.each_ref().map(identity) {
+                self.disk = MappedDisk::new(files[0].clone());
                 self.files = files;
                 self.events.push(Event::NewFiles);
             }
+            add_lenders(&self.disk, lenders);
             let down = State::Down { retry_at: Instant::now() };
             if let State::Opening(connection) = std::mem::replace(&mut self.state, down) {
                 self.state = State::Up(connection);
                 self.outage = None;
             }
+        } else if let (State::Up(connection), Message::Control(control)) =
+            (&mut self.state, &message)
+            && let Control::Lenders { slots } = &**control
+        {
+            add_lenders(
+                &self.disk,
+                take_lenders(connection, slots.clone()).map_err(io::Error::other)?,
+            );
         } else if let Message::Response(request_id, response) = message
             && self.sent.contains_key(&request_id)
         {
@@ -296,14 +317,28 @@ impl Session {
     }
 }
 
-fn accept(
-    connection: &mut Connection,
-    reply: Control,
-) -> Result<(Opened, [Arc<HostFile>; 2]), Refusal> {
-    let (Control::Opened(opened), Some(files)) = (reply, connection.take_files()) else {
-        return Err(client::nonsense());
-    };
-    Ok((opened, files.map(|file| Arc::new(HostFile::new(file.into())))))
+/// The disk file and the tree, and the map and the lenders by their slots.
+type Files = ([Arc<HostFile>; 2], Lenders);
+type Lenders = Vec<(u32, OwnedFd)>;
+
+fn accept(connection: &mut Connection, reply: Control) -> Result<(Opened, Files), Refusal> {
+    let Control::Opened(mut opened) = reply else { return Err(client::nonsense()) };
+    let files = connection.take_next_files(2).and_then(|it| <[_; 2]>::try_from(it).ok());
+    let files = files.ok_or_else(client::nonsense)?;
+    let lenders = take_lenders(connection, std::mem::take(&mut opened.lenders))?;
+    Ok((opened, (files.map(|file| Arc::new(HostFile::new(file.into()))), lenders)))
+}
+
+fn take_lenders(connection: &mut Connection, slots: Vec<u32>) -> Result<Lenders, Refusal> {
+    let is_known = slots.iter().all(|slot| *slot as usize <= MAX_LENDERS);
+    let files = connection.take_next_files(slots.len()).filter(|_| is_known);
+    Ok(slots.into_iter().zip(files.ok_or_else(client::nonsense)?).collect())
+}
+
+fn add_lenders(disk: &MappedDisk, lenders: Lenders) {
+    for (slot, file) in lenders {
+        disk.set(slot, Some(Arc::new(HostFile::new(file.into()))));
+    }
 }
 
 fn identity(file: &Arc<HostFile>) -> Option<(u64, u64)> {

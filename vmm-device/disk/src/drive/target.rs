@@ -6,7 +6,7 @@ use std::time::Duration;
 use rekindle_format::{Digest, ImageName, ImageRef, ReleaseKind, Selector};
 
 use crate::config::{HealMode, ImageSpec, Period, absolute_origin};
-use crate::protocol::{Control, OpenRequest, Opened, Purpose, Refusal, client};
+use crate::protocol::{Control, OpenRequest, Opened, Purpose, Refusal, ReleaseInfo, client};
 
 /// How long a command, or the start of a VM, waits for an origin or the daemon.
 pub const COMMAND_TIMEOUT: Duration = Duration::from_secs(30);
@@ -90,6 +90,14 @@ impl Target {
             target.request.root_hash = None;
         }
         target
+    }
+
+    pub fn inspect(&self) -> Result<ReleaseInfo, Refusal> {
+        let request = Control::Inspect(self.purpose(Purpose::Check).request);
+        match client::call(&self.socket, &request, self.timeout())?.0 {
+            Control::Release(info) => Ok(*info),
+            _ => Err(client::nonsense()),
+        }
     }
 
     /// The file of a pinned release, with its signatures.

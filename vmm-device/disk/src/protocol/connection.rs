@@ -16,13 +16,16 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, SocketAddrUnix,
 };
 
+use crate::MAX_LENDERS;
 use crate::os::socket;
 use crate::protocol::wire::{self, GREETING};
 use crate::protocol::{
     Control, MAX_BLOCKS_PER_REQUEST, MAX_OPEN_REQUESTS, Message, Refusal, WireError,
 };
 
-const MAX_FILES: usize = 2;
+/// A disk file, its tree, its map and its lenders.
+const MAX_FILES: usize = 3 + MAX_LENDERS;
+const MAX_FILES_OF_CLIENT: usize = 2;
 const READ_SIZE: usize = 16 << 10;
 /// More than the answers to all that a client may have open. Past it, the peer is not reading.
 const MAX_UNSENT: usize = (MAX_OPEN_REQUESTS + 8) * MAX_BLOCKS_PER_REQUEST * BLOCK_SIZE;
@@ -31,6 +34,7 @@ pub struct Connection {
     socket: OwnedFd,
     greeted: bool,
     message_limit: usize,
+    file_limit: usize,
     received: Vec<u8>,
     /// How much of `received` has been parsed.
     parsed: usize,
@@ -45,6 +49,7 @@ impl Connection {
             socket,
             greeted: false,
             message_limit: usize::MAX,
+            file_limit: 2 * MAX_FILES,
             received: Vec::new(),
             parsed: 0,
             received_files: Vec::new(),
@@ -62,9 +67,10 @@ impl Connection {
         Ok(Self::new(socket::connect_to(&address)?.into()))
     }
 
-    /// Refuses longer messages than this from the other side, before they are parsed.
+    /// Refuses longer messages than this from a client, before they are parsed, and keeps few of its files.
     pub fn limit_messages(&mut self, bytes: usize) {
         self.message_limit = bytes;
+        self.file_limit = MAX_FILES_OF_CLIENT;
     }
 
     /// Ends the connection with `refusal`, which fits the socket's buffer.
@@ -74,7 +80,7 @@ impl Connection {
     }
 
     pub fn queue(&mut self, message: &Message) -> io::Result<()> {
-        if self.unsent.len() > MAX_UNSENT {
+        if self.unsent.len() > MAX_UNSENT || self.unsent_files.len() > MAX_FILES {
             return Err(io::Error::other("the other side has stopped reading"));
         }
         self.unsent.extend(message.encode().map_err(invalid)?);
@@ -82,9 +88,13 @@ impl Connection {
     }
 
     /// Sends `files` with the next bytes, so that they arrive no later than what is queued now.
-    pub fn attach<const N: usize>(&mut self, files: [OwnedFd; N]) {
-        const { assert!(N <= MAX_FILES) };
-        self.unsent_files = files.into();
+    pub fn attach(&mut self, files: impl IntoIterator<Item = OwnedFd>) {
+        self.unsent_files.extend(files);
+    }
+
+    /// The oldest files that have arrived. `None` if there are fewer.
+    pub fn take_next_files(&mut self, count: usize) -> Option<Vec<OwnedFd>> {
+        (count <= self.received_files.len()).then(|| self.received_files.drain(..count).collect())
     }
 
     /// `None` unless exactly that many have arrived.
@@ -127,14 +137,16 @@ impl Connection {
         // A large message is read in ever larger parts.
         self.received.resize(kept + kept.max(READ_SIZE), 0);
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
-        let mut ancillary = RecvAncillaryBuffer::new(&mut space);
+        let room = space.len().min(rustix::cmsg_space!(ScmRights(self.file_limit)));
+        let mut ancillary = RecvAncillaryBuffer::new(&mut space[..room]);
         let parts = &mut [IoSliceMut::new(&mut self.received[kept..])];
         let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
         let result = net::recvmsg(&self.socket, parts, &mut ancillary, flags).map(|got| got.bytes);
         self.received.truncate(kept + result.unwrap_or(0));
         for message in ancillary.drain() {
             if let RecvAncillaryMessage::ScmRights(files) = message {
-                self.received_files = files.collect();
+                self.received_files.extend(files);
+                self.received_files.truncate(self.file_limit);
             }
         }
         match result {

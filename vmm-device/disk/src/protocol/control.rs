@@ -6,15 +6,22 @@ use rekindle_format::{Base, Boot, Digest, ImageName, ImageRef, Process, ReleaseK
 use serde::{Deserialize, Serialize};
 
 use crate::config::Period;
-use crate::protocol::{DiskStatus, Grant, HostStatus, ReleaseName, StagingStatus, Traffic};
+use crate::protocol::{
+    DiskStatus, Grant, HostStatus, ReleaseInfo, ReleaseName, StagingStatus, Traffic,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Control {
     /// Binds the connection to one release, for as long as it lasts.
     Open(OpenRequest),
-    /// Comes with two read-only descriptors: the disk file and the hash tree.
+    /// Comes with two read-only descriptors: the disk file and the hash tree. Those of its
+    /// `lenders` follow.
     Opened(Opened),
+    /// The disk file has borrowed from more files. Comes with a descriptor for each slot.
+    Lenders {
+        slots: Vec<u32>,
+    },
     Refused(Refusal),
     GetTraffic,
     Traffic(Traffic),
@@ -40,6 +47,8 @@ pub enum Control {
     Freed {
         bytes: u64,
     },
+    Inspect(OpenRequest),
+    Release(Box<ReleaseInfo>),
     GetManifest(OpenRequest),
     /// The release's file, with its signatures.
     Manifest {
@@ -139,6 +148,9 @@ pub struct OpenRequest {
     /// The client may never need the whole image, so its updates need not be staged.
     #[serde(default)]
     pub is_lazy: bool,
+    /// The client can read a disk file through its map. For another, the daemon copies the blocks.
+    #[serde(default)]
+    pub takes_lenders: bool,
 }
 
 impl OpenRequest {
@@ -157,6 +169,7 @@ impl OpenRequest {
             is_drive: false,
             stream: None,
             is_lazy: true,
+            takes_lenders: true,
         }
     }
 
@@ -188,6 +201,9 @@ pub struct Opened {
     pub streams: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub base: Option<Base>,
+    /// The slots of the disk file's map and lenders, as [`crate::MappedDisk`] numbers them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub lenders: Vec<u32>,
 }
 
 impl Opened {

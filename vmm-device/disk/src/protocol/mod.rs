@@ -3,6 +3,7 @@
 mod connection;
 mod control;
 mod host_status;
+mod release_info;
 mod request;
 mod status;
 mod traffic;
@@ -19,6 +20,7 @@ pub use host_status::{
     CacheStatus, DiskStatus, FloorsStatus, Grant, HealingPass, HostStatus, ImageStatus, KeyStatus,
     OriginStatus, ReleaseName, StagingState, StagingStatus, Totals,
 };
+pub use release_info::ReleaseInfo;
 pub use request::{
     Checkpoint, ClientMessage, MAX_BLOCKS_PER_REQUEST, MAX_OPEN_REQUESTS, Pass, Request, RequestId,
     Response, Scope,

@@ -1,6 +1,7 @@
 //! What happens as a fetch comes in: each frame that verifies is used, whatever else is wrong with
 //! the reply, and the others are tried again or given up.
 
+use std::borrow::Cow;
 use std::fmt::Display;
 use std::time::{Duration, Instant};
 
@@ -79,15 +80,24 @@ impl Repairer {
     }
 
     /// True if any of the frames was right.
-    fn unload(&mut self, now: Instant, origin: usize, frames: &[(Frame, &[u8])]) -> bool {
+    fn unload<'a>(&mut self, now: Instant, origin: usize, frames: &[(Frame, &'a [u8])]) -> bool {
         let mut rejected = Vec::new();
         let mut problem = None;
         let mut reject = |frame: &Frame, why: &dyn Display| {
             rejected.push(*frame);
             problem.get_or_insert_with(|| why.to_string());
         };
+        let open = |(frame, bytes): &(Frame, &'a [u8])| match &self.nodes.cipher {
+            Some(cipher) => cipher.open(frame.location, bytes).map(Cow::Owned),
+            None => Some(Cow::Borrowed(*bytes)),
+        };
+        let opened = Vec::from_iter(frames.iter().map(open));
         let mut blocks = Vec::new();
-        for (frame, bytes) in frames {
+        for ((frame, _), bytes) in frames.iter().zip(&opened) {
+            let Some(bytes) = bytes else {
+                reject(frame, &FormatError::Mismatch("encrypted frame"));
+                continue;
+            };
             match frame.content {
                 Content::Block(digest) => blocks.push(Packed { frame, digest, bytes }),
                 _ => self.take(now, frame, bytes).unwrap_or_else(|why| reject(frame, &why)),
@@ -184,10 +194,16 @@ impl Repairer {
                 self.nodes.accept_node((*id, digest, index_digest), bytes)?
             }
             Content::Dictionary(digest) => self.nodes.accept_dictionary(digest, bytes)?,
+            Content::Delta(digest) => self.nodes.accept_delta(digest, bytes)?,
         };
         if let Err(error) = stored {
             self.complain(now, &format!("the hash tree could not be stored: {error}"));
         }
+        self.unblock(now, frame);
+        Ok(())
+    }
+
+    fn unblock(&mut self, now: Instant, frame: &Frame) {
         for Waiter { requester, role } in self.fetcher.remove(frame) {
             if role == Role::Blocked
                 && let Some(job) = self.parked.remove(&requester)
@@ -195,7 +211,6 @@ impl Repairer {
                 self.proceed(now, job);
             }
         }
-        Ok(())
     }
 
     fn reject(
@@ -208,6 +223,11 @@ impl Repairer {
     ) {
         self.complain(now, reason);
         for &frame in frames {
+            if let Content::Delta(_) = frame.content {
+                self.nodes.give_up_delta();
+                self.unblock(now, &frame);
+                continue;
+            }
             for Waiter { requester, role } in
                 self.fetcher.count_failure(now, frame, origin, is_final, reason)
             {

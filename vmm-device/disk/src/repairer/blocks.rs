@@ -2,21 +2,41 @@
 
 use std::io::{self, ErrorKind};
 use std::ops::Range;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, Block, Digest, FANOUT, Slots, hash_blocks};
 
+use super::fetcher::Urgency;
 use super::job::Job;
 use super::machine::Repairer;
 use super::source::{BlockSource, OriginSource, Supply, WantedBlock};
 use crate::protocol::{Request, Scope};
 use crate::{BlockBuffer, read_blocks};
 
+/// Runs of wrong blocks in one span. A few holes are only what a guest has not read yet.
+const SCATTERED_DAMAGE: usize = 3;
+const SCATTERED_HOLES: usize = 10;
+/// For blocks ahead of a guest that are not in the page cache, and so cannot be judged yet.
+const MAX_LOOKS: u8 = 4;
+const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(5);
+
 impl Repairer {
     /// Deals with each block that the job has not looked for yet. True if none is left to wait for.
     pub(super) fn find_blocks(&mut self, now: Instant, job: &mut Job) -> Result<bool, String> {
         let leaf = job.leaf();
         let (readable, digests) = self.look_at_own(job.span, job.unseen);
+        // The attempt has them read in. A boot profile has its own way to try again.
+        let is_cold = readable != job.unseen && job.urgency() == Urgency::Ahead;
+        if is_cold && job.fetching.is_empty() && job.looks < MAX_LOOKS {
+            job.looks += 1;
+            self.looking_again.push_back((now + LOOK_AGAIN_AFTER, job.requester));
+            return Ok(false);
+        }
+        let is_right = |slot: &usize| digests[*slot] == leaf.hashes.get(*slot);
+        let wrong = job.unseen & !readable.iter().filter(is_right).collect::<Slots>();
+        if job.urgency() != Urgency::Profile && self.is_scattered(job, wrong, leaf.index.stored()) {
+            self.fetcher.note_scattered_damage(now);
+        }
         let mut has_room = false;
         for slot in job.unseen.iter() {
             let digest = leaf.hashes.get(slot);
@@ -42,6 +62,12 @@ impl Repairer {
                 continue;
             }
             self.journal.note_damage();
+            if let Some(copy) = self.store.borrow(&wanted) {
+                self.traffic.copied_blocks += 1;
+                job.unseen.remove(slot);
+                job.stored(slot, &copy, Ok(()));
+                continue;
+            }
             // Only a guest's own read has use for a block that cannot be stored.
             if location.is_some() && !matches!(job.request, Request::Blocks { .. }) && !has_room {
                 let disk = &self.store.own.disk;
@@ -71,6 +97,22 @@ impl Repairer {
             }
         }
         Ok(job.fetching.is_empty())
+    }
+
+    /// Whether sound blocks lie between the `wrong` ones of a span, in many places.
+    fn is_scattered(&self, job: &Job, wrong: Slots, stored: Slots) -> bool {
+        let runs = (wrong | !stored).runs().map(Slots::range);
+        let mut firsts = runs.filter_map(|run| (run & wrong & stored).first()).peekable();
+        let Some(offset) = firsts.peek().map(|slot| job.block(*slot) * BLOCK_BYTES) else {
+            return false;
+        };
+        match firsts.count() {
+            ..SCATTERED_DAMAGE => false,
+            SCATTERED_DAMAGE..SCATTERED_HOLES => {
+                self.store.own.disk.is_allocated(offset, BLOCK_BYTES)
+            }
+            SCATTERED_HOLES.. => true,
+        }
     }
 
     /// What the first source that knows the block says.
@@ -106,7 +148,7 @@ impl Repairer {
             if wrong.contains(slot) {
                 self.needed.insert(&leaf.hashes.get(slot));
             } else {
-                self.store.note_settled(&leaf.hashes.get(slot), job.block(slot));
+                self.store.note_sound(&leaf.hashes.get(slot), job.block(slot));
             }
         }
         let (readable, digests) = self.look_at_own(job.span, stray);

@@ -53,6 +53,8 @@ pub(crate) struct Job {
     pub(super) failure: Option<String>,
     pub(super) unstored: Option<String>,
     pub(super) knows_of_outage: bool,
+    /// How often it has waited for the disk file to be read in.
+    pub(super) looks: u8,
 }
 
 impl Job {
@@ -73,6 +75,7 @@ impl Job {
             failure: None,
             unstored: None,
             knows_of_outage: false,
+            looks: 0,
         }
     }
 

@@ -4,7 +4,7 @@
 //! sources for the wrong ones. It parks wherever it needs a frame. Nothing is written to the disk
 //! or given to a client before it has matched its digest.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::sync::Arc;
 use std::task::Waker;
@@ -22,7 +22,7 @@ use crate::protocol::{
 };
 use crate::repairer::fetcher::{Fetcher, Frame, Origins, Urgency};
 use crate::repairer::needed_filter::NeededFilter;
-use crate::repairer::nodes::Nodes;
+use crate::repairer::nodes::{FindRelatives, FrameCipher, Nodes};
 use crate::repairer::{BlockStore, Fetch, FetchId};
 use crate::space::{Account, Priority};
 use crate::{BlockBuffer, SharedStorage, Throttle};
@@ -49,6 +49,9 @@ pub struct RepairerParts {
     pub waker: Waker,
     pub tree: SharedStorage,
     pub index: SharedStorage,
+    pub relatives: Option<FindRelatives>,
+    /// If the release is encrypted.
+    pub cipher: Option<Box<dyn FrameCipher>>,
     pub store: BlockStore,
     pub journal: Box<dyn Journal>,
     /// The one by which its files are metered, if they are.
@@ -64,6 +67,8 @@ pub struct Repairer {
     pub(super) account: Option<Arc<Account>>,
     pub(super) needed: NeededFilter,
     pub(super) parked: BTreeMap<Requester, Job>,
+    /// Parked jobs that go on at a time, in the order of those.
+    pub(super) looking_again: VecDeque<(Instant, Requester)>,
     pub(super) prefetch: Prefetch,
     /// For a span of the disk.
     pub(super) scratch: Option<BlockBuffer>,
@@ -83,13 +88,19 @@ impl Repairer {
         let origins = Origins::new(parts.origins, &parts.waker, parts.seed);
         Ok(Self {
             prefetch: Prefetch::new(parts.stream.profile),
-            nodes: Nodes::new(parts.stream, parts.tree, parts.index)?,
+            nodes: Nodes::new(
+                parts.stream,
+                [parts.tree, parts.index],
+                parts.relatives,
+                parts.cipher,
+            )?,
             store: parts.store,
             fetcher: Fetcher::new(parts.packs, origins, parts.budget),
             journal: parts.journal,
             account: parts.account,
             needed: NeededFilter::Unknown,
             parked: BTreeMap::new(),
+            looking_again: VecDeque::new(),
             scratch: None,
             unpacker: None,
             traffic: Traffic::default(),
@@ -157,6 +168,7 @@ impl Repairer {
     pub fn cancel(&mut self, requester: Requester) {
         if let Some(job) = self.parked.remove(&requester) {
             self.release(&job);
+            self.looking_again.retain(|(_, waiting)| *waiting != requester);
         }
     }
 
@@ -182,6 +194,11 @@ impl Repairer {
             let Some((requester, request)) = self.prefetch.next_request(now) else { break };
             self.submit(now, requester, request);
         }
+        while let Some((_, requester)) = self.looking_again.pop_front_if(|(at, _)| *at <= now) {
+            if let Some(job) = self.parked.remove(&requester) {
+                self.proceed(now, job);
+            }
+        }
         if self.reviewed_at.is_none_or(|at| now >= at + POLL / 2) {
             self.reviewed_at = Some(now);
             self.cancel_stalled_fetches(now);
@@ -190,7 +207,8 @@ impl Repairer {
     }
 
     pub fn wake_at(&self, now: Instant) -> Option<Instant> {
-        self.fetcher.wake_at(now).into_iter().chain(self.prefetch.wake_at(now)).min()
+        let look_at = self.looking_again.front().map(|(at, _)| *at);
+        [self.fetcher.wake_at(now), self.prefetch.wake_at(now), look_at].into_iter().flatten().min()
     }
 
     /// Lets go of other images' files, and of the megabyte that repairs work in, since most disks
@@ -201,7 +219,7 @@ impl Repairer {
         if self.fetcher.is_idle() {
             self.scratch = None;
             self.unpacker = None;
-            self.nodes.forget_dictionary();
+            self.nodes.rest();
         }
     }
 
@@ -281,6 +299,7 @@ impl Repairer {
             Request::Blocks { .. } | Request::Repair { .. } => self.find_blocks(now, &mut job),
             _ => Ok(true),
         });
+        self.store.end_borrowing();
         match advanced {
             Ok(true) => self.finish(job),
             Ok(false) => self.park(job),
@@ -300,6 +319,11 @@ impl Repairer {
                 job.path.push(node);
                 continue;
             }
+            if let Some(delta) = (id.height == 1).then(|| self.nodes.missing_delta()).flatten()
+                && job.want(now, &mut self.fetcher, delta, Role::Blocked).is_ok()
+            {
+                return Ok(false);
+            }
             job.want(now, &mut self.fetcher, frame, Role::Blocked)?;
             for frame in self.companions(job, parent.as_deref(), id) {
                 // The job does not depend on them, so their failure is not its own.
@@ -310,7 +334,7 @@ impl Repairer {
         Ok(true)
     }
 
-    /// The frames that lie right after a missing node, and are worth the same request.
+    /// The frames that lie beside a missing node, and are worth the same request.
     pub(super) fn companions(
         &mut self,
         job: &Job,
@@ -318,15 +342,19 @@ impl Repairer {
         id: NodeId,
     ) -> Vec<Frame> {
         let Some(parent) = parent else {
-            return self.nodes.missing_dictionary().into_iter().collect();
+            return [self.nodes.missing_delta(), self.nodes.missing_dictionary()]
+                .into_iter()
+                .flatten()
+                .collect();
         };
         if !matches!(job.request, Request::Hashes { urgent: false, .. }) {
             return Vec::new();
         }
-        (id.slot() + 1..FANOUT as usize)
-            .filter_map(|slot| self.nodes.frame_of(Some(parent), id.parent().child(slot)))
-            .filter(|frame| !self.nodes.is_stored(frame))
-            .collect()
+        let is_missing = |slot| {
+            let frame = self.nodes.frame_of(Some(parent), id.parent().child(slot))?;
+            self.nodes.load(&frame).is_none().then_some(frame)
+        };
+        (id.slot() + 1..FANOUT as usize).filter_map(is_missing).collect()
     }
 
     pub(super) fn release(&mut self, job: &Job) {

@@ -13,9 +13,12 @@ mod needed_filter;
 mod nodes;
 mod prefetch;
 mod source;
+mod tree_files;
 mod unpacker;
 
 pub use fetcher::{Fetch, FetchFailure, FetchId, MAX_ORIGINS};
 pub use job::{ClientId, Requester};
 pub use machine::{Journal, Repairer, RepairerParts};
-pub use source::{BlockStore, DiskId, LocalDisk, OtherDisks};
+pub use nodes::{FindRelatives, FrameCipher};
+pub use source::{BlockStore, DiskId, Loan, Loans, LocalDisk, OtherDisks};
+pub use tree_files::TreeFiles;

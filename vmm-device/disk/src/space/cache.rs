@@ -59,6 +59,10 @@ impl Cache {
 
     /// Evicts what is idle while the cache is over its limit, which may have fallen.
     pub fn enforce(&self) {
+        // Measuring many files takes long, and writes that need a turn must not wait for it in vain.
+        if self.headroom(self.usage(), Area::Cache) >= 2 * LARGEST_ALLOWANCE {
+            return;
+        }
         let _turn = self.turn();
         let usage = self.displace(self.usage(), Priority::Background, Area::Cache, 1);
         self.allow(usage);
@@ -103,7 +107,9 @@ impl Cache {
         if self.must_search_again.swap(false, Relaxed) {
             *exhausted_at = Default::default();
         }
-        let mut usage = self.usage();
+        let estimate = self.store.estimate().map(|used| Usage { used, room: self.store.room() });
+        let is_ample = |usage: &Usage| self.headroom(*usage, area) >= bytes + 2 * LARGEST_ALLOWANCE;
+        let mut usage = estimate.filter(is_ample).unwrap_or_else(|| self.usage());
         let batch = (self.limit(usage) / 32).clamp(SMALLEST_BATCH, LARGEST_BATCH);
         self.batch.store(batch, Relaxed);
         let needed = bytes + self.reserve(priority);

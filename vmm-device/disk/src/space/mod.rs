@@ -95,6 +95,11 @@ pub trait Store: Send + Sync {
     /// Includes what other processes have stored.
     fn used(&self) -> u64;
 
+    /// About [`Store::used`] or more, if that is known and would take long to measure.
+    fn estimate(&self) -> Option<u64> {
+        None
+    }
+
     /// As [`Usage::room`].
     fn room(&self) -> u64;
 

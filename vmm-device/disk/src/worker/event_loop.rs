@@ -1,6 +1,6 @@
 //! A worker's loop: carries messages between its clients, its [`Repairer`] and the origins.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -10,8 +10,9 @@ use rekindle_format::SPAN_BYTES;
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
-use super::mailbox::{Client, Mail, Mailbox};
+use super::mailbox::{Client, Mail, Mailbox, Sharing};
 use crate::lock;
+use crate::os::HostFile;
 use crate::protocol::{
     Checkpoint, ClientMessage, Connection, Control, HealingPass, Message, Pass, Request,
 };
@@ -20,6 +21,9 @@ use crate::repairer::{ClientId, Fetch, FetchId, Repairer, RepairerParts, Request
 /// The mailbox's token; those of clients count up from it.
 const MAILBOX: u64 = 0;
 const REST_EVERY: Duration = Duration::from_secs(1);
+
+/// A disk file's map and lenders, by their slots.
+pub type LenderFiles = Arc<BTreeMap<u32, Arc<HostFile>>>;
 
 /// What a worker needs of the daemon. Dropping it aborts the fetches that are under way.
 pub trait Backend {
@@ -32,6 +36,12 @@ pub trait Backend {
     /// Whether a new worker would do better. The clients then reconnect to one.
     fn should_restart(&self) -> bool;
 
+    /// A client has come. From now on the disk file borrows only what that one may read too.
+    fn restrict_sharing(&self, sharing: Sharing);
+
+    /// The same `Arc`, until they change.
+    fn lenders(&self) -> LenderFiles;
+
     /// The last client has left.
     fn note_unused(&self);
 }
@@ -40,7 +50,36 @@ struct Peer {
     connection: Connection,
     watches_writable: bool,
     drive_pid: Option<i32>,
+    /// Those that it has been sent, if it takes any.
+    lenders: Option<LenderFiles>,
     _guard: Box<dyn Send>,
+}
+
+impl Peer {
+    /// Attaches those that it lacks to its next message, and returns their slots.
+    fn attach_lenders(&mut self, current: &LenderFiles) -> io::Result<Vec<u32>> {
+        let Some(sent) = self.lenders.as_mut().filter(|sent| !Arc::ptr_eq(sent, current)) else {
+            return Ok(Vec::new());
+        };
+        let sent = std::mem::replace(sent, current.clone());
+        let mut slots = Vec::new();
+        for (slot, file) in current.iter() {
+            if sent.get(slot).is_none_or(|sent| !Arc::ptr_eq(sent, file)) {
+                self.connection.attach([file.reopen()?.into()]);
+                slots.push(*slot);
+            }
+        }
+        Ok(slots)
+    }
+
+    fn send_lenders(&mut self, current: &LenderFiles) -> io::Result<()> {
+        let slots = self.attach_lenders(current)?;
+        if slots.is_empty() {
+            Ok(())
+        } else {
+            self.connection.queue(&Control::Lenders { slots }.into())
+        }
+    }
 }
 
 pub(super) struct Worker<B> {
@@ -52,6 +91,8 @@ pub(super) struct Worker<B> {
     epoll: OwnedFd,
     peers: HashMap<ClientId, Peer>,
     last_client: ClientId,
+    /// Those that all peers have been told of.
+    announced: LenderFiles,
     _span: tracing::span::EnteredSpan,
 }
 
@@ -76,6 +117,7 @@ impl<B: Backend> Worker<B> {
             epoll,
             peers: HashMap::new(),
             last_client: MAILBOX,
+            announced: LenderFiles::default(),
         })
     }
 
@@ -151,11 +193,15 @@ impl<B: Backend> Worker<B> {
         client: Client,
         mut connection: Connection,
     ) -> io::Result<()> {
-        connection.attach(client.files.map(Into::into));
-        connection.queue(&Control::Opened(client.opened).into())?;
-        epoll::add(&self.epoll, &connection, EventData::new_u64(id), EventFlags::IN)?;
-        let Client { drive_pid, guard: _guard, .. } = client;
-        self.peers.insert(id, Peer { connection, watches_writable: false, drive_pid, _guard });
+        let Client { mut opened, drive_pid, files, sharing, guard: _guard } = client;
+        sharing.into_iter().for_each(|sharing| self.backend.restrict_sharing(sharing));
+        connection.attach(files.map(Into::into));
+        let lenders = (sharing > Some(Sharing::Nothing)).then(LenderFiles::default);
+        let mut peer = Peer { connection, watches_writable: false, drive_pid, lenders, _guard };
+        opened.lenders = peer.attach_lenders(&self.backend.lenders())?;
+        peer.connection.queue(&Control::Opened(opened).into())?;
+        epoll::add(&self.epoll, &peer.connection, EventData::new_u64(id), EventFlags::IN)?;
+        self.peers.insert(id, peer);
         self.publish_drives();
         self.repairer.connect();
         self.receive(id)
@@ -189,6 +235,15 @@ impl<B: Backend> Worker<B> {
     }
 
     fn send_responses(&mut self) {
+        // First, since a response may speak of a block that a new lender has.
+        let lenders = self.backend.lenders();
+        if !Arc::ptr_eq(&std::mem::replace(&mut self.announced, lenders.clone()), &lenders) {
+            for client in Vec::from_iter(self.peers.keys().copied()) {
+                let sent =
+                    self.peers.get_mut(&client).map_or(Ok(()), |it| it.send_lenders(&lenders));
+                self.settle(client, sent);
+            }
+        }
         let mut answered = BTreeSet::new();
         for (Requester { client, request_id }, response) in
             std::mem::take(&mut self.repairer.responses)

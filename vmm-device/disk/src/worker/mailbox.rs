@@ -12,6 +12,15 @@ use crate::os::Doorbell;
 use crate::protocol::{Connection, DiskStatus, Opened, Traffic};
 use crate::repairer::{FetchFailure, FetchId};
 
+/// Which other disk files a client may be handed, to read the blocks that its own borrows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Sharing {
+    Nothing,
+    /// Those of its image's other releases, and of public domains.
+    OwnName,
+    Domain,
+}
+
 /// A client that the daemon has admitted.
 pub struct Client {
     pub opened: Opened,
@@ -19,6 +28,8 @@ pub struct Client {
     pub drive_pid: Option<i32>,
     /// The disk file and the tree, which go to the client.
     pub files: [File; 2],
+    /// `None` if its disk file is one that never borrows.
+    pub sharing: Option<Sharing>,
     /// The daemon's locks and permits for it, which are dropped when it leaves.
     pub guard: Box<dyn Send>,
 }

@@ -8,6 +8,6 @@ mod event_loop;
 mod mailbox;
 mod pool;
 
-pub use event_loop::Backend;
-pub use mailbox::{Client, Mail, Mailbox};
+pub use event_loop::{Backend, LenderFiles};
+pub use mailbox::{Client, Mail, Mailbox, Sharing};
 pub use pool::{WorkerKey, WorkerPool};

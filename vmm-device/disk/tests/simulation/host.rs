@@ -65,6 +65,8 @@ impl Files {
             waker: Waker::noop().clone(),
             tree: self.tree.clone(),
             index: self.index.clone(),
+            relatives: None,
+            cipher: None,
             store: BlockStore::new(self.catalog.clone(), self.id, self.local(), older),
             journal: Box::new(Memory(self.checkpoint.clone())),
             account: None,

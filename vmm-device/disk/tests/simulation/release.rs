@@ -109,7 +109,7 @@ impl Release {
     }
 
     fn of(geometry: Geometry, stream: Stream, sink: Sink, blocks: BTreeMap<u64, Block>) -> Self {
-        let pack = |bytes: &Vec<u8>| Pack { sha256: Digest::of(bytes), size: bytes.len() as u64 };
+        let pack = |bytes: &Vec<u8>| Pack::new(Digest::of(bytes), bytes.len() as u64);
         let packs = Packs(sink.0.iter().map(pack).collect());
         let files = packs.0.iter().map(|pack| pack.sha256).zip(sink.0).collect();
         Self { geometry, stream, packs, files, blocks }

@@ -10,6 +10,7 @@ use rekindle_format::{Boot, Digest, Manifest};
 
 use super::files::{allocated, delete_all, modified, punch_holes};
 use crate::lock;
+use crate::state::loans::{BlockSet, Lender, Lent, StoredDisk};
 use crate::state::{DomainState, content_id, journal, kept_overlays, known_disks, locks};
 
 pub(crate) struct Content {
@@ -44,20 +45,70 @@ impl Content {
         }
     }
 
-    /// The tree goes last: its lock is what keeps others out.
+    /// Blocks that other disk files have borrowed stay, until the last of those goes.
     pub(crate) fn delete(&self, _lock: Option<File>) -> u64 {
-        delete_all(&self.files())
+        let lenders = self.disk().lenders();
+        let mut freed = delete_all(&self.own_files()) + self.shrink();
+        // The tree goes last: its lock is what keeps others out.
+        freed += delete_all(&[self.domain.tree(self.id).path]);
+        freed + shrink_leftovers(&lenders)
+    }
+
+    /// Frees all of the disk file that no other needs.
+    fn shrink(&self) -> u64 {
+        let disk = self.disk();
+        match disk.lent() {
+            Some(lent) if lent.has_borrowers => {
+                punch_holes(&disk.file(), u64::MAX, &mut 0, &lent.blocks)
+            }
+            Some(_lent) => delete_all(&self.disk_files()),
+            None => 0,
+        }
+    }
+
+    /// Gives back all that it has borrowed, if that frees any lender's.
+    fn end_loans(&self) -> u64 {
+        let lenders = self.disk().lenders();
+        let map = self.domain.map(self.id).open_writable();
+        match map.filter(|_| lenders.iter().any(is_leftover)).map(|map| map.set_len(0)) {
+            Some(Ok(())) => {
+                journal::note_trimmed(&self.domain, self.id);
+                shrink_leftovers(&lenders)
+            }
+            _ => 0,
+        }
+    }
+
+    fn disk(&self) -> StoredDisk {
+        StoredDisk { domain: self.domain.clone(), content: self.id }
     }
 
     fn files(&self) -> Vec<PathBuf> {
-        let disk = self.domain.disk(self.id).path;
-        let mut files = self.domain.disk_record_files(known_disks::id_of(&disk));
-        files.extend(self.domain.indexes(self.id).into_iter().map(|index| index.path));
-        let others = [self.domain.boot_files(self.id), self.domain.used(self.id)];
-        files.extend(others.map(|file| file.path));
-        files.extend([disk, self.domain.tree(self.id).path]);
-        files
+        [self.own_files(), self.disk_files(), vec![self.domain.tree(self.id).path]].concat()
     }
+
+    /// Those that no borrower needs, but for the tree.
+    fn own_files(&self) -> Vec<PathBuf> {
+        let Self { domain, id, .. } = self;
+        let files =
+            [domain.map(*id), domain.lenders(*id), domain.boot_files(*id), domain.used(*id)];
+        files.into_iter().chain(domain.indexes(*id)).map(|file| file.path).collect()
+    }
+
+    fn disk_files(&self) -> Vec<PathBuf> {
+        let disk = self.domain.disk(self.id).path;
+        [self.domain.disk_record_files(known_disks::id_of(&disk)), vec![disk]].concat()
+    }
+}
+
+/// Whether its content has been deleted, and only what it lends is left.
+fn is_leftover(Lender { disk, .. }: &Lender) -> bool {
+    !disk.domain.tree(disk.content).path.exists()
+}
+
+fn shrink_leftovers(lenders: &[Lender]) -> u64 {
+    let leftovers = lenders.iter().filter(|lender| is_leftover(lender));
+    leftovers.map(|Lender { disk, .. }| Content::new(&disk.domain, disk.content).shrink()).sum()
 }
 
 impl Item for Content {
@@ -88,10 +139,17 @@ impl Item for Content {
 
     /// The tree and the index only once there are no blocks left.
     fn trim(&self, bytes: u64) -> u64 {
-        let mut freed = punch_holes(&self.domain.disk(self.id), bytes, &mut lock(&self.hand));
+        let disk = self.disk();
+        let punch =
+            |lent: Lent| punch_holes(&disk.file(), bytes, &mut lock(&self.hand), &lent.blocks);
+        let mut freed = disk.lent().map_or(0, punch);
+        if freed == 0 {
+            freed = self.end_loans();
+        }
         if freed == 0 {
             let files = self.domain.indexes(self.id).into_iter().chain([self.domain.tree(self.id)]);
-            freed = files.map(|file| punch_holes(&file, bytes / 2, &mut 0)).sum();
+            freed =
+                files.map(|file| punch_holes(&file, bytes / 2, &mut 0, &BlockSet::default())).sum();
         }
         if freed > 0 {
             journal::note_trimmed(&self.domain, self.id);

@@ -7,8 +7,10 @@ use std::time::SystemTime;
 
 use rekindle_disk::Storage;
 use rekindle_disk::os::HostFile;
+use rekindle_format::{BLOCK_BYTES, SPAN_BYTES, Slots};
 
 use crate::state::StatePath;
+use crate::state::loans::BlockSet;
 
 /// As deep as the daemon's own files lie.
 const MAX_DEPTH: usize = 6;
@@ -46,8 +48,17 @@ pub(super) fn delete_all(paths: &[PathBuf]) -> u64 {
 
 /// Punches about `bytes` out of a file in use, going on from `hand` as a clock does. Guests read it
 /// without the daemon, so there is no telling which blocks they use. Returns the bytes freed.
-pub(super) fn punch_holes(file: &StatePath, bytes: u64, hand: &mut u64) -> u64 {
+pub(super) fn punch_holes(file: &StatePath, bytes: u64, hand: &mut u64, spared: &BlockSet) -> u64 {
     let Some(file) = file.open_writable().map(HostFile::new) else { return 0 };
+    let punch = |piece: u64| {
+        let span = piece / SPAN_BYTES;
+        let first = (piece % SPAN_BYTES / BLOCK_BYTES) as usize;
+        let slots = Slots::range(first..first + (PIECE / BLOCK_BYTES) as usize);
+        (slots & !spared.of_span(span)).runs().try_for_each(|run| {
+            let offset = span * SPAN_BYTES + run.start as u64 * BLOCK_BYTES;
+            file.zero(offset, run.len() as u64 * BLOCK_BYTES)
+        })
+    };
     let has = || file.allocated().unwrap_or(0);
     let had = has();
     let mut has_wrapped = false;
@@ -55,7 +66,7 @@ pub(super) fn punch_holes(file: &StatePath, bytes: u64, hand: &mut u64) -> u64 {
         let next = file.next_data(*hand);
         if next == u64::MAX && !std::mem::replace(&mut has_wrapped, true) {
             *hand = 0;
-        } else if next != u64::MAX && file.zero(next / PIECE * PIECE, PIECE).is_ok() {
+        } else if next != u64::MAX && punch(next / PIECE * PIECE).is_ok() {
             *hand = (next / PIECE + 1) * PIECE;
         } else {
             break;

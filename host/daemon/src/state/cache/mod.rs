@@ -3,6 +3,7 @@
 
 mod content;
 mod files;
+mod last_count;
 mod records;
 mod spools;
 
@@ -17,6 +18,7 @@ use rekindle_disk::space::{Item, Store};
 
 pub(crate) use self::content::Content;
 use self::files::{delete_all, walk};
+use self::last_count::LastCount;
 pub(crate) use self::records::Displaced;
 use self::records::{Garbage, StoredRelease, stale_catalog, unused_name};
 pub(crate) use self::spools::Spools;
@@ -35,8 +37,18 @@ pub(crate) struct StateStore {
 impl Store for StateStore {
     fn used(&self) -> u64 {
         let mut total = 0;
-        walk(&self.root.path, 0, &mut |_, found| total += found.blocks() * 512);
+        let mut files = 0;
+        let room = self.room();
+        walk(&self.root.path, 0, &mut |_, found| {
+            total += found.blocks() * 512;
+            files += 1;
+        });
+        LastCount::save(&self.root, files, total, room);
         total
+    }
+
+    fn estimate(&self) -> Option<u64> {
+        LastCount::estimate(&self.root, || self.room())
     }
 
     /// A file system that cannot be asked is left to refuse writes itself.
@@ -83,7 +95,8 @@ fn add_domain(domain: &DomainState, limit: u64, items: &mut Vec<Box<dyn Item>>) 
     for (file, manifest) in releases {
         if !manifest.main_stream().is_some_and(|main| retained.contains(&content_id(main))) {
             let contents = Content::ids_of(&manifest).map(|id| Content::new(domain, id)).collect();
-            items.push(Box::new(StoredRelease { file, contents }));
+            let outline = domain.outline(&manifest.name, manifest.version);
+            items.push(Box::new(StoredRelease { file, outline, contents }));
         }
     }
     items.extend(domain.names().into_iter().filter_map(unused_name));

@@ -7,6 +7,7 @@ use rekindle_disk::space::{Item, Rank};
 
 use super::Content;
 use super::files::{allocated, delete, delete_all, modified, punch_holes, walk};
+use crate::state::loans::BlockSet;
 use crate::state::{DomainState, StatePath};
 
 /// The catalog's first level, which a few megabytes of content touch all over.
@@ -30,6 +31,7 @@ impl<F: Fn() -> u64 + Send + Sync> Item for Garbage<F> {
 /// The copy of a release's signed file. It lasts as long as any of its contents.
 pub(super) struct StoredRelease {
     pub(super) file: StatePath,
+    pub(super) outline: StatePath,
     pub(super) contents: Vec<Content>,
 }
 
@@ -43,7 +45,11 @@ impl Item for StoredRelease {
     }
 
     fn evict(&self) -> u64 {
-        if self.rank() == Rank::Idle { delete(&self.file.path) } else { 0 }
+        if self.rank() == Rank::Idle {
+            delete(&self.file.path) + delete(&self.outline.path)
+        } else {
+            0
+        }
     }
 }
 
@@ -107,7 +113,7 @@ impl Item for Displaced {
     }
 
     fn trim(&self, bytes: u64) -> u64 {
-        punch_holes(&self.blocks(), bytes, &mut 0)
+        punch_holes(&self.blocks(), bytes, &mut 0, &BlockSet::default())
     }
 }
 

@@ -113,6 +113,21 @@ impl Registry {
         self.put_blob(artifact::locate(path)?.0, body).await
     }
 
+    /// A refusal is no error, since the caller can upload the blob.
+    pub async fn mount_pack(&self, path: &str, from: &str) -> Result<(), FetchError> {
+        let (name, place) = artifact::locate(path)?;
+        let source = format!("{}{}", self.prefix, artifact::locate(from)?.0);
+        let mount = |mut url: Url| {
+            let digest = place.trim_start_matches("blobs/");
+            url.query_pairs_mut().append_pair("mount", digest).append_pair("from", &source);
+            Call::new(Method::POST, url)
+        };
+        match self.send(name, "blobs/uploads/", mount).await {
+            Err(away @ FetchError::Unreachable { .. }) => Err(away),
+            _ => Ok(()),
+        }
+    }
+
     pub async fn size(&self, path: &str) -> Result<Option<u64>, FetchError> {
         let (name, place) = artifact::locate(path)?;
         let reply = self.send(name, &place, |url| Call::new(Method::HEAD, url)).await?;

@@ -40,6 +40,7 @@ pub(crate) enum Content {
     Node { id: NodeId, digest: Digest, index_digest: Digest },
     Dictionary(Digest),
     Profile(Digest),
+    Delta(Digest),
 }
 
 pub type FetchId = u64;

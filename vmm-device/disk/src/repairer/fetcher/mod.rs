@@ -11,7 +11,7 @@ mod wants;
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Bound;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rekindle_format::{BLOCK_BYTES, Packs};
 
@@ -26,6 +26,12 @@ use crate::congestion::{Budget, Class, POLL};
 
 /// Bytes between two frames that cost less than the headers of another request.
 const MAX_GAP: u64 = 256;
+/// Where damage is scattered, a request to an origin this far away takes in the sound blocks between:
+/// as many as the link carries in a part of a round trip, up to a limit.
+const FAR: Duration = Duration::from_millis(10);
+const GAPS_PER_ROUND_TRIP: f64 = 4.0;
+const MAX_FAR_GAP: u64 = 128 << 10;
+const SCATTERED_FOR: Duration = Duration::from_secs(2);
 
 /// What one disk may have in flight, however fast the link is.
 const GUEST_LIMITS: Limits = Limits { requests: 32, bytes: 4 << 20, request_bytes: 128 << 10 };
@@ -58,6 +64,7 @@ pub(crate) struct Fetcher<W> {
     refused: HashMap<Frame, NegativeEntry>,
     last_id: FetchId,
     fetched_bytes: u64,
+    scattered_until: Option<Instant>,
     /// The queues that it waits in, by origin.
     wait_queues: Vec<(usize, Class)>,
     /// What the origins that it waits for had sent when it last said that they advance.
@@ -76,6 +83,7 @@ impl<W: PartialEq> Fetcher<W> {
             refused: HashMap::new(),
             last_id: 0,
             fetched_bytes: 0,
+            scattered_until: None,
             wait_queues: Vec::new(),
             delivered: [0; _],
         }
@@ -109,6 +117,10 @@ impl<W: PartialEq> Fetcher<W> {
         if want.waiters.is_empty() && want.stage != Stage::InFlight {
             self.wants.remove(frame);
         }
+    }
+
+    pub(crate) fn note_scattered_damage(&mut self, now: Instant) {
+        self.scattered_until = Some(now + SCATTERED_FOR);
     }
 
     pub(crate) fn is_idle(&self) -> bool {
@@ -209,6 +221,7 @@ impl<W: PartialEq> Fetcher<W> {
         if urgency == Urgency::Background {
             most = most.min(self.budget.request_size());
         }
+        let gap = self.largest_gap(now, origin);
         let mut frames = Vec::new();
         let mut buffer = Vec::new();
         let mut range = 0..0;
@@ -217,8 +230,13 @@ impl<W: PartialEq> Fetcher<W> {
             let prefix = wants.all.get_mut(&first).and_then(|want| want.prefix.take());
             buffer = prefix.filter(|(from, _)| *from == origin).unwrap_or_default().1;
             let start = first.location.offset + buffer.len() as u64;
-            frames =
-                neighbours(wants, first, origin, pack_range.end.min(start + most.min(allowed)));
+            frames = neighbours(
+                wants,
+                first,
+                origin,
+                gap,
+                pack_range.end.min(start + most.min(allowed)),
+            );
             range = start..frames.iter().map(|frame| frame.location.end()).fold(start, u64::max);
             range.end - range.start
         })?;
@@ -249,6 +267,15 @@ impl<W: PartialEq> Fetcher<W> {
         Some(Fetch { id: self.last_id, origin, pack, range })
     }
 
+    fn largest_gap(&self, now: Instant, origin: usize) -> u64 {
+        let link = self.origins.link(origin);
+        if self.scattered_until.is_none_or(|until| now >= until) || link.round_trip() < FAR {
+            return MAX_GAP;
+        }
+        let bytes = link.rate() as f64 * link.round_trip().as_secs_f64() / GAPS_PER_ROUND_TRIP;
+        (bytes as u64).clamp(MAX_GAP, MAX_FAR_GAP)
+    }
+
     fn limits(&self, urgency: Urgency) -> Limits {
         match urgency {
             Urgency::Guest => return GUEST_LIMITS,
@@ -275,16 +302,25 @@ impl<W: PartialEq> Fetcher<W> {
 }
 
 /// `first`, and the queued frames that follow it closely and end by `limit`.
-fn neighbours<W>(wants: &WantList<W>, first: Frame, origin: usize, limit: u64) -> Vec<Frame> {
+fn neighbours<W>(
+    wants: &WantList<W>,
+    first: Frame,
+    origin: usize,
+    mut gap: u64,
+    limit: u64,
+) -> Vec<Frame> {
     let mut frames = vec![first];
     let mut end = first.location.end();
     for (frame, want) in wants.all.range((Bound::Excluded(first), Bound::Unbounded)) {
-        if frame.location.offset > end + MAX_GAP || frame.location.end() > limit {
+        if frame.location.offset > end + gap || frame.location.end() > limit {
             break;
         }
         if matches!(want.stage, Stage::Queued(_)) && !want.failures.is_exhausted(origin) {
             end = end.max(frame.location.end());
             frames.push(*frame);
+        } else {
+            // Another request brings it.
+            gap = MAX_GAP;
         }
     }
     frames

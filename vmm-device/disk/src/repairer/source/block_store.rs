@@ -5,15 +5,18 @@ use std::sync::Arc;
 
 use rekindle_format::{BLOCK_BYTES, Block, Digest, Location};
 
-use super::block_source::{BlockSource, WantedBlock};
+use super::block_source::{BlockSource, VerifiedBlock, WantedBlock};
+use super::borrower::{Borrower, Loans};
 use super::catalog::{Catalog, DiskId, Place};
 use super::local::{CacheSource, DiskSource, LocalDisk, OtherDiskSource, OtherDisks, ZeroSource};
-use crate::SharedStorage;
+use crate::{MappedDisk, SharedStorage};
 
 const MAX_KNOWN_DISKS: usize = 4096;
 
 pub struct BlockStore {
     catalog: Catalog,
+    public_catalogs: Vec<Catalog>,
+    borrower: Option<Borrower>,
     own_id: DiskId,
     /// The disk that is being repaired.
     pub(crate) own: LocalDisk,
@@ -36,7 +39,27 @@ impl BlockStore {
             Box::new(OtherDiskSource::new(others.clone())),
         ];
         let deleted = DeletedDisks { own_id, others, known: HashMap::new() };
-        Self { catalog: Catalog::new(catalog), own_id, own, sources, deleted }
+        let catalog = Catalog::new(catalog);
+        Self { catalog, public_catalogs: Vec::new(), borrower: None, own_id, own, sources, deleted }
+    }
+
+    /// It looks in the catalogs of other domains too, and never writes to them.
+    pub fn with_public_catalogs(self, files: Vec<SharedStorage>) -> Self {
+        Self { public_catalogs: files.into_iter().map(Catalog::new).collect(), ..self }
+    }
+
+    /// `disk` is the own disk.
+    pub fn borrowing(self, disk: Arc<MappedDisk>, loans: Arc<dyn Loans>) -> Self {
+        Self { borrower: Some(Borrower::new(disk, loans)), ..self }
+    }
+
+    /// The block, if the own disk now has it from a lender. Call [`BlockStore::end_borrowing`] soon.
+    pub(crate) fn borrow(&mut self, wanted: &WantedBlock) -> Option<VerifiedBlock> {
+        self.borrower.as_mut()?.borrow(wanted)
+    }
+
+    pub(crate) fn end_borrowing(&mut self) {
+        self.borrower.iter_mut().for_each(Borrower::release);
     }
 
     /// Closes the other disks, and forgets which of them exist.
@@ -52,7 +75,9 @@ impl BlockStore {
         digest: Digest,
         location: Option<Location>,
     ) -> WantedBlock {
-        let mut copies = location.map(|_| self.catalog.find(&digest)).unwrap_or_default();
+        let catalogs = self.public_catalogs.iter_mut().chain([&mut self.catalog]);
+        let mut copies =
+            Vec::from_iter(catalogs.filter(|_| location.is_some()).flat_map(|it| it.find(&digest)));
         copies.retain(|copy| !self.deleted.contains(copy.disk));
         WantedBlock { digest, place: self.own_place(block), location, copies }
     }
@@ -60,6 +85,14 @@ impl BlockStore {
     /// The own disk has this content where its release wants it.
     pub(crate) fn note_settled(&mut self, digest: &Digest, block: u64) {
         self.record(digest, block, true);
+    }
+
+    /// The same, or it borrows it.
+    pub(crate) fn note_sound(&mut self, digest: &Digest, block: u64) {
+        match self.borrower.as_ref().and_then(|borrower| borrower.place_of(block)) {
+            Some(place) => self.catalog.record(digest, place, true, |it| self.deleted.contains(it)),
+            None => self.note_settled(digest, block),
+        }
     }
 
     /// The own disk has this content in a block that will be overwritten.

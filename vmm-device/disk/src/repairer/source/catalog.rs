@@ -69,6 +69,7 @@ impl Catalog {
         let bucket = self.search(new.tag);
         let mut equal = Vec::new();
         let mut spare = None;
+        let mut equal_spare = None;
         for (slot, entry) in bucket.entries().enumerate() {
             if entry.tag == new.tag {
                 if entry.place.disk == place.disk {
@@ -79,14 +80,16 @@ impl Catalog {
                 }
                 equal.push(slot);
             }
-            if spare.is_none() && is_gone(entry.place.disk) {
-                spare = Some(slot);
+            if (spare.is_none() || entry.tag == new.tag) && is_gone(entry.place.disk) {
+                spare = spare.or(Some(slot));
+                equal_spare = equal_spare.or((entry.tag == new.tag).then_some(slot));
             }
         }
-        let crowded = equal.len() >= MAX_PLACES;
-        let victim = crowded.then(|| equal[place.disk as usize % MAX_PLACES]);
+        // The first place stays, so that deleting all later disks leaves the block to be found.
+        let victim = (equal.len() >= MAX_PLACES)
+            .then(|| equal_spare.unwrap_or(equal[1 + place.disk as usize % (MAX_PLACES - 1)]));
         let unused = Some(bucket.entries().count()).filter(|&slot| slot < BUCKET_ENTRIES);
-        match victim.or(spare).or(unused) {
+        match victim.or(equal_spare).or(spare).or(unused) {
             Some(slot) => self.write(bucket.offset, slot, &[new.encode()]),
             None => self.start_child(&bucket, new),
         }
@@ -237,7 +240,7 @@ mod tests {
     }
 
     #[test]
-    fn a_common_block_keeps_few_places_and_always_the_newest() {
+    fn a_common_block_keeps_few_places_and_always_the_first_and_the_newest() {
         let mut catalog = catalog();
         let digest = colliding(0, 1);
         for disk in 0..50 {
@@ -247,5 +250,6 @@ mod tests {
             assert!(catalog.find(&digest).contains(&Place { disk, block: 2 }));
         }
         assert_eq!(catalog.search(tag(&digest)).entries().count(), MAX_PLACES);
+        assert_eq!(catalog.find(&digest)[0].disk, 0);
     }
 }

@@ -92,6 +92,8 @@ impl Fleet {
             waker: bell.clone().into(),
             tree: meter(&image.tree),
             index: meter(&image.index),
+            relatives: None,
+            cipher: None,
             store: BlockStore::new(catalog, 1, local, Arc::new(Older(None))),
             journal: Box::<Memory>::default(),
             account: Some(account.clone()),
