@@ -32,7 +32,7 @@ pub fn run() -> Table {
     let command = |world: &World, name: &str| seconds(world.host("heal", name, &world.repo));
     // The first to raise a floor spreads them over their files.
     for (host, world) in hosts.iter().enumerate() {
-        command(world, "first");
+        seconds(world.host("heal", "first", &world.repo).args(["--deadline", "1h"]));
         (0..2 * STARTED).for_each(|_| _ = command(world, &next_name(host)));
     }
     let [few, many] = in_turns(101, |host| command(&hosts[host], &next_name(host)));
