@@ -44,11 +44,39 @@ impl MemoryHotplugConfig {
         Ok(())
     }
 
+    /// Linux 5.10 has 509 of them. Without this check, the guest would stop short of the total.
+    pub fn check_slots(self, free_slots: usize) -> Result<(), Error> {
+        let needed = (self.total_size_mib / self.slot_size_mib) as usize;
+        ensure!(
+            needed <= free_slots,
+            "memory hot-plug needs {needed} memory slots, and KVM has {free_slots} left; \
+             raise `slot_size_mib`"
+        );
+        Ok(())
+    }
+
     pub(super) fn check_room(self) -> Result<(), Error> {
         ensure!(
             self.total_size_mib <= MAX_TOTAL_MIB,
             "the `total_size_mib` of memory hot-plug is over {MAX_TOTAL_MIB}"
         );
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_slot_needs_one_of_kvms() {
+        let config = |slot_size_mib| MemoryHotplugConfig {
+            total_size_mib: 64 << 10,
+            block_size_mib: 2,
+            slot_size_mib,
+        };
+        assert!(config(128).check_slots(512).is_ok() && config(256).check_slots(508).is_ok());
+        let refusal = config(128).check_slots(511).unwrap_err().to_string();
+        assert!(refusal.contains("needs 512 memory slots, and KVM has 511 left"), "{refusal}");
     }
 }

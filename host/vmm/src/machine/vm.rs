@@ -67,6 +67,10 @@ impl Vm {
         Ok(vm)
     }
 
+    pub fn free_slots(&self) -> usize {
+        self.kvm.get_nr_memslots().saturating_sub(lock(&self.slots).iter().flatten().count())
+    }
+
     /// For each region, a bit for each page that has changed since [`Vm::forget_changes`].
     /// KVM forgets what it has told, so the monitor's own record keeps that until it has been saved.
     pub fn changed_pages(&self) -> Result<Vec<Vec<u64>>, Error> {

@@ -145,6 +145,7 @@ impl MainLoop {
         };
         let machine = Machine::boot(config, first_stage.loaded, peripherals, self.on_stop())?;
         devices.map_memory(machine.vm.clone(), machine.memory())?;
+        config.machine.hotplug.map_or(Ok(()), |it| it.check_slots(machine.vm.free_slots()))?;
         machine.attach_input(config)?;
         sandbox::confine_started_main_thread();
         machine.resume();

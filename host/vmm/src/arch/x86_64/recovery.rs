@@ -19,8 +19,8 @@ pub fn create_vcpu(kvm: &Kvm, vm: &VmFd, memory: &GuestRam, entry: u64) -> Resul
         .write_slice(&long_mode::page_tables(), GuestAddress(layout::PAGE_TABLES))
         .context(failure)?;
     let vcpu = vm.create_vcpu(0).context(failure)?;
-    vcpu.set_cpuid2(&CpuId::from_entries(&cpu::host_leaves(kvm)?).context(failure)?)
-        .context(failure)?;
+    let leaves = cpu::without_apic(cpu::host_leaves(kvm)?);
+    vcpu.set_cpuid2(&CpuId::from_entries(&leaves).context(failure)?).context(failure)?;
     long_mode::enter_at(&vcpu, entry).context(failure)?;
     Ok(vcpu)
 }

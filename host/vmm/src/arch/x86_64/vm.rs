@@ -7,7 +7,7 @@ use kvm_bindings::{
     KVM_IRQCHIP_PIC_SLAVE, KVM_PIT_SPEAKER_DUMMY, kvm_clock_data, kvm_irq_routing_entry,
     kvm_irq_routing_irqchip, kvm_irqchip, kvm_pit_config, kvm_pit_state2,
 };
-use kvm_ioctls::{Kvm, VmFd};
+use kvm_ioctls::{Cap, Kvm, VmFd};
 use serde::{Deserialize, Serialize};
 
 use super::cpu::{self, Features};
@@ -103,6 +103,8 @@ impl VmState {
             !advances_clock || clock.flags != 0,
             "`clock_realtime` needs a snapshot from Linux 5.16 or later, on a host with a stable TSC"
         );
+        let known_flags = vm.check_extension_int(Cap::AdjustClock) as u32;
+        ensure!(clock.flags & !known_flags == 0, "`clock_realtime` needs Linux 5.16 or later");
         // Side by side in time, so that KVM keeps their counters in step.
         vcpus.zip(&self.vcpus).try_for_each(|(vcpu, state)| vcpu.restore(state))?;
         let failure = "KVM refuses the machine's state";

@@ -33,6 +33,12 @@ pub fn host_leaves(kvm: &Kvm) -> Result<Vec<Leaf>, Error> {
     Ok(leaves)
 }
 
+/// For a VM with no interrupt controllers, which KVM does not allow these features.
+pub fn without_apic(mut leaves: Vec<Leaf>) -> Vec<Leaf> {
+    flags::set(&mut leaves, "x2apic tsc_deadline_timer kvm_pv_unhalt", false);
+    leaves
+}
+
 /// KVM leaves out the brand, and some kernels the caches, so those come from the `processor` itself.
 pub(super) fn complete(
     mut leaves: Vec<Leaf>,

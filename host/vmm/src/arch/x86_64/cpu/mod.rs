@@ -13,6 +13,6 @@ mod template;
 mod tests;
 
 pub use features::Features;
-pub use host::{allow_extended_state, host_leaves};
+pub use host::{allow_extended_state, host_leaves, without_apic};
 pub use normalize::for_vcpu;
 pub use template::Template;

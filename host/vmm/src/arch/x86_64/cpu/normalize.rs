@@ -49,6 +49,8 @@ pub fn for_vcpu(
     }
     guest.iter_mut().for_each(|leaf| normalize_leaf(leaf, host, topology));
     flags::set(&mut guest, "pdcm", false);
+    // Linux 6.18 offers shadow stacks. Their pointer is no MSR, and a snapshot would lose it.
+    flags::set(&mut guest, "shstk", false);
     flags::set(&mut guest, "hypervisor", true);
     flags::set(&mut guest, "tsc_deadline_timer", flags::has(host, "tsc_deadline_timer"));
     flags::set(&mut guest, "ht", topology.vcpus > 1);

@@ -67,6 +67,13 @@ fn an_amd_guest_does_too() {
 }
 
 #[test]
+fn no_guest_has_shadow_stacks() {
+    for vendor in [INTEL, AMD] {
+        assert!(!flags::has(&guest(&host(vendor, 0, !0), 0, 1, false), "shstk"));
+    }
+}
+
+#[test]
 fn half_of_amx_is_hidden_whole() {
     let mut listed = host(INTEL, 0x806f8, !0);
     assert!(flags::has(&host::complete(listed.clone(), |_, _| [0; 4]), "amx_tile"));
@@ -155,7 +162,7 @@ fn recorded_guests() -> BTreeMap<String, Vec<Leaf>> {
 
 #[test]
 fn on_recorded_hosts_a_guest_sees_what_firecrackers_did() {
-    for (name, recorded) in recorded_guests() {
+    for (name, mut recorded) in recorded_guests() {
         // Puts back what the host had, and the recording has lost.
         let mut host = guest(&recorded, 27, 32, true);
         flags::set(&mut host, "pdcm", true);
@@ -173,6 +180,8 @@ fn on_recorded_hosts_a_guest_sees_what_firecrackers_did() {
         let host =
             host::complete(host.clone(), |function, index| registers(&host, function, index));
         let ours = guest(&host, 0, 1, false);
+        // The one difference.
+        flags::set(&mut recorded, "shstk", false);
         for ((function, index), expected) in table(&recorded) {
             assert_eq!(registers(&ours, function, index), expected, "{name} {function:#x}.{index}");
         }
