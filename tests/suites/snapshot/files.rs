@@ -121,7 +121,8 @@ pub fn an_outside_page_server_supplies_the_memory(fixture: &Fixture) {
     server.wait_for_line("listening");
     let vm = host.monitor("vm");
     let backend = |path| json!({"mem_backend": {"backend_type": "Uffd", "backend_path": path}});
-    vm.load(&fixture.path("state"), backend(host.world.path("nobody")))
+    host.monitor("unserved")
+        .load(&fixture.path("state"), backend(host.world.path("nobody")))
         .refuses("cannot reach the page server");
     vm.load(&fixture.path("state"), backend(socket)).done();
     assert_eq!(server.wait_for_line("size "), format!("{} page 4096", MEMORY_MIB * MIB));

@@ -14,8 +14,13 @@ pub fn bad_files_are_refused_and_a_failed_snapshot_loses_nothing(fixture: &Fixtu
     let host = fixture.host();
     let path = |name| host.world.path(name);
     let (good, bad) = (fixture.path("state"), path("bad"));
-    let vm = host.monitor("vm");
-    let refuses = |cause: &str| vm.load(&bad, Value::Null).refuses(cause);
+    let ends = |more: Value, cause: &str| {
+        let mut vm = host.monitor("ending");
+        vm.load(&bad, more).refuses(cause);
+        assert!(vm.process.wait().exits(1).stderr.contains(cause));
+        vm.folder
+    };
+    let refuses = |cause: &str| ends(Value::Null, cause);
     let bytes = fs::read(&good).unwrap();
     fs::write(&bad, &bytes[..bytes.len() / 2]).unwrap();
     refuses("cut or changed");
@@ -26,7 +31,8 @@ pub fn bad_files_are_refused_and_a_failed_snapshot_loses_nothing(fixture: &Fixtu
     .unwrap();
     refuses("cut or changed");
     fs::write(&bad, &bytes).unwrap();
-    refuses("bad.root.overlay\": it does not exist");
+    let vm = host.monitor("vm");
+    vm.load(&bad, Value::Null).refuses("bad.root.overlay\": it does not exist");
     symlink(fixture.path("state.root.overlay"), path("bad.root.overlay")).unwrap();
     fs::write(path("bad.memory"), [0; 4096]).unwrap();
     refuses("has 4096 bytes");
@@ -41,14 +47,13 @@ pub fn bad_files_are_refused_and_a_failed_snapshot_loses_nothing(fixture: &Fixtu
         saved["machine"]["bus"]["virtio"][0]["queues"][0]["used_ring"] = (1_u64 << 40).into()
     });
     let kept = json!({"drive_overrides": [{"drive_id": "root", "image": {"name": "root", "overlay": "kept", "heal": "off"}}]});
-    vm.load(&bad, kept.clone()).refuses("outside the guest's memory");
-    assert!(!vm.folder.join("kept").exists());
+    assert!(!ends(kept.clone(), "outside the guest's memory").join("kept").exists());
     fs::write(vm.folder.join("kept"), "precious").unwrap();
     vm.load(&good, kept).refuses("it exists");
     let other = json!({"drive_overrides": [{"drive_id": "root", "image": {"name": "warm", "ephemeral": true}}]});
     vm.load(&good, other).refuses("another release: version 1 has the root hash");
 
-    // The same monitor still loads a good one.
+    // After a refusal by a verified drive, the same monitor still loads a good one.
     vm.load(&good, Value::Null).done();
     assert_eq!(vm.hello().0, 2);
     let small = path("small");

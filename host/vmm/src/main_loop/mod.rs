@@ -91,6 +91,8 @@ pub struct MainLoop {
     running: Option<Running>,
     /// Each opener holds a clone.
     openers: Arc<()>,
+    /// Why the process ends, once the current job has been answered.
+    fatal_error: Option<Error>,
 }
 
 impl MainLoop {
@@ -101,7 +103,8 @@ impl MainLoop {
             config.has_pci = options.enable_pci;
             Ok(())
         })?;
-        Ok(Self { monitor, options, events, inbox, running: None, openers: Arc::default() })
+        let openers = Arc::default();
+        Ok(Self { monitor, options, events, inbox, running: None, openers, fatal_error: None })
     }
 
     pub fn monitor(&self) -> &Arc<Monitor> {
@@ -161,7 +164,10 @@ impl MainLoop {
             (None, Err(error)) => return ControlFlow::Break(Err(error)),
             (None, Ok(_)) => {}
         }
-        ControlFlow::Continue(())
+        match self.fatal_error.take() {
+            Some(error) => ControlFlow::Break(Err(error)),
+            None => ControlFlow::Continue(()),
+        }
     }
 
     fn spawn_opener(

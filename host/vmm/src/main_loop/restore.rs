@@ -1,5 +1,5 @@
 //! From a snapshot to a VM that goes on where it was. Everything is checked before the guest runs, and
-//! after a refusal the monitor is as it was.
+//! a refusal leaves no file behind.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -55,14 +55,30 @@ impl Drop for NewOverlays {
 }
 
 impl MainLoop {
-    pub(super) fn restore(&self, body: &LoadBody) -> Result<(Running, StartRecord), Error> {
-        let began = Instant::now();
-        let before = self.monitor.config();
+    /// Firecracker ends when it cannot load a snapshot's files, and its clients wait for that. A
+    /// published snapshot or a verified drive may only lack its origin, and so can be tried again.
+    pub(super) fn restore(&mut self, body: &LoadBody) -> Result<(Running, StartRecord), Error> {
         ensure!(
-            before.is_blank(),
+            self.monitor.config().is_blank(),
             "a snapshot brings its own machine and devices, so none may be configured"
         );
-        let (source, snapshot) = OpenSnapshot::open(body, &self.options.daemon_socket)?;
+        let source = body.source()?;
+        let has_files = matches!(source, SnapshotSource::Files { .. });
+        self.load(body, source).inspect_err(|error| {
+            if has_files && !matches!(error, Error::Refused(_)) {
+                self.fatal_error = Some(Error::new(error.to_string()));
+            }
+        })
+    }
+
+    fn load(
+        &self,
+        body: &LoadBody,
+        source: SnapshotSource,
+    ) -> Result<(Running, StartRecord), Error> {
+        let began = Instant::now();
+        let before = self.monitor.config();
+        let (source, snapshot) = OpenSnapshot::open(source, &self.options.daemon_socket)?;
         let (name, published) = source.describe();
         let failure = format!("cannot load the snapshot {name}");
         let Snapshot { drives, machine: SavedVm { config, machine: state, link, patches }, .. } =
@@ -162,8 +178,11 @@ impl MainLoop {
 }
 
 impl OpenSnapshot {
-    fn open(body: &LoadBody, daemon_socket: &Path) -> Result<(Self, Snapshot<SavedVm>), Error> {
-        match body.source()? {
+    fn open(
+        source: SnapshotSource,
+        daemon_socket: &Path,
+    ) -> Result<(Self, Snapshot<SavedVm>), Error> {
+        match source {
             SnapshotSource::Files { state, memory } => {
                 let snapshot = read_state(&state)?;
                 Ok((Self::Files { state, memory }, snapshot))
