@@ -89,6 +89,8 @@ impl Devices {
         let id = &drive.id;
         let name = DeviceId::Drive(id.clone());
         if let Backing::Remote(device) = &drive.backing {
+            let counters = device.counters.clone();
+            opened.metrics.push(CounterGroup::new("vhost_user_block", Some(id), counters));
             opened.virtio.push((name, Box::new(device.with_cache(drive.cache))));
             return Ok(());
         }

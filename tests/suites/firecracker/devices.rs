@@ -68,6 +68,9 @@ pub fn drives_of_each_kind_change_and_pause(fixture: &Fixture) {
     assert_eq!(caches, "write back\nwrite back\nwrite through\n1\n0");
     assert_eq!(vm.run("sha256sum </dev/vdc"), sha256sum(&fixture.path("data")));
     vm.patch("/drives/c", json!({"drive_id": "c"}));
+    for step in ["init", "activate", "config_change"] {
+        assert!(vm.total(&format!("vhost_user_block_c/{step}_time_us")) > 0, "{step}");
+    }
     vm.run("printf written | dd of=/dev/vdb bs=1 seek=5000 conv=fsync && echo kept >/file && sync");
     assert_eq!(&fs::read(host.path("plain")).unwrap()[5000..5007], b"written");
     assert!(vm.total("block_b/flush_count") > 0 && vm.total("block_root/write_bytes") > 0);

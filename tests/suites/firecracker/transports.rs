@@ -8,7 +8,7 @@ use rekindle_e2e::{MIB, World, image};
 use serde_json::{Value, json};
 
 use crate::fixture::{self, Fixture, earlier_monitor};
-use crate::vm::{Vm, daily, sha256sum};
+use crate::vm::{ARGUMENTS, Vm, daily, sha256sum};
 
 const ADDRESS: &str = "ip address add 192.0.2.2/24 dev eth0 && ip link set eth0 up";
 const PING: &str = "ping -qc1 -W99 192.0.2.1";
@@ -16,27 +16,33 @@ const MEMORY_KIB: &str = "awk '/MemTotal/ { print $2 }' /proc/meminfo";
 /// VMClock's magic, its count of disruptions, and its generation.
 const VMCLOCK: &str = "for at in 00 10 68; do devmem 0xde0$at; done | xargs";
 
+/// With Debian's kernel.
 pub fn each_device_over_mmio_survives_a_snapshot(fixture: &Fixture) {
     let host = fixture.host();
-    let mut vm = use_each_device(fixture, &host, &[]);
+    let mut vm = Vm::blank(&host, &[]);
+    vm.set_debian_kernel(&host, "dax");
+    vm = use_each_device(fixture, &host, vm);
     assert_eq!(vm.run("ls /sys/bus/pci/devices"), "");
 }
 
+/// With the default kernel.
 pub fn each_device_over_pci_survives_a_snapshot(fixture: &Fixture) {
     let host = fixture.host();
-    let mut vm = use_each_device(fixture, &host, &["--enable-pci"]);
+    let mut vm = Vm::blank(&host, &["--enable-pci"]);
+    let arguments = format!("{ARGUMENTS} rootflags=dax memhp_default_state=online_movable");
+    let kernel = fixture.path("kernel");
+    vm.put("/boot-source", json!({"kernel_image_path": kernel, "boot_args": arguments}));
+    vm = use_each_device(fixture, &host, vm);
     assert_eq!(
         vm.run("cut -c3- /sys/bus/pci/devices/*/device | xargs"),
         "0d57 1042 1041 1053 1045 1044 1058 105b 105b"
     );
 }
 
-/// Returns the restored VM.
-fn use_each_device(fixture: &Fixture, host: &World, flags: &[&str]) -> Vm {
+/// `vm` has only its kernel so far. Returns the restored VM.
+fn use_each_device(fixture: &Fixture, host: &World, mut vm: Vm) -> Vm {
     fixture::make_tap();
     fs::copy(fixture.path("root"), host.path("root")).unwrap();
-    let mut vm = Vm::blank(host, flags);
-    vm.set_debian_kernel(host, "dax");
     vm.patch("/machine-config", json!({"track_dirty_pages": true}));
     vm.put("/pmem/root", json!({"id": "root", "path_on_host": "root", "root_device": true}));
     vm.put(

@@ -35,6 +35,22 @@ impl Report for Counter {
     }
 }
 
+/// How many microseconds something took the last time.
+#[derive(Debug, Default)]
+pub struct LastTime(AtomicU64);
+
+impl LastTime {
+    pub fn record(&self, time: Duration) {
+        self.0.store(time.as_micros() as u64, Relaxed);
+    }
+}
+
+impl Report for LastTime {
+    fn report(&self) -> Value {
+        self.0.load(Relaxed).into()
+    }
+}
+
 /// The shortest and longest time ever, and the sum since the last report.
 #[derive(Debug, Default)]
 pub struct Latency {

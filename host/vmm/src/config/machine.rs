@@ -1,7 +1,7 @@
 //! `/machine-config`: processors and memory.
 
 use rekindle_format::snapshot::MAX_VCPUS;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::cpu::StaticTemplate;
 use super::memory_hotplug::MemoryHotplugConfig;
@@ -64,6 +64,7 @@ impl Default for MachineConfig {
 #[serde(deny_unknown_fields)]
 pub struct MachineBody {
     pub vcpu_count: Option<u8>,
+    #[serde(default, deserialize_with = "saturating")]
     pub mem_size_mib: Option<u32>,
     pub smt: Option<bool>,
     pub track_dirty_pages: Option<bool>,
@@ -71,6 +72,11 @@ pub struct MachineBody {
     pub shuffle_functions: Option<bool>,
     /// It takes the place of a custom template, even if it is `None`.
     pub cpu_template: Option<StaticTemplate>,
+}
+
+/// Firecracker takes any size, and refuses at the start one that the host cannot map.
+fn saturating<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u32>, D::Error> {
+    Ok(Option::<u64>::deserialize(from)?.map(|mib| mib.try_into().unwrap_or(u32::MAX)))
 }
 
 impl MachineBody {

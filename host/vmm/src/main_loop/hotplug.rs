@@ -61,6 +61,7 @@ impl Running {
             DeviceId::Drive(id) => {
                 self.monitor.state().drives.remove(id);
                 metrics.remove_group("block", id);
+                metrics.remove_group("vhost_user_block", id);
             }
             DeviceId::Interface(id) => metrics.remove_group("net", id),
             DeviceId::Pmem(id) => metrics.remove_group("pmem", id),

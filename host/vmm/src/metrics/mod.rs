@@ -24,7 +24,8 @@ pub struct Settings {
     pub metrics_path: std::path::PathBuf,
 }
 
-/// Counters that add to one of Firecracker's groups, or are one of ours. With an ID, they also have a group `GROUP_ID` to themselves.
+/// Counters that add to a group of `names.txt`, if it has theirs. With an ID, they have a group
+/// `GROUP_ID` to themselves.
 pub(crate) struct CounterGroup {
     pub group: &'static str,
     pub id: Option<String>,
@@ -125,14 +126,15 @@ impl State {
         let mut line = zeros.clone();
         for CounterGroup { group, id, counters } in &self.groups {
             let report = counters.report();
-            match line.get_mut(group) {
-                Some(total) => add(total, &report),
-                None => line[group] = report.clone(),
-            }
-            if let Some(id) = id {
-                let mut own = zeros[group].clone();
+            let name = id.as_ref().map(|id| format!("{group}_{id}"));
+            let Some(mut own) = zeros.get(group).cloned() else {
+                line[name.as_deref().unwrap_or(group)] = report;
+                continue;
+            };
+            add(&mut line[group], &report);
+            if let Some(name) = name {
                 add(&mut own, &report);
-                line[format!("{group}_{id}")] = own;
+                line[name] = own;
             }
         }
         for ((group, name), value) in std::mem::take(&mut self.counts).iter().chain(&self.gauges) {

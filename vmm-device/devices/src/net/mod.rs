@@ -15,6 +15,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rustix::io::Errno;
+use serde_json::{Value, json};
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::*;
 
@@ -37,6 +38,7 @@ const MAX_FRAME_BYTES: usize = HEADER_BYTES + ETHERNET_BYTES + 4 + 65_535;
 
 crate::counters!(Counters {
     cfg_fails,
+    mac_address_updates,
     no_rx_avail_buffer,
     rx_rate_limiter_throttled,
     rx_bytes_count,
@@ -72,6 +74,8 @@ pub struct Settings {
 pub struct Net {
     wire: Arc<dyn Wire>,
     settings: Settings,
+    /// One that the guest has written, as only legacy drivers do. Firecracker takes it from any.
+    own_mac: Option<[u8; 6]>,
     metadata: Option<Endpoint>,
     merges_buffers: bool,
     /// Its first `waiting` bytes are a frame that the guest has had no room for.
@@ -90,6 +94,7 @@ impl Net {
         Self {
             wire,
             settings,
+            own_mac: None,
             metadata,
             merges_buffers: false,
             incoming: vec![0; MAX_FRAME_BYTES],
@@ -100,6 +105,10 @@ impl Net {
             tx_limiter: Limiter::new(settings.tx_limits),
             counters: Arc::default(),
         }
+    }
+
+    fn mac(&self) -> Option<[u8; 6]> {
+        self.own_mac.or(self.settings.mac)
     }
 
     fn transmit(&mut self, queues: &mut Queues, now: Instant) -> Result<NextTurn, Broken> {
@@ -126,7 +135,7 @@ impl Net {
         if self.metadata.as_mut().is_some_and(|metadata| metadata.intercept(frame, now)) {
             return;
         }
-        if self.settings.mac.is_some_and(|mac| frame[6..12] != mac) {
+        if self.mac().is_some_and(|mac| frame[6..12] != mac) {
             self.counters.tx_spoofed_mac_count.add(1);
         }
         self.tx_limiter.charge(len as u64);
@@ -237,9 +246,26 @@ impl Service for Net {
 
     /// Between the two lie a link status and a count of queues, which are not on offer.
     fn config_space(&self) -> Vec<u8> {
-        let mac = self.settings.mac.unwrap_or_default();
+        let mac = self.mac().unwrap_or_default();
         let mtu = self.settings.mtu.unwrap_or(0);
         [&mac[..], &[0; 4], &mtu.to_le_bytes()].concat()
+    }
+
+    fn write_config(&mut self, offset: u64, data: &[u8]) {
+        let mut mac = self.mac().unwrap_or_default();
+        let part = mac.get_mut(offset as usize..).and_then(|rest| rest.get_mut(..data.len()));
+        let Some(part) = part else { return self.counters.cfg_fails.add(1) };
+        part.copy_from_slice(data);
+        self.own_mac = Some(mac);
+        self.counters.mac_address_updates.add(1);
+    }
+
+    fn save(&self) -> Value {
+        json!(self.own_mac)
+    }
+
+    fn restore(&mut self, saved: Value) -> serde_json::Result<()> {
+        serde_json::from_value(saved).map(|mac| self.own_mac = mac)
     }
 
     fn wake_fd(&self) -> Option<BorrowedFd<'_>> {

@@ -82,3 +82,22 @@ fn the_metadata_service_answers_for_its_address_and_the_wire_sees_nothing() {
         [mmds::tests::GUEST_MAC, mmds::MAC].concat()
     );
 }
+
+#[test]
+fn a_mac_that_the_guest_writes_is_its_own_even_after_a_snapshot() {
+    let settings = Settings { mac: Some([2; 6]), mtu: Some(1500), ..Settings::default() };
+    let (mut old, _) = bench(settings, 0);
+    let sender = &frame(60)[HEADER_BYTES + 6..][..6];
+    old.guest.send(TX, &frame(60));
+    old.run();
+    assert_eq!(old.device.counters.tx_spoofed_mac_count.get(), 1);
+    (0..).zip(sender).for_each(|(at, &byte)| old.device.write_config(at, &[byte]));
+    [5, 10, u64::MAX].into_iter().for_each(|at| old.device.write_config(at, &[9; 2]));
+
+    let (mut new, _host) = bench(settings, 0);
+    new.device.restore(old.device.save()).unwrap();
+    assert_eq!(new.device.config_space(), [sender, &[0; 4], &1500u16.to_le_bytes()].concat());
+    new.guest.send(TX, &frame(60));
+    new.run();
+    assert_eq!(new.device.counters.tx_spoofed_mac_count.get(), 0);
+}

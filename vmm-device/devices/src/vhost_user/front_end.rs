@@ -11,7 +11,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use vhost::vhost_user::message::FrontendReq::{self, *};
@@ -22,6 +22,7 @@ use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 use vmm_sys_util::eventfd::EventFd;
 
 use crate::block::Cache;
+use crate::counters::LastTime;
 use crate::virtio::{
     ActivateError, Activation, ActiveQueue, Interrupt, VirtioDevice, has_feature, read_space,
 };
@@ -44,6 +45,14 @@ const PASSED_ON: [u32; 8] = [
     VIRTIO_BLK_F_DISCARD,
     VIRTIO_BLK_F_WRITE_ZEROES,
 ];
+
+crate::counters!(Counters {
+    activate_fails,
+    cfg_fails,
+    init_time_us: LastTime,
+    activate_time_us: LastTime,
+    config_change_time_us: LastTime,
+});
 
 struct Server(UnixStream);
 
@@ -149,10 +158,12 @@ struct State {
 pub struct RemoteBlock {
     features: u64,
     state: Arc<Mutex<State>>,
+    pub counters: Arc<Counters>,
 }
 
 impl RemoteBlock {
     pub fn connect(socket: &Path) -> io::Result<Self> {
+        let began = Instant::now();
         let server = Server(rekindle_disk::os::socket::connect(socket)?);
         server.0.set_nonblocking(false)?;
         server.0.set_read_timeout(Some(TIMEOUT))?;
@@ -166,13 +177,15 @@ impl RemoteBlock {
         server.tell(SET_PROTOCOL_FEATURES, &(1u64 << PROTOCOL_F_CONFIG).to_ne_bytes(), &[])?;
         let wanted = PASSED_ON.iter().fold(queue::FEATURES, |all, bit| all | 1 << bit);
         let state = State { config: server.config()?, server, driver: None };
-        Ok(Self { features: offered & wanted, state: Arc::new(Mutex::new(state)) })
+        let counters = Arc::<Counters>::default();
+        counters.init_time_us.record(began.elapsed());
+        Ok(Self { features: offered & wanted, state: Arc::new(Mutex::new(state)), counters })
     }
 
     /// The same device, which tells its guest of the server's cache only for [`Cache::Writeback`].
     pub fn with_cache(&self, cache: Cache) -> Self {
         let hidden = u64::from(cache == Cache::Unsafe) << VIRTIO_BLK_F_FLUSH;
-        Self { features: self.features & !hidden, state: self.state.clone() }
+        Self { features: self.features & !hidden, ..self.clone() }
     }
 
     pub fn read_only(&self) -> bool {
@@ -181,9 +194,11 @@ impl RemoteBlock {
 
     /// Asks the server for the drive's size again, and tells the guest.
     pub fn refresh(&self) -> io::Result<()> {
+        let began = Instant::now();
         let mut state = lock(&self.state);
-        state.config = state.server.config()?;
+        state.config = state.server.config().inspect_err(|_| self.counters.cfg_fails.add(1))?;
         state.driver.iter().for_each(|driver| driver.config_changed());
+        self.counters.config_change_time_us.record(began.elapsed());
         Ok(())
     }
 }
@@ -210,8 +225,13 @@ impl VirtioDevice for RemoteBlock {
             activation.queues.first().filter(|active| active.queue.is_valid(&*activation.memory));
         let queue = queue.ok_or(ActivateError::BadQueue(0))?;
         let call = activation.interrupt.bypass().map_err(ActivateError::Worker)?;
+        let began = Instant::now();
         let mut state = lock(&self.state);
-        state.server.start(&activation, queue, &call).map_err(ActivateError::Worker)?;
+        let started = state.server.start(&activation, queue, &call);
+        started
+            .inspect_err(|_| self.counters.activate_fails.add(1))
+            .map_err(ActivateError::Worker)?;
+        self.counters.activate_time_us.record(began.elapsed());
         state.driver = Some(activation.interrupt);
         Ok(())
     }
