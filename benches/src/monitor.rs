@@ -50,8 +50,8 @@ pub fn run() -> Table {
     let output = command.output().unwrap();
     let [said, notes] = [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
     let figures =
-        said.lines().find_map(|line| serde_json::from_str::<[[Vec<f64>; 3]; 2]>(line).ok());
-    let [times, memory] = figures
+        said.lines().find_map(|line| serde_json::from_str::<[[Vec<f64>; 3]; 3]>(line).ok());
+    let [times, memory, private] = figures
         .unwrap_or_else(|| panic!("no figures in {said}{notes}"))
         .map(|all| all.map(Samples));
 
@@ -71,6 +71,8 @@ pub fn run() -> Table {
     for (who, drive, most) in [(0, "plain", 1.0), (2, "verified", most)] {
         let case = format!("Memory outside guest RAM, {drive} drive{label}");
         table.compare(&case, &memory[who], ("Firecracker", stock), mib, Goal::AtMost(most));
+        let beside = format!("Firecracker ({})", private[1].show(mib));
+        table.report("Of that, pages that no monitors share", private[who].show(mib), beside);
     }
     table
 }
@@ -126,6 +128,7 @@ pub fn boot_guests(files: &str) {
     let socket = world.path("api");
     let config = world.path("config");
     let mut memory = [(); 3].map(|()| Vec::new());
+    let mut private = memory.clone();
     let times: [Samples; 3] = in_turns(BOOTS, |who| {
         let mut drive = json!({"drive_id": "root", "is_root_device": true, "is_read_only": true});
         let mut flags = vec![Path::new("--config-file"), &config];
@@ -149,22 +152,24 @@ pub fn boot_guests(files: &str) {
             "contestant {who} did not boot"
         );
         let took = began.elapsed().as_secs_f64();
-        memory[who].push(resident_outside_ram(monitor.0.id()) as f64);
+        let maps = fs::read_to_string(format!("/proc/{}/smaps", monitor.0.id())).unwrap();
+        memory[who].push(outside_ram(&maps, "Rss:") as f64);
+        private[who].push(outside_ram(&maps, "Anonymous:") as f64);
         took
     });
-    println!("{}", json!([times.map(|samples| samples.0), memory]));
+    println!("{}", json!([times.map(|samples| samples.0), memory, private]));
 }
 
-/// Of every mapping but the guest's RAM, which is the only one of its size with pages in it.
-fn resident_outside_ram(process: u32) -> u64 {
-    let maps = fs::read_to_string(format!("/proc/{process}/smaps")).unwrap();
+/// The sum of a field of `smaps` over every mapping but the guest's RAM, which is the only one of its
+/// size with pages in it.
+fn outside_ram(maps: &str, name: &'static str) -> u64 {
     let field = |name: &'static str| {
         let values =
             maps.lines().filter_map(move |line| line.strip_prefix(name)?.strip_suffix("kB"));
         values.map(|value| value.trim().parse::<u64>().unwrap() * KIB)
     };
     let (ram, others): (Vec<_>, Vec<_>) = field("Size:")
-        .zip(field("Rss:"))
+        .zip(field(name))
         .partition(|&(size, rss)| size >= GUEST_MIB * MIB && rss > 0);
     assert_eq!(ram.len(), 1, "{maps}");
     others.iter().map(|(_, resident)| resident).sum()

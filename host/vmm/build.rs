@@ -18,6 +18,7 @@ fn main() {
     }
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     link_statically(&out);
+    order_functions();
     // One folder for all the ways in which the monitor is built under a profile.
     let target_dir = out.ancestors().nth(3).unwrap_or(&out).join("unikernel");
     let address = format!("-Clink-arg=-Wl,-Ttext-segment={:#x}", rekindle_handover::PROGRAM);
@@ -44,6 +45,12 @@ fn main() {
     let built = target_dir.join(TARGET).join("unikernel/recovery-vm");
     let size = fs::copy(built, out.join("recovery-vm")).expect("cannot copy the recovery VM");
     assert!(size <= MAX_BYTES, "the recovery VM has {size} bytes, and may have {MAX_BYTES}");
+}
+
+fn order_functions() {
+    let script = fs::canonicalize("start-up.ld").expect("the linker script is missing");
+    println!("cargo::rerun-if-changed=start-up.ld");
+    println!("cargo::rustc-link-arg-bins=-T{}", script.display());
 }
 
 /// A jail has no libraries. `+crt-static` would hold for all of a cargo run, so this gives the linker

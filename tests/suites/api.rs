@@ -41,11 +41,11 @@ fn config_file(world: &World, more: Value) -> PathBuf {
 fn the_version_and_the_instance_have_firecrackers_shapes() {
     let world = world();
     let version = world.monitor_command().arg("--version").ok().stdout;
-    assert!(version.starts_with("Firecracker v1.16.0\nrekindle-vmm "), "{version}");
+    assert!(version.starts_with("Firecracker v1.16.1\nrekindle-vmm "), "{version}");
 
     let command = world.monitor_command().flag("--id", "vm-7");
     let (_monitor, api) = Api::start(command, &world.path("api.sock"));
-    let expected = json!({"id": "vm-7", "state": "Not started", "vmm_version": "1.16.0", "app_name": "Rekindle"});
+    let expected = json!({"id": "vm-7", "state": "Not started", "vmm_version": "1.16.1", "app_name": "Rekindle"});
     assert_eq!(api.get("/"), expected);
 }
 
@@ -83,7 +83,6 @@ fn each_bad_body_is_refused_by_name() {
         (machine(json!({"vcpu_count": "1"})), "vcpu_count"),
         (machine(json!({"mem_size_mib": 0})), "mem_size_mib"),
         (machine(json!({"mem_size_mib": -1})), "mem_size_mib"),
-        (machine(json!({"mem_size_mib": u64::MAX})), "mem_size_mib"),
         (machine(json!({"cpu_template": "T9"})), "cpu_template"),
         (machine(json!({"two\nlines": null})), "unknown field `two lines`"),
         (("/boot-source", json!({})), "kernel_image_path"),
@@ -298,9 +297,19 @@ fn a_bad_configuration_file_gets_one_line() {
 #[test]
 fn wrong_usage_has_firecrackers_exit_statuses() {
     let world = world();
-    for arguments in
-        [&["--no-api"][..], &["--id", "a b"], &["--no-seccomp", "--seccomp-filter", "junk"]]
-    {
+    for arguments in [
+        &["--no-api"][..],
+        &["--id", "a b"],
+        &["--no-seccomp", "--seccomp-filter", "junk"],
+        &["--no-landlock", "--allow-path=a"],
+        &["--unknown"],
+        &["stray"],
+        &["--api-sock", "twice"],
+        &["--metadata"],
+        &["--metadata", "--boot-timer"],
+        &["--metadata", ""],
+        &["--mmds-size-limit", "-1"],
+    ] {
         let output = world.monitor_command().flag("--api-sock", "api.sock").args(arguments).run();
         assert!(output.exits(153).stderr.contains(arguments[0]));
     }

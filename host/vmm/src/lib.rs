@@ -20,6 +20,7 @@ pub mod monitor;
 mod nonblocking;
 mod patching;
 mod pause;
+pub mod process;
 pub mod sandbox;
 pub mod signals;
 pub mod snapshot;
@@ -31,4 +32,4 @@ pub mod threads;
 pub use arch::allow_extended_state;
 
 /// The release of Firecracker whose interface this is. Clients choose their requests by it.
-pub const FIRECRACKER_VERSION: &str = "1.16.0";
+pub const FIRECRACKER_VERSION: &str = "1.16.1";

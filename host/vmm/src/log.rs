@@ -134,7 +134,8 @@ impl Log {
         let time = humantime::format_rfc3339_nanos(SystemTime::now()).to_string();
         let time = time.trim_end_matches('Z');
         let thread = std::thread::current();
-        let mut line = format!("{time} [{}:{}", self.id, thread.name().unwrap_or("-"));
+        // Only the first thread has no name.
+        let mut line = format!("{time} [{}:{}", self.id, thread.name().unwrap_or("main"));
         if self.shows_level {
             let _ = write!(line, ":{}", about.level());
         }

@@ -1,16 +1,18 @@
 //! `rekindle-vmm` runs one microVM, and takes Firecracker's flags, configuration file and API.
+#![no_main]
 
 mod args;
 
+use std::ffi::c_int;
 use std::io::{self, Write};
-use std::process::ExitCode;
 
-use clap::Parser;
 use rekindle_vmm::api::Api;
 use rekindle_vmm::config::{self, ConfigFile};
 use rekindle_vmm::error::{Context, Error};
 use rekindle_vmm::main_loop::{MainLoop, Options};
-use rekindle_vmm::{FIRECRACKER_VERSION, api, log, sandbox, signals, snapshot, terminal, threads};
+use rekindle_vmm::{
+    FIRECRACKER_VERSION, api, log, process, sandbox, signals, snapshot, terminal, threads,
+};
 
 use crate::args::Args;
 
@@ -18,22 +20,34 @@ use crate::args::Args;
 const BAD_CONFIGURATION: u8 = 152;
 const BAD_ARGUMENTS: u8 = 153;
 
-fn main() -> ExitCode {
-    let args = match Args::try_parse() {
-        Ok(args) => args,
+/// The C library calls it. See [`process::prepare`].
+#[expect(unsafe_code)]
+#[unsafe(no_mangle)]
+extern "C" fn main() -> c_int {
+    let status = if process::prepare().is_ok() { run_and_report() } else { 1 };
+    // Unlike a return, this flushes standard output.
+    std::process::exit(status.into())
+}
+
+fn run_and_report() -> u8 {
+    let args = match Args::parse() {
+        Ok(Some(args)) => args,
+        Ok(None) => {
+            let _ = write!(io::stdout(), "{}", args::help());
+            return 0;
+        }
         Err(error) => {
-            let _ = error.print();
-            return if error.use_stderr() { BAD_ARGUMENTS.into() } else { ExitCode::SUCCESS };
+            let _ = writeln!(io::stderr(), "error: {}; see --help", error.one_line());
+            return BAD_ARGUMENTS;
         }
     };
     if args.version {
         let ours = env!("CARGO_PKG_VERSION");
         let _ = writeln!(io::stdout(), "Firecracker v{FIRECRACKER_VERSION}\nrekindle-vmm {ours}");
-        return ExitCode::SUCCESS;
+        return 0;
     }
     log::start(&args.id);
     threads::exit_on_panic();
-    threads::share_one_heap();
     let (why, status) = match args.log_settings() {
         Err(why) => (format!("--level: {why}"), BAD_CONFIGURATION),
         Ok(log_settings) => {
@@ -41,14 +55,14 @@ fn main() -> ExitCode {
             terminal::restore();
             let Err(error) = outcome else {
                 log::to_file(format_args!("Firecracker exiting successfully. exit_code=0"));
-                return ExitCode::SUCCESS;
+                return 0;
             };
             (error.one_line(), error.exit_status())
         }
     };
     log::fatal(&why);
     log::to_file(format_args!("Firecracker exiting with error. exit_code={status}"));
-    status.into()
+    status
 }
 
 fn run(args: Args) -> Result<(), Error> {
@@ -106,5 +120,12 @@ fn run(args: Args) -> Result<(), Error> {
         args.start_time_cpu_us,
         args.parent_cpu_time_us,
     );
-    main_loop.run(open_api)
+    let mut is_starting = true;
+    main_loop.run(|| {
+        open_api();
+        if is_starting && monitor.phase().has_started() {
+            is_starting = false;
+            process::release_start_up_pages();
+        }
+    })
 }

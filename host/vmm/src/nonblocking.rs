@@ -16,6 +16,7 @@ use crate::error::{Context, Error};
 const FLAGS: i32 = libc::O_NONBLOCK | libc::O_NOCTTY;
 /// Opening a terminal's master side again would make a new terminal.
 const TERMINAL_MASTER: u64 = libc::makedev(5, 2);
+const NULL_DEVICE: u64 = libc::makedev(1, 3);
 
 pub struct NonBlockingWriter {
     file: File,
@@ -37,13 +38,17 @@ impl NonBlockingWriter {
     pub fn inherited(fd: BorrowedFd) -> io::Result<Self> {
         let file = File::from(fd.try_clone_to_owned()?);
         let found = file.metadata()?;
-        let is_stream = found.file_type().is_fifo()
-            || found.file_type().is_char_device() && found.rdev() != TERMINAL_MASTER;
+        let device = found.file_type().is_char_device().then(|| found.rdev());
+        if found.is_file() || device == Some(NULL_DEVICE) {
+            return Ok(Self { file, may_block: false, unsent: Vec::new() });
+        }
+        let is_stream =
+            found.file_type().is_fifo() || device.is_some_and(|it| it != TERMINAL_MASTER);
         let path = format!("/proc/self/fd/{}", fd.as_raw_fd());
         let own =
             is_stream.then(|| File::options().write(true).custom_flags(FLAGS).open(path).ok());
         let own = own.flatten();
-        let may_block = own.is_none() && !found.is_file();
+        let may_block = own.is_none();
         Ok(Self { file: own.unwrap_or(file), may_block, unsent: Vec::new() })
     }
 

@@ -32,16 +32,6 @@ pub fn kick_signal() -> Result<i32, Error> {
     Ok(signal)
 }
 
-/// glibc would map a heap for each thread. Ours seldom allocate, and a host runs thousands of them.
-#[cfg_attr(target_env = "gnu", expect(unsafe_code))]
-pub fn share_one_heap() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: It takes two numbers, and changes only where later allocations go.
-    unsafe {
-        libc::mallopt(libc::M_ARENA_MAX, 1);
-    }
-}
-
 /// A VM that has lost a thread would hang, so a panic ends the process in every build profile.
 pub fn exit_on_panic() {
     let report = std::panic::take_hook();

@@ -39,7 +39,7 @@ pub fn fctools_runs_a_vm_on_a_damaged_disk(fixture: &Fixture) {
     let output = client.env("REKINDLE_DAEMON_SOCKET", socket).limit(guest::LIMIT / 2).ok();
     let sum = sha256sum(&fixture.path("root"));
     for line in [
-        "version: 1.16.0",
+        "version: 1.16.1",
         "memory: 96",
         "paused: true",
         "resumed: true",

@@ -55,6 +55,9 @@ pub fn listen(path: &Path, body_limit: usize, main_loop: Handle) -> Result<Api, 
         Server { socket, body_limit, main_loop, waker: waker.clone(), connections: Vec::new() };
     let (gate, opened) = mpsc::sync_channel(0);
     let thread = threads::spawn(Role::Api, move || {
+        // The parser's first use asks the processor for its features, which is slow in a VM. The
+        // main thread is still entering its sandbox.
+        let _ = http::parse(b"GET / HTTP/1.1\r\n\r\n", 0);
         let _ = opened.recv();
         if let Err(error) = server.run().context(failure) {
             server.main_loop.stop(Err(error));

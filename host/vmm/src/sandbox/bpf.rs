@@ -4,7 +4,6 @@
 //! would be most of the monitor's start, so the program is a binary search. The tests compare its
 //! answers with those of seccompiler's list.
 
-use std::collections::BTreeMap;
 use std::mem::offset_of;
 
 use libc::*;
@@ -14,33 +13,42 @@ use crate::arch::seccomp::AUDIT_ARCH;
 
 /// A call is allowed if these bits of the low half of this argument have this value.
 pub(super) type Condition = (u8, u32, u32);
-/// For each call, the conditions of which one must hold, or `None` if it is always allowed.
-pub(super) type Rules = BTreeMap<c_long, Option<Vec<Condition>>>;
+/// Allows a call always, or under a condition.
+pub(super) type Rule = (c_long, Option<Condition>);
 
 pub(super) const ALL_BITS: u32 = u32::MAX;
 
-/// Calls in `lacking` fail with `ENOSYS`, and all others that `rules` does not allow raise `SIGSYS`.
+/// A call that no rule allows raises `SIGSYS`, unless it has no rule and is `optional`: then it fails
+/// with `ENOSYS`.
+///
 /// `None` if the program would be longer than a jump reaches.
-pub(super) fn compile(rules: &Rules, lacking: &[c_long]) -> Option<Vec<sock_filter>> {
+pub(super) fn compile(mut rules: Vec<Rule>, optional: &[c_long]) -> Option<Vec<sock_filter>> {
     let mut program = ReverseAssembler::default();
     let allow = program.answer(SECCOMP_RET_ALLOW);
     let lack = program.answer(SECCOMP_RET_ERRNO | ENOSYS as u32);
     let kill = program.answer(SECCOMP_RET_KILL_PROCESS);
     let trap = program.answer(SECCOMP_RET_TRAP);
-    let mut targets = BTreeMap::from_iter(lacking.iter().map(|&call| (call as u32, lack)));
-    for (&call, conditions) in rules {
-        let target = match conditions {
-            Some(conditions) => program.check(conditions, allow, trap)?,
+    rules.sort_unstable();
+    rules.dedup();
+    let mut targets = Vec::with_capacity(rules.len());
+    for of_call in rules.chunk_by(|one, next| one.0 == next.0) {
+        let target = match of_call.iter().map(|rule| rule.1).collect::<Option<Vec<_>>>() {
+            Some(conditions) => program.check(&conditions, allow, trap)?,
             None => allow,
         };
-        targets.insert(call as u32, target);
+        targets.push((of_call[0].0 as u32, target));
+    }
+    for &call in optional {
+        if let Err(at) = targets.binary_search_by_key(&(call as u32), |target| target.0) {
+            targets.insert(at, (call as u32, lack));
+        }
     }
     // Each range of numbers goes from its start to the next one's.
-    let mut ranges = BTreeMap::from([(0, trap)]);
+    let mut ranges = vec![(0, trap)];
     for (call, target) in targets {
+        ranges.pop_if(|(start, _)| *start == call);
         ranges.extend([(call, target), (call + 1, trap)]);
     }
-    let mut ranges = Vec::from_iter(ranges);
     ranges.dedup_by_key(|(_, target)| *target);
     program.search(&ranges)?;
     let native = program.load(offset_of!(seccomp_data, nr));
@@ -124,13 +132,18 @@ mod tests {
     use crate::sandbox::Role;
     use crate::sandbox::calls::rules;
 
-    fn by_seccompiler(rules: &Rules) -> BpfProgram {
+    fn by_seccompiler(rules: &[Rule]) -> BpfProgram {
         let rule = |&(argument, mask, value): &Condition| {
             let test = SeccompCmpOp::MaskedEq(mask.into());
             let test = SeccompCondition::new(argument, SeccompCmpArgLen::Dword, test, value.into());
             SeccompRule::new(vec![test.unwrap()]).unwrap()
         };
-        let rules = rules.iter().map(|(call, it)| (*call, it.iter().flatten().map(rule).collect()));
+        // For seccompiler, a call with no conditions is always allowed.
+        let conditions = |call| {
+            let its = rules.iter().filter(|it| it.0 == call).map(|it| it.1.as_ref().map(rule));
+            its.collect::<Option<Vec<_>>>().unwrap_or_default()
+        };
+        let rules = rules.iter().map(|&(call, _)| (call, conditions(call)));
         let trap = SeccompAction::Trap;
         let allow = SeccompAction::Allow;
         let filter = SeccompFilter::new(
@@ -176,7 +189,7 @@ mod tests {
         let vcpu = Role::Vcpu { index: 0, has_pci: true };
         for role in [Role::Opener, Role::Api, Role::Console, Role::Pager, vcpu] {
             let rules = rules(role);
-            let ours = compile(&rules, &[]).unwrap();
+            let ours = compile(rules.clone(), &[]).unwrap();
             let theirs = by_seccompiler(&rules);
             let agree =
                 |data| assert_eq!(run(&ours, data), run(&theirs, data), "{role:?} {data:?}");
@@ -185,8 +198,8 @@ mod tests {
                 agree(call(number, OTHER_ARCH));
             }
             // Each value that a rule names, and those a bit away, in each half of each argument.
-            for (&number, conditions) in &rules {
-                for &(.., value) in conditions.iter().flatten() {
+            for &(number, condition) in &rules {
+                if let Some((.., value)) = condition {
                     for near in (0..32).map(|bit| value ^ 1 << bit).chain([value]) {
                         for (word, others) in (4..16).flat_map(|word| [(word, 0), (word, !0)]) {
                             let mut data = call(number as u32, AUDIT_ARCH);
@@ -202,13 +215,13 @@ mod tests {
 
     #[test]
     fn a_lacking_call_fails_without_a_signal() {
-        let program = compile(&rules(Role::Api), &[SYS_clone3]).unwrap();
-        let answer = run(&program, call(SYS_clone3 as u32, AUDIT_ARCH));
-        assert_eq!(answer, SECCOMP_RET_ERRNO | ENOSYS as u32);
+        let program = compile(rules(Role::Api), &[SYS_clone3, SYS_read]).unwrap();
+        let answers = [SYS_clone3, SYS_read].map(|it| run(&program, call(it as u32, AUDIT_ARCH)));
+        assert_eq!(answers, [SECCOMP_RET_ERRNO | ENOSYS as u32, SECCOMP_RET_ALLOW]);
     }
 
     #[test]
     fn a_jump_that_is_too_long_is_refused() {
-        assert!(compile(&(0..300).map(|call| (2 * call, None)).collect(), &[]).is_none());
+        assert!(compile((0..300).map(|call| (2 * call, None)).collect(), &[]).is_none());
     }
 }

@@ -7,7 +7,7 @@ use kvm_bindings::{KVMIO, kvm_ioeventfd, kvm_irq_routing, kvm_irqfd, kvm_userspa
 use libc::*;
 use rekindle_disk::os::threads::Kind;
 
-use super::bpf::{self, ALL_BITS, Condition, Rules};
+use super::bpf::{self, ALL_BITS, Condition, Rule};
 use super::role::Role;
 use crate::arch::seccomp;
 use crate::error::{Context, Error};
@@ -24,7 +24,7 @@ const PCI_WIRING: [u32; 3] = [
 const USERFAULTFD_REQUESTS: u32 = 0xaa00;
 
 #[derive(Default)]
-struct Policy(Rules);
+struct Policy(Vec<Rule>);
 
 impl Policy {
     fn allow(&mut self, calls: &[c_long]) -> &mut Self {
@@ -33,11 +33,7 @@ impl Policy {
     }
 
     fn allow_if(&mut self, call: c_long, condition: Condition) -> &mut Self {
-        if let Some(conditions) = self.0.entry(call).or_insert(Some(Vec::new()))
-            && !conditions.contains(&condition)
-        {
-            conditions.push(condition);
-        }
+        self.0.push((call, Some(condition)));
         self
     }
 
@@ -166,7 +162,7 @@ impl Policy {
     }
 }
 
-pub(super) fn rules(role: Role) -> Rules {
+pub(super) fn rules(role: Role) -> Vec<Rule> {
     let mut policy = Policy::default();
     policy.basics().role(role);
     policy.0
@@ -178,10 +174,8 @@ pub fn filter(role: Role, admits_more_filters: bool) -> Result<(), Error> {
     if admits_more_filters {
         policy.adding_filters();
     }
-    let rules = policy.0;
     // The C library tries these two by itself, and does without. `clone3` hides its flags.
-    let optional = [SYS_clone3, SYS_openat].into_iter().filter(|call| !rules.contains_key(call));
-    let program = bpf::compile(&rules, &Vec::from_iter(optional));
+    let program = bpf::compile(policy.0, &[SYS_clone3, SYS_openat]);
     let program = program.ok_or("there are too many rules").context("cannot make the filter")?;
     seccompiler::apply_filter(&program).context("the kernel refuses")
 }
