@@ -4,6 +4,7 @@
 //! it accepts against a round trip or a model. Where a signature or a checksum would turn the
 //! fuzzer away, the harness supplies it, since whoever writes the bytes can do the same.
 
+mod driver;
 mod input;
 mod stand_ins;
 mod targets;

@@ -12,19 +12,14 @@ use rekindle_devices::entropy::Entropy;
 use rekindle_devices::keyboard::Keyboard;
 use rekindle_devices::mmds::{self, Endpoint, Store};
 use rekindle_devices::net::{self, Net, Wire};
-use rekindle_devices::queue::Queues;
 use rekindle_devices::service::Service;
-use rekindle_devices::virtio::GuestRam;
 use rekindle_devices::vsock::{Vsock, packet};
 use rekindle_disk::os::socket::Socket;
 use serde_json::json;
-use virtio_queue::QueueState;
-use virtio_queue::desc::split::Descriptor;
-use vm_memory::{Bytes, GuestAddress};
 use zerocopy::IntoBytes;
 
 use crate::Parser;
-use crate::input::Input;
+use crate::driver::{self, CONFIGURE, HOST, LEND, SEND, WAIT, script};
 
 pub(super) const PARSERS: &[Parser] = &[
     Parser { run: network, seeds: network_seeds },
@@ -35,88 +30,11 @@ pub(super) const PARSERS: &[Parser] = &[
     Parser { run: keyboard, seeds: || vec![vec![0, 0x60, 1, 0x41, 1, 0xf2, 2, 0, 3, 0]] },
 ];
 
-const QUEUE_SIZE: u16 = 16;
-const QUEUE_BYTES: u64 = 0x1000;
-const BUFFERS: u64 = 5 * QUEUE_BYTES;
-const BUFFER_BYTES: u64 = 0x800;
-const RAM_BYTES: usize = 1 << 18;
 const CID: u32 = 3;
 
-// The steps of a script. Each has a queue and some bytes.
-const SEND: u8 = 0;
-const LEND: u8 = 1;
-const HOST: u8 = 2;
-const WAIT: u8 = 3;
-const SCRIBBLE: u8 = 4;
-const CONFIGURE: u8 = 5;
-
-fn script(steps: &[(u8, u8, &[u8])]) -> Vec<u8> {
-    let step = |&(kind, queue, bytes): &(u8, u8, &[u8])| {
-        [&[kind, queue, bytes.len() as u8], bytes].concat()
-    };
-    [u64::MAX.to_le_bytes().to_vec()].into_iter().chain(steps.iter().map(step)).flatten().collect()
-}
-
-/// Plays a script. Returns whether the device has used a buffer, and has not asked for a reset.
+/// Plays a script, in which the host needs no access to the device.
 fn drive(mut device: impl Service, data: &[u8], mut host: impl FnMut(&[u8])) -> bool {
-    let (mut input, mut now, mut offered) = (Input(data), Instant::now(), [0u16; 5]);
-    let memory = Arc::new(GuestRam::from_ranges(&[(GuestAddress(0), RAM_BYTES)]).unwrap());
-    let queue = |index| {
-        let (desc_table, max_size, size) = (index * QUEUE_BYTES, QUEUE_SIZE, QUEUE_SIZE);
-        let (avail_ring, used_ring, zero) =
-            (desc_table + 0x400, desc_table + 0x800, QueueState::default());
-        QueueState { max_size, size, ready: true, desc_table, avail_ring, used_ring, ..zero }
-            .try_into()
-            .unwrap()
-    };
-    let features = input.u64() & (device.features() | rekindle_devices::queue::FEATURES);
-    let count = device.queue_sizes().len() as u64;
-    let mut queues =
-        Queues::new((0..count).map(queue).collect(), features, memory.clone()).unwrap();
-    device.start(features);
-    let write = |address, bytes: &[u8]| _ = memory.write(bytes, GuestAddress(address));
-    while !input.0.is_empty() {
-        let [kind, choice, len] = input.array();
-        let (bytes, index) = (input.bytes(len.into()), u64::from(choice) % count);
-        let (table, number) = (index * QUEUE_BYTES, Input(bytes).u16());
-        match kind % 6 {
-            kind @ (SEND | LEND) => {
-                let next = &mut offered[index as usize];
-                let head = u64::from(*next % QUEUE_SIZE);
-                let place = BUFFERS + (index * u64::from(QUEUE_SIZE) + head) * BUFFER_BYTES;
-                let (len, flags) =
-                    if kind == SEND { (bytes.len() as u32, 0) } else { (number.into(), 2) };
-                *next = next.wrapping_add(1);
-                write(place, bytes);
-                memory
-                    .write_obj(
-                        Descriptor::new(place, len, flags, 0),
-                        GuestAddress(table + 16 * head),
-                    )
-                    .unwrap();
-                write(table + 0x404 + 2 * head, &(head as u16).to_le_bytes());
-                write(table + 0x402, &next.to_le_bytes());
-            }
-            HOST => host(bytes),
-            WAIT => now += Duration::from_millis(number.into()),
-            SCRIBBLE => {
-                write(table + u64::from(number) % QUEUE_BYTES, bytes.get(2..).unwrap_or_default())
-            }
-            _ => device.write_config(choice.into(), bytes),
-        }
-        // A guest can keep a device busy, but only with buffers.
-        for turn in 0.. {
-            assert!(turn < 100_000, "the device spins");
-            match device.serve(&mut queues, now) {
-                Ok(wake) if wake.is_none_or(|wake| wake > now) => break,
-                Ok(_) => {}
-                Err(_) => return false,
-            }
-        }
-    }
-    device.reset();
-    (0..count)
-        .any(|index| memory.read_obj::<u16>(GuestAddress(index * QUEUE_BYTES + 0x802)).unwrap() > 0)
+    driver::play(&mut device, &driver::ram(None), data, |_, bytes| host(bytes))
 }
 
 struct Pair(UnixDatagram);

@@ -8,9 +8,11 @@ mod devices;
 mod disk_image;
 mod ext4;
 mod http;
+mod memory;
 mod origin;
 mod overlay;
 mod patch;
+mod pci;
 mod protocol;
 mod release;
 mod settings;
@@ -28,9 +30,11 @@ pub const TARGETS: &[Target] = &[
     Target { name: "disk_image", parsers: disk_image::PARSERS },
     Target { name: "ext4", parsers: ext4::PARSERS },
     Target { name: "http", parsers: http::PARSERS },
+    Target { name: "memory", parsers: memory::PARSERS },
     Target { name: "origin", parsers: origin::PARSERS },
     Target { name: "overlay", parsers: overlay::PARSERS },
     Target { name: "patch", parsers: patch::PARSERS },
+    Target { name: "pci", parsers: pci::PARSERS },
     Target { name: "protocol", parsers: protocol::PARSERS },
     Target { name: "release", parsers: release::PARSERS },
     Target { name: "settings", parsers: settings::PARSERS },
