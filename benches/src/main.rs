@@ -20,6 +20,7 @@ mod patch;
 mod peers;
 mod plot;
 mod restore;
+mod sandbox;
 mod sharing;
 mod soak;
 mod sources;
@@ -56,6 +57,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("memory", memory::run),
     ("fleet", fleet::run),
     ("boot-chain", boot_chain::run),
+    ("sandbox", sandbox::run),
     ("restore", restore::run),
     ("patch", patch::run),
     ("attest", attest::run),

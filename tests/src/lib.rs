@@ -12,6 +12,7 @@ pub mod image;
 pub mod lab;
 mod monitor;
 pub mod network;
+pub mod openapi;
 mod process;
 mod proxy;
 mod release;

@@ -2,6 +2,8 @@
 
 #[path = "attest/bad_input.rs"]
 mod bad_input;
+#[path = "attest/entry.rs"]
+mod entry;
 #[path = "attest/forgery.rs"]
 mod forgery;
 #[path = "attest/guard.rs"]
@@ -65,6 +67,7 @@ const WITHOUT_PATCHES: &[Case<Fixture>] = cases![
     login::an_impostor_with_the_same_key_cannot_sign,
     permits::one_that_expires_after_its_file_has_run_stops_the_vm,
     guard::the_end_of_the_witness_is_a_violation,
+    entry::only_a_policy_lets_the_host_in,
     forgery::false_evidence_is_refused,
 ];
 

@@ -130,6 +130,7 @@ const GUIDES: &[Case<Fixture>] = &[
         ("MODULE", "module"),
     ])),
     guide!("run-an-image", |fixture| fixture.with_package()),
+    guide!("run-a-service", |fixture| fixture.with_tarball(&[])),
     guide!("run-a-fleet", |fixture| fixture.with_package()),
     guide!("recover-a-machine", |fixture| fixture.with_package()),
     guide!("publish-and-update", |fixture| fixture.with_package()),

@@ -27,6 +27,7 @@ pub struct Policy {
     /// Who may sign permits and patches: the release's signers, and more.
     pub(crate) run_signers: BTreeSet<PublicKey>,
     pub(crate) revoked_permits: BTreeSet<Digest>,
+    allows_exec: bool,
 }
 
 #[derive(Deserialize)]
@@ -59,6 +60,7 @@ struct Run {
     digests: Vec<Sha256>,
     signers: Vec<PathBuf>,
     revoked_permits: Vec<Sha256>,
+    exec: bool,
 }
 
 /// A verifier cannot know where a channel points, so it is `NAME` or `NAME:VERSION`.
@@ -142,10 +144,16 @@ impl Policy {
             kept_overlay,
             patches: patches.into_iter().map(|patch| patch.0).collect(),
             revoked_permits: run.revoked_permits.into_iter().map(|id| id.0).collect(),
+            allows_exec: run.exec,
             host_keys: host.keys.into_iter().map(|key| key.0).collect(),
             host_pcrs: host.pcrs.into_iter().map(|(pcr, value)| (pcr.0, value.0)).collect(),
             digests: run.digests.into_iter().map(|digest| digest.0).collect(),
         })
+    }
+
+    /// Whether the host's operator may run processes in the VM, and copy its files.
+    pub fn allows_exec(&self) -> bool {
+        self.allows_exec
     }
 
     pub fn host_pcrs(&self) -> BTreeSet<u8> {
@@ -183,7 +191,8 @@ impl Policy {
         let digests = self.digests.iter().map(|digest| format!("digest {digest}\n"));
         let signers = self.run_signers.iter().map(|key| format!("signer {key}\n"));
         let pcrs = self.host_pcrs.iter().map(|(pcr, value)| format!("pcr {pcr} {value}\n"));
-        Digest::of(String::from_iter(digests.chain(signers).chain(pcrs)).as_bytes())
+        let exec = self.allows_exec.then(|| "exec\n".to_owned());
+        Digest::of(String::from_iter(digests.chain(signers).chain(pcrs).chain(exec)).as_bytes())
     }
 }
 
@@ -205,6 +214,13 @@ mod tests {
         assert_eq!(rules(format!("0x{} ", "AB".repeat(32))), plain);
         assert_eq!(rules(format!("sha256:{}", "ab".repeat(32))), plain);
         assert_ne!(rules("ac".repeat(32)), plain);
+    }
+
+    #[test]
+    fn a_verifier_notices_a_host_that_allows_exec() {
+        let rules = |more| parse(more).unwrap().rules();
+        assert_eq!(rules("run.exec = false"), rules(""));
+        assert_ne!(rules("run.exec = true"), rules(""));
     }
 
     #[test]

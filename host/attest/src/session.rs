@@ -188,6 +188,7 @@ impl Session {
         let enforcement = self.enforcement.as_ref()?;
         match question {
             Question::HostKey => Some(format!("{}\n", enforcement.key.public()).into_bytes()),
+            Question::MayEnter => enforcement.checker.policy.allows_exec().then(Vec::new),
             Question::Names => {
                 self.measurements.note_names(body);
                 let named = self.unnamed.and_then(|index| {

@@ -8,7 +8,7 @@ use rekindle_daemon::Config;
 use rekindle_disk::config::{ByteSize, HealMode, ImageSpec, Period, absolute_origin};
 use rekindle_disk::protocol::Refusal;
 use rekindle_format::{ImageName, ImageRef, Selector};
-use rekindle_sandbox::DaemonHandle;
+use rekindle_sandbox::{DaemonHandle, Registry};
 
 use crate::error::Error;
 
@@ -116,6 +116,10 @@ impl Host {
             config.decrypt_with.clone_from(&self.decrypt_with);
         }
         Ok(config)
+    }
+
+    pub fn registry(&self) -> Result<Registry, Refusal> {
+        Registry::open(&self.config()?)
     }
 
     /// A running daemon trusts only what it was started with, so other trust needs another daemon.

@@ -2,10 +2,13 @@
 
 mod allocator;
 mod args;
+mod attach;
 mod commands;
 mod error;
+mod limits;
 mod output;
 mod signals;
+mod terminal;
 
 use std::process::ExitCode;
 
@@ -15,7 +18,7 @@ use rekindle_daemon::LogFormat;
 
 use crate::commands::{
     Cli, Command, attest, disk, doctor, floors, host, inspect, patch, permits, publisher,
-    repository, run, services, stage,
+    repository, run, services, stage, vms,
 };
 use crate::error::Error;
 
@@ -26,9 +29,11 @@ fn main() -> ExitCode {
     match command {
         // Its configuration says how.
         Command::Daemon(_) => {}
-        Command::Serve(_) | Command::Blk(_) | Command::Run(_) | Command::Attester(_) => {
-            output::keep_log(LogFormat::Text)
-        }
+        Command::Serve(_)
+        | Command::Blk(_)
+        | Command::Run(_)
+        | Command::Attester(_)
+        | Command::Api(_) => output::keep_log(LogFormat::Text),
         _ => output::show_warnings(),
     }
     let result = match command {
@@ -47,6 +52,12 @@ fn main() -> ExitCode {
         Command::Daemon(args) => services::daemon(args),
         Command::Blk(args) => services::blk(args),
         Command::Run(args) => run::run(*args),
+        Command::Ps(args) => vms::listing::ps(args),
+        Command::Logs(args) => vms::logs(args),
+        Command::Exec(args) => vms::exec::exec(args),
+        Command::Cp(args) => vms::copy::cp(args),
+        Command::Stop(args) => vms::stop(args),
+        Command::Api(args) => vms::api::api(args),
         Command::Heal(args) => disk::heal(args),
         Command::Check(args) => disk::check(args),
         Command::Export(args) => disk::export(args),

@@ -15,6 +15,12 @@ pub fn on_stop(stop: impl FnOnce(i32) + Send + 'static) -> Result<(), Refusal> {
     })
 }
 
+/// Has another thread call `handle` for each of `signals`.
+pub fn on_each(signals: &[i32], handle: impl FnMut(i32) + Send + 'static) -> Result<(), Refusal> {
+    let mut signals = Signals::new(signals).map_err(failed)?;
+    spawn(move || signals.forever().for_each(handle))
+}
+
 /// For a service, to which SIGHUP means something else.
 pub struct ServiceSignals(Signals);
 

@@ -88,6 +88,15 @@ impl ApiClient {
         self.call(Method::GET, "/", String::new()).map(|it: Value| it["app_name"] == "Rekindle")
     }
 
+    pub(crate) fn has_started(&self) -> bool {
+        let info = self.call::<Value>(Method::GET, "/", String::new());
+        info.is_ok_and(|info| info["state"] != "Not started")
+    }
+
+    pub fn send_ctrl_alt_del(&self) -> Result<(), Refusal> {
+        self.put("/actions", &serde_json::json!({ "action_type": "SendCtrlAltDel" }))
+    }
+
     pub fn patches(&self) -> Result<PatchList, Refusal> {
         self.call(Method::GET, "/rekindle/patches", String::new())
     }
@@ -121,6 +130,7 @@ impl ApiClient {
             let (head, body) = sender.send_request(request).await?.into_parts();
             let body = Limited::new(body, MAX_RESPONSE_BYTES).collect().await?.to_bytes();
             Ok::<_, Box<dyn Error + Send + Sync>>(match head.status.is_success() {
+                true if body.is_empty() => Ok(serde_json::from_value(Value::Null)?),
                 true => Ok(serde_json::from_slice(&body)?),
                 false => {
                     Err(Refusal::failed(serde_json::from_slice::<Fault>(&body)?.fault_message))

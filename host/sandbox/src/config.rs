@@ -4,13 +4,17 @@
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
-use rekindle_disk::config::ImageSpec;
-use rekindle_format::ImageRef;
+use rekindle_agent::protocol::{ProcessSpec, Terminal};
+use rekindle_disk::config::{ImageSpec, default_state_dir};
+use rekindle_disk::protocol::Refusal;
+use rekindle_format::{ImageRef, Process};
 use rekindle_vmm::config::Mac;
 
 use crate::attester::Attestation;
 use crate::installation::Installation;
+use crate::net::Network;
 use crate::program::Program;
+use crate::volumes::Volume;
 
 pub struct SandboxConfig {
     /// The root drive, or a snapshot. A snapshot refuses the settings that only a boot can follow.
@@ -28,6 +32,11 @@ pub struct SandboxConfig {
     /// From `eth0` on.
     pub taps: Vec<Tap>,
     pub ip: Option<IpConfig>,
+    /// In place of taps.
+    pub network: Network,
+    pub volumes: Vec<Volume>,
+    /// Where named volumes are kept.
+    pub volume_dir: PathBuf,
     /// The Unix socket that the guest's vsock is joined to.
     pub vsock: Option<PathBuf>,
     /// Turns live patching on, with the patches to apply at boot.
@@ -36,6 +45,14 @@ pub struct SandboxConfig {
     pub shuffle: bool,
     pub attestation: Option<Attestation>,
     pub program: Program,
+    /// That of a guest that runs a program.
+    pub hostname: String,
+    /// Fails a program whose kernel has no vsock. Otherwise its output then goes to the console.
+    pub needs_agent: bool,
+    /// Has the monitor log more than warnings while a program runs.
+    pub verbose: bool,
+    /// A private folder for the VM's sockets. By default, a temporary one.
+    pub socket_dir: Option<PathBuf>,
     /// Where the monitor serves its REST API.
     pub api_socket: Option<PathBuf>,
     pub installation: Installation,
@@ -55,13 +72,68 @@ impl SandboxConfig {
             drives: Vec::new(),
             taps: Vec::new(),
             ip: None,
+            network: Network::default(),
+            volumes: Vec::new(),
+            volume_dir: default_state_dir().join("volumes"),
             vsock: None,
             patches: None,
             shuffle: false,
             attestation: None,
             program: Program::default(),
+            hostname: "localhost".into(),
+            needs_agent: false,
+            verbose: false,
+            socket_dir: None,
             api_socket: None,
             installation: Installation::find(),
+        }
+    }
+
+    /// Whether a policy allows `exec` and `cp`, if there is one.
+    fn policy_allows_exec(&self) -> Option<bool> {
+        Some(self.attestation.as_ref()?.attester.policy.as_ref()?.allows_exec())
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Refusal> {
+        let why = if self.network.is_wanted() && !self.taps.is_empty() {
+            "--net and --publish do not go with --tap"
+        } else if !self.network.is_open && !self.network.allowed.is_empty() {
+            "--net-allow needs --net"
+        } else if self.initrd.is_some() && !self.volumes.is_empty() {
+            "volumes need the guest agent, which --initrd replaces"
+        } else if self.vsock.is_some() && self.policy_allows_exec() == Some(true) {
+            "--vsock does not go with a policy that allows exec, since all its users could run programs"
+        } else {
+            return Ok(());
+        };
+        Err(Refusal::failed(why))
+    }
+
+    /// `None` if neither the release nor the caller names a program, so that the image's init runs.
+    pub(crate) fn main_program(
+        &self,
+        image: Option<Process>,
+    ) -> Result<Option<ProcessSpec>, Refusal> {
+        let is_named = image.is_some() || self.program.is_named() || !self.volumes.is_empty();
+        let runs = is_named && self.initrd.is_none();
+        runs.then(|| self.program.spec(image.unwrap_or_default())).transpose()
+    }
+
+    pub(crate) fn needs_channel(&self) -> bool {
+        let has_pseudo_terminal = matches!(self.program.terminal, Some(Terminal::Pseudo(_)));
+        self.needs_agent || self.program.has_input || has_pseudo_terminal
+    }
+
+    /// Why the VM will take no `exec` and no `cp`.
+    pub(crate) fn barrier(&self, runs_program: bool) -> Option<Refusal> {
+        match self.policy_allows_exec() {
+            Some(false) => Some(Refusal::trust(
+                "its policy does not allow exec and cp; that takes `exec = true` under [run]",
+            )),
+            None if !runs_program => Some(Refusal::failed(
+                "it runs its image's own init, so it has no agent; start it with a command after --",
+            )),
+            _ => None,
         }
     }
 }

@@ -42,6 +42,10 @@ fn vm_of(pid: i32) -> Option<FoundVm> {
     let mut threads = fs::read_dir(process.join("task")).ok()?.flatten();
     threads.find(|it| fs::read(it.path().join("comm")).is_ok_and(|name| name == b"fc_vcpu 0\n"))?;
     let socket = api_socket(&fs::read(process.join("cmdline")).ok()?)?;
+    // A sandbox keeps this one to itself.
+    if socket.starts_with("/proc/self") {
+        return None;
+    }
     let root = fs::read_link(process.join("root")).ok()?;
     let folder = fs::read_link(process.join("cwd")).ok()?;
     Some(FoundVm { pid, socket: Path::new("/").join(folder.strip_prefix(root).ok()?).join(socket) })

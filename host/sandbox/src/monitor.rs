@@ -29,14 +29,14 @@ pub fn inherited_path(file: &File) -> PathBuf {
 pub fn command(
     program: &Path,
     config: &ConfigFile,
-    inherited: Option<Arc<File>>,
+    inherited: Vec<Arc<File>>,
 ) -> io::Result<Command> {
     let mut file = memory_file("config")?;
     file.write_all(&serde_json::to_vec(config)?)?;
     let mut command = Command::new(program);
     command.arg("--config-file").arg(inherited_path(&file));
     let hook = move || {
-        for file in inherited.as_deref().into_iter().chain([&file]) {
+        for file in inherited.iter().map(Arc::as_ref).chain([&file]) {
             fcntl_setfd(file, FdFlags::empty())?;
         }
         Ok(set_parent_process_death_signal(Some(Signal::TERM))?)

@@ -1,15 +1,19 @@
 //! Runs a program in the guest: gives the agent its job, and takes back how it ended.
 
 use std::fs::File;
-use std::io::{self, Write};
-use std::os::unix::fs::FileExt;
-use std::sync::Arc;
+use std::io::{self, Seek, Write};
+use std::sync::{Arc, Mutex};
 
-use rekindle_agent::{Job, Outcome, SECTOR};
+use rekindle_agent::job::{Job, MAILBOX_BYTES, Outcome};
+use rekindle_agent::protocol::{ProcessSpec, Terminal};
+use rekindle_disk::lock;
 use rekindle_disk::protocol::Refusal;
 use rekindle_format::Process;
 
 use crate::monitor::memory_file;
+
+/// The ID of the guest's last drive.
+pub const MAILBOX_DRIVE: &str = "rekindle_job";
 
 /// Changes to what a container image runs. With any other image, what to run in place of its init.
 #[derive(Clone, Debug, Default)]
@@ -20,23 +24,23 @@ pub struct Program {
     pub arguments: Vec<String>,
     /// Each is `NAME=VALUE`.
     pub env: Vec<String>,
-    /// Gives the program the console as its terminal. Without one it gets no input.
-    pub terminal: bool,
+    /// `USER` or `USER:GROUP`, by name or number.
+    pub user: Option<String>,
+    pub working_dir: Option<String>,
+    pub terminal: Option<Terminal>,
+    /// Its input stays open until [`crate::Process::feed`] ends it.
+    pub has_input: bool,
 }
 
 impl Program {
     pub(crate) fn is_named(&self) -> bool {
-        self.entrypoint.is_some() || !self.arguments.is_empty() || !self.env.is_empty()
+        let texts = [&self.entrypoint, &self.user, &self.working_dir];
+        texts.iter().any(|it| it.is_some()) || !self.arguments.is_empty() || !self.env.is_empty()
     }
 
-    /// `None` if neither the release nor the caller names a program, so that the image's init runs.
-    pub(crate) fn job(&self, process: Option<Process>) -> Result<Option<Job>, Refusal> {
+    pub(crate) fn spec(&self, process: Process) -> Result<ProcessSpec, Refusal> {
+        let Process { entrypoint, command, mut env, user, working_dir } = process;
         let replaces_command = self.entrypoint.is_some() || !self.arguments.is_empty();
-        if process.is_none() && !self.is_named() {
-            return Ok(None);
-        }
-        let Process { entrypoint, command, mut env, user, working_dir } =
-            process.unwrap_or_default();
         let mut arguments = match self.entrypoint.as_deref() {
             None => entrypoint,
             Some("") => Vec::new(),
@@ -47,30 +51,45 @@ impl Program {
             return Err(Refusal::failed("it names no program to run; give one after --"));
         }
         env.extend_from_slice(&self.env);
-        // A NUL ends a field of the job, so what follows it would pass for another field.
         if arguments.iter().chain(&env).any(|text| text.contains('\0')) {
             return Err(Refusal::failed("a program's arguments and variables cannot hold a NUL"));
         }
-        Ok(Some(Job { arguments, env, user, working_dir, terminal: self.terminal }))
+        Ok(ProcessSpec {
+            arguments,
+            env,
+            user: self.user.clone().or(Some(user)),
+            working_dir: self.working_dir.clone().or(Some(working_dir)),
+            terminal: self.terminal,
+            has_input: self.has_input,
+        })
     }
 }
 
-/// The guest's last drive.
 pub struct Mailbox {
     pub file: Arc<File>,
+    /// Readers share the file's position.
+    reading: Mutex<()>,
 }
 
 impl Mailbox {
     pub fn new(job: &Job) -> io::Result<Self> {
         let mut file = memory_file("mailbox")?;
-        file.write_all(&job.encode())?;
-        Ok(Self { file: file.into() })
+        file.write_all(&job.encode()?)?;
+        file.set_len(MAILBOX_BYTES)?;
+        Ok(Self { file: file.into(), reading: Mutex::default() })
     }
 
     /// `None` until the program has ended.
     pub fn outcome(&self) -> Option<Outcome> {
-        let mut sector = [0; SECTOR];
-        self.file.read_exact_at(&mut sector, 0).ok()?;
-        Outcome::decode(&sector)
+        let _reading = lock(&self.reading);
+        (&*self.file).rewind().ok()?;
+        Outcome::read(&*self.file)
+    }
+}
+
+pub fn parse_variable(text: &str) -> Result<String, String> {
+    match text.split_once('=') {
+        Some((name, _)) if !name.is_empty() => Ok(text.to_owned()),
+        _ => Err("write a variable as NAME=VALUE".into()),
     }
 }

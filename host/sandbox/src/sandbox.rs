@@ -1,44 +1,43 @@
 //! One VM, from its start to its end.
 
+use std::fs::Permissions;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
-use std::process::{Command, Stdio};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::process::Stdio;
 use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
 
+use rekindle_agent::job::Job;
+use rekindle_agent::protocol::Terminal;
 use rekindle_disk::protocol::Refusal;
 use rekindle_format::{ImageRef, ReleaseKind, Selector};
 use rustix::process::Signal;
+use tempfile::TempDir;
 
+use crate::agent::{Agent, AgentAddress, Process};
 use crate::api::ApiClient;
 use crate::attester::{AttesterInfo, AttesterThread};
+use crate::channel::{Channel, Started};
 use crate::config::SandboxConfig;
 use crate::daemon::DaemonHandle;
+use crate::devices::{NETWORK_SOCKET, OwnDevices};
 use crate::exit::Exit;
+use crate::folder::Folder;
+use crate::name::random_hex;
+use crate::net::{PortMapping, UserNetwork};
+use crate::output::{Sink, Stream, Streams};
 use crate::program::Mailbox;
+use crate::snapshot::SavedVm;
 use crate::supervisor::Supervisor;
-use crate::{boot, monitor, snapshot};
+use crate::volumes::Volumes;
+use crate::{boot, monitor};
 
-/// Where the guest's serial console and the monitor's log lead.
-pub struct Console {
-    pub input: Stdio,
-    /// Nothing is dropped: the guest waits for a slow reader.
-    pub output: OwnedFd,
-    pub log: Stdio,
-}
-
-impl Console {
-    /// This process's standard input, output and error.
-    pub fn inherit() -> io::Result<Self> {
-        let output = io::stdout().as_fd().try_clone_to_owned()?;
-        Ok(Self { input: Stdio::inherit(), output, log: Stdio::inherit() })
-    }
-
-    fn attach(self, monitor: &mut Command, takes_input: bool) -> io::Result<OwnedFd> {
-        monitor.stdin(if takes_input { self.input } else { Stdio::null() });
-        monitor.stdout(self.output.try_clone()?).stderr(self.log).arg("--lossless-console");
-        Ok(self.output)
-    }
-}
+/// For a guest to report a program that was killed, and for a monitor to end.
+const LAST_CHANCE: Duration = Duration::from_secs(10);
+/// For the agent of an attested guest, which may have no driver or be too old to have one.
+const WITNESS_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// Dropping it kills the VM, and waits until that is gone.
 pub struct Sandbox {
@@ -46,9 +45,21 @@ pub struct Sandbox {
     supervisor: Supervisor,
     attester: Option<AttesterThread>,
     _daemon: DaemonHandle,
+    _temporary: Option<TempDir>,
     release: ImageRef,
+    command: Vec<String>,
+    ports: Vec<PortMapping>,
     api: Option<ApiClient>,
-    takes_input: bool,
+    agent: Agent,
+    /// Why `exec` and `cp` cannot be had.
+    barrier: Option<Refusal>,
+    /// If the agent is the guest's first process.
+    program: Option<(Arc<Mailbox>, Started)>,
+    reads_console: bool,
+}
+
+fn failed(why: io::Error) -> Refusal {
+    Refusal::failed(format!("cannot prepare the VM: {why}"))
 }
 
 impl Sandbox {
@@ -57,45 +68,104 @@ impl Sandbox {
     pub fn start(
         daemon: &DaemonHandle,
         mut config: SandboxConfig,
-        console: Console,
+        streams: Streams,
     ) -> Result<Self, Refusal> {
+        config.check()?;
         let release = rekindle_disk::drive::describe(&config.image, daemon.socket())?;
         // What is decided here holds for this release, and its channel may move meanwhile.
         config.image.name.selector = Selector::Version(release.version);
         config.image.domain = Some(release.domain);
         let about_release = |why: Refusal| why.about(&config.image.name);
-        let failed = |why| Refusal::failed(format!("cannot describe the VM to the monitor: {why}"));
-
-        let is_snapshot = release.kind == ReleaseKind::Snapshot;
-        let job = match is_snapshot || config.initrd.is_some() {
-            true => None,
-            false => config.program.job(release.process).map_err(about_release)?,
+        let saved = (release.kind == ReleaseKind::Snapshot)
+            .then(|| SavedVm::read(&config, daemon.socket()));
+        let saved = saved.transpose().map_err(about_release)?;
+        let spec = match &saved {
+            // Its program runs already, and needs only a new secret.
+            Some(saved) => saved.runs_program().then(Default::default),
+            None => config.main_program(release.process).map_err(about_release)?,
         };
-        let mailbox = job.as_ref().map(Mailbox::new).transpose().map_err(failed)?;
-        let mut file = match is_snapshot {
-            true => snapshot::config_file(&config, daemon.socket()).map_err(about_release)?,
-            false => boot::config_file(&config, release.boot.as_deref(), mailbox.as_ref())?,
+
+        let (sockets, temporary) = socket_folder(&config).map_err(failed)?;
+        let secret =
+            if spec.is_some() { random_hex::<16>().map_err(failed)? } else { String::new() };
+        let vsock = config.vsock.as_ref().map(std::path::absolute).transpose().map_err(failed)?;
+        let agent = Agent { address: AgentAddress { vsock, secret }, sockets };
+        let barrier = config.barrier(spec.is_some());
+        let network = config
+            .network
+            .is_wanted()
+            .then(|| UserNetwork::start(&config.network, &agent.sockets.path(NETWORK_SOCKET)));
+        let network = network.transpose()?;
+        let mut volumes =
+            Volumes::open(&config.volumes, &config.volume_dir, 1 + config.drives.len())?;
+        let job = spec.map(|program| Job {
+            secret: agent.address.secret.clone(),
+            hostname: config.hostname.clone(),
+            needs_channel: config.needs_channel(),
+            program,
+            mounts: volumes.mounts.clone(),
+            allows_entry: barrier.is_none(),
+        });
+        let mailbox = job.as_ref().map(Mailbox::new).transpose().map_err(failed)?.map(Arc::new);
+        let has_agent = job.is_some() || barrier.is_none();
+        let own = OwnDevices {
+            sockets: &agent.sockets,
+            mailbox: mailbox.as_deref(),
+            vsock: config.vsock.clone().or_else(|| has_agent.then(|| agent.vsock())),
+            network: network.as_ref(),
+            disks: &volumes.disks,
+        };
+        let mut file = match &saved {
+            Some(saved) => saved.config_file(&config, &own).map_err(about_release)?,
+            None => boot::config_file(&config, release.boot.as_deref(), &own)?,
         };
         let attester = config.attestation.map(AttesterThread::start).transpose()?;
         file.attestation = attester.as_ref().map(|attester| attester.config.clone());
 
-        let inherited = mailbox.as_ref().map(|mailbox| Arc::clone(&mailbox.file));
-        let command = monitor::command(&config.installation.monitor, &file, inherited);
+        let command = monitor::command(&config.installation.monitor, &file, own.files());
         let mut command = command.map_err(failed)?;
-        command.arg("--daemon-socket").arg(daemon.socket());
-        match &config.api_socket {
+        command.arg("--daemon-socket").arg(daemon.socket()).arg("--lossless-console");
+        // A guest with an init of its own is asked to stop through the API.
+        let api = config.api_socket.or_else(|| job.is_none().then(|| agent.sockets.path("api")));
+        match &api {
             Some(path) => command.arg("--api-sock").arg(path),
             None => command.arg("--no-api"),
         };
-        let takes_input = job.is_none_or(|job| job.terminal);
-        let output = console.attach(&mut command, takes_input).map_err(failed)?;
+        if job.is_some() {
+            // Ctrl-C is for the program, and so is standard error.
+            command
+                .process_group(0)
+                .args(["--level", if config.verbose { "Info" } else { "Warning" }]);
+        }
+        let reads_console = saved.is_some()
+            || job.as_ref().is_none_or(|job| job.program.terminal == Some(Terminal::Console));
+        let sink = Sink::new(streams.output);
+        let (console, console_thread) = sink.pipe(Stream::Stdout).map_err(failed)?;
+        let (log, log_thread) = sink.pipe(Stream::Monitor).map_err(failed)?;
+        command.stdin(if reads_console { streams.console_input } else { Stdio::null() });
+        command.stdout(console).stderr(log);
+
+        let shares = std::mem::take(&mut volumes.shares);
+        let channel = job.as_ref().map(|_| Channel::listen(&agent, shares, sink.clone()));
+        let channel = channel.transpose().map_err(failed)?;
+        let program = mailbox.clone().zip(channel.as_ref().map(|channel| channel.started.clone()));
+        let ports = network.as_ref().map(|network| network.ports.clone()).unwrap_or_default();
+        let finish = move || drop((network, channel, console_thread.join(), log_thread.join()));
+        let supervisor = Supervisor::spawn(command, mailbox, sink, finish)?;
+        volumes.keep();
         Ok(Self {
-            supervisor: Supervisor::spawn(command, mailbox, output)?,
+            supervisor,
             attester,
             _daemon: daemon.clone(),
+            _temporary: temporary,
             release: config.image.name,
-            api: config.api_socket.map(ApiClient::new),
-            takes_input,
+            command: job.map(|job| job.program.arguments).unwrap_or_default(),
+            ports,
+            api: api.map(ApiClient::new),
+            agent,
+            barrier,
+            program,
+            reads_console,
         })
     }
 
@@ -104,21 +174,55 @@ impl Sandbox {
         &self.release
     }
 
-    /// Whether the console's input reaches the guest. A program without a terminal gets none.
-    pub fn takes_input(&self) -> bool {
-        self.takes_input
+    /// The main program and its arguments, if they are known.
+    pub fn command(&self) -> &[String] {
+        &self.command
+    }
+
+    pub fn ports(&self) -> &[PortMapping] {
+        &self.ports
+    }
+
+    /// Whether [`Streams::console_input`] reaches the guest.
+    pub fn reads_console(&self) -> bool {
+        self.reads_console
     }
 
     pub fn attester(&self) -> Option<&AttesterInfo> {
         self.attester.as_ref().map(|attester| &attester.info)
     }
 
-    /// `None` without an `api_socket`. The monitor listens there shortly after its start.
+    /// `None` for a program without an `api_socket`. The monitor listens shortly after its start.
     pub fn api(&self) -> Option<&ApiClient> {
         self.api.as_ref()
     }
 
-    /// Blocks until the VM has ended. Any number of threads may wait.
+    /// It answers once the VM is ready.
+    pub fn agent(&self) -> Result<&Agent, Refusal> {
+        self.barrier.clone().map_or(Ok(&self.agent), Err)
+    }
+
+    /// The main program, once the VM is ready.
+    pub fn program(&self) -> Option<&Arc<Process>> {
+        self.program.as_ref()?.1.get()?.as_ref()
+    }
+
+    /// Blocks until the program has started and the agent answers or, with neither, until the guest
+    /// runs. False if the VM has ended first.
+    pub fn wait_ready(&self) -> bool {
+        if let Some((_, started)) = &self.program {
+            return started.wait().is_some();
+        }
+        let is_running = || self.api.as_ref().is_some_and(ApiClient::has_started);
+        self.supervisor.wait_until(Duration::MAX, is_running);
+        if let Ok(agent) = self.agent() {
+            self.supervisor.wait_until(WITNESS_TIMEOUT, || agent.ping().is_ok());
+        }
+        self.supervisor.is_running()
+    }
+
+    /// Blocks until the VM has ended, and all its output has been passed on. Any number of threads
+    /// may wait.
     pub fn wait(&self) -> Result<Exit, Refusal> {
         self.supervisor.exit.wait().clone()
     }
@@ -128,9 +232,44 @@ impl Sandbox {
         self.supervisor.exit.get().cloned().transpose()
     }
 
+    /// A program gets SIGTERM, and SIGKILL after `timeout`; either way the guest then writes out its
+    /// files. An init gets Ctrl-Alt-Del, and its VM is ended after `timeout`. It returns when the
+    /// end is certain.
+    pub fn stop(&self, timeout: Duration) {
+        let supervisor = &self.supervisor;
+        // A guest that never answers must not hold this up.
+        let in_background =
+            |call: Box<dyn FnOnce() + Send>| drop(thread::Builder::new().spawn(call));
+        if let Some((mailbox, started)) = &self.program {
+            let signal = |signal| {
+                let agent = self.agent.clone();
+                let started = started.clone();
+                in_background(Box::new(move || {
+                    started.wait().as_ref().map(|_| agent.signal(None, signal));
+                }));
+            };
+            // From then on, the supervisor bounds the time.
+            let has_ended = || mailbox.outcome().is_some();
+            signal(libc::SIGTERM);
+            if supervisor.wait_until(timeout, has_ended) {
+                return;
+            }
+            signal(libc::SIGKILL);
+            if self.program().is_some() && supervisor.wait_until(LAST_CHANCE, has_ended) {
+                return;
+            }
+        } else if let Some(api) = self.api.clone() {
+            in_background(Box::new(move || drop(api.send_ctrl_alt_del())));
+            supervisor.wait_until(timeout, || false);
+        }
+        self.terminate();
+        supervisor.wait_until(LAST_CHANCE, || false);
+        self.kill();
+    }
+
     /// Asks the monitor to end, and returns at once. The guest is not told, and keeps only the
     /// writes that it has flushed.
-    pub fn stop(&self) {
+    pub fn terminate(&self) {
         self.supervisor.signal(Signal::TERM);
     }
 
@@ -138,4 +277,13 @@ impl Sandbox {
     pub fn kill(&self) {
         self.supervisor.signal(Signal::KILL);
     }
+}
+
+fn socket_folder(config: &SandboxConfig) -> io::Result<(Folder, Option<TempDir>)> {
+    if let Some(path) = &config.socket_dir {
+        return Ok((Folder::open(path)?, None));
+    }
+    let private = Permissions::from_mode(0o700);
+    let folder = tempfile::Builder::new().prefix("rekindle-").permissions(private).tempdir()?;
+    Ok((Folder::open(folder.path())?, Some(folder)))
 }

@@ -1,11 +1,12 @@
 //! Bounds the time that a guest may take to power off, once its program has ended.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use rekindle_agent::Outcome;
+use rekindle_agent::job::Outcome;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use crate::output::Sink;
 use crate::program::Mailbox;
 
 /// A guest with much memory can hold gigabytes that are yet to be written.
@@ -14,20 +15,20 @@ const POWER_OFF_GRACE: Duration = Duration::from_secs(30);
 const TICK: Duration = Duration::from_secs(1);
 
 /// Waits for the end of `monitor`, a pidfd. False if the guest's grace runs out first.
-pub fn ends_in_time(monitor: &OwnedFd, mailbox: &Mailbox, console: &OwnedFd) -> bool {
+pub fn ends_in_time(monitor: &OwnedFd, mailbox: &Mailbox, sink: &Sink) -> bool {
     let mut grace = Grace::default();
-    while !is_ready(monitor, PollFlags::IN, TICK) {
-        let is_reader_behind = !is_ready(console, PollFlags::OUT, Duration::ZERO);
-        if grace.expires(mailbox.outcome(), is_reader_behind) {
+    while !has_ended(monitor, TICK) {
+        if grace.expires(mailbox.outcome(), sink.is_behind()) {
             return false;
         }
     }
     true
 }
 
-fn is_ready(file: impl AsFd, event: PollFlags, timeout: Duration) -> bool {
+/// Waits for at most `timeout`.
+pub fn has_ended(monitor: &OwnedFd, timeout: Duration) -> bool {
     let timeout = Timespec::try_from(timeout).ok();
-    let wait = || poll(&mut [PollFd::new(&file, event)], timeout.as_ref());
+    let wait = || poll(&mut [PollFd::new(monitor, PollFlags::IN)], timeout.as_ref());
     rustix::io::retry_on_intr(wait) == Ok(1)
 }
 
@@ -43,7 +44,7 @@ impl Grace {
     /// time, so none gives time back.
     fn expires(&mut self, outcome: Option<Outcome>, is_reader_behind: bool) -> bool {
         match outcome {
-            // The console holds the guest up for a slow reader, who must still get all the output.
+            // The guest is held up by a slow reader, who must still get all the output.
             Some(Outcome { is_flushing: true, .. }) if is_reader_behind => {}
             Some(Outcome { is_flushing: true, .. }) => self.flushing += TICK,
             Some(_) => self.powering_off += TICK,

@@ -12,41 +12,70 @@ use rekindle_vmm::config::{ConfigFile, DriveOverride, LoadBody, NetworkOverride,
 use serde_json::Value;
 
 use crate::config::SandboxConfig;
+use crate::devices::OwnDevices;
+use crate::monitor::inherited_path;
+use crate::program::MAILBOX_DRIVE;
 
-pub fn config_file(config: &SandboxConfig, daemon: &Path) -> Result<ConfigFile, Refusal> {
-    refuse_boot_settings(config)?;
-    let image = &config.image;
-    let memory = ImageSpec { overlay: None, ephemeral: false, quota: None, ..image.clone() };
-    let release = Release::inspect(&memory, ReleaseKind::Snapshot, daemon)?;
-    let state = release.read(STATE_STREAM, MAX_SIZE)?;
-    let snapshot = Snapshot::<Value>::decode(&state).map_err(Refusal::failed)?;
-    let within_limits = snapshot.check_limits(&snapshot.machine["config"], release.opened().size);
-    within_limits.map_err(Refusal::failed)?;
-    let Snapshot { drives, interfaces, .. } = snapshot;
+pub struct SavedVm {
+    memory: ImageSpec,
+    drives: Vec<Drive>,
+    interfaces: Vec<String>,
+}
 
-    let plain = Vec::from_iter(drives.iter().filter(|drive| drive.release.is_none()));
-    expect_count("--drive", plain.len(), config.drives.len())?;
-    expect_count("--tap", interfaces.len(), config.taps.len())?;
-    let files = plain.iter().zip(&config.drives).map(|(saved, drive)| DriveOverride {
-        drive_id: saved.id.clone(),
-        path_on_host: Some(drive.path.clone()),
-        image: None,
-    });
-    let has_overlay = image.overlay.is_some() || image.quota.is_some();
-    let overlay = has_overlay.then(|| overlay_drive(&drives, image)).transpose()?;
-    let taps = interfaces.into_iter().zip(&config.taps);
-    let taps =
-        taps.map(|(iface_id, tap)| NetworkOverride { iface_id, host_dev_name: tap.name.clone() });
-    let mut file = ConfigFile::default();
-    file.snapshot = Some(LoadBody {
-        image: Some(memory.into()),
-        resume_vm: true,
-        drive_overrides: files.chain(overlay).collect(),
-        network_overrides: taps.collect(),
-        vsock_override: config.vsock.clone().map(|uds_path| VsockOverride { uds_path }),
-        ..LoadBody::default()
-    });
-    Ok(file)
+impl SavedVm {
+    pub fn read(config: &SandboxConfig, daemon: &Path) -> Result<Self, Refusal> {
+        refuse_boot_settings(config)?;
+        let image = config.image.clone();
+        let memory = ImageSpec { overlay: None, ephemeral: false, quota: None, ..image };
+        let release = Release::inspect(&memory, ReleaseKind::Snapshot, daemon)?;
+        let state = release.read(STATE_STREAM, MAX_SIZE)?;
+        let snapshot = Snapshot::<Value>::decode(&state).map_err(Refusal::failed)?;
+        let within_limits =
+            snapshot.check_limits(&snapshot.machine["config"], release.opened().size);
+        within_limits.map_err(Refusal::failed)?;
+        Ok(Self { memory, drives: snapshot.drives, interfaces: snapshot.interfaces })
+    }
+
+    pub fn runs_program(&self) -> bool {
+        self.drives.iter().any(|drive| drive.id == MAILBOX_DRIVE)
+    }
+
+    pub fn config_file(
+        &self,
+        config: &SandboxConfig,
+        own: &OwnDevices,
+    ) -> Result<ConfigFile, Refusal> {
+        let is_callers = |drive: &&Drive| drive.release.is_none() && drive.id != MAILBOX_DRIVE;
+        let plain = Vec::from_iter(self.drives.iter().filter(is_callers));
+        let wires =
+            Vec::from_iter(config.taps.iter().map(|tap| tap.name.clone()).chain(own.wire()));
+        expect_count("--drive", plain.len(), config.drives.len())?;
+        expect_count("--tap", self.interfaces.len(), wires.len())?;
+        let files =
+            plain.iter().zip(&config.drives).map(|(saved, it)| (&*saved.id, it.path.clone()));
+        let mailbox = own.mailbox.map(|mailbox| (MAILBOX_DRIVE, inherited_path(&mailbox.file)));
+        let files = files.chain(mailbox).map(|(id, path)| DriveOverride {
+            drive_id: id.to_owned(),
+            path_on_host: Some(path),
+            image: None,
+        });
+        let image = &config.image;
+        let has_overlay = image.overlay.is_some() || image.quota.is_some();
+        let overlay = has_overlay.then(|| overlay_drive(&self.drives, image)).transpose()?;
+        let wires = self.interfaces.iter().cloned().zip(wires);
+        let wires =
+            wires.map(|(iface_id, host_dev_name)| NetworkOverride { iface_id, host_dev_name });
+        let mut file = ConfigFile::default();
+        file.snapshot = Some(LoadBody {
+            image: Some(self.memory.clone().into()),
+            resume_vm: true,
+            drive_overrides: files.chain(overlay).collect(),
+            network_overrides: wires.collect(),
+            vsock_override: own.vsock.clone().map(|uds_path| VsockOverride { uds_path }),
+            ..LoadBody::default()
+        });
+        Ok(file)
+    }
 }
 
 fn refuse_boot_settings(config: &SandboxConfig) -> Result<(), Refusal> {
@@ -61,6 +90,7 @@ fn refuse_boot_settings(config: &SandboxConfig) -> Result<(), Refusal> {
         ("--size", config.image.size.is_some()),
         ("--patching, --patch and --shuffle", config.patches.is_some() || config.shuffle),
         ("--tpm and --policy", config.attestation.is_some()),
+        ("--volume", !config.volumes.is_empty()),
         ("a program", config.program.is_named()),
     ];
     for_boot.iter().find(|(_, is_given)| *is_given).map_or(Ok(()), |(flag, _)| {

@@ -19,7 +19,7 @@ pub fn trial_boot(monitor: &Path, kernel: &Path, limit: Duration) -> io::Result<
         ..BootSourceBody::default()
     });
     let mut output = monitor::memory_file("output")?;
-    let mut command = monitor::command(monitor, &config, None)?;
+    let mut command = monitor::command(monitor, &config, Vec::new())?;
     command.args(["--no-api", "--level", "Error"]);
     command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output.try_clone()?);
     let began = Instant::now();

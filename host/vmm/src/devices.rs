@@ -112,12 +112,12 @@ impl Devices {
 
     pub fn add_interface(
         &mut self,
-        Interface { body, tap }: &Interface,
+        Interface { body, wire }: &Interface,
         mmds: Option<Endpoint>,
         opened: &mut DeviceHandles,
     ) -> Result<(), Error> {
         let id = &body.iface_id;
-        let net = Net::new(tap.clone(), body.settings(), mmds);
+        let net = Net::new(wire.clone(), body.settings(), mmds);
         opened.metrics.push(CounterGroup::new("net", Some(id), net.counters.clone()));
         let handle = self.add(DeviceId::Interface(id.clone()), net, opened)?;
         self.interfaces.insert(id.clone(), handle);

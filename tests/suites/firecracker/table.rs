@@ -8,7 +8,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::fixture::{self, Fixture, stock_firecracker};
-use crate::openapi;
+use rekindle_e2e::openapi;
 
 #[derive(Default)]
 pub struct Sequence {

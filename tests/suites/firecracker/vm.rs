@@ -9,7 +9,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::fixture::Fixture;
-use crate::openapi;
+use rekindle_e2e::openapi;
 
 pub const ARGUMENTS: &str = "console=ttyS0 quiet reboot=k panic=-1 init=/init";
 

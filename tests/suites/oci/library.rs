@@ -1,11 +1,11 @@
 //! Drives guests through the sandbox library alone.
 
 use std::fs::{self, File};
-use std::process::Stdio;
+use std::io::Write;
 
 use rekindle_e2e::{World, binary, guest, wait_until};
 use rekindle_sandbox::{
-    Console, DaemonConfig, DaemonHandle, Exit, Installation, ProgramExit, Sandbox, SandboxConfig,
+    DaemonConfig, DaemonHandle, Exit, Installation, ProgramExit, Sandbox, SandboxConfig, Streams,
 };
 
 use crate::fixture::{AS_ROOT, Fixture};
@@ -26,9 +26,9 @@ pub fn one_process_holds_two_sandboxes(fixture: &Fixture) {
         config.program.arguments = ["sh", "-c", script].map(String::from).into();
         config.patches = Some(Vec::new());
         config.api_socket = Some(host.path(&format!("{name}.sock")));
-        let output = File::create(host.path(name)).unwrap().into();
-        let console = Console { input: Stdio::null(), output, log: Stdio::inherit() };
-        Sandbox::start(&daemon, config, console)
+        let output = File::create(host.path(name)).unwrap();
+        let streams = Streams::without_input(move |_, data| (&output).write_all(data));
+        Sandbox::start(&daemon, config, streams)
     };
     let output = |name| fs::read_to_string(host.path(name)).unwrap();
     assert!(start("bad", "true\0user=x").err().unwrap().message.contains("NUL"));
@@ -56,6 +56,6 @@ pub fn one_process_holds_two_sandboxes(fixture: &Fixture) {
         rekindle_sandbox::RevertBody { name: "absent".parse().unwrap(), skip_unfit: false };
     let refusal = api.revert_patch(&absent).unwrap_err();
     assert!(refusal.message.contains("absent"), "{refusal}");
-    idle.stop();
+    idle.terminate();
     assert_eq!(idle.wait().unwrap(), Exit::Monitor(143));
 }

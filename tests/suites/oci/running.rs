@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use rekindle_e2e::{Output, World};
+use rekindle_e2e::World;
 
 use crate::fixture::{AS_ROOT, Fixture, e2fsprogs};
 
@@ -11,20 +11,15 @@ pub fn the_entrypoint_runs_as_the_image_says(fixture: &Fixture) {
     let host = World::new();
     let who = "uid=1000(app) gid=100(users) groups=7(extra),100(users) in /srv, home /home/app";
     let plain = fixture.on(&host, "run", "app").run().exits(42);
-    assert_eq!(plain.stdout, format!("{who}, hello, default\nto standard error\n"));
-    assert_powered_off(&plain);
+    assert_eq!(plain.stdout, format!("{who}, hello, default\n"));
+    // A guest that hung at its end would add a warning.
+    assert_eq!(plain.stderr, "to standard error\n");
 
-    let changed = ["--read-only", "--cpus=2", "--env=GREETING=hi", "--", "two words", "--flag"];
+    let changed =
+        ["--read-only", "--verbose", "--cpus=2", "--env=GREETING=hi", "--", "two words", "--flag"];
     let changed = fixture.on(&host, "run", "app").args(changed).run().exits(42);
-    assert_eq!(changed.stdout, format!("{who}, hi, two words --flag\nto standard error\n"));
-    assert_powered_off(&changed);
-}
-
-/// A guest that hangs at its end gives the same status and output, and only the log tells.
-#[track_caller]
-fn assert_powered_off(output: &Output) {
-    let is_all_the_monitors = output.stderr.lines().all(|it| it.contains(" [anonymous-instance:"));
-    assert!(is_all_the_monitors && output.stderr.contains("the guest has powered off"), "{output}");
+    assert_eq!(changed.stdout, format!("{who}, hi, two words --flag\n"));
+    assert!(changed.stderr.contains("the guest has powered off"), "{changed}");
 }
 
 /// In a PID namespace, the agent's call to power off ends only the agent.

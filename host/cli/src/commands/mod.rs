@@ -13,6 +13,7 @@ pub mod repository;
 pub mod run;
 pub mod services;
 pub mod stage;
+pub mod vms;
 
 use clap::{Parser, Subcommand};
 
@@ -56,6 +57,18 @@ pub enum Command {
     Serve(services::Serve),
     /// Boot a microVM from an image, or resume a snapshot, healing as it runs
     Run(Box<run::Run>),
+    /// List the VMs
+    Ps(vms::listing::Ps),
+    /// Show a VM's output
+    Logs(vms::Logs),
+    /// Run a further command in a VM
+    Exec(vms::exec::Exec),
+    /// Copy files into a VM or out of it
+    Cp(vms::copy::Cp),
+    /// Stop VMs gracefully
+    Stop(vms::Stop),
+    /// Serve run, ps, logs, exec, cp and stop over REST
+    Api(vms::api::Api),
     /// Make the whole disk right, with no VM
     Heal(disk::Heal),
     /// Report damage, and change no disk

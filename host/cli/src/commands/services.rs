@@ -9,10 +9,10 @@ use clap::Args;
 use rekindle_devices::vhost_user;
 use rekindle_disk::protocol::Refusal;
 use rekindle_server::{Config, Server, TlsFiles};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::args::{Drive, Host, Image, Recording, address};
 use crate::error::CommandResult;
+use crate::limits::allow_many_files;
 use crate::output::{keep_log, say};
 use crate::{allocator, signals};
 
@@ -105,14 +105,8 @@ pub fn blk(args: Blk) -> CommandResult {
 }
 
 /// Tells systemd, if that started the process, so that units ordered after it find it listening.
-fn notify_ready() {
+pub fn notify_ready() {
     if let Err(why) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
         tracing::warn!("cannot tell the service manager at NOTIFY_SOCKET that it is ready: {why}");
     }
-}
-
-/// The usual soft limit is too low for hundreds of clients.
-fn allow_many_files() {
-    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }

@@ -344,6 +344,8 @@ mod tests {
         let description: Value =
             serde_json::from_str(include_str!("../../../../docs/openapi.json")).unwrap();
         let paths = description["paths"].as_object().unwrap().iter();
+        // `rekindle api` serves these.
+        let paths = paths.filter(|(path, _)| !path.starts_with("/rekindle/vms"));
         let described = paths.flat_map(|(path, methods)| {
             let methods = methods.as_object().unwrap().keys().filter(|key| *key != "parameters");
             methods.map(move |method| format!("{} {path}", method.to_uppercase()))

@@ -33,7 +33,9 @@ pub use file::ConfigFile;
 pub use json::{parse, parse_any, read_file};
 pub use machine::{HugePages, MachineBody, MachineConfig};
 pub use memory_hotplug::MemoryHotplugConfig;
-pub use network::{Interface, InterfaceBody, InterfacePatch, Mac, MmdsConfig, MmdsVersion};
+pub use network::{
+    Interface, InterfaceBody, InterfacePatch, Mac, MmdsConfig, MmdsVersion, SOCKET_PREFIX,
+};
 pub use patching::{ApplyBody, PatchName, PatchingConfig, RevertBody};
 pub use pmem::{PmemConfig, PmemPatch};
 pub use small_devices::{BalloonConfig, EntropyConfig, SerialConfig, VsockBody, VsockConfig};

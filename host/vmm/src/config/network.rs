@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use rekindle_devices::limiter::Limits;
-use rekindle_devices::net::Tap;
+use rekindle_devices::net::{PacketSocket, Tap, Wire};
 use rekindle_devices::{mmds, net};
 use serde::{Deserialize, Serialize};
 
@@ -12,10 +12,12 @@ use crate::error::{Context, Error, ensure};
 
 /// The least that IPv4 works with.
 const MIN_MTU: u16 = 68;
+/// Starts a `host_dev_name` that is a socket's path. No interface has a colon in its name.
+pub const SOCKET_PREFIX: &str = "unix:";
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(try_from = "String", into = "String")]
-pub struct Mac([u8; 6]);
+pub struct Mac(pub [u8; 6]);
 
 impl TryFrom<String> for Mac {
     type Error = &'static str;
@@ -49,7 +51,7 @@ pub struct InterfaceBody {
 #[derive(Clone)]
 pub struct Interface {
     pub body: InterfaceBody,
-    pub tap: Arc<Tap>,
+    pub wire: Arc<dyn Wire>,
 }
 
 impl InterfaceBody {
@@ -57,14 +59,22 @@ impl InterfaceBody {
     pub(super) fn check(mut self, old: Option<&Interface>) -> Result<Interface, Error> {
         ensure!(self.mtu.is_none_or(|mtu| mtu >= MIN_MTU), "`mtu` must be at least {MIN_MTU}");
         let name = &self.host_dev_name;
-        let tap = match old.filter(|old| old.tap.name() == name) {
-            Some(old) => old.tap.clone(),
-            None => Arc::new(Tap::open(name).context(format!("cannot open the tap {name}"))?),
+        let old = old.filter(|old| old.body.host_dev_name == *name);
+        let wire: Arc<dyn Wire> = match (old, name.strip_prefix(SOCKET_PREFIX)) {
+            (Some(old), _) => old.wire.clone(),
+            (None, Some(path)) => Arc::new(
+                PacketSocket::connect(path.as_ref())
+                    .context(format!("cannot connect to {path}"))?,
+            ),
+            (None, None) => {
+                let tap = Tap::open(name).context(format!("cannot open the tap {name}"))?;
+                self.host_dev_name = tap.name().to_owned();
+                Arc::new(tap)
+            }
         };
-        self.host_dev_name = tap.name().to_owned();
         self.rx_rate_limiter = Limits::merge(None, self.rx_rate_limiter);
         self.tx_rate_limiter = Limits::merge(None, self.tx_rate_limiter);
-        Ok(Interface { body: self, tap })
+        Ok(Interface { body: self, wire })
     }
 
     pub(crate) fn settings(&self) -> net::Settings {

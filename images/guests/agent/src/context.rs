@@ -5,5 +5,8 @@ use std::io;
 
 /// For `map_err`.
 pub fn about<E: Into<io::Error>>(what: impl Display) -> impl FnOnce(E) -> io::Error {
-    move |why| io::Error::other(format!("{what}: {}", why.into()))
+    move |why| {
+        let why = why.into();
+        io::Error::new(why.kind(), format!("{what}: {why}"))
+    }
 }

@@ -32,10 +32,10 @@ pub fn spawn_as(mut command: Command, user: &User, terminal: bool) -> io::Result
     command.spawn().map(|child| Pid::from_child(&child))
 }
 
-/// All processes of the guest but this one.
-pub fn kill_all() {
+/// As kill(2), which unlike `rustix` takes real-time signals too.
+pub fn kill(target: i32, signal: i32) -> io::Result<()> {
     // SAFETY: the call involves no memory.
-    unsafe { libc::kill(-1, libc::SIGKILL) };
+    check(unsafe { libc::kill(target, signal) })
 }
 
 pub fn raise_loopback() -> io::Result<()> {

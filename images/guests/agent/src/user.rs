@@ -1,5 +1,7 @@
 //! Finds who a program runs as, by the rules of OCI's image specification.
 
+use std::{fs, io};
+
 #[derive(Debug, PartialEq, Eq)]
 pub struct User {
     pub uid: u32,
@@ -10,8 +12,15 @@ pub struct User {
 }
 
 impl User {
+    pub fn in_image(wanted: Option<&str>) -> io::Result<Self> {
+        let read = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
+        let user =
+            Self::find(wanted.unwrap_or_default(), &read("/etc/passwd"), &read("/etc/group"));
+        user.map_err(io::Error::other)
+    }
+
     /// `passwd` and `group` are the texts of those files. A number needs no entry in them.
-    pub fn find(wanted: &str, passwd: &str, group: &str) -> Result<Self, String> {
+    fn find(wanted: &str, passwd: &str, group: &str) -> Result<Self, String> {
         let (user, only_group) = wanted.split_once(':').unwrap_or((wanted, ""));
         let user = if user.is_empty() { "0" } else { user };
         let missing = |name, file| format!("the image has no {name:?} in /etc/{file}");

@@ -19,11 +19,13 @@ pub enum Question {
     Names = 0x2000_5203,
     /// Holds a [`Guarded`], and has an empty answer. It counts only before the first file is measured.
     Guarded = 0x2000_5204,
+    /// Has an empty answer if the policy lets the host run processes and copy files.
+    MayEnter = 0x2000_5205,
 }
 
 impl Question {
     pub fn from_code(code: u32) -> Option<Self> {
-        let all = [Self::HostKey, Self::Agent, Self::Names, Self::Guarded];
+        let all = [Self::HostKey, Self::Agent, Self::Names, Self::Guarded, Self::MayEnter];
         all.into_iter().find(|it| *it as u32 == code)
     }
 }

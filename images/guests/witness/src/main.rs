@@ -3,7 +3,7 @@
 //!
 //! If the machine has a TPM and measuring cannot begin, nothing else runs: it could forge measurements.
 
-mod context;
+mod entry;
 mod guard;
 mod patches;
 mod service;
@@ -14,14 +14,16 @@ use std::io::{self, Read};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode, Stdio};
 
+use rekindle_agent::context::about;
 use rustix::system::{RebootCommand, reboot};
-
-use crate::context::about;
 
 fn main() -> ExitCode {
     let mut arguments = std::env::args_os();
-    let outcome = if arguments.next().is_some_and(|name| name == service::NAME) {
+    let name = arguments.next().unwrap_or_default();
+    let outcome = if name == service::NAME {
         service::run()
+    } else if name == entry::NAME {
+        entry::run()
     } else if rustix::process::getpid().is_init() {
         let why = start_service().err().unwrap_or_else(|| {
             about("cannot run /init")(Command::new("/init").args(arguments).exec())

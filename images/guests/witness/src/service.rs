@@ -13,9 +13,9 @@ use rekindle_witness::Question;
 use rustix::fs::CWD;
 use rustix::mount::{MountFlags, OpenTreeFlags, UnmountFlags, mount, open_tree, unmount};
 
-use crate::context::about;
 use crate::guard::Guard;
-use crate::{patches, ssh_agent, tpm};
+use crate::{entry, patches, ssh_agent, tpm};
+use rekindle_agent::context::about;
 
 pub const PROGRAM: &str = "/rekindle-witness";
 /// The `@` has systemd spare it when it leaves an initrd.
@@ -46,8 +46,13 @@ pub fn run() -> io::Result<()> {
         return load_policy().and_then(|()| ready());
     };
 
+    if tpm::ask(Question::MayEnter, &[])?.is_some() {
+        entry::start().map_err(about("cannot start the agent"))?;
+    }
     fs::write("/proc/self/oom_score_adj", "-1000")?;
-    let mut guard = Guard::load(loader, &program).map_err(about("cannot load the guard"))?;
+    let mut guard = Guard::load(loader, &program)
+        .map_err(io::Error::other)
+        .map_err(about("cannot load the guard"))?;
     drop(program);
     let _session = tpm::announce_guard(guard.page)?;
     load_policy()?;

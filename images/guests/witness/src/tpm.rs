@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rekindle_witness::{Guarded, HEADER_BYTES, Question, message};
 
-use crate::context::about;
+use rekindle_agent::context::about;
 
 const RETRY_AFTER: Duration = Duration::from_millis(10);
 const RETRIES: usize = 1000;

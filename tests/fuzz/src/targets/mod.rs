@@ -1,5 +1,6 @@
 //! One module for each target. `./dev fuzz` takes their names from the files here.
 
+mod agent;
 mod api;
 mod attest;
 mod boot;
@@ -22,6 +23,7 @@ mod virtio;
 use crate::Target;
 
 pub const TARGETS: &[Target] = &[
+    Target { name: "agent", parsers: agent::PARSERS },
     Target { name: "api", parsers: api::PARSERS },
     Target { name: "attest", parsers: attest::PARSERS },
     Target { name: "boot", parsers: boot::PARSERS },

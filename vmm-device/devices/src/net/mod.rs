@@ -4,6 +4,7 @@
 //! A frame is copied out of the guest's reach before it is looked at, so one that is addressed to
 //! the metadata service can never reach the tap.
 
+mod socket;
 mod tap;
 #[cfg(test)]
 mod tests;
@@ -12,13 +13,14 @@ use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use serde_json::{Value, json};
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::*;
 
+pub use socket::PacketSocket;
 pub use tap::Tap;
 
 use crate::counters::Latency;
@@ -30,11 +32,12 @@ use crate::virtio::has_feature;
 
 const RX: usize = 0;
 const TX: usize = 1;
-const HEADER_BYTES: usize = 12;
+pub const HEADER_BYTES: usize = 12;
 const BUFFER_COUNT_AT: usize = 10;
 const ETHERNET_BYTES: usize = 14;
 /// The largest IP packet, behind an Ethernet header with a VLAN tag.
-const MAX_FRAME_BYTES: usize = HEADER_BYTES + ETHERNET_BYTES + 4 + 65_535;
+pub const MAX_FRAME_BYTES: usize = HEADER_BYTES + ETHERNET_BYTES + 4 + 65_535;
+const FULL_WIRE_RETRY: Duration = Duration::from_millis(1);
 
 crate::counters!(Counters {
     cfg_fails,
@@ -61,6 +64,11 @@ crate::counters!(Counters {
 pub trait Wire: AsFd + Send + Sync {
     /// Lets frames through that only a driver with these features understands.
     fn set_offloads(&self, features: u64) -> io::Result<()>;
+
+    /// Whether the guest waits while it is full. If not, the frame is lost, as on a real wire.
+    fn is_lossless(&self) -> bool {
+        false
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -83,7 +91,9 @@ pub struct Net {
     waiting: usize,
     /// Taken for that frame, and too few so far.
     lent: VecDeque<Buffer>,
+    /// Its first `unsent` bytes are a frame that the wire has had no room for.
     outgoing: Vec<u8>,
+    unsent: usize,
     pub rx_limiter: Limiter,
     pub tx_limiter: Limiter,
     pub counters: Arc<Counters>,
@@ -101,6 +111,7 @@ impl Net {
             waiting: 0,
             lent: VecDeque::new(),
             outgoing: vec![0; MAX_FRAME_BYTES],
+            unsent: 0,
             rx_limiter: Limiter::new(settings.rx_limits),
             tx_limiter: Limiter::new(settings.tx_limits),
             counters: Arc::default(),
@@ -113,6 +124,9 @@ impl Net {
 
     fn transmit(&mut self, queues: &mut Queues, now: Instant) -> Result<NextTurn, Broken> {
         for _ in 0..TURN {
+            if self.unsent > 0 && !self.write_wire() {
+                return Ok(Some(now + FULL_WIRE_RETRY));
+            }
             if let Some(later) = self.tx_limiter.blocked_until(now) {
                 self.counters.tx_rate_limiter_throttled.add(1);
                 return Ok(Some(later));
@@ -139,15 +153,25 @@ impl Net {
             self.counters.tx_spoofed_mac_count.add(1);
         }
         self.tx_limiter.charge(len as u64);
+        self.unsent = len;
+        self.write_wire();
+    }
+
+    /// False if the frame has to wait.
+    fn write_wire(&mut self) -> bool {
         let began = Instant::now();
-        // As on a real wire, a frame that cannot be sent is lost.
-        if rustix::io::write(&self.wire, &self.outgoing[..len]).is_err() {
-            return self.counters.tap_write_fails.add(1);
+        match rustix::io::write(&self.wire, &self.outgoing[..self.unsent]) {
+            Err(Errno::AGAIN) if self.wire.is_lossless() => return false,
+            Err(_) => self.counters.tap_write_fails.add(1),
+            Ok(_) => {
+                self.counters.tap_write_agg.record(began.elapsed());
+                self.counters.tx_bytes_count.add(self.unsent as u64);
+                self.counters.tx_packets_count.add(1);
+                self.counters.tx_count.add(1);
+            }
         }
-        self.counters.tap_write_agg.record(began.elapsed());
-        self.counters.tx_bytes_count.add(len as u64);
-        self.counters.tx_packets_count.add(1);
-        self.counters.tx_count.add(1);
+        self.unsent = 0;
+        true
     }
 
     fn receive(&mut self, queues: &mut Queues, now: Instant) -> Result<NextTurn, Broken> {
@@ -281,6 +305,7 @@ impl Service for Net {
 
     fn reset(&mut self) {
         self.waiting = 0;
+        self.unsent = 0;
         self.lent.clear();
     }
 

@@ -7,18 +7,18 @@ use crate::service::testing::Bench;
 
 const MERGE: u64 = 1 << VIRTIO_NET_F_MRG_RXBUF;
 
-impl Wire for UnixDatagram {
-    fn set_offloads(&self, _features: u64) -> io::Result<()> {
-        Ok(())
-    }
-}
-
 /// The device, and the host's end of its wire.
 fn bench(settings: Settings, features: u64) -> (Bench<Net>, UnixDatagram) {
     let (wire, host) = UnixDatagram::pair().unwrap();
     [&wire, &host].iter().for_each(|end| end.set_nonblocking(true).unwrap());
     let metadata = Endpoint::new(Arc::new(Store::new(100).unwrap()), mmds::Settings::default());
-    (Bench::new(Net::new(Arc::new(wire), settings, Some(metadata)), features), host)
+    (
+        Bench::new(
+            Net::new(Arc::new(PacketSocket(wire.into())), settings, Some(metadata)),
+            features,
+        ),
+        host,
+    )
 }
 
 fn frame(len: usize) -> Vec<u8> {
@@ -43,6 +43,21 @@ fn a_large_frame_waits_for_enough_buffers_and_arrives_at_once() {
         large[BUFFER_COUNT_AT..HEADER_BYTES].copy_from_slice(&[3, 0]);
         assert!(expected == 0 || returned.concat() == large);
     }
+}
+
+#[test]
+fn a_full_socket_holds_the_guest_up_and_loses_nothing() {
+    let (mut bench, host) = bench(Settings::default(), 0);
+    rustix::net::sockopt::set_socket_send_buffer_size(&bench.device.wire, 1).unwrap();
+    let frames = Vec::from_iter((3000..3008).map(frame));
+    frames.iter().for_each(|frame| bench.guest.send(TX, frame));
+    let mut arrived = Vec::new();
+    while let Some(later) = bench.run() {
+        bench.now = later;
+        arrived.extend(sent(&host));
+    }
+    assert!(!arrived.is_empty());
+    assert_eq!([arrived, sent(&host)].concat(), frames);
 }
 
 #[test]

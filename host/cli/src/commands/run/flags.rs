@@ -8,20 +8,34 @@ use clap::Args;
 use rekindle_disk::protocol::Refusal;
 use rekindle_format::ImageRef;
 use rekindle_sandbox::{
-    self as sandbox, DataDrive, Installation, IpConfig, Mac, OnViolation, SandboxConfig, Tap,
+    self as sandbox, DataDrive, IpConfig, IpNet, Listing, Mac, Name, Network, OnViolation,
+    PortMapping, SandboxConfig, Tap, Terminal, Volume, parse_network,
 };
 
 use crate::args::{Drive, Image, Recording};
+use crate::attach::ProcessFlags;
 use crate::commands::attest::AttesterArgs;
 use crate::error::Error;
 
 #[derive(Args)]
 pub struct Run {
+    /// Leave the VM running in the background, and print its name
+    #[arg(long, short)]
+    pub detach: bool,
+    /// For ps, logs, exec, cp and stop [default: a random one]
+    #[arg(long, value_name = "VM")]
+    name: Option<Name>,
+    /// Forget a detached VM, and its logs, as soon as it ends
+    #[arg(long)]
+    rm: bool,
+    /// Show the monitor's whole log while a program runs, and not only its warnings
+    #[arg(long)]
+    verbose: bool,
     /// An ELF or bzImage kernel [default: the release's; for a program, or if it has none, the host's]
     #[arg(long, value_name = "FILE")]
     kernel: Option<PathBuf>,
     /// [default: for a program, the guest agent; with the release's kernel, its own]
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["env", "user", "workdir"])]
     initrd: Option<PathBuf>,
     /// The kernel's command line; the root device is added to it [default: the release's, or a serial console]
     #[arg(long, value_name = "TEXT")]
@@ -42,13 +56,37 @@ pub struct Run {
     #[command(flatten)]
     recording: Recording,
     #[command(flatten)]
+    sharing: Sharing,
+    #[command(flatten)]
     devices: Devices,
     #[command(flatten)]
     hardening: Hardening,
     #[command(flatten)]
     attestation: Attestation,
     #[command(flatten)]
-    program: Program,
+    pub program: Program,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Network and volumes")]
+struct Sharing {
+    /// Lead a port of the host to the guest; on loopback, unless ADDRESS is given; may be repeated
+    #[arg(
+        long = "publish",
+        short,
+        value_name = "[ADDRESS:]HOST:GUEST[/udp]",
+        conflicts_with = "taps"
+    )]
+    ports: Vec<PortMapping>,
+    /// Let the guest reach public addresses, but not this host or a private network
+    #[arg(long, conflicts_with = "taps")]
+    net: bool,
+    /// Let it reach this address or network as well; may be repeated
+    #[arg(long, value_name = "ADDRESS[/BITS]", requires = "net", value_parser = parse_network)]
+    net_allow: Vec<IpNet>,
+    /// Mount a host's folder or file, such as ./site, or a named volume; may be repeated
+    #[arg(long = "volume", short, value_name = "SOURCE:PATH[:ro]", conflicts_with = "initrd")]
+    volumes: Vec<Volume>,
 }
 
 #[derive(Args)]
@@ -113,29 +151,29 @@ struct Attestation {
 
 #[derive(Args)]
 #[command(next_help_heading = "Program")]
-struct Program {
+pub struct Program {
     /// Run this in place of a container image's entrypoint and command
     #[arg(long, value_name = "PROGRAM", conflicts_with = "initrd")]
     entrypoint: Option<String>,
-    /// Set a variable for the program; may be repeated
-    #[arg(long, short, value_name = "NAME=VALUE", value_parser = variable, conflicts_with = "initrd")]
-    env: Vec<String>,
+    #[command(flatten)]
+    pub process: ProcessFlags,
     /// Replace a container image's command; with any other image, run this in place of its init
-    #[arg(last = true, value_name = "ARGS", conflicts_with = "initrd")]
+    #[arg(trailing_var_arg = true, value_name = "ARGS", conflicts_with = "initrd")]
     arguments: Vec<String>,
 }
 
-fn variable(text: &str) -> Result<String, &'static str> {
-    match text.split_once('=') {
-        Some((name, _)) if !name.is_empty() => Ok(text.to_owned()),
-        _ => Err("write it as NAME=VALUE"),
-    }
-}
-
 impl Run {
+    pub fn listing(&self) -> Listing {
+        Listing { name: self.name.clone(), outlasts: self.detach && !self.rm }
+    }
+
     pub fn config(&self) -> Result<SandboxConfig, Error> {
         let Devices { drives, taps, vsock, ip, gateway, dns } = &self.devices;
         let Hardening { patching, patches, shuffle } = &self.hardening;
+        let Sharing { ports, net, net_allow, volumes } = &self.sharing;
+        let Program { entrypoint, process, arguments } = &self.program;
+        let is_on_terminal = io::stdin().is_terminal() && io::stdout().is_terminal();
+        let uses_console = is_on_terminal && !process.interactive && !self.detach;
         Ok(SandboxConfig {
             image: self.image.drive_spec(&self.drive, &self.recording)?,
             read_only: self.drive.read_only,
@@ -152,18 +190,25 @@ impl Run {
                 gateway: *gateway,
                 dns: *dns,
             }),
+            network: Network { ports: ports.clone(), is_open: *net, allowed: net_allow.clone() },
+            volumes: volumes.clone(),
             vsock: vsock.as_ref().map(PathBuf::from),
             patches: (*patching || !patches.is_empty()).then(|| patches.clone()),
             shuffle: *shuffle,
             attestation: self.attestation.config()?,
             program: sandbox::Program {
-                entrypoint: self.program.entrypoint.clone(),
-                arguments: self.program.arguments.clone(),
-                env: self.program.env.clone(),
-                terminal: io::stdin().is_terminal() && io::stdout().is_terminal(),
+                entrypoint: entrypoint.clone(),
+                arguments: arguments.clone(),
+                env: process.env.clone(),
+                user: process.user.clone(),
+                working_dir: process.workdir.clone(),
+                terminal: process.terminal().or(uses_console.then_some(Terminal::Console)),
+                has_input: process.interactive,
             },
             api_socket: self.api_sock.clone(),
-            installation: Installation::find(),
+            needs_agent: self.detach,
+            verbose: self.verbose,
+            ..SandboxConfig::new(self.image.image.clone())
         })
     }
 }

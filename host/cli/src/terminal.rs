@@ -1,9 +1,8 @@
-//! The interactive console: each key goes to the guest, Ctrl-C included, but for the one that ends it.
-//!
-//! This process owns the terminal, so that it is restored however the monitor ends.
+//! This process's terminal. It is owned here, so that it is restored however the monitor ends.
 
 use std::io::{self, PipeWriter, Read, Write};
 
+use rekindle_sandbox::WindowSize;
 use rustix::fs::OFlags;
 use rustix::termios::{self, OptionalActions, Termios};
 
@@ -18,22 +17,39 @@ pub fn is_in_foreground() -> bool {
     termios::tcgetpgrp(io::stdin()).is_ok_and(|group| group.as_raw_pid() == own)
 }
 
-/// Dropping it restores the terminal.
+pub fn window_size() -> WindowSize {
+    let size = termios::tcgetwinsize(io::stdout()).or_else(|_| termios::tcgetwinsize(io::stdin()));
+    let size = size.ok().filter(|size| size.ws_row > 0 && size.ws_col > 0);
+    size.map(|size| WindowSize { rows: size.ws_row, columns: size.ws_col }).unwrap_or_default()
+}
+
+/// Each key goes to the guest, Ctrl-C included. Dropping it restores the terminal.
 pub struct RawTerminal {
     before: Termios,
 }
 
 impl RawTerminal {
+    /// For a terminal in the guest, which ends its lines itself.
+    pub fn new() -> io::Result<Self> {
+        Self::with(|_, _| {})
+    }
+
+    fn with(adjust: impl FnOnce(&mut Termios, &Termios)) -> io::Result<Self> {
+        let before = termios::tcgetattr(io::stdin())?;
+        let mut raw = before.clone();
+        raw.make_raw();
+        adjust(&mut raw, &before);
+        termios::tcsetattr(io::stdin(), OptionalActions::Now, &raw)?;
+        Ok(Self { before })
+    }
+
+    /// For the serial console. One key ends it.
     pub fn forward(
         mut guest: PipeWriter,
         on_escape: impl FnOnce() + Send + 'static,
     ) -> io::Result<Self> {
-        let terminal = Self { before: termios::tcgetattr(io::stdin())? };
-        let mut raw = terminal.before.clone();
-        raw.make_raw();
         // The monitor's log, and a program's output, end their lines with a bare newline.
-        raw.output_modes = terminal.before.output_modes;
-        termios::tcsetattr(io::stdin(), OptionalActions::Now, &raw)?;
+        let terminal = Self::with(|raw, before| raw.output_modes = before.output_modes)?;
         // A guest that reads nothing loses keys, so that the escape always works.
         rustix::fs::fcntl_setfl(&guest, OFlags::NONBLOCK)?;
         note("Ctrl-] ends the VM.");
