@@ -94,6 +94,8 @@ fn system() -> Layer {
     layer.file("bin/list", LIST);
     layer.file("bin/entrypoint", ENTRYPOINT);
     layer.file("etc/passwd", "root:x:0:0::/root:/bin/sh\napp:x:1000:100::/home/app:/bin/sh\n");
+    // Otherwise the agent would add it, as a mount point.
+    layer.file("etc/hosts", "");
     layer.file("etc/group", "root:x:0:\nusers:x:100:\nextra:x:7:app\n");
     layer
 }
