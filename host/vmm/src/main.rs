@@ -1,5 +1,6 @@
 //! `rekindle-vmm` runs one microVM, and takes Firecracker's flags, configuration file and API.
-#![no_main]
+// A build for tests must get the harness's `main`, or it would start a monitor.
+#![cfg_attr(not(test), no_main)]
 
 mod args;
 
@@ -21,8 +22,7 @@ const BAD_CONFIGURATION: u8 = 152;
 const BAD_ARGUMENTS: u8 = 153;
 
 /// The C library calls it. See [`process::prepare`].
-#[expect(unsafe_code)]
-#[unsafe(no_mangle)]
+#[cfg_attr(not(test), expect(unsafe_code), unsafe(no_mangle))]
 extern "C" fn main() -> c_int {
     let status = if process::prepare().is_ok() { run_and_report() } else { 1 };
     // Unlike a return, this flushes standard output.
