@@ -69,8 +69,13 @@ fn requests(criterion: &mut Criterion) {
     blocks.iter().enumerate().for_each(|(slot, block)| leaf.set(slot, Digest::of(block)));
     let files = ImageFiles { disk: file(blocks.as_flattened()), tree: file(&leaf.0) };
     let root_hash = Digest::of(&leaf.0);
-    let binding =
-        Binding { root_hash, image_size: size, name: "bench".parse().unwrap(), version: 1 };
+    let binding = Binding {
+        root_hash,
+        image_size: size,
+        name: "bench".parse().unwrap(),
+        version: 1,
+        release: None,
+    };
     let overlay = Overlay::create(file(&[]), binding, size, [0; 16], false).unwrap();
     rekindle_disk::os::allow_io_uring();
     let mut reader = VerifiedDisk::new(

@@ -2,6 +2,7 @@
 //!
 //! Every decoder takes untrusted bytes, and returns an error rather than panicking.
 
+mod block_set;
 mod boot;
 mod delta;
 mod digest;
@@ -29,6 +30,7 @@ pub mod overlay;
 pub mod snapshot;
 pub mod verity;
 
+pub use block_set::BlockSet;
 pub use boot::{BOOT_STREAM, Boot, BootFile};
 pub use delta::Delta;
 pub use digest::{BLOCK_BYTES, BLOCK_SIZE, Block, Digest, is_zero};

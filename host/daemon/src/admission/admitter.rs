@@ -105,6 +105,7 @@ impl Admitter {
         Opened {
             name: release.manifest.name.clone(),
             version: release.manifest.version,
+            release: Some(release.id),
             domain: release.domain.name().to_owned(),
             size: release.disk.size,
             root_hash: release.disk.root_hash,

@@ -100,7 +100,7 @@ fn find(
 fn open_layer(path: &Path, identity: Digest) -> Result<Disk, BuildError> {
     let disk = Disk::open(path)?;
     let size = disk.geometry().size();
-    let mut head = vec![0; size.min(layout::GROUPS_AT) as usize];
+    let mut head = vec![0; size.min(layout::HEAD_BYTES) as usize];
     disk.read_bytes(0, &mut head).map_err(|why| BuildError::bad_source(path, why))?;
     let header = Header::decode(&head).and_then(|it| it.directory(&head, size).map(|_| it));
     match header.map_err(|why| BuildError::bad_source(path, why))?.identity() == identity {

@@ -1,11 +1,10 @@
 //! An overlay's first sector: which release it lies over, and how large its drive is.
 
 use super::OverlayError;
-use super::layout::{self, DIRECTORY_SECTORS, MAX_DRIVE_SIZE, Payload, SECTOR, Sector};
+use super::layout::{self, Layout, MAX_DRIVE_SIZE, Payload, SECTOR, Sector};
 use crate::{Digest, ImageName};
 
-const MAGIC: &[u8; 16] = b"rekindle-overlay";
-const VERSION: u32 = 1;
+pub const MAGIC: &[u8; 16] = b"rekindle-overlay";
 
 const VERSION_AT: usize = 16;
 const FEATURES_AT: usize = 20;
@@ -15,6 +14,7 @@ const IMAGE_SIZE_AT: usize = 48;
 const ROOT_HASH_AT: usize = 56;
 const RELEASE_VERSION_AT: usize = 88;
 const NAME_AT: usize = 96;
+const RELEASE_AT: usize = 224;
 
 /// The release under an overlay. Its content binds; its name and version say where to find it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,9 +23,12 @@ pub struct Binding {
     pub image_size: u64,
     pub name: ImageName,
     pub version: u64,
+    /// The id of its manifest, which an overlay of version 1 does not have.
+    pub release: Option<Digest>,
 }
 
 pub struct Header {
+    pub layout: Layout,
     pub binding: Binding,
     pub size: u64,
     /// Part of every checksum, so that a sector of another overlay does not pass.
@@ -34,15 +37,17 @@ pub struct Header {
 
 impl Header {
     pub fn encode(&self) -> Sector {
-        let fields: [(usize, &[u8]); 8] = [
+        let version: u32 = if self.layout == Layout::Checked { 2 } else { 1 };
+        let fields: [(usize, &[u8]); 9] = [
             (0, MAGIC),
-            (VERSION_AT, &VERSION.to_le_bytes()),
+            (VERSION_AT, &version.to_le_bytes()),
             (ID_AT, &self.id),
             (SIZE_AT, &self.size.to_le_bytes()),
             (IMAGE_SIZE_AT, &self.binding.image_size.to_le_bytes()),
             (ROOT_HASH_AT, &self.binding.root_hash.0),
             (RELEASE_VERSION_AT, &self.binding.version.to_le_bytes()),
             (NAME_AT, self.binding.name.as_str().as_bytes()),
+            (RELEASE_AT, &self.binding.release.map_or([0; 32], |id| id.0)),
         ];
         let mut payload: Payload = [0; _];
         for (at, field) in fields {
@@ -62,10 +67,11 @@ impl Header {
         if !sector.starts_with(MAGIC) {
             return Err(OverlayError::NotAnOverlay);
         }
-        let version = u32::from_le_bytes(field(&sector, VERSION_AT));
-        if version != VERSION {
-            return Err(OverlayError::Version(version));
-        }
+        let layout = match u32::from_le_bytes(field(&sector, VERSION_AT)) {
+            1 => Layout::Unchecked,
+            2 => Layout::Checked,
+            version => return Err(OverlayError::Version(version)),
+        };
         let id = field(&sector, ID_AT);
         let payload = layout::unseal(&sector, &id, 0).ok_or(OverlayError::NotAnOverlay)?;
         let features = u32::from_le_bytes(field(&sector, FEATURES_AT));
@@ -73,14 +79,15 @@ impl Header {
             return Err(OverlayError::Features(features));
         }
         let number = |at| u64::from_le_bytes(field(&sector, at));
-        let name = payload[NAME_AT..].split(|&byte| byte == 0).next().unwrap_or_default();
+        let name = payload[NAME_AT..RELEASE_AT].split(|&byte| byte == 0).next().unwrap_or_default();
         let binding = Binding {
             root_hash: Digest(field(&sector, ROOT_HASH_AT)),
             image_size: number(IMAGE_SIZE_AT),
             name: String::from_utf8_lossy(name).parse().map_err(|_| OverlayError::NotAnOverlay)?,
             version: number(RELEASE_VERSION_AT),
+            release: Some(field(&sector, RELEASE_AT)).filter(|id| *id != [0; 32]).map(Digest),
         };
-        Ok(Self { size: drive_size(number(SIZE_AT), &binding)?, binding, id })
+        Ok(Self { layout, size: drive_size(number(SIZE_AT), &binding)?, binding, id })
     }
 
     /// Tells this overlay from every other.
@@ -88,15 +95,20 @@ impl Header {
         Digest::of(&self.id)
     }
 
+    pub fn file_size(&self) -> u64 {
+        self.layout.file_size(self.size)
+    }
+
     /// Checks that a file of `file_size` bytes is whole, and returns the directory of its map.
-    /// `head` is its first [`layout::GROUPS_AT`] bytes.
+    /// `head` is its first [`layout::HEAD_BYTES`] bytes.
     pub fn directory(&self, head: &[u8], file_size: u64) -> Result<Vec<Payload>, OverlayError> {
-        if file_size < layout::file_size(self.size) {
+        if file_size < self.file_size() {
             return Err(OverlayError::CutShort(file_size));
         }
         let unseal =
             |at: u64| layout::unseal(head.get(at as usize..)?.first_chunk()?, &self.id, at);
-        let directory = (0..DIRECTORY_SECTORS).map(layout::directory_offset).map(unseal);
+        let directory =
+            (0..self.layout.directory_sectors()).map(layout::directory_offset).map(unseal);
         (directory.collect::<Option<_>>())
             .ok_or(OverlayError::Damaged("the directory of its map has a wrong checksum"))
     }

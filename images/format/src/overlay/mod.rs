@@ -6,4 +6,4 @@ mod header;
 pub mod layout;
 
 pub use error::OverlayError;
-pub use header::{Binding, Header, drive_size};
+pub use header::{Binding, Header, MAGIC, drive_size};

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rekindle_disk::overlay::{Binding, Overlay};
 use rekindle_disk::verified::VerifiedDisk;
 use rekindle_disk::{Buffered, DiskError, ImageFiles, Op, Storage};
-use rekindle_format::overlay::layout::MAX_DRIVE_SIZE;
+use rekindle_format::overlay::layout::{Layout, MAX_DRIVE_SIZE};
 use rekindle_format::{Digest, Geometry};
 
 use crate::Parser;
@@ -55,7 +55,7 @@ impl Drive {
 
 fn create(size: u64) -> (Arc<Sparse>, Overlay) {
     let (name, root_hash) = ("web".parse().unwrap(), Digest::of(b""));
-    let binding = Binding { root_hash, image_size: IMAGE_SIZE, name, version: 3 };
+    let binding = Binding { root_hash, image_size: IMAGE_SIZE, name, version: 3, release: None };
     let file = Arc::new(Sparse::default());
     (file.clone(), Overlay::create(file, binding, size, [9; 16], true).unwrap())
 }
@@ -65,8 +65,10 @@ fn forged(data: &[u8]) -> bool {
     let (mut input, file) = (Input(data), Arc::new(Sparse::default()));
     let (size, probe) = (input.u64(), input.u64());
     let header = input.array::<240>();
-    let directory = (4096..).step_by(SECTOR).take(120).map(|offset| (offset, &[][..]));
-    let given = [(0, &header[..]), (4096, input.bytes(8)), (64 << 10, input.bytes(PAYLOAD))];
+    let directory = (4096..).step_by(SECTOR).take(248).map(|offset| (offset, &[][..]));
+    let layout = if header[16] == 1 { Layout::Unchecked } else { Layout::Checked };
+    let map_at = layout.group_offset(0);
+    let given = [(0, &header[..]), (4096, input.bytes(8)), (map_at, input.bytes(PAYLOAD))];
     for (offset, payload) in directory.chain(given) {
         let mut sector = [0; SECTOR];
         sector[..payload.len()].copy_from_slice(payload);
@@ -100,7 +102,7 @@ fn forged_seeds() -> Vec<Vec<u8>> {
     [IMAGE_SIZE, 1 << 25, MAX_DRIVE_SIZE].map(seed).into()
 }
 
-/// Whatever happens to the header and the map, a read gives what was written or an error.
+/// Whatever happens to the file, a read gives what was written or an error.
 fn damaged(data: &[u8]) -> bool {
     let mut input = Input(data);
     let (file, overlay) = create(MAX_DRIVE_SIZE);
@@ -116,19 +118,16 @@ fn damaged(data: &[u8]) -> bool {
         }
     }
     drop(drive);
-    // The header and the directory come first, and then a map sector opens each group.
-    let group_bytes = (1 + 8 * PAYLOAD as u64) * 4096;
-    let is_metadata = |at: &u64| at.checked_sub(64 << 10).is_none_or(|at| at % group_bytes == 0);
-    let metadata = Vec::from_iter(file.written_sectors().into_iter().rev().filter(is_metadata));
+    let sectors = Vec::from_iter(file.written_sectors().into_iter().rev());
 
     let mut harmed = false;
     for mut step in input.0.chunks(5).take(4).map(Input) {
-        let offset = metadata[usize::from(step.u8()) % metadata.len()];
+        let offset = sectors[usize::from(step.u8()) % sectors.len()];
         let (mut sector, [kind, value]) = (file.sector(offset), step.array());
         match kind % 3 {
             0 => sector[usize::from(step.u16()) % SECTOR] ^= value,
             1 => sector.fill(value),
-            _ => sector = file.sector(metadata[usize::from(value) % metadata.len()]),
+            _ => sector = file.sector(sectors[usize::from(value) % sectors.len()]),
         }
         file.write(&sector, offset).unwrap();
         harmed = true;

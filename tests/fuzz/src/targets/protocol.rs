@@ -93,6 +93,7 @@ fn bytes_seeds() -> Vec<Vec<u8>> {
             timeout: Period::seconds(90),
         }),
         Control::Opened(Opened {
+            release: None,
             kind: Default::default(),
             streams: Vec::new(),
             base: None,

@@ -109,6 +109,7 @@ fn lay_out(
         image_size: opened.size,
         name: opened.name.clone(),
         version: opened.version,
+        release: opened.release,
     };
     let id = crate::os::random::array()?;
     let file = Arc::new(HostFile::new(file));

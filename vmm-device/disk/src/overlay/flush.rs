@@ -2,6 +2,7 @@
 //! drive goes on serving requests.
 
 use std::io;
+use std::ops::Range;
 use std::sync::OnceLock;
 
 use rekindle_format::overlay::layout::Sector;
@@ -14,6 +15,8 @@ pub struct Flush {
     pub(super) file: SharedStorage,
     pub(super) file_size: u64,
     pub(super) changes: Changes,
+    /// Bytes of the file that nothing points to afterwards.
+    pub(super) to_free: Vec<Range<u64>>,
     pub(super) is_durable: bool,
     pub(super) outcome: OnceLock<Result<(), FlushError>>,
 }
@@ -43,12 +46,14 @@ impl Flush {
     }
 
     fn store(&self) -> Result<(), FlushError> {
-        // 1. The data, and the map sectors that nothing points to yet.
+        // 1. The data and its digests, and the map sectors that nothing points to yet.
         self.write_and_sync(&self.changes.unlisted, Effect::Nothing)?;
         // 2. What makes them count: sectors that were there before, and the directory.
         if !self.changes.pointers.is_empty() {
             self.write_and_sync(&self.changes.pointers, Effect::SomePointers)?;
         }
+        // 3. This only gives space back.
+        let _ = self.to_free.iter().try_for_each(|it| self.file.zero(it.start, it.end - it.start));
         Ok(())
     }
 

@@ -1,13 +1,11 @@
-//! Frozen overlays, for snapshots. A layer is an overlay that is never written again, so any number of
-//! clones can lay their own over it.
+//! Copies of overlays, for snapshots and checkpoints. A layer is an overlay that is never written
+//! again, so any number of clones can lay their own over it.
 
 use std::io;
-use std::ops::Range;
 
-use rekindle_format::overlay::layout::data_offset;
-use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, Digest, FANOUT, SPAN_BYTES, Slots, is_zero};
+use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, Block, BlockSet, Digest, SPAN_BYTES, is_zero};
 
-use super::{Extent, Overlay, OverlayError};
+use super::{Overlay, OverlayError, slots_of};
 use crate::SharedStorage;
 
 impl Overlay {
@@ -25,63 +23,59 @@ impl Overlay {
 
     /// `other` is empty, and no smaller.
     pub fn copy_to(&mut self, other: &mut Self) -> io::Result<()> {
-        let mut buffer = vec![0; SPAN_BYTES as usize];
-        for span in 0..self.size().div_ceil(SPAN_BYTES) {
-            for run in self.held(span)?.runs() {
-                let mut offset = span * SPAN_BYTES + run.start as u64 * BLOCK_BYTES;
-                let data = &mut buffer[..run.len() * BLOCK_SIZE];
-                self.read(data, offset)?;
-                let (blocks, _) = data.as_chunks::<BLOCK_SIZE>();
-                for alike in blocks.chunk_by(|one, next| is_zero(one) == is_zero(next)) {
-                    let bytes = alike.as_flattened();
-                    match is_zero(&alike[0]) {
-                        true => other.zero(offset, bytes.len() as u64)?,
-                        false => other.write(bytes, offset)?,
-                    }
-                    offset += bytes.len() as u64;
+        let blocks = self.blocks()?;
+        self.copy_blocks(&blocks, other).and_then(|()| other.flush())
+    }
+
+    /// It must hold all of `blocks`.
+    pub fn copy_blocks(&mut self, blocks: &BlockSet, other: &mut Self) -> io::Result<()> {
+        let mut buffer = Vec::new();
+        blocks.runs().try_for_each(|run| {
+            buffer.resize((run.end - run.start) as usize, [0; BLOCK_SIZE]);
+            self.read(buffer.as_flattened_mut(), run.start * BLOCK_BYTES)?;
+            other.put(run.start, &buffer)
+        })
+    }
+
+    /// Writes blocks of one span. Those of zeros take no space.
+    pub fn put(&mut self, mut first: u64, blocks: &[Block]) -> io::Result<()> {
+        for alike in blocks.chunk_by(|one, next| is_zero(one) == is_zero(next)) {
+            let (span, slots) = slots_of(first * BLOCK_BYTES, size_of_val(alike) as u64);
+            match is_zero(&alike[0]) {
+                true => self.zero_blocks(span, slots)?,
+                false => self.write_blocks(first, alike)?,
+            }
+            first += alike.len() as u64;
+        }
+        Ok(())
+    }
+
+    /// All that it holds, or the layer beneath it.
+    pub fn blocks(&mut self) -> io::Result<BlockSet> {
+        let mut all = self.beneath.as_mut().map(|it| it.blocks()).transpose()?.unwrap_or_default();
+        let spans = self.size().div_ceil(SPAN_BYTES);
+        let per_group = self.header.layout.spans_per_group();
+        for first in (0..spans).step_by(per_group as usize) {
+            if self.map.missing_sector(first).is_none() {
+                for span in first..spans.min(first + per_group) {
+                    all.insert(span, self.placement(span)?.held());
                 }
             }
         }
-        other.flush()
+        // A file from elsewhere may claim blocks past its end.
+        let (last, within) = slots_of((spans - 1) * SPAN_BYTES, (self.size() - 1) % SPAN_BYTES + 1);
+        all.remove(last, !within);
+        Ok(all)
+    }
+
+    /// The blocks that were written since the last call. The first one starts that record.
+    pub fn take_changed(&mut self) -> BlockSet {
+        std::mem::take(self.changed.get_or_insert_default())
     }
 
     /// Only for an empty overlay that is thrown away, since its file does not name the layer.
     pub fn lay_over(&mut self, layer: Self) {
         self.beneath = Some(Box::new(layer));
-    }
-
-    /// Adds the extents of `bytes`, which lie in blocks of one span that the overlay holds.
-    pub(crate) fn locate(&mut self, bytes: Range<u64>, found: &mut Vec<Extent>) -> io::Result<()> {
-        let own =
-            if self.beneath.is_some() { self.own(bytes.start / SPAN_BYTES)? } else { !Slots::NONE };
-        let is_own = |at: u64| own.contains((at / BLOCK_BYTES % FANOUT) as usize);
-        let mut offset = bytes.start;
-        while offset < bytes.end {
-            let next_block = (offset + 1).next_multiple_of(BLOCK_BYTES);
-            let mut edges = (next_block..bytes.end).step_by(BLOCK_SIZE);
-            let until = edges.find(|&at| is_own(at) != is_own(offset)).unwrap_or(bytes.end);
-            match &mut self.beneath {
-                Some(layer) if !is_own(offset) => layer.locate(offset..until, found)?,
-                _ => found.push(Extent {
-                    file: self.file.clone(),
-                    file_offset: data_offset(offset),
-                    drive_offset: offset,
-                    len: (until - offset) as usize,
-                }),
-            }
-            offset = until;
-        }
-        Ok(())
-    }
-
-    /// Before a part of `block` is written.
-    pub(super) fn copy_up(&mut self, block: u64) -> io::Result<()> {
-        if self.own(block / FANOUT)?.contains((block % FANOUT) as usize) {
-            return Ok(());
-        }
-        let mut data = [0; BLOCK_SIZE];
-        self.read(&mut data, block * BLOCK_BYTES)?;
-        self.write(&data, block * BLOCK_BYTES)
     }
 }
 
@@ -102,7 +96,7 @@ mod tests {
     fn empty() -> Overlay {
         let root_hash = Digest::ZERO_BLOCK;
         let name = "a".parse().unwrap();
-        let binding = Binding { root_hash, image_size: SIZE, name, version: 1 };
+        let binding = Binding { root_hash, image_size: SIZE, name, version: 1, release: None };
         Overlay::create(file(), binding, SIZE, [1; 16], false).unwrap()
     }
 
@@ -130,8 +124,10 @@ mod tests {
             overlay = empty();
             overlay.lay_over(Overlay::open(frozen.clone()).unwrap());
             for _ in 0..40 {
-                let offset = rng.u64(..SIZE / 512) * 512;
-                let len = (rng.u64(1..40) * 512).min(SPAN_BYTES - offset % SPAN_BYTES);
+                let unit = if rng.bool() { 512 } else { BLOCK_BYTES };
+                let offset = rng.u64(..SIZE / unit) * unit;
+                let room = if unit == 512 { BLOCK_BYTES } else { SPAN_BYTES };
+                let len = (rng.u64(1..8) * unit).min(room - offset % room);
                 let part = &mut model[offset as usize..][..len as usize];
                 if rng.bool() {
                     rng.fill(part);

@@ -1,21 +1,20 @@
-//! Which blocks an overlay holds: the bitmap of its file, cached and changed in memory.
+//! Which blocks an overlay holds, and where: the map of its file, cached and changed in memory.
 //!
 //! It relies on a disk writing one 512-byte sector whole or not at all.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
-use rekindle_format::Slots;
 use rekindle_format::overlay::layout::{
-    DIRECTORY_AT, DIRECTORY_SECTORS, PAYLOAD, Payload, SECTOR, SPANS_PER_GROUP, Sector,
-    directory_bit, directory_offset, group_offset, seal, unseal,
+    DIRECTORY_AT, Layout, PAYLOAD, Payload, Placement, SECTOR, Sector, directory_bit,
+    directory_offset, seal, unseal,
 };
 
 use crate::Storage;
 
 /// The most clean sectors kept in memory. With as many changed ones a flush is due, and with twice
 /// as many writes wait for it.
-const CACHED_SECTORS: usize = 1024;
+const CACHED_SECTORS: usize = 2048;
 
 /// What a flush has to write, with offsets in the file.
 pub(super) struct Changes {
@@ -27,6 +26,7 @@ pub(super) struct Changes {
 }
 
 pub(super) struct Map {
+    layout: Layout,
     id: [u8; 16],
     /// As it is on the disk, durably.
     directory: Vec<Payload>,
@@ -37,15 +37,16 @@ pub(super) struct Map {
 }
 
 impl Map {
-    pub(super) fn create(file: &dyn Storage, id: [u8; 16]) -> io::Result<Self> {
+    pub(super) fn create(file: &dyn Storage, layout: Layout, id: [u8; 16]) -> io::Result<Self> {
         let empty = |sector| seal(&[0; PAYLOAD], &id, directory_offset(sector));
-        let sectors: Vec<_> = (0..DIRECTORY_SECTORS).map(empty).collect();
+        let sectors: Vec<_> = (0..layout.directory_sectors()).map(empty).collect();
         file.write(sectors.as_flattened(), DIRECTORY_AT)?;
-        Ok(Self::new(id, vec![[0; PAYLOAD]; DIRECTORY_SECTORS]))
+        Ok(Self::new(layout, id, vec![[0; PAYLOAD]; sectors.len()]))
     }
 
-    pub(super) fn new(id: [u8; 16], directory: Vec<Payload>) -> Self {
+    pub(super) fn new(layout: Layout, id: [u8; 16], directory: Vec<Payload>) -> Self {
         Self {
+            layout,
             id,
             directory,
             clean: BTreeMap::new(),
@@ -54,28 +55,38 @@ impl Map {
         }
     }
 
-    pub(super) fn get(&mut self, file: &dyn Storage, span: u64) -> io::Result<Slots> {
-        let payload = self.sector(file, span / SPANS_PER_GROUP)?;
-        Ok(Slots(u128::from_le_bytes(payload.as_chunks().0[(span % SPANS_PER_GROUP) as usize])))
+    pub(super) fn get(&mut self, file: &dyn Storage, span: u64) -> io::Result<Placement> {
+        let layout = self.layout;
+        let group = span / layout.spans_per_group();
+        match self.changed.get(&group).or_else(|| self.clean.get(&group)) {
+            Some(payload) => Ok(layout.placement(payload, span)),
+            None if self.is_listed(group) => Ok(layout.placement(&self.load(file, group)?, span)),
+            None => Ok(Placement::default()),
+        }
     }
 
-    pub(super) fn set(&mut self, file: &dyn Storage, span: u64, slots: Slots) -> io::Result<()> {
-        let held = self.get(file, span)?;
-        if held | slots != held {
-            let group = span / SPANS_PER_GROUP;
-            let mut payload = *self.sector(file, group)?;
-            payload.as_chunks_mut().0[(span % SPANS_PER_GROUP) as usize] =
-                (held | slots).0.to_le_bytes();
-            self.clean.remove(&group);
-            self.changed.insert(group, payload);
+    pub(super) fn set(&mut self, file: &dyn Storage, span: u64, to: Placement) -> io::Result<()> {
+        let group = span / self.layout.spans_per_group();
+        if let Some(payload) = self.changed.get_mut(&group) {
+            self.layout.set_placement(payload, span, to);
+            return Ok(());
         }
+        let mut payload = match self.clean.get(&group) {
+            Some(payload) => *payload,
+            None if self.is_listed(group) => self.load(file, group)?,
+            None => [0; PAYLOAD],
+        };
+        self.layout.set_placement(&mut payload, span, to);
+        self.clean.remove(&group);
+        self.changed.insert(group, payload);
         Ok(())
     }
 
     /// The offset of the sector that `span` needs, if it has none yet.
     pub(super) fn missing_sector(&self, span: u64) -> Option<u64> {
-        let group = span / SPANS_PER_GROUP;
-        (!self.is_listed(group) && !self.changed.contains_key(&group)).then(|| group_offset(group))
+        let group = span / self.layout.spans_per_group();
+        (!self.is_listed(group) && !self.changed.contains_key(&group))
+            .then(|| self.layout.group_offset(group))
     }
 
     pub(super) fn wants_flush(&self) -> bool {
@@ -97,7 +108,7 @@ impl Map {
                 directory.entry(sector).or_insert(self.directory[sector])[byte] |= bit;
             }
             let sectors = if self.is_new(group) { &mut unlisted } else { &mut pointers };
-            sectors.push(sealed(group_offset(group), payload));
+            sectors.push(sealed(self.layout.group_offset(group), payload));
         }
         pointers.extend(directory.iter().map(|(&at, bits)| sealed(directory_offset(at), bits)));
         Changes { unlisted, pointers, groups: self.changed.clone() }
@@ -130,20 +141,17 @@ impl Map {
         !self.is_listed(group) && !self.maybe_listed.contains(&group)
     }
 
-    fn sector(&mut self, file: &dyn Storage, group: u64) -> io::Result<&Payload> {
-        let cached = self.changed.contains_key(&group) || self.clean.contains_key(&group);
-        if !cached && self.is_listed(group) {
-            let mut sector = [0; SECTOR];
-            let offset = group_offset(group);
-            if file.read(&mut sector, offset)? < SECTOR {
-                return Err(super::extent::cut_short());
-            }
-            let payload = unseal(&sector, &self.id, offset).ok_or_else(|| {
-                io::Error::other(format!("the overlay's map is damaged at byte {offset}"))
-            })?;
-            self.keep_clean(group, payload);
+    fn load(&mut self, file: &dyn Storage, group: u64) -> io::Result<Payload> {
+        let mut sector = [0; SECTOR];
+        let offset = self.layout.group_offset(group);
+        if file.read(&mut sector, offset)? < SECTOR {
+            return Err(super::extent::cut_short());
         }
-        Ok(self.changed.get(&group).or_else(|| self.clean.get(&group)).unwrap_or(&[0; PAYLOAD]))
+        let payload = unseal(&sector, &self.id, offset).ok_or_else(|| {
+            io::Error::other(format!("the overlay's map is damaged at byte {offset}"))
+        })?;
+        self.keep_clean(group, payload);
+        Ok(payload)
     }
 
     fn keep_clean(&mut self, group: u64, payload: Payload) {

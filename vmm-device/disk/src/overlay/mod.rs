@@ -1,24 +1,33 @@
 //! One VM's writes, in a sparse file laid over the image. `docs/format.md` has the layout.
 //!
-//! A block is in the overlay once its bit is set in the map, and bits are never cleared. A bit
-//! reaches the disk only after the data that it points to, so a crash shows either the write or
-//! what was there before. A damaged map gives errors, never the block from underneath.
+//! A block is in the overlay once the map says so, and then stays in it. The map reaches the disk
+//! only after the data and the digests that it points to, and those are not changed while it does.
+//! So a crash shows either the write or what was there before, whole. Damage gives errors, never a
+//! wrong block or the one from underneath.
 
+mod digests;
 mod extent;
 mod flush;
 mod layer;
 mod map;
+mod shadow;
+mod write;
 
 use std::io;
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
+use digests::{Digests, Seed};
 pub(crate) use extent::Extent;
+use extent::Stored;
 pub use flush::Flush;
 use flush::{Effect, FlushError};
 use map::Map;
+use rekindle_format::overlay::layout::{self, Layout, Placement};
 pub use rekindle_format::overlay::{Binding, OverlayError};
-use rekindle_format::overlay::{Header, drive_size, layout};
-use rekindle_format::{BLOCK_BYTES, FANOUT, Slots};
+use rekindle_format::overlay::{Header, drive_size};
+use rekindle_format::{BLOCK_BYTES, BlockSet, FANOUT, SPAN_BYTES, Slots};
+use shadow::Shadows;
 
 use crate::space::Quota;
 use crate::{SharedStorage, Storage};
@@ -27,7 +36,15 @@ pub struct Overlay {
     file: SharedStorage,
     header: Header,
     map: Map,
+    seed: Seed,
+    digests: Digests,
+    /// Without them, blocks are overwritten in place: the file has one side, or outlives no crash.
+    shadows: Option<Shadows>,
+    /// Since [`Overlay::take_changed`], if that has ever been called.
+    changed: Option<BlockSet>,
     durable: bool,
+    /// It has been synced since it was opened.
+    is_settled: bool,
     sync_failed: bool,
     /// One that has begun, and whose outcome the map does not show yet.
     flush: Option<Arc<Flush>>,
@@ -46,9 +63,10 @@ impl Overlay {
         id: [u8; 16],
         durable: bool,
     ) -> Result<Self, OverlayError> {
-        let header = Header { size: drive_size(size, &binding)?, binding, id };
-        file.resize(layout::file_size(header.size))?;
-        let map = Map::create(&*file, id)?;
+        let header =
+            Header { layout: Layout::Checked, size: drive_size(size, &binding)?, binding, id };
+        file.resize(header.file_size())?;
+        let map = Map::create(&*file, header.layout, id)?;
         file.write(&header.encode(), 0)?;
         let mut overlay = Self::new(file, header, map, durable);
         overlay.sync()?;
@@ -56,19 +74,24 @@ impl Overlay {
     }
 
     pub fn open(file: SharedStorage) -> Result<Self, OverlayError> {
-        let mut head = vec![0; layout::GROUPS_AT as usize];
+        let mut head = vec![0; layout::HEAD_BYTES as usize];
         let length = file.read(&mut head, 0)?;
         let header = Header::decode(&head[..length])?;
-        let map = Map::new(header.id, header.directory(&head, file.size()?)?);
+        let map = Map::new(header.layout, header.id, header.directory(&head, file.size()?)?);
         Ok(Self::new(file, header, map, true))
     }
 
     fn new(file: SharedStorage, header: Header, map: Map, durable: bool) -> Self {
         Self {
             file,
+            seed: Seed::new(&header.id),
+            digests: Digests::default(),
+            shadows: (durable && header.layout == Layout::Checked).then(Shadows::default),
+            changed: None,
             header,
             map,
             durable,
+            is_settled: false,
             sync_failed: false,
             flush: None,
             quota: None,
@@ -105,7 +128,7 @@ impl Overlay {
         }
         if size > self.size() {
             // The file is long enough before the header says so.
-            self.file.resize(layout::file_size(size))?;
+            self.file.resize(self.header.layout.file_size(size))?;
             self.sync()?;
             self.header.size = size;
             self.file.write(&self.header.encode(), 0)?;
@@ -117,41 +140,67 @@ impl Overlay {
     /// The blocks of `span` that the overlay holds, or the layer beneath it.
     pub fn held(&mut self, span: u64) -> io::Result<Slots> {
         let beneath = self.beneath.as_mut().map_or(Ok(Slots::NONE), |layer| layer.held(span))?;
-        Ok(self.own(span)? | beneath)
+        Ok(self.placement(span)?.held() | beneath)
     }
 
-    fn own(&mut self, span: u64) -> io::Result<Slots> {
+    fn placement(&mut self, span: u64) -> io::Result<Placement> {
         self.check()?;
         self.map.get(&*self.file, span)
     }
 
     /// Reads from blocks of one span that the overlay holds.
-    pub(crate) fn read(&mut self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+    pub fn read(&mut self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         let mut extents = Vec::new();
         self.locate(offset..offset + buffer.len() as u64, &mut extents)?;
-        let start = |extent: &Extent| (extent.drive_offset - offset) as usize;
-        extents.iter().try_for_each(|extent| extent.read(&mut buffer[start(extent)..]))
+        extents.iter().try_for_each(|extent| {
+            let part = &mut buffer[(extent.drive_offset - offset) as usize..][..extent.len];
+            if extent.buffer_len() == extent.len {
+                return extent.read(part);
+            }
+            let mut blocks = vec![0; extent.buffer_len()];
+            extent.read(&mut blocks).map(|()| part.copy_from_slice(&blocks[..extent.len]))
+        })
     }
 
-    /// Writes within one span. A block that the overlay does not hold must be written whole.
-    pub(crate) fn write(&mut self, data: &[u8], offset: u64) -> io::Result<()> {
-        let len = data.len() as u64;
-        self.change(offset, len, |overlay, at| overlay.write_file(data, at))
-    }
-
-    /// Like [`Overlay::write`], of zeros that take no space.
-    pub(crate) fn zero(&mut self, offset: u64, len: u64) -> io::Result<()> {
-        let (span, slots) = slots_of(offset, len);
-        // Past the image a block reads as zeros until it is written, so `mkfs` and `fstrim` are free.
-        let is_past_image = offset >= self.binding().image_size.next_multiple_of(BLOCK_BYTES);
-        if is_past_image && (self.held(span)? & slots).is_empty() {
-            return Ok(());
+    /// Adds the extents of `bytes`, which lie in one span. What no layer holds counts as zeros.
+    pub(crate) fn locate(&mut self, bytes: Range<u64>, found: &mut Vec<Extent>) -> io::Result<()> {
+        let (span, slots) = slots_of(bytes.start, bytes.end - bytes.start);
+        let placement = self.placement(span)?;
+        let layout = self.header.layout;
+        let within = |run: &Range<usize>| {
+            let offset = |slot: usize| span * SPAN_BYTES + slot as u64 * BLOCK_BYTES;
+            offset(run.start).max(bytes.start)..offset(run.end).min(bytes.end)
+        };
+        let extent = |blocks, bytes: Range<u64>| Extent {
+            blocks,
+            drive_offset: bytes.start,
+            len: (bytes.end - bytes.start) as usize,
+        };
+        for (side, placed) in placement.sides.into_iter().enumerate() {
+            for run in (slots & placed).runs() {
+                let sums = match layout {
+                    Layout::Checked => &self.digests.get(&*self.file, span, side)?[run.clone()],
+                    Layout::Unchecked => &[],
+                };
+                let offset = layout.block_offset(span * FANOUT + run.start as u64, side);
+                let file = self.file.clone();
+                let stored = Stored { file, offset, seed: self.seed, sums: sums.to_vec() };
+                found.push(extent(Some(stored), within(&run)));
+            }
         }
-        self.change(offset, len, |overlay, at| overlay.file.zero(at, len))
+        let mut zeros = slots & !(placement.sides[0] | placement.sides[1]);
+        if let Some(layer) = &mut self.beneath {
+            let mut others = (slots & !placement.held()).runs();
+            others.try_for_each(|run| layer.locate(within(&run), found))?;
+            zeros = zeros & placement.zeros;
+        }
+        found.extend(zeros.runs().map(|run| extent(None, within(&run))));
+        Ok(())
     }
 
-    /// Blocks until all that has been written is durable.
+    /// Blocks until all that has been written is durable, and takes no more space than it needs.
     pub fn flush(&mut self) -> io::Result<()> {
+        self.shadows.iter_mut().for_each(|shadows| shadows.wants_space = true);
         if self.durable { self.store_map() } else { Ok(()) }
     }
 
@@ -159,9 +208,18 @@ impl Overlay {
     pub(crate) fn begin_flush(&mut self) -> io::Result<Arc<Flush>> {
         self.end_flush();
         self.check()?;
+        flush::check_length(&*self.file, self.header.file_size())?;
+        self.digests.store(&*self.file)?;
+        let layout = self.header.layout;
+        let places = self.shadows.as_mut().and_then(Shadows::begin_flush).into_iter().flatten();
+        let to_free = places.enumerate().flat_map(|(side, blocks)| {
+            let offset = move |block| layout.block_offset(block, side);
+            blocks.runs().map(move |run| offset(run.start)..offset(run.end - 1) + BLOCK_BYTES)
+        });
         let flush = Flush {
             file: self.file.clone(),
-            file_size: layout::file_size(self.size()),
+            file_size: self.header.file_size(),
+            to_free: to_free.collect(),
             changes: self.map.changes(),
             is_durable: self.durable,
             outcome: OnceLock::new(),
@@ -172,7 +230,8 @@ impl Overlay {
     /// Takes in the outcome of the flush that has begun, and waits for it if need be.
     pub(crate) fn end_flush(&mut self) {
         let Some(flush) = self.flush.take() else { return };
-        let _ = flush.run();
+        let has_succeeded = flush.run().is_ok();
+        self.shadows.iter_mut().for_each(|shadows| shadows.end_flush(has_succeeded));
         match flush.outcome.wait().as_ref().map_err(|error| error.effect) {
             Ok(()) => self.map.mark_stored(&flush.changes),
             Err(Effect::Nothing) => {}
@@ -186,55 +245,25 @@ impl Overlay {
         self.durable
     }
 
-    /// So much of the map has changed that writes will soon have to wait for a flush.
+    /// So much of the map has changed that writes will soon have to wait for a flush, or a discard
+    /// waits for one to free its space.
     pub(crate) fn wants_flush(&self) -> bool {
-        self.map.wants_flush()
+        self.map.wants_flush() || self.shadows.as_ref().is_some_and(|it| it.wants_space)
     }
 
-    fn change(
-        &mut self,
-        offset: u64,
-        len: u64,
-        apply: impl FnOnce(&mut Self, u64) -> io::Result<()>,
-    ) -> io::Result<()> {
-        if self.map.is_full() {
-            self.store_map()?;
-        }
-        let (span, slots) = slots_of(offset, len);
-        flush::check_length(&*self.file, layout::file_size(self.size()))?;
-        // A damaged map stops the write before it changes anything.
-        self.own(span)?;
-        if let Some(at) = self.map.missing_sector(span) {
-            // Its block is taken now, within the quota. Nothing points to it before a flush.
-            self.write_file(&[0; layout::SECTOR], at)?;
-        }
-        if self.beneath.is_some() {
-            for edge in [offset, offset + len].into_iter().filter(|at| at % BLOCK_BYTES != 0) {
-                self.copy_up(edge / BLOCK_BYTES)?;
-            }
-        }
-        apply(self, layout::data_offset(offset))?;
-        self.map.set(&*self.file, span, slots)
-    }
-
-    fn write_file(&mut self, data: &[u8], at: u64) -> io::Result<()> {
-        if let Some(quota) = &mut self.quota {
-            quota.approve(&*self.file, at, data.len() as u64)?;
-        }
-        self.file.write(data, at)
-    }
-
-    fn store_map(&mut self) -> io::Result<()> {
+    /// Puts into the file all that another process needs to open it, durably if the overlay is.
+    pub fn store_map(&mut self) -> io::Result<()> {
         let outcome = self.begin_flush()?.run();
         self.end_flush();
         outcome
     }
 
     fn sync(&mut self) -> io::Result<()> {
-        if !self.durable {
-            return Ok(());
+        if self.durable {
+            self.file.sync().inspect_err(|_| self.sync_failed = true)?;
         }
-        self.file.sync().inspect_err(|_| self.sync_failed = true)
+        self.is_settled = true;
+        Ok(())
     }
 
     /// Fails once what the file shows may be older than what was written.

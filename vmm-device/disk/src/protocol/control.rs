@@ -183,6 +183,9 @@ impl OpenRequest {
 pub struct Opened {
     pub name: ImageName,
     pub version: u64,
+    /// The id of its manifest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub release: Option<Digest>,
     pub domain: String,
     pub size: u64,
     pub root_hash: Digest,

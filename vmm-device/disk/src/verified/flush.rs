@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::VerifiedDisk;
 use super::overlay_io::{OverlayIo, OverlayResult, Task};
-use crate::overlay::Overlay;
+use crate::overlay::{Extent, Overlay};
 use crate::{Completed, DiskError, IoRequest};
 
 impl<R: IoRequest> VerifiedDisk<R> {
@@ -15,9 +15,18 @@ impl<R: IoRequest> VerifiedDisk<R> {
                 self.overlay.iter_mut().for_each(Overlay::end_flush);
                 let requests = self.flushes.running.take().unwrap_or_default();
                 self.finish_flushes(requests, outcome.err(), done);
+                for job in std::mem::take(&mut self.flushes.blocked) {
+                    let request_id = self.next_request_id();
+                    self.proceed(now, request_id, job, Ok(()), done);
+                }
             }
             OverlayResult(Task::Read(request_id, extents), outcome) => {
                 let Some(mut job) = self.parked.remove(&request_id) else { return };
+                let outcome = outcome.or_else(|why| match (&mut self.overlay, why.kind()) {
+                    // A write may have overtaken the read. None can on this thread.
+                    (Some(overlay), io::ErrorKind::InvalidData) => read_again(overlay, &extents),
+                    _ => Err(why),
+                });
                 let is_intact = self.overlay.as_ref().map_or(Ok(()), Overlay::check);
                 let result = is_intact.and(outcome).map_err(DiskError::Storage).and_then(|parts| {
                     extents.iter().zip(parts).try_for_each(|(at, data)| job.put(at, &data))
@@ -66,4 +75,12 @@ impl<R: IoRequest> VerifiedDisk<R> {
             self.finish(request, error.map_or(Ok(()), Err), done);
         }
     }
+}
+
+fn read_again(overlay: &mut Overlay, extents: &[Extent]) -> io::Result<Vec<Vec<u8>>> {
+    let read = |extent: &Extent| {
+        let mut data = vec![0; extent.len];
+        overlay.read(&mut data, extent.drive_offset).map(|()| data)
+    };
+    extents.iter().map(read).collect()
 }

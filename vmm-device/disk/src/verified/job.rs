@@ -49,6 +49,8 @@ pub(super) struct Job<R> {
     hashes: Option<Arc<HashBlock>>,
     /// What the window needs of the overlay, and could not be read at once.
     pub(super) cold: Vec<Extent>,
+    /// The window is to be tried again after the flush that is under way.
+    pub(super) awaits_flush: bool,
     pub(super) wait: Wait,
 }
 
@@ -64,6 +66,7 @@ impl<R: IoRequest> Job<R> {
             needed: Slots::NONE,
             hashes: None,
             cold: Vec::new(),
+            awaits_flush: false,
             wait: Wait::default(),
         }
     }
@@ -194,6 +197,11 @@ impl<R: IoRequest> Job<R> {
         } else {
             let most = if let Op::Zero { .. } = self.op { FANOUT as usize } else { scratch.len() };
             self.cursor = self.offset((first + whole_blocks.min(most)).min(FANOUT as usize));
+        }
+        if overlay.must_wait(start..self.cursor) {
+            self.cursor = start;
+            self.awaits_flush = true;
+            return Ok(());
         }
         self.store(start..self.cursor, overlay, scratch.as_flattened_mut())
     }

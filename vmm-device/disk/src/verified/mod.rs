@@ -299,6 +299,9 @@ impl<R: IoRequest> VerifiedDisk<R> {
         done: &mut Completed<R>,
     ) {
         loop {
+            if result.is_ok() && std::mem::take(&mut job.awaits_flush) {
+                return self.flushes.blocked.push(job);
+            }
             if result.is_ok() && !job.cold.is_empty() {
                 request_id = self.next_request_id();
                 self.overlay_io.push(OverlayIo::read(request_id, std::mem::take(&mut job.cold)));

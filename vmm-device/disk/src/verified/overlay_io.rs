@@ -4,6 +4,7 @@
 use std::io;
 use std::sync::Arc;
 
+use super::job::Job;
 use crate::overlay::{Extent, Flush};
 use crate::protocol::RequestId;
 
@@ -24,8 +25,10 @@ impl OverlayIo {
 
     pub fn run(self) -> OverlayResult {
         let read = |extent: &Extent| {
-            let mut data = vec![0; extent.len];
-            extent.read(&mut data).map(|()| data)
+            let mut data = vec![0; extent.buffer_len()];
+            extent.read(&mut data)?;
+            data.truncate(extent.len);
+            Ok(data)
         };
         let outcome = match &self.0 {
             Task::Read(_, extents) => extents.iter().map(read).collect(),
@@ -39,15 +42,18 @@ impl OverlayIo {
 pub(super) struct Flushes<R> {
     pub(super) running: Option<Vec<R>>,
     pub(super) next: Vec<R>,
+    /// Writes that have no place for a block until the running one has ended.
+    pub(super) blocked: Vec<Job<R>>,
     pub(super) has_failed: bool,
 }
 
 impl<R> Flushes<R> {
     pub(super) fn new() -> Self {
-        Self { running: None, next: Vec::new(), has_failed: false }
+        Self { running: None, next: Vec::new(), blocked: Vec::new(), has_failed: false }
     }
 
     pub(super) fn abandon(&mut self) {
         self.running.iter_mut().chain([&mut self.next]).for_each(Vec::clear);
+        self.blocked.clear();
     }
 }

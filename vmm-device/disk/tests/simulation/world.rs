@@ -172,7 +172,13 @@ impl World {
 
     fn make_overlay(&mut self) {
         let (root_hash, image_size) = (self.release.stream.root_hash, self.release.stream.size);
-        let binding = Binding { root_hash, image_size, name: "os".parse().unwrap(), version: 1 };
+        let binding = Binding {
+            root_hash,
+            image_size,
+            name: "os".parse().unwrap(),
+            version: 1,
+            release: None,
+        };
         let size = image_size + self.rng.choice([0, 0, 700, 20 * BLOCK_BYTES]).unwrap();
         Overlay::create(self.overlay.clone(), binding, size, [1; 16], true).unwrap();
         self.start_disk();

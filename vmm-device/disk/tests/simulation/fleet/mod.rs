@@ -121,8 +121,13 @@ impl Fleet {
         let file = File::new(&self.machine);
         self.file_system.overlays.lock().unwrap().push(file.clone());
         let root_hash = self.nodes[number].release.stream.root_hash;
-        let binding =
-            Binding { root_hash, image_size: SIZE, name: "os".parse().unwrap(), version: 1 };
+        let binding = Binding {
+            root_hash,
+            image_size: SIZE,
+            name: "os".parse().unwrap(),
+            version: 1,
+            release: None,
+        };
         let mut overlay = Overlay::create(file.clone(), binding, size, [1; 16], false).unwrap();
         let volume = OverlayVolume(file, self.file_system.clone(), self.cache.clone());
         overlay.set_quota(Quota::new(Box::new(volume), None, None));
