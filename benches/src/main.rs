@@ -5,6 +5,7 @@
 
 mod attest;
 mod boot_chain;
+mod checkpoint;
 mod commands;
 mod delay;
 mod encryption;
@@ -16,6 +17,7 @@ mod measure;
 mod memory;
 mod monitor;
 mod names;
+mod overlay;
 mod patch;
 mod peers;
 mod plot;
@@ -59,6 +61,8 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("boot-chain", boot_chain::run),
     ("sandbox", sandbox::run),
     ("restore", restore::run),
+    ("overlay", overlay::run),
+    ("checkpoint", checkpoint::run),
     ("patch", patch::run),
     ("attest", attest::run),
     ("soak", soak::run),

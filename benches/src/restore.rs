@@ -8,16 +8,15 @@ use rekindle_e2e::function::{self, Vm};
 use rekindle_e2e::{Link, Proxy, World, binary, guest, suite};
 use serde_json::{Value, json};
 
+use crate::checkpoint::{ARCHIVE, download};
 use crate::fixtures;
-use crate::measure::{Samples, TIME_LIMIT, in_turns, long_rounds, remove, time};
+use crate::measure::{Samples, in_turns, long_rounds, remove, time};
 use crate::table::{Goal, Table};
 
 /// Makes this program take one of its steps in that folder, where KVM works.
 pub const STEP_VARIABLE: &str = "REKINDLE_RESTORE";
 const LINKS: [(Link, &str); 2] = [(Link::SLOW, "100 Mbit/s"), (Link::FAST, "1 Gbit/s")];
 const LOADS: usize = 15;
-/// Where `rekindle serve` hands it out.
-const ARCHIVE: &str = "warm/packs/0000000000000000000000000000000000000000000000000000000000000000";
 
 pub fn run() -> Table {
     let mut table = Table::default();
@@ -161,10 +160,7 @@ fn fetch(host: &World, link: Link) -> Vec<Samples> {
         if who == 0 {
             load_published(&vm, json!({"name": "warm", "heal": "off"}));
         } else {
-            let script = r#"curl -fsS "$0" | tar --zstd -x"#;
-            let download =
-                host.command("bash").args(["-o", "pipefail", "-c", script]).current_dir(&vm.folder);
-            download.arg(format!("{}/{ARCHIVE}", proxy.url)).limit(TIME_LIMIT).ok();
+            download(host, &format!("{}/{ARCHIVE}", proxy.url), &vm.folder);
             vm.load(&vm.folder.join("state"), Value::Null).done();
         }
         assert_eq!(vm.hello().0, 2);

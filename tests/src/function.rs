@@ -34,6 +34,7 @@ pub struct Vm {
     pub process: Process,
     pub api: Api,
     pub folder: PathBuf,
+    pub tracks_dirty_pages: bool,
 }
 
 impl Vm {
@@ -42,7 +43,7 @@ impl Vm {
         std::fs::create_dir_all(&folder).unwrap();
         let monitor = monitor.current_dir(&folder).limit(guest::LIMIT);
         let (process, api) = Api::start(monitor, &folder.join("api.sock"));
-        Self { process, api, folder }
+        Self { process, api, folder, tracks_dirty_pages: false }
     }
 
     /// Boots from `root`, and returns once the server has answered its first request.
@@ -53,7 +54,10 @@ impl Vm {
         (root["drive_id"], root["is_root_device"]) = (json!("root"), json!(true));
         for (path, body) in [
             ("/boot-source", json!({"kernel_image_path": kernel, "boot_args": arguments})),
-            ("/machine-config", json!({"vcpu_count": vcpus, "mem_size_mib": MEMORY_MIB})),
+            (
+                "/machine-config",
+                json!({"vcpu_count": vcpus, "mem_size_mib": MEMORY_MIB, "track_dirty_pages": self.tracks_dirty_pages}),
+            ),
             ("/drives/root", root),
             ("/vsock", json!({"guest_cid": 3, "uds_path": "vsock"})),
         ] {
@@ -87,19 +91,11 @@ impl Vm {
 
     /// Sends the server a line, and leaves its answer to be read.
     pub fn begin(&self, line: &str) -> UnixStream {
-        let mut stream = UnixStream::connect(self.folder.join("vsock")).unwrap();
-        stream.set_read_timeout(Some(guest::LIMIT / 4)).unwrap();
-        writeln!(stream, "CONNECT 80").unwrap();
-        let mut byte = [0];
-        while byte != *b"\n" {
-            stream.read_exact(&mut byte).expect("the guest takes no stream");
-        }
-        writeln!(stream, "{line}").unwrap();
-        stream
+        begin(&self.folder.join("vsock"), line)
     }
 
     pub fn ask(&self, line: &str) -> String {
-        io::read_to_string(self.begin(line)).unwrap().trim().to_owned()
+        ask(&self.folder.join("vsock"), line)
     }
 
     /// How often the server has been greeted, and some random bytes.
@@ -108,6 +104,23 @@ impl Vm {
         let (count, random) = answer.split_once(' ').expect(&answer);
         (count.parse().unwrap(), random.to_owned())
     }
+}
+
+fn begin(vsock: &Path, line: &str) -> UnixStream {
+    let mut stream = UnixStream::connect(vsock).unwrap();
+    stream.set_read_timeout(Some(guest::LIMIT / 4)).unwrap();
+    writeln!(stream, "CONNECT 80").unwrap();
+    let mut byte = [0];
+    while byte != *b"\n" {
+        stream.read_exact(&mut byte).expect("the guest takes no stream");
+    }
+    writeln!(stream, "{line}").unwrap();
+    stream
+}
+
+/// Sends a line to the server behind `vsock`, and returns its answer.
+pub fn ask(vsock: &Path, line: &str) -> String {
+    io::read_to_string(begin(vsock, line)).unwrap().trim().to_owned()
 }
 
 /// Changes a state file, and gives it a right checksum again.

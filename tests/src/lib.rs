@@ -16,6 +16,7 @@ pub mod openapi;
 mod process;
 mod proxy;
 mod release;
+pub mod sandboxes;
 pub mod suite;
 pub mod tpm;
 pub mod updates;

@@ -21,6 +21,10 @@ mod no_room;
 mod origin;
 #[path = "heal/overlay.rs"]
 mod overlay;
+#[path = "heal/overlay_damage.rs"]
+mod overlay_damage;
+#[path = "heal/overlay_release.rs"]
+mod overlay_release;
 #[path = "heal/ownership.rs"]
 mod ownership;
 #[path = "heal/profile.rs"]

@@ -131,6 +131,7 @@ const GUIDES: &[Case<Fixture>] = &[
     ])),
     guide!("run-an-image", |fixture| fixture.with_package()),
     guide!("run-a-service", |fixture| fixture.with_tarball(&[])),
+    guide!("move-and-fork", |fixture| fixture.with_tarball(&[])),
     guide!("run-a-fleet", |fixture| fixture.with_package()),
     guide!("recover-a-machine", |fixture| fixture.with_package()),
     guide!("publish-and-update", |fixture| fixture.with_package()),

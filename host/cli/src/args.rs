@@ -1,14 +1,14 @@
 //! The flags that several commands share, and their typed form. Comments on fields are the help text.
 
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::Args;
 use rekindle_daemon::Config;
-use rekindle_disk::config::{ByteSize, HealMode, ImageSpec, Period, absolute_origin};
+use rekindle_disk::config::{ByteSize, HealMode, ImageSpec, Period};
 use rekindle_disk::protocol::Refusal;
 use rekindle_format::{ImageName, ImageRef, Selector};
-use rekindle_sandbox::{DaemonHandle, Registry};
+use rekindle_sandbox::{DaemonHandle, HostSettings, Registry, absolute_origins};
 
 use crate::error::Error;
 
@@ -28,6 +28,14 @@ pub struct Host {
     /// A file with an age identity, for encrypted releases; may be repeated
     #[arg(long, value_name = "FILE")]
     pub decrypt_with: Vec<PathBuf>,
+    #[command(flatten)]
+    pub place: Registered,
+}
+
+/// All that it takes to find a VM.
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Host")]
+pub struct Registered {
     /// [default: /var/lib/rekindle for root, ~/.local/state/rekindle for others]
     #[arg(long, value_name = "DIR")]
     pub state_dir: Option<PathBuf>,
@@ -94,45 +102,37 @@ pub struct Recording {
 }
 
 impl Host {
+    pub fn settings(&self) -> HostSettings {
+        HostSettings {
+            origins: self.origins.clone(),
+            trust: self.trust.clone(),
+            ca_certs: self.ca_certs.clone(),
+            decrypt_with: self.decrypt_with.clone(),
+            ..self.place.settings()
+        }
+    }
+
     pub fn config(&self) -> Result<Config, Refusal> {
-        let default = Some(Path::new(Config::DEFAULT_PATH)).filter(|path| path.exists());
-        let file = self.config.as_deref().or(default).map(Config::read);
-        let mut config = file.transpose().map_err(Refusal::failed)?.unwrap_or_default();
-        if self.state_dir.is_some() {
-            // The configured socket belongs to a daemon on the configured folder.
-            config.socket.take_if(|_| config.state_dir != self.state_dir);
-            config.state_dir = self.state_dir.clone();
-        }
-        if !self.origins.is_empty() {
-            config.origins = absolute_origins(&self.origins);
-        }
-        if !self.trust.is_empty() {
-            config.trust = Some(self.trust.iter().cloned().map(Into::into).collect());
-        }
-        if !self.ca_certs.is_empty() {
-            config.ca_certs.clone_from(&self.ca_certs);
-        }
-        if !self.decrypt_with.is_empty() {
-            config.decrypt_with.clone_from(&self.decrypt_with);
-        }
-        Ok(config)
+        self.settings().config()
     }
 
     pub fn registry(&self) -> Result<Registry, Refusal> {
         Registry::open(&self.config()?)
     }
 
-    /// A running daemon trusts only what it was started with, so other trust needs another daemon.
     pub fn daemon(&self) -> Result<DaemonHandle, Refusal> {
-        let mut config = self.config()?;
-        if self.trust.is_empty() && self.ca_certs.is_empty() && self.decrypt_with.is_empty() {
-            return DaemonHandle::find_or_start(&config);
-        }
-        // It serves only this command, whichever domain that names.
-        for domain in config.domains.values_mut().filter(|domain| !domain.public) {
-            domain.decrypt_with.extend_from_slice(&self.decrypt_with);
-        }
-        DaemonHandle::start_private(&config)
+        DaemonHandle::of_host(&self.settings())
+    }
+}
+
+impl Registered {
+    fn settings(&self) -> HostSettings {
+        let Self { state_dir, config } = self.clone();
+        HostSettings { state_dir, config, ..HostSettings::default() }
+    }
+
+    pub fn registry(&self) -> Result<Registry, Refusal> {
+        Registry::open(&self.settings().config()?)
     }
 }
 
@@ -174,10 +174,6 @@ impl Image {
 
 fn validated(spec: ImageSpec, read_only: bool) -> Result<ImageSpec, Error> {
     spec.validate(read_only).map(|()| spec).map_err(Error::Usage)
-}
-
-pub fn absolute_origins(origins: &[String]) -> Vec<String> {
-    origins.iter().map(|origin| absolute_origin(Path::new(""), origin)).collect()
 }
 
 pub fn address(text: &str) -> Result<SocketAddr, String> {

@@ -32,6 +32,7 @@ fn main() -> ExitCode {
         Command::Serve(_)
         | Command::Blk(_)
         | Command::Run(_)
+        | Command::Fork(_)
         | Command::Attester(_)
         | Command::Api(_) => output::keep_log(LogFormat::Text),
         _ => output::show_warnings(),
@@ -57,6 +58,8 @@ fn main() -> ExitCode {
         Command::Exec(args) => vms::exec::exec(args),
         Command::Cp(args) => vms::copy::cp(args),
         Command::Stop(args) => vms::stop(args),
+        Command::Checkpoint(args) => vms::checkpoint::checkpoint(args),
+        Command::Fork(args) => vms::checkpoint::fork(args),
         Command::Api(args) => vms::api::api(args),
         Command::Heal(args) => disk::heal(args),
         Command::Check(args) => disk::check(args),

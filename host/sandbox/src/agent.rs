@@ -85,6 +85,11 @@ impl Agent {
         self.begin(Call::Ping).map(drop)
     }
 
+    pub(crate) fn set_clock(&self) -> Result<(), Refusal> {
+        let since_1970 = std::time::UNIX_EPOCH.elapsed().map_err(Refusal::failed)?;
+        self.begin(Call::SetClock { since_1970 }).map(drop)
+    }
+
     /// Starts a further process. If that fails, [`Process::wait`] says why.
     pub fn exec(&self, spec: ProcessSpec) -> Result<Process, Refusal> {
         let connection = self.connect(Call::Exec(spec)).map_err(lost)?;

@@ -10,13 +10,14 @@ use hyper::{Method, Request};
 use hyper_util::rt::TokioIo;
 use rekindle_disk::protocol::Refusal;
 use rekindle_format::ImageRef;
-use rekindle_vmm::config::{ApplyBody, RevertBody};
+use rekindle_vmm::config::{ApplyBody, CaptureBody, Captured, RevertBody};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 /// Longer than the monitor waits for an origin and then for the guest's agent.
 const TIMEOUT: Duration = Duration::from_secs(300);
+const CAPTURE_TIMEOUT: Duration = Duration::from_secs(3600);
 const MAX_RESPONSE_BYTES: usize = 16 << 20;
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -72,15 +73,16 @@ pub struct ApiClient {
     socket: PathBuf,
     /// Nothing is sent unless this process listens there.
     pid: Option<i32>,
+    timeout: Duration,
 }
 
 impl ApiClient {
     pub fn new(socket: PathBuf) -> Self {
-        Self { socket, pid: None }
+        Self { socket, pid: None, timeout: TIMEOUT }
     }
 
     pub(crate) fn of_process(socket: PathBuf, pid: i32) -> Self {
-        Self { socket, pid: Some(pid) }
+        Self { pid: Some(pid), ..Self::new(socket) }
     }
 
     /// False for Firecracker itself.
@@ -107,6 +109,11 @@ impl ApiClient {
 
     pub fn revert_patch(&self, patch: &RevertBody) -> Result<PatchChange, Refusal> {
         self.put("/rekindle/patches/revert", patch)
+    }
+
+    /// It takes as long as the VM is large.
+    pub(crate) fn capture(&self, body: &CaptureBody) -> Result<Captured, Refusal> {
+        Self { timeout: CAPTURE_TIMEOUT, ..self.clone() }.put("/rekindle/capture", body)
     }
 
     fn put<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T, Refusal> {
@@ -139,7 +146,7 @@ impl ApiClient {
         };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         let runtime = runtime.map_err(Refusal::failed)?;
-        runtime.block_on(async { tokio::time::timeout(TIMEOUT, exchange).await? }).map_err(
+        runtime.block_on(async { tokio::time::timeout(self.timeout, exchange).await? }).map_err(
             |why| {
                 Refusal::failed(format!("no monitor answers at {}: {why}", self.socket.display()))
             },

@@ -29,7 +29,13 @@ pub struct Channel {
 }
 
 impl Channel {
-    pub fn listen(agent: &Agent, shares: Vec<Share>, sink: Arc<Sink>) -> io::Result<Self> {
+    /// A guest that `is_resumed` has its clock set before it counts as started.
+    pub fn listen(
+        agent: &Agent,
+        shares: Vec<Share>,
+        sink: Arc<Sink>,
+        is_resumed: bool,
+    ) -> io::Result<Self> {
         let mut path = agent.vsock().into_os_string();
         path.push(format!("_{PORT}"));
         let socket = Socket::bind(path.as_ref()).map_err(io::Error::other)?;
@@ -43,7 +49,7 @@ impl Channel {
         named("channel").spawn(move || accept(&listener, &secret, shares, &programs))?;
         let agent = agent.clone();
         let started = channel.started.clone();
-        let carry = move || carry_output(streams, &agent, &started, &sink);
+        let carry = move || carry_output(streams, &agent, &started, &sink, is_resumed);
         channel.output_thread = Some(named("output").spawn(carry)?);
         Ok(channel)
     }
@@ -99,11 +105,21 @@ fn purpose(stream: &UnixStream, secret: &str) -> Option<Purpose> {
     protocol::is_same_secret(&greeting.secret, secret).then_some(greeting.purpose)
 }
 
-fn carry_output(streams: Receiver<UnixStream>, agent: &Agent, started: &Started, sink: &Sink) {
+fn carry_output(
+    streams: Receiver<UnixStream>,
+    agent: &Agent,
+    started: &Started,
+    sink: &Sink,
+    is_resumed: bool,
+) {
     let mut has_reader = true;
     for stream in streams {
         let Ok(end) = stream.try_clone() else { continue };
         if let Ok(program) = Process::adopt(BufReader::new(stream), agent.clone()).map(Arc::new) {
+            if is_resumed && started.get().is_none() {
+                // The first call also fetches the pages that it needs, which makes it late.
+                let _ = agent.set_clock().and_then(|()| agent.set_clock());
+            }
             let _ = started.set(Some(program.clone()));
             // How it has ended is in the mailbox.
             let _ = program.wait(|stream, data| {

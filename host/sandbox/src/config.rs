@@ -3,6 +3,7 @@
 
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use rekindle_agent::protocol::{ProcessSpec, Terminal};
 use rekindle_disk::config::{ImageSpec, default_state_dir};
@@ -11,6 +12,7 @@ use rekindle_format::{ImageRef, Process};
 use rekindle_vmm::config::Mac;
 
 use crate::attester::Attestation;
+use crate::fork::Fork;
 use crate::installation::Installation;
 use crate::net::Network;
 use crate::program::Program;
@@ -56,6 +58,8 @@ pub struct SandboxConfig {
     /// Where the monitor serves its REST API.
     pub api_socket: Option<PathBuf>,
     pub installation: Installation,
+    /// The VM is this copy of another, and `image` only says where its drive comes from.
+    pub fork: Option<Arc<Fork>>,
 }
 
 impl SandboxConfig {
@@ -86,6 +90,32 @@ impl SandboxConfig {
             socket_dir: None,
             api_socket: None,
             installation: Installation::find(),
+            fork: None,
+        }
+    }
+
+    /// Its parent's, but that its writes are thrown away, and the host chooses its ports.
+    pub(crate) fn of_fork(fork: Fork) -> Self {
+        let parent = &fork.parent;
+        let image = ImageSpec {
+            overlay: None,
+            ephemeral: !parent.read_only,
+            size: None,
+            disk: None,
+            record_profile: None,
+            ..parent.image.clone()
+        };
+        let mut network = parent.network.clone();
+        network.ports.iter_mut().for_each(|port| port.host.set_port(0));
+        let drive = |path: &PathBuf| DataDrive { path: path.clone(), read_only: true };
+        Self {
+            read_only: parent.read_only,
+            drives: parent.drives.iter().map(drive).collect(),
+            network,
+            needs_agent: true,
+            image: image.clone(),
+            fork: Some(fork.into()),
+            ..Self::new(image.name)
         }
     }
 
@@ -122,6 +152,35 @@ impl SandboxConfig {
     pub(crate) fn needs_channel(&self) -> bool {
         let has_pseudo_terminal = matches!(self.program.terminal, Some(Terminal::Pseudo(_)));
         self.needs_agent || self.program.has_input || has_pseudo_terminal
+    }
+
+    /// Why the VM will take no checkpoint and no fork.
+    pub(crate) fn copy_obstacle(&self) -> Option<Refusal> {
+        let is_outside = |drive: &DataDrive| {
+            !drive.read_only || drive.path.extension().is_some_and(|it| it == "rekindle")
+        };
+        let why = if self.attestation.is_some() {
+            return Some(Refusal::trust(
+                "it is attested, and a copy would hold its TPM's secrets; it takes no checkpoint and no fork",
+            ));
+        } else if !self.volumes.is_empty() {
+            "it has volumes, which are no part of a checkpoint or a fork, so a copy would find them \
+             changed or gone; keep that data on its root drive"
+        } else if self.drives.iter().any(is_outside) {
+            "it has a --drive that is writable or verified, which is no part of a checkpoint or a \
+             fork; keep that data on its root drive"
+        } else {
+            return None;
+        };
+        Some(Refusal::failed(why))
+    }
+
+    pub(crate) fn fork_obstacle(&self) -> Option<String> {
+        (!self.taps.is_empty() || self.vsock.is_some()).then(|| {
+            "copies cannot share its --tap or --vsock; use --net and -p, or resume a checkpoint \
+             with one for each"
+                .to_owned()
+        })
     }
 
     /// Why the VM will take no `exec` and no `cp`.

@@ -6,6 +6,8 @@ use std::io::{self, BufRead, BufReader, Read, Seek, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
 
+use rekindle_disk::protocol::Refusal;
+
 use crate::monitor::memory_file;
 use crate::name::Name;
 
@@ -16,6 +18,17 @@ pub struct Launch {
     pub name: Result<Name, u8>,
     /// Its standard error so far.
     pub said: String,
+}
+
+impl Launch {
+    /// What the keeper has said is the error, if it has ended.
+    pub fn into_name(self) -> Result<Name, Refusal> {
+        self.name.map_err(|status| {
+            let why = self.said.trim().trim_start_matches("rekindle: ");
+            let is_trust = status == Refusal::trust("").exit_status();
+            if is_trust { Refusal::trust(why) } else { Refusal::failed(why) }
+        })
+    }
 }
 
 /// Returns once the VM is ready, or the keeper has ended.

@@ -1,4 +1,4 @@
-//! Starts, watches and stops microVMs on verified images. `rekindle run` is a thin layer over this.
+//! Starts, watches, copies and stops microVMs on verified images. `rekindle run` is a thin layer over this.
 //!
 //! It prints nothing, installs no signal handler and touches no terminal. One process can hold many
 //! [`Sandbox`]es, and use each from any thread. Calls block, so async code needs `spawn_blocking`.
@@ -24,6 +24,7 @@ mod api;
 mod attester;
 mod boot;
 mod channel;
+mod checkpoint;
 mod config;
 mod daemon;
 mod detach;
@@ -31,12 +32,15 @@ mod devices;
 mod discovery;
 mod exit;
 mod folder;
+mod fork;
+mod host;
 mod installation;
 mod monitor;
 mod name;
 mod net;
 mod output;
 mod program;
+mod provenance;
 mod registry;
 mod rest;
 mod sandbox;
@@ -50,11 +54,16 @@ mod volumes;
 pub use agent::{Agent, CopyOptions, Process};
 pub use api::{ApiClient, PatchChange, PatchList, PatchStatus};
 pub use attester::{Attestation, AttesterInfo};
+pub use checkpoint::{
+    CheckpointBody, CheckpointReport, ForkBody, ForkOrder, MAX_FORKS, is_overlay, publish_overlay,
+    read_public_key, read_recipients, read_signer, refusal_of,
+};
 pub use config::{DataDrive, IpConfig, SandboxConfig, Tap};
 pub use daemon::DaemonHandle;
 pub use detach::{Launch, launch};
 pub use discovery::{FoundVm, find_vms};
 pub use exit::{Exit, ProgramExit};
+pub use host::{HostSettings, absolute_origins};
 pub use installation::{GuestFile, Installation};
 pub use ipnet::IpNet;
 pub use name::Name;

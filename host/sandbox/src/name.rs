@@ -17,6 +17,10 @@ impl Name {
         random_hex::<6>().map(|digits| Self(format!("vm-{digits}")))
     }
 
+    pub(crate) fn with_random_end(&self) -> io::Result<Self> {
+        random_hex::<4>().map(|digits| Self(format!("{:.1$}-{digits}", self.0, MAX_BYTES - 9)))
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }

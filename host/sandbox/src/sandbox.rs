@@ -4,6 +4,7 @@ use std::fs::Permissions;
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
+use std::path::absolute;
 use std::process::Stdio;
 use std::sync::Arc;
 use std::thread;
@@ -11,8 +12,9 @@ use std::time::Duration;
 
 use rekindle_agent::job::Job;
 use rekindle_agent::protocol::Terminal;
-use rekindle_disk::protocol::Refusal;
-use rekindle_format::{ImageRef, ReleaseKind, Selector};
+use rekindle_disk::config::ImageSpec;
+use rekindle_disk::protocol::{Opened, Refusal};
+use rekindle_format::{Ancestor, ImageRef, ReleaseKind, Selector};
 use rustix::process::Signal;
 use tempfile::TempDir;
 
@@ -25,10 +27,12 @@ use crate::daemon::DaemonHandle;
 use crate::devices::{NETWORK_SOCKET, OwnDevices};
 use crate::exit::Exit;
 use crate::folder::Folder;
+use crate::host::absolute_origins;
 use crate::name::random_hex;
 use crate::net::{PortMapping, UserNetwork};
 use crate::output::{Sink, Stream, Streams};
 use crate::program::Mailbox;
+use crate::provenance::{API_SOCKET, Provenance};
 use crate::snapshot::SavedVm;
 use crate::supervisor::Supervisor;
 use crate::volumes::Volumes;
@@ -49,7 +53,8 @@ pub struct Sandbox {
     release: ImageRef,
     command: Vec<String>,
     ports: Vec<PortMapping>,
-    api: Option<ApiClient>,
+    api: ApiClient,
+    provenance: Result<Provenance, Refusal>,
     agent: Agent,
     /// Why `exec` and `cp` cannot be had.
     barrier: Option<Refusal>,
@@ -74,26 +79,26 @@ impl Sandbox {
         let release = rekindle_disk::drive::describe(&config.image, daemon.socket())?;
         // What is decided here holds for this release, and its channel may move meanwhile.
         config.image.name.selector = Selector::Version(release.version);
-        config.image.domain = Some(release.domain);
+        config.image.domain = Some(release.domain.clone());
         let about_release = |why: Refusal| why.about(&config.image.name);
-        let saved = (release.kind == ReleaseKind::Snapshot)
+        let saved = (release.kind == ReleaseKind::Snapshot || config.fork.is_some())
             .then(|| SavedVm::read(&config, daemon.socket()));
         let saved = saved.transpose().map_err(about_release)?;
         let spec = match &saved {
             // Its program runs already, and needs only a new secret.
             Some(saved) => saved.runs_program().then(Default::default),
-            None => config.main_program(release.process).map_err(about_release)?,
+            None => config.main_program(release.process.clone()).map_err(about_release)?,
         };
 
         let (sockets, temporary) = socket_folder(&config).map_err(failed)?;
         let secret =
             if spec.is_some() { random_hex::<16>().map_err(failed)? } else { String::new() };
-        let vsock = config.vsock.as_ref().map(std::path::absolute).transpose().map_err(failed)?;
+        let vsock = config.vsock.as_ref().map(absolute).transpose().map_err(failed)?;
         let agent = Agent { address: AgentAddress { vsock, secret }, sockets };
         let barrier = config.barrier(spec.is_some());
-        let network = config
-            .network
-            .is_wanted()
+        // A guest that had a network keeps its interface, even if that now leads nowhere.
+        let keeps_interface = saved.as_ref().is_some_and(|it| it.had_user_network);
+        let network = (config.network.is_wanted() || keeps_interface && config.taps.is_empty())
             .then(|| UserNetwork::start(&config.network, &agent.sockets.path(NETWORK_SOCKET)));
         let network = network.transpose()?;
         let mut volumes =
@@ -119,18 +124,21 @@ impl Sandbox {
             Some(saved) => saved.config_file(&config, &own).map_err(about_release)?,
             None => boot::config_file(&config, release.boot.as_deref(), &own)?,
         };
+        let arguments = match (&config.fork, &job) {
+            (Some(fork), _) => fork.parent.command.clone(),
+            (None, job) => job.iter().flat_map(|job| job.program.arguments.clone()).collect(),
+        };
+        let provenance = provenance(&config, daemon, &release, &agent.sockets, &arguments);
+        let provenance = config.copy_obstacle().map_or(provenance.map_err(failed), Err);
         let attester = config.attestation.map(AttesterThread::start).transpose()?;
         file.attestation = attester.as_ref().map(|attester| attester.config.clone());
 
-        let command = monitor::command(&config.installation.monitor, &file, own.files());
+        let files = [own.files(), saved.iter().flat_map(SavedVm::files).collect()].concat();
+        let command = monitor::command(&config.installation.monitor, &file, files);
         let mut command = command.map_err(failed)?;
         command.arg("--daemon-socket").arg(daemon.socket()).arg("--lossless-console");
-        // A guest with an init of its own is asked to stop through the API.
-        let api = config.api_socket.or_else(|| job.is_none().then(|| agent.sockets.path("api")));
-        match &api {
-            Some(path) => command.arg("--api-sock").arg(path),
-            None => command.arg("--no-api"),
-        };
+        let api = config.api_socket.unwrap_or_else(|| agent.sockets.path(API_SOCKET));
+        command.arg("--api-sock").arg(&api);
         if job.is_some() {
             // Ctrl-C is for the program, and so is standard error.
             command
@@ -146,7 +154,8 @@ impl Sandbox {
         command.stdout(console).stderr(log);
 
         let shares = std::mem::take(&mut volumes.shares);
-        let channel = job.as_ref().map(|_| Channel::listen(&agent, shares, sink.clone()));
+        let channel =
+            job.as_ref().map(|_| Channel::listen(&agent, shares, sink.clone(), saved.is_some()));
         let channel = channel.transpose().map_err(failed)?;
         let program = mailbox.clone().zip(channel.as_ref().map(|channel| channel.started.clone()));
         let ports = network.as_ref().map(|network| network.ports.clone()).unwrap_or_default();
@@ -159,9 +168,10 @@ impl Sandbox {
             _daemon: daemon.clone(),
             _temporary: temporary,
             release: config.image.name,
-            command: job.map(|job| job.program.arguments).unwrap_or_default(),
+            command: arguments,
             ports,
-            api: api.map(ApiClient::new),
+            api: ApiClient::new(api),
+            provenance,
             agent,
             barrier,
             program,
@@ -192,9 +202,14 @@ impl Sandbox {
         self.attester.as_ref().map(|attester| &attester.info)
     }
 
-    /// `None` for a program without an `api_socket`. The monitor listens shortly after its start.
-    pub fn api(&self) -> Option<&ApiClient> {
-        self.api.as_ref()
+    /// The monitor listens shortly after its start.
+    pub fn api(&self) -> &ApiClient {
+        &self.api
+    }
+
+    /// Or why it takes no checkpoint and no fork.
+    pub(crate) fn provenance(&self) -> Result<Provenance, Refusal> {
+        self.provenance.clone()
     }
 
     /// It answers once the VM is ready.
@@ -213,7 +228,7 @@ impl Sandbox {
         if let Some((_, started)) = &self.program {
             return started.wait().is_some();
         }
-        let is_running = || self.api.as_ref().is_some_and(ApiClient::has_started);
+        let is_running = || self.api.has_started();
         self.supervisor.wait_until(Duration::MAX, is_running);
         if let Ok(agent) = self.agent() {
             self.supervisor.wait_until(WITNESS_TIMEOUT, || agent.ping().is_ok());
@@ -258,7 +273,8 @@ impl Sandbox {
             if self.program().is_some() && supervisor.wait_until(LAST_CHANCE, has_ended) {
                 return;
             }
-        } else if let Some(api) = self.api.clone() {
+        } else {
+            let api = self.api.clone();
             in_background(Box::new(move || drop(api.send_ctrl_alt_del())));
             supervisor.wait_until(timeout, || false);
         }
@@ -277,6 +293,38 @@ impl Sandbox {
     pub fn kill(&self) {
         self.supervisor.signal(Signal::KILL);
     }
+}
+
+fn provenance(
+    config: &SandboxConfig,
+    daemon: &DaemonHandle,
+    release: &Opened,
+    sockets: &Folder,
+    command: &[String],
+) -> io::Result<Provenance> {
+    let is_resumed = release.kind == ReleaseKind::Snapshot;
+    let resumed_from = release.release.filter(|_| is_resumed).map(|id| Ancestor {
+        name: release.name.clone(),
+        version: release.version,
+        release: id,
+        root_hash: release.root_hash,
+    });
+    let origins = absolute_origins(&config.image.origins);
+    Ok(Provenance {
+        api_socket: config.api_socket.as_ref().map(absolute).transpose()?,
+        monitors_folder: sockets.path(""),
+        daemon_socket: daemon.socket().to_owned(),
+        host: daemon.settings.absolute()?,
+        image: ImageSpec { origins, ..config.image.clone() },
+        read_only: config.read_only,
+        ancestors: release.ancestors.clone(),
+        resumed_from,
+        process: release.process.clone(),
+        command: command.to_vec(),
+        drives: config.drives.iter().map(|it| absolute(&it.path)).collect::<Result<_, _>>()?,
+        network: config.network.clone(),
+        fork_obstacle: config.fork_obstacle(),
+    })
 }
 
 fn socket_folder(config: &SandboxConfig) -> io::Result<(Folder, Option<TempDir>)> {

@@ -1,6 +1,6 @@
 //! Releases that a host refuses, whoever signed them.
 
-use rekindle_format::{Digest, ImageName, ImageRef, Manifest, Selector};
+use rekindle_format::{Ancestor, Digest, ImageName, ImageRef, Manifest, Selector};
 use serde::Deserialize;
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -26,6 +26,13 @@ impl TryFrom<String> for Denial {
 }
 
 impl Denial {
+    pub fn matches_ancestor(&self, ancestor: &Ancestor) -> bool {
+        match self {
+            Self::Version(name, version) => (name, *version) == (&ancestor.name, ancestor.version),
+            Self::Digest(denied) => [ancestor.release, ancestor.root_hash].contains(denied),
+        }
+    }
+
     pub fn matches(&self, id: Digest, manifest: &Manifest) -> bool {
         match self {
             Self::Version(name, version) => (name, *version) == (&manifest.name, manifest.version),

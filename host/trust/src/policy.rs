@@ -26,6 +26,10 @@ pub enum PolicyError {
     Key { what: &'static str, key: String, why: String },
     #[error("version {0} is on this host's deny-list; use another release")]
     Denied(u64),
+    #[error(
+        "version {0} was made from {1}, which is on this host's deny-list; use another release"
+    )]
+    AncestorDenied(u64, String),
     #[error("version {0} expired at {when}; use a newer release", when = date(*.1))]
     Expired(u64, u64),
 }
@@ -44,6 +48,10 @@ impl Policy {
         let manifest = &release.document;
         if self.deny.iter().any(|denial| denial.matches(id, manifest)) {
             return Err(PolicyError::Denied(manifest.version));
+        }
+        let is_denied = |it: &&_| self.deny.iter().any(|denial| denial.matches_ancestor(it));
+        if let Some(ancestor) = manifest.ancestors.iter().find(is_denied) {
+            return Err(PolicyError::AncestorDenied(manifest.version, ancestor.to_string()));
         }
         match manifest.expires.filter(|&expires| expires <= now) {
             Some(expires) => Err(PolicyError::Expired(manifest.version, expires)),

@@ -2,12 +2,17 @@
 
 use std::error::Error as AnyError;
 use std::fs::File;
+use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 use rekindle_devices::memory_hotplug;
 use rekindle_devices::virtio::GuestRam;
 use rustix::fs::{MemfdFlags, SealFlags};
-use vm_memory::{FileOffset, GuestAddress, GuestRegionMmap, MmapRegion};
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
+use vm_memory::{
+    FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryRegion, GuestRegionMmap, MmapRegion,
+};
 
 use crate::arch::layout;
 use crate::config::{HugePages, MachineConfig};
@@ -48,6 +53,25 @@ pub fn map_ram(machine: &MachineConfig, file: Arc<File>) -> Result<GuestRam, Err
         .context("cannot map it")
 }
 
+/// Maps anonymous memory over these bytes of the file behind `memory`, which nobody has touched yet.
+#[expect(unsafe_code)]
+pub fn detach_from_file(memory: &GuestRam, bytes: &Range<u64>) -> io::Result<()> {
+    for region in memory.iter() {
+        let Some(first) = region.file_offset().map(FileOffset::start) else { continue };
+        let start = bytes.start.max(first);
+        let end = bytes.end.min(first + region.len());
+        if start < end {
+            let address = region.as_ptr().wrapping_add((start - first) as usize).cast();
+            let access = ProtFlags::READ | ProtFlags::WRITE;
+            let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
+            // SAFETY: The range lies in the region's own mapping, which stays whole, is unmapped
+            // whole, and is reached by volatile accesses only.
+            unsafe { mmap_anonymous(address, (end - start) as usize, access, flags) }?;
+        }
+    }
+    Ok(())
+}
+
 fn map_regions(
     machine: &MachineConfig,
     file: Option<Arc<File>>,
@@ -72,7 +96,7 @@ fn map_regions(
 }
 
 /// Sealed, so that the server that gets it cannot shrink it under the monitor.
-fn shared_file(len: u64, is_huge: bool) -> std::io::Result<Arc<File>> {
+fn shared_file(len: u64, is_huge: bool) -> io::Result<Arc<File>> {
     let pages =
         if is_huge { MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB } else { MemfdFlags::empty() };
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING | pages;

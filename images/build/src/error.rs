@@ -31,6 +31,8 @@ pub enum BuildError {
     UntrustedBase(String),
     #[error("cannot share packs with {release}: {cause}, or add --no-base")]
     Key { release: String, cause: KeyError },
+    #[error("cannot read {release}: {cause}")]
+    Encrypted { release: String, cause: KeyError },
     #[error(
         "cannot publish {0}: its last release is encrypted; add --encrypt-to RECIPIENT, or \
          --plaintext to let whoever can read the repository read this one"
@@ -59,7 +61,7 @@ pub enum BuildError {
 impl BuildError {
     /// Whether a key is what is wrong.
     pub fn is_about_trust(&self) -> bool {
-        matches!(self, Self::UntrustedBase(_) | Self::Key { .. })
+        matches!(self, Self::UntrustedBase(_) | Self::Key { .. } | Self::Encrypted { .. })
     }
 
     pub(crate) fn bad_source(path: &Path, why: impl ToString) -> Self {

@@ -1,4 +1,4 @@
-//! The publisher's side: a disk, a folder, a container image, a snapshot or a patch in, a signed
+//! The publisher's side: a disk, a folder, a container image, an overlay, a snapshot or a patch in, a signed
 //! release out. Every call blocks.
 //!
 //! Start at `publish`. It has `source` turn the input into a disk (by way of [`container`] and
@@ -27,6 +27,9 @@ pub use channel::{PromoteOptions, PromoteReport, promote};
 pub use error::BuildError;
 pub use options::{BaseChoice, BootOptions, FreeBlocks, Progress, PublishOptions};
 pub use output_file::OutputFile;
-pub use publish::{PATCH_MAGIC, PublishReport, publish};
+pub use publish::{
+    BaseRelease, Checkpoint, PATCH_MAGIC, PublishReport, check_secrecy, publish,
+    publish_checkpoint, publish_overlay,
+};
 pub use signing::{KeygenReport, SignOptions, SignReport, Signer, keygen, read_secret_key, sign};
-pub use source::{data_blocks, unpack_disk};
+pub use source::{Changes, data_blocks, unpack_disk};

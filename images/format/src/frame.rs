@@ -8,6 +8,7 @@ use zstd::zstd_safe::{CParameter, MAGIC_DICTIONARY};
 use crate::{BLOCK_SIZE, Block, Digest, FormatError, excerpts};
 
 /// A stream's zstd dictionary.
+#[derive(Clone, PartialEq, Eq)]
 pub struct Dictionary(Vec<u8>);
 
 impl Dictionary {

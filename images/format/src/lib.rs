@@ -2,6 +2,7 @@
 //!
 //! Every decoder takes untrusted bytes, and returns an error rather than panicking.
 
+mod ancestor;
 mod block_set;
 mod boot;
 mod delta;
@@ -30,6 +31,7 @@ pub mod overlay;
 pub mod snapshot;
 pub mod verity;
 
+pub use ancestor::Ancestor;
 pub use block_set::BlockSet;
 pub use boot::{BOOT_STREAM, Boot, BootFile};
 pub use delta::Delta;
@@ -42,12 +44,12 @@ pub use hash::{HashMethod, Hasher, hash_blocks};
 pub use keys::{PublicKey, SecretKey, Signature};
 pub use labels::Labels;
 pub use manifest::{
-    Base, Channel, DISK_STREAM, Manifest, PATCH_STREAM, PackKey, ParentRelease, Pointer,
-    ReleaseKind, Secrets, Stream, TreeId,
+    Base, Channel, DISK_STREAM, Manifest, PATCH_STREAM, PackKey, ParentRelease, ReleaseKind,
+    Secrets, Stream, TreeId,
 };
 pub use names::{ChannelName, ImageName, ImageRef, MAX_VERSION, Selector};
-pub use node::{Child, Index, Location, Node, TAG_SIZE};
-pub use packer::{FrameSink, Packer};
+pub use node::{Child, Index, Location, Node, Pointer, TAG_SIZE};
+pub use packer::{FrameSink, Packer, SharedBlocks};
 pub use packs::{Pack, Packs};
 pub use parent::Parent;
 pub use process::Process;

@@ -8,10 +8,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
-use crate::snapshot::MEMORY_STREAM;
+use crate::snapshot::{DRIVE_STREAM_PREFIX, MEMORY_STREAM};
 use crate::{
-    Boot, BootProfile, ChannelName, Delta, Dictionary, Digest, Document, FormatError, Geometry,
-    ImageName, Labels, Location, MAX_VERSION, Node, Packs, Process, TAG_SIZE,
+    Ancestor, Boot, BootProfile, ChannelName, Delta, Dictionary, Digest, Document, FormatError,
+    Geometry, ImageName, Labels, Location, MAX_VERSION, Node, Packs, Pointer, Process, TAG_SIZE,
 };
 
 /// The stream that holds a release's disk.
@@ -63,6 +63,9 @@ pub struct Manifest {
     pub boot: Option<Boot>,
     #[serde(default, skip_serializing_if = "Labels::is_empty")]
     pub labels: Labels,
+    /// The oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ancestors: Vec<Ancestor>,
     /// Of an encrypted release: an age file in Base64, which [`Manifest::unseal`] takes the rest from.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sealed: Option<String>,
@@ -85,6 +88,7 @@ impl Manifest {
             process: None,
             boot: None,
             labels: Labels::default(),
+            ancestors: Vec::new(),
             sealed: None,
             secrets: None,
         }
@@ -103,6 +107,12 @@ impl Manifest {
 
     pub fn main_stream(&self) -> Option<&Stream> {
         self.streams.get(self.kind().main_stream())
+    }
+
+    /// The streams that a drive can be opened on, by name.
+    pub fn disks(&self) -> impl Iterator<Item = (&String, &Stream)> {
+        let is_disk = |name: &str| name == DISK_STREAM || name.starts_with(DRIVE_STREAM_PREFIX);
+        self.streams.iter().filter(move |(name, _)| is_disk(name))
     }
 }
 
@@ -174,13 +184,6 @@ pub struct TreeId {
     pub index: Digest,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Pointer {
-    #[serde(flatten)]
-    pub location: Location,
-    pub sha256: Digest,
-}
-
 /// What an encrypted release keeps from the origin.
 #[derive(Serialize, Deserialize)]
 struct Hidden {
@@ -191,6 +194,8 @@ struct Hidden {
     boot: Option<Boot>,
     #[serde(default)]
     labels: Labels,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    ancestors: Vec<Ancestor>,
     #[serde(flatten)]
     secrets: Secrets,
 }
@@ -225,6 +230,7 @@ impl Manifest {
             process: public.process.take(),
             boot: public.boot.take(),
             labels: std::mem::take(&mut public.labels),
+            ancestors: std::mem::take(&mut public.ancestors),
             secrets: public.secrets.take().unwrap_or_default(),
         };
         let mut json = serde_json::to_vec(&hidden).map_err(Self::malformed)?;
@@ -236,9 +242,18 @@ impl Manifest {
     /// The whole manifest, given what [`Manifest::sealed`] decrypts to.
     pub fn unseal(&self, json: &[u8]) -> Result<Self, FormatError> {
         // A parser's message would quote what it has read.
-        let Hidden { streams, process, boot, labels, secrets } = serde_json::from_slice(json)
-            .map_err(|_| Self::malformed("its encrypted part is not understood"))?;
-        let whole = Self { streams, process, boot, labels, secrets: Some(secrets), ..self.clone() };
+        let Hidden { streams, process, boot, labels, ancestors, secrets } =
+            serde_json::from_slice(json)
+                .map_err(|_| Self::malformed("its encrypted part is not understood"))?;
+        let whole = Self {
+            streams,
+            process,
+            boot,
+            labels,
+            ancestors,
+            secrets: Some(secrets),
+            ..self.clone()
+        };
         whole.check_contents().map(|()| whole)
     }
 
@@ -276,6 +291,9 @@ impl Manifest {
                 return refuse("the stream of its boot files is missing");
             }
             boot.check().or_else(refuse)?;
+        }
+        if self.ancestors.len() > Ancestor::MAX_COUNT {
+            return refuse("it is made from over 256 releases; export its disk, and publish that");
         }
         self.labels.check().or_else(refuse)?;
         self.process.as_ref().map_or(Ok(()), Process::validate)

@@ -50,6 +50,13 @@ impl Location {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pointer {
+    #[serde(flatten)]
+    pub location: Location,
+    pub sha256: Digest,
+}
+
 /// A child that is not all zeros.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Child {
@@ -140,6 +147,16 @@ impl Node {
     /// The node above nothing but zeros.
     pub fn zero(geometry: &Geometry, id: NodeId) -> Self {
         Self { hashes: geometry.zero_hashes(id), index: Index::default() }
+    }
+
+    /// The stored children of a node that is no leaf, each with its digest and its frame.
+    pub fn children(&self, id: NodeId) -> Vec<(NodeId, Digest, Pointer)> {
+        let child = |slot| {
+            let child = self.index.get(slot)?;
+            let pointer = Pointer { location: child.location, sha256: child.index_digest? };
+            Some((id.child(slot), self.hashes.get(slot), pointer))
+        };
+        self.index.stored().iter().filter_map(child).collect()
     }
 
     /// The node's frame, and the digest of its index.

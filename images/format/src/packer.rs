@@ -16,9 +16,12 @@ use crate::{
 pub trait FrameSink {
     fn append(&mut self, frame: &[u8]) -> io::Result<Location>;
 
-    /// The stream uses this frame of its parent's.
+    /// The stream uses this frame of its parent's, or of another stream's.
     fn share(&mut self, _location: Location) {}
 }
+
+/// Where blocks are stored, by their digests.
+pub type SharedBlocks = HashMap<Digest, Location>;
 
 /// A finished node that waits for its siblings before it is written.
 struct PendingNode {
@@ -32,6 +35,8 @@ pub struct Packer<'a, S> {
     sink: &'a mut S,
     geometry: Geometry,
     parent: Option<&'a Parent>,
+    /// Frames of other streams that suit this one too.
+    siblings: Option<&'a mut SharedBlocks>,
     delta: Delta,
     next_block: u64,
     profile: BootProfile,
@@ -49,6 +54,7 @@ impl<'a, S: FrameSink> Packer<'a, S> {
             sink,
             geometry,
             parent: None,
+            siblings: None,
             delta: Delta::default(),
             next_block: 0,
             profile: BootProfile::default(),
@@ -61,6 +67,11 @@ impl<'a, S: FrameSink> Packer<'a, S> {
     /// Frames must then be made with the parent's dictionary, if it has one.
     pub fn sharing_with(self, parent: Option<&'a Parent>) -> Self {
         Self { parent, ..self }
+    }
+
+    /// For the streams of a release that have one dictionary. This one's blocks are added.
+    pub fn sharing_blocks(self, siblings: Option<&'a mut SharedBlocks>) -> Self {
+        Self { siblings, ..self }
     }
 
     /// Whether a block with this digest needs no frame.
@@ -113,6 +124,10 @@ impl<'a, S: FrameSink> Packer<'a, S> {
     /// Writes the rest of the tree, and the dictionary that the frames were made with.
     pub fn finish(mut self, dictionary: Option<&Dictionary>) -> io::Result<Stream> {
         self.close_leaf()?;
+        if let Some(siblings) = &mut self.siblings {
+            let blocks = self.stored.iter().filter(|((height, _), _)| *height == 0);
+            siblings.extend(blocks.map(|((_, digest), location)| (*digest, *location)));
+        }
         let root = self.geometry.root();
         for height in 1..root.height {
             self.close_parent_of(height)?;
@@ -174,8 +189,11 @@ impl<'a, S: FrameSink> Packer<'a, S> {
     }
 
     fn shared_block(&self, digest: &Digest, for_profile: bool) -> Option<Location> {
-        let parent = self.parent?;
-        if for_profile { parent.profiled_block(digest) } else { parent.block(digest) }
+        if for_profile {
+            return self.parent?.profiled_block(digest);
+        }
+        let of_parent = self.parent.and_then(|parent| parent.block(digest));
+        of_parent.or_else(|| self.siblings.as_ref()?.get(digest).copied())
     }
 
     fn close_leaf(&mut self) -> io::Result<()> {

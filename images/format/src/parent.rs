@@ -6,8 +6,8 @@ use std::io;
 use std::sync::Arc;
 
 use crate::{
-    BootProfile, Dictionary, Digest, FANOUT, FormatError, Geometry, Location, Node, NodeId,
-    Pointer, Stream, TreeId,
+    BootProfile, Dictionary, Digest, FANOUT, FormatError, Geometry, Location, Node, Pointer,
+    Stream, TreeId,
 };
 
 /// The address of each of a leaf's frames, which tells blocks apart as well as their digests do.
@@ -66,7 +66,7 @@ impl Parent {
                     .map_err(io::Error::other)?;
                 match id.height {
                     1 => drop(known.insert(key, parent.add_leaf(id.index, &node))),
-                    _ => pending.push(children(id, &node)),
+                    _ => pending.push(node.children(id)),
                 }
             }
         }
@@ -106,6 +106,10 @@ impl Parent {
         self.blocks.retain(|_, stored| keep(stored.location));
         self.nodes.retain(|_, location| keep(*location));
         self.others.retain(|_, location| keep(*location));
+    }
+
+    pub fn blocks(&self) -> impl Iterator<Item = (Digest, Location)> {
+        self.blocks.iter().map(|(digest, stored)| (*digest, stored.location))
     }
 
     pub fn block(&self, digest: &Digest) -> Option<Location> {
@@ -167,13 +171,4 @@ impl Parent {
 
 fn addresses(leaf: &Node) -> Addresses {
     std::array::from_fn(|slot| leaf.index.get(slot).map_or(0, |child| child.location.offset))
-}
-
-fn children(id: NodeId, node: &Node) -> Vec<(NodeId, Digest, Pointer)> {
-    let child = |slot| {
-        let child = node.index.get(slot)?;
-        let pointer = Pointer { location: child.location, sha256: child.index_digest? };
-        Some((id.child(slot), node.hashes.get(slot), pointer))
-    };
-    node.index.stored().iter().filter_map(child).collect()
 }

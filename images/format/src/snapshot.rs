@@ -13,6 +13,8 @@ use crate::{Digest, FormatError, ImageName};
 /// The streams of a published snapshot.
 pub const MEMORY_STREAM: &str = "memory";
 pub const STATE_STREAM: &str = "state";
+/// With a drive's ID after it: a checkpoint's stream that is that drive, whole.
+pub const DRIVE_STREAM_PREFIX: &str = "drive-";
 
 pub const MAGIC: &str = "rekindle-snapshot ";
 pub const VERSION: u32 = 1;
@@ -65,6 +67,10 @@ impl Drive {
 
     pub fn layer_stream(&self) -> String {
         format!("overlay-{}", self.id)
+    }
+
+    pub fn whole_stream(&self) -> String {
+        format!("{DRIVE_STREAM_PREFIX}{}", self.id)
     }
 
     /// Whether `id` can be part of a file's name.

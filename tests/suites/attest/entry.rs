@@ -33,6 +33,9 @@ pub fn only_a_policy_lets_the_host_in(Fixture(lab): &Fixture) {
     assert_eq!(on_host(&site, "exec vm echo inside").exits(0).stdout, "inside\n");
     await_state(&web, "conforming");
     site.attest(&web).ok();
+    for words in ["fork vm", "checkpoint vm --name saved --key key --repo saved --plaintext"] {
+        on_host(&site, words).refuses(4, &["attested"]);
+    }
     // A tenant who has not allowed it finds out.
     let verifier = site.host.rekindle("attest").flag("--policy", strict_policy);
     verifier.arg(attester_of(&web)).run().refuses(4, &["policy"]);

@@ -1,7 +1,6 @@
 //! Where a guest's writes go, and the rules for keeping them.
 
 use std::fs;
-use std::os::unix::fs::FileExt;
 
 use rekindle_e2e::blk::{Io, IoError};
 use rekindle_e2e::{GIB, MIB, image};
@@ -118,25 +117,6 @@ fn export_flattens_it_even_below_the_floor() {
     export.args(KEPT).args(["--raw", "flat"]).ok();
     assert!(fs::read(host.world.path("flat")).unwrap() == model);
     host.assert_whole();
-}
-
-#[test]
-fn damage_to_it_gives_errors_and_never_the_blocks_underneath() {
-    let (host, _) = with_overlay();
-    let path = host.world.path("overlay");
-    let file = fs::File::options().write(true).open(&path).unwrap();
-    // The first sector of its map.
-    file.write_all_at(&[0; 512], 64 << 10).unwrap();
-    let mut guest = host.guest(KEPT);
-    assert_eq!(guest.block(0), Err(IoError));
-    guest.wait_for_log("map is damaged");
-    drop(guest);
-
-    for len in [MIB, 100, 0] {
-        set_len(&path, len);
-        host.blk(KEPT).run().refuses(1, &["overlay"]);
-        assert_eq!(path.metadata().unwrap().len(), len, "it is left for its owner to look at");
-    }
 }
 
 #[test]

@@ -43,14 +43,14 @@ pub fn one_process_holds_two_sandboxes(fixture: &Fixture) {
     assert_eq!(brief.wait().unwrap(), Exit::Program(ended));
     assert_eq!(output("brief"), "done\n");
     assert_eq!(brief.release().to_string(), format!("{AS_ROOT}:1"));
-    assert!(brief.api().unwrap().patches().unwrap_err().message.contains("no monitor answers"));
+    assert!(brief.api().patches().unwrap_err().message.contains("no monitor answers"));
     drop(brief);
 
     wait_until("the idle guest's output", guest::LIMIT, || {
         assert_eq!(idle.try_wait().unwrap(), None);
         output("idle") == "up\n"
     });
-    let api = idle.api().unwrap();
+    let api = idle.api();
     assert!(api.patches().unwrap().patches.is_empty());
     let absent =
         rekindle_sandbox::RevertBody { name: "absent".parse().unwrap(), skip_unfit: false };

@@ -11,7 +11,7 @@ use rekindle_e2e::{Cmd, Process, Response, guest};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::fixture::{Fixture, Host};
+use crate::fixture::{Fixture, Host, IDLE};
 
 pub struct Client<'a> {
     host: &'a Host,
@@ -164,6 +164,24 @@ pub fn each_call_is_as_described(fixture: &Fixture) {
     client.json("POST", "/vm/stop", json!({"timeout_seconds": 30}), 204);
     assert_eq!(follower.wait().exits(0).stdout, "hello\n");
     assert_eq!(client.json("GET", "?all=true", Value::Null, 200)["vms"][0]["exit_status"], 143);
+
+    client.json(
+        "POST",
+        "",
+        json!({"image": "box", "name": "plain", "command": IDLE[1..], "memory_mib": 96}),
+        201,
+    );
+    host.inside("plain", "echo inherited >/tmp/note");
+    let copies = client.json("POST", "/plain/fork", json!({"name": "copy"}), 201);
+    assert_eq!(copies, json!({ "vms": [host.info("copy")] }));
+    assert_eq!(host.inside("copy", "cat /tmp/note; hostname"), "inherited\ncopy\n");
+    client.json("POST", "/plain/fork", json!({"count": 0}), 400);
+    let mut request =
+        json!({"name": "saved", "key": host.world.key, "repo": "saved", "stop": true});
+    client.json("POST", "/copy/checkpoint", request.clone(), 400);
+    request["plaintext"] = true.into();
+    assert_eq!(client.json("POST", "/copy/checkpoint", request, 201)["version"], 1);
+    assert_eq!(host.info("copy")["state"], "stopped");
 
     let paths = fields(&DESCRIPTION["paths"]).filter(|(path, _)| path.starts_with(VMS));
     let described =

@@ -1,9 +1,9 @@
-//! Which pages of guest RAM this process has written, for diff snapshots. KVM sees only the guest's
+//! Which pages of guest RAM this process has written, for diff snapshots and captures. KVM sees only the guest's
 //! own writes. Until it is started it records nothing, and takes no memory.
 
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use vm_memory::bitmap::{Bitmap, NewBitmap, RefSlice, WithBitmapSlice};
 
@@ -27,6 +27,11 @@ impl DirtyBitmap {
             .collect()
     }
 
+    /// Empties the record, and returns it with `more`. Devices may be writing meanwhile.
+    pub fn take(&self, more: &[u64]) -> Vec<u64> {
+        self.words().iter().zip(more).map(|(own, more)| own.swap(0, Acquire) | more).collect()
+    }
+
     pub fn clear(&self) {
         self.words().iter().for_each(|word| word.store(0, Relaxed));
     }
@@ -45,7 +50,7 @@ impl Bitmap for DirtyBitmap {
     fn mark_dirty(&self, offset: usize, len: usize) {
         let Some(words) = self.0.get() else { return };
         for page in offset / PAGE..(offset + len).div_ceil(PAGE) {
-            words.get(page / 64).map(|word| word.fetch_or(1 << (page % 64), Relaxed));
+            words.get(page / 64).map(|word| word.fetch_or(1 << (page % 64), Release));
         }
     }
 

@@ -9,6 +9,7 @@ use std::os::fd::BorrowedFd;
 use rekindle_format::Digest;
 
 use crate::SharedStorage;
+use crate::overlay::Overlay;
 
 /// What a request asks for. Offsets and lengths are in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,6 +89,10 @@ pub trait Disk<R: IoRequest>: Send {
 
     /// Drops every unfinished request without touching its memory again, for a device reset.
     fn abandon(&mut self);
+
+    fn overlay(&mut self) -> Option<&mut Overlay> {
+        None
+    }
 
     /// Makes the finished writes fit for a snapshot. A disk with an overlay copies that to the empty
     /// `layer`, and returns the copy's identity.

@@ -35,6 +35,11 @@ pub trait Storage: Send + Sync {
     /// Makes everything written so far survive a power loss.
     fn sync(&self) -> io::Result<()>;
 
+    /// Whether the file has lost its last name, so that nothing in it outlasts this process.
+    fn is_deleted(&self) -> bool {
+        false
+    }
+
     /// The first offset from `offset` on that may not be zero; `u64::MAX` if there is none.
     fn next_data(&self, offset: u64) -> u64;
 

@@ -11,10 +11,10 @@ use rekindle_format::{ImageRef, Selector};
 use rekindle_repo::{OriginOptions, Repository};
 use rekindle_trust::date;
 
-use super::publisher::read_public_key;
-use crate::args::{Host, absolute_origins};
+use crate::args::Host;
 use crate::error::CommandResult;
 use crate::output::ReportFormat;
+use rekindle_sandbox::{absolute_origins, read_public_key};
 
 #[derive(Args)]
 pub struct Inspect {
@@ -80,6 +80,7 @@ fn describe(info: &ReleaseInfo) -> String {
     rows.extend(info.root_hash.map(|hash| ("root hash", hash.to_string())));
     rows.extend(info.base.as_ref().map(|base| ("base", base.to_string())));
     rows.extend(info.needs.as_ref().map(|needed| ("needs", needed.to_string())));
+    rows.extend(info.ancestors.iter().map(|image| ("made from", image.to_string())));
     rows.push(("shares", ByteSize(info.shared_bytes).to_string()));
     rows.push(("adds", ByteSize(info.added_bytes).to_string()));
     rows.extend((info.min_version > 0).then(|| ("min version", info.min_version.to_string())));

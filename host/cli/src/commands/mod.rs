@@ -33,7 +33,7 @@ pub struct Cli {
 pub enum Command {
     /// Make a signing key
     Keygen(publisher::Keygen),
-    /// Sign a disk, a folder, a container image, a snapshot or a patch, and add it to a repository
+    /// Sign a disk, a folder, a container image, an overlay, a snapshot or a patch, and add it to a repository
     Publish(publisher::Publish),
     /// Point a channel to a release, forward or back
     Promote(publisher::Promote),
@@ -55,7 +55,7 @@ pub enum Command {
     Prune(repository::Prune),
     /// Serve a repository over HTTP or HTTPS
     Serve(services::Serve),
-    /// Boot a microVM from an image, or resume a snapshot, healing as it runs
+    /// Boot a microVM from an image, or resume a snapshot or a checkpoint, healing as it runs
     Run(Box<run::Run>),
     /// List the VMs
     Ps(vms::listing::Ps),
@@ -67,7 +67,11 @@ pub enum Command {
     Cp(vms::copy::Cp),
     /// Stop VMs gracefully
     Stop(vms::Stop),
-    /// Serve run, ps, logs, exec, cp and stop over REST
+    /// Publish a running VM, with its memory and its disk, as a release that `run` resumes
+    Checkpoint(vms::checkpoint::Checkpoint),
+    /// Start running copies of a VM
+    Fork(vms::checkpoint::Fork),
+    /// Serve run, ps, logs, exec, cp, stop, checkpoint and fork over REST
     Api(vms::api::Api),
     /// Make the whole disk right, with no VM
     Heal(disk::Heal),

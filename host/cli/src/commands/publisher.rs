@@ -1,19 +1,21 @@
 //! `keygen`, `publish`, `promote` and `sign`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use clap::Args;
 use rekindle_build::{
     BaseChoice, BootOptions, FreeBlocks, Progress as Step, PromoteOptions, PublishOptions,
-    SignOptions, Signer, read_secret_key,
+    PublishReport, SignOptions, Signer,
 };
-use rekindle_crypto::Recipient;
 use rekindle_daemon::read_identities;
-use rekindle_disk::config::{ByteSize, Period, text_file};
+use rekindle_disk::config::{ByteSize, Period};
 use rekindle_disk::protocol::Refusal;
-use rekindle_format::{Boot, ChannelName, DISK_STREAM, ImageName, Labels, PublicKey, Selector};
-use rekindle_sandbox::{GuestFile, Installation};
+use rekindle_format::{Boot, ChannelName, DISK_STREAM, ImageName, Labels, Selector};
+use rekindle_sandbox::{
+    GuestFile, Installation, is_overlay, publish_overlay, read_public_key, read_recipients,
+    read_signer, refusal_of,
+};
 
 use super::repository::RepositoryArgs;
 use crate::args::{release, selection};
@@ -43,10 +45,7 @@ pub struct Key {
 
 impl Key {
     pub fn signer(&self) -> Result<Signer, Refusal> {
-        Ok(match self.sign_command.clone() {
-            Some(line) => Signer::Command { line, key: read_public_key(&self.key)? },
-            None => Signer::Key(read_secret_key(&self.key).map_err(Refusal::failed)?),
-        })
+        read_signer(&self.key, self.sign_command.clone())
     }
 }
 
@@ -62,9 +61,19 @@ pub struct Signing {
 }
 
 #[derive(Args)]
+pub struct Secrecy {
+    /// Encrypt the release for this age recipient; may be repeated
+    #[arg(long, value_name = "RECIPIENT")]
+    pub encrypt_to: Vec<String>,
+    /// Do not encrypt it, though it holds what a guest has made, or its name's last release is encrypted
+    #[arg(long, conflicts_with = "encrypt_to")]
+    pub plaintext: bool,
+}
+
+#[derive(Args)]
 pub struct Publish {
     /// A disk image, a folder, a tar, a saved container image (PATH[:TAG]), or docker://HOST/NAME:TAG.
-    /// A file may be compressed, and - is standard input. Or a snapshot's state file, or a patch
+    /// A file may be compressed, and - is standard input. Or an overlay, a snapshot's state file, or a patch
     pub source: PathBuf,
     /// The snapshot's memory file. It holds the guest's secrets, so it needs --encrypt-to or --plaintext
     #[arg(long, value_name = "FILE")]
@@ -122,12 +131,8 @@ pub struct Publish {
     /// A note that `inspect` shows; may be repeated
     #[arg(long = "label", value_name = "KEY=VALUE", value_parser = label)]
     pub labels: Vec<(String, String)>,
-    /// Encrypt the release for this age recipient; may be repeated
-    #[arg(long, value_name = "RECIPIENT")]
-    pub encrypt_to: Vec<String>,
-    /// Do not encrypt it, though it is a snapshot or its name's last release is encrypted
-    #[arg(long, conflicts_with = "encrypt_to")]
-    pub plaintext: bool,
+    #[command(flatten)]
+    pub secrecy: Secrecy,
     /// A file with an age identity, to share with an encrypted base; may be repeated
     #[arg(long, value_name = "FILE")]
     pub decrypt_with: Vec<PathBuf>,
@@ -167,24 +172,15 @@ pub fn keygen(args: Keygen) -> CommandResult {
     args.report.finish(&made, &format!("wrote {secret} (keep it secret) and {public}"))
 }
 
-fn label(text: &str) -> Result<(String, String), &'static str> {
+pub fn label(text: &str) -> Result<(String, String), &'static str> {
     let (key, value) = text.split_once('=').ok_or("write KEY=VALUE")?;
     let label = (key.to_owned(), value.to_owned());
     Labels([label.clone()].into()).check().map(|()| label)
 }
 
-/// Not left to the parser of the arguments, which would quote a secret key that was given by mistake.
-fn recipients(texts: &[String]) -> Result<Vec<Recipient>, Error> {
-    let parse = |(number, text): (usize, &String)| {
-        text.parse().map_err(|why| {
-            Error::Usage(format!("recipient {number} of --encrypt-to is refused: {why}"))
-        })
-    };
-    (1..).zip(texts).map(parse).collect()
-}
-
 pub fn publish(args: Publish) -> CommandResult {
-    let recipients = recipients(&args.encrypt_to)?;
+    // Not left to the parser of the arguments, which would quote a secret key.
+    let recipients = read_recipients(&args.secrecy.encrypt_to).map_err(Error::Usage)?;
     let key = args.signing.key.signer()?;
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
     let options = PublishOptions {
@@ -208,7 +204,7 @@ pub fn publish(args: Publish) -> CommandResult {
         },
         trust: args.trust.iter().map(|path| read_public_key(path)).collect::<Result<_, _>>()?,
         recipients,
-        plaintext: args.plaintext,
+        plaintext: args.secrecy.plaintext,
         identities: read_identities(&args.decrypt_with)?,
         size: args.size.map(|size| size.0),
         boot: BootOptions {
@@ -223,26 +219,14 @@ pub fn publish(args: Publish) -> CommandResult {
         },
         ..PublishOptions::new(args.source, args.signing.repository.repo, args.name)
     };
-    let mut progress = Progress::new();
-    let show = move |step| match step {
-        Step::Waiting => note("waiting for another writer of this image"),
-        Step::Unpacking => progress.show("unpacking", 0, 0),
-        Step::MakingFileSystem => progress.show("making the file system", 0, 0),
-        Step::Packing { done, total } => progress.show("packing", done, total),
-        Step::Storing => progress.show("storing", 0, 0),
+    let done = match is_overlay(&options.source) {
+        true => publish_overlay(&options, &key, show_progress())?,
+        false => rekindle_build::publish(&options, &key, show_progress()).map_err(refusal_of)?,
     };
-    let done = rekindle_build::publish(&options, &key, show).map_err(|why| {
-        match why.is_about_trust() {
-            true => Refusal::trust(why),
-            false => Refusal::failed(why),
-        }
-    })?;
     warn(&done.warnings);
     let release = format!("{}:{}", done.name, done.version);
     let size = ByteSize(done.size);
-    let mut packed = ByteSize(done.added_bytes).to_string();
-    packed.extend(done.base.as_ref().map(|base| format!(" beside what it shares with {base}")));
-    packed.extend(done.encrypted.then_some(", encrypted"));
+    let packed = packed(&done);
     let text = match done.changed {
         true => format!("published {release} as {}: {size}, packed to {packed}", done.channel),
         false => format!("{release} is published already"),
@@ -250,6 +234,25 @@ pub fn publish(args: Publish) -> CommandResult {
     let on_disk = done.boot.iter().filter(|boot| boot.stream == DISK_STREAM).flat_map(Boot::files);
     let found: String = on_disk.map(|(file, _)| format!("\nboots with {}", file.path)).collect();
     args.report.finish(&done, &format!("{text}{found}\nroot hash {}", done.root_hash))
+}
+
+pub fn show_progress() -> impl FnMut(Step) {
+    let mut progress = Progress::new();
+    move |step| match step {
+        Step::Waiting => note("waiting for another writer of this image"),
+        Step::Unpacking => progress.show("unpacking", 0, 0),
+        Step::MakingFileSystem => progress.show("making the file system", 0, 0),
+        Step::Packing { done, total } => progress.show("packing", done, total),
+        Step::Storing => progress.show("storing", 0, 0),
+    }
+}
+
+/// What a release has added to its repository.
+pub fn packed(done: &PublishReport) -> String {
+    let mut packed = ByteSize(done.added_bytes).to_string();
+    packed.extend(done.base.as_ref().map(|base| format!(" beside what it shares with {base}")));
+    packed.extend(done.encrypted.then_some(", encrypted"));
+    packed
 }
 
 pub fn promote(args: Promote) -> CommandResult {
@@ -286,10 +289,4 @@ pub fn sign(args: Sign) -> CommandResult {
     let channels: String = done.channels.iter().map(|to| format!(", {}:{to}", done.name)).collect();
     let verb = if done.changed { "signed" } else { "this key has already signed" };
     args.report.finish(&done, &format!("{verb} {}:{version}{channels}", done.name))
-}
-
-pub fn read_public_key(path: &Path) -> Result<PublicKey, Refusal> {
-    text_file::read(path)
-        .and_then(|text| PublicKey::from_pem(text.as_bytes()).map_err(|why| why.to_string()))
-        .map_err(|why| Refusal::failed(format!("cannot use the key {path:?}: {why}")))
 }

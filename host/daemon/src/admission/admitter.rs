@@ -113,7 +113,13 @@ impl Admitter {
             process: release.manifest.process.clone(),
             boot: release.manifest.boot.clone().map(Box::new),
             overlay_limits: self.overlay_limits,
-            kind: release.manifest.kind(),
+            kind: release.kind(),
+            disks: release
+                .manifest
+                .disks()
+                .map(|(name, it)| (name.clone(), it.root_hash))
+                .collect(),
+            ancestors: release.manifest.ancestors.clone(),
             streams: release.manifest.streams.keys().cloned().collect(),
             base: release.manifest.base.clone(),
             lenders: Vec::new(),

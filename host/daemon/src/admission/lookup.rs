@@ -7,8 +7,8 @@ use rekindle_crypto::KeyError;
 use rekindle_disk::protocol::{OpenRequest, Refusal};
 use rekindle_disk::space::{Area, Priority};
 use rekindle_format::{
-    BLOCK_BYTES, Digest, Document, FormatError, ImageName, Manifest, Selector, Signed, Stream,
-    layout,
+    BLOCK_BYTES, Digest, Document, FormatError, ImageName, Manifest, ReleaseKind, Selector, Signed,
+    Stream, layout,
 };
 use rekindle_trust::{Domain, PolicyError, Subject, Table, Verified};
 use tokio::task::block_in_place;
@@ -32,6 +32,16 @@ pub(crate) struct Release {
     pub(crate) state: DomainState,
     /// Of the other domains whose blocks it may use.
     pub(crate) public: Vec<DomainState>,
+}
+
+impl Release {
+    /// As its client sees it, for whom a checkpoint's drive is a disk.
+    pub(crate) fn kind(&self) -> ReleaseKind {
+        match self.manifest.disks().any(|(_, disk)| *disk == self.disk) {
+            true => ReleaseKind::Disk,
+            false => self.manifest.kind(),
+        }
+    }
 }
 
 /// One image's name, and where to look for it.
@@ -79,7 +89,9 @@ impl Lookup {
             self.check_release(found, version, Some(signed.id()))
         });
         let release = stored.map_or_else(|| self.verify(signed.as_bytes(), &self.domains), Ok);
-        release.and_then(|release| self.check_against(&release, floors.get(self.image()))).err()
+        release
+            .and_then(|release| self.check_against(&release, |image| Ok(floors.get(image))))
+            .err()
     }
 
     /// Fetches a release that the host knows again, for the signatures that it may have gained.
@@ -113,7 +125,7 @@ impl Lookup {
         let stored = self.state_of(domain).signed(&layout::release(&self.name, *version));
         Verified::by_anyone(&stored.read()?, domain).filter(|found: &Verified<Manifest>| {
             let Ok(manifest) = self.unseal(found) else { return false };
-            let disk = manifest.main_stream();
+            let disk = manifest.streams.get(stream_for(request, &manifest));
             self.check_release(found, *version, None).is_ok()
                 && disk.map(|disk| disk.root_hash) == request.root_hash
         })
@@ -127,7 +139,7 @@ impl Lookup {
         let manifest = self.unseal(&release)?;
         let Verified { signed, domain, .. } = release;
         let version = manifest.version;
-        let stream = request.stream.as_deref().unwrap_or(manifest.kind().main_stream());
+        let stream = stream_for(request, &manifest);
         let disk = manifest.streams.get(stream).cloned();
         let disk =
             disk.ok_or_else(|| Refusal::failed(format!("version {version} has no {stream}")))?;
@@ -163,14 +175,32 @@ impl Lookup {
     }
 
     pub(super) fn check_usable(&self, release: &Verified<Manifest>) -> Result<(), Refusal> {
-        self.check_against(release, self.floor(self.image())?)
+        self.check_against(release, |image| self.floor(image))
     }
 
-    fn check_against(&self, release: &Verified<Manifest>, floor: u64) -> Result<(), Refusal> {
+    fn check_against(
+        &self,
+        release: &Verified<Manifest>,
+        floor: impl Fn(Subject) -> Result<u64, Refusal>,
+    ) -> Result<(), Refusal> {
         // The deny-list may name a root hash.
         let release = &Verified { document: self.unseal(release)?, ..release.clone() };
         self.tenant.policy.permits(release, now()).map_err(Refusal::trust)?;
-        check_floor(&release.document, floor)
+        let manifest = &release.document;
+        check_floor(manifest, floor(self.image())?)?;
+        for ancestor in &manifest.ancestors {
+            let floor = floor(Subject::Image(&self.tenant.policy.domains, &ancestor.name))?;
+            // A release may retire the very version that it was made from.
+            let is_own_floor = ancestor.name == manifest.name && floor <= manifest.min_version;
+            if ancestor.version < floor && !is_own_floor {
+                return Err(Refusal::trust(format!(
+                    "version {} was made from {ancestor}, which is below this host's floor of \
+                     {floor}; make it again from a newer release",
+                    manifest.version
+                )));
+            }
+        }
+        Ok(())
     }
 
     fn image(&self) -> Subject<'_> {
@@ -293,6 +323,13 @@ impl Lookup {
             _ => Refusal::trust(error),
         })
     }
+}
+
+/// A drive of a checkpoint is asked for by its root hash, as an overlay or a snapshot names it.
+fn stream_for<'a>(request: &'a OpenRequest, manifest: &'a Manifest) -> &'a str {
+    let is_wanted = |(_, disk): &(_, &Stream)| Some(disk.root_hash) == request.root_hash;
+    let by_content = manifest.disks().find(is_wanted).map(|(name, _)| name.as_str());
+    request.stream.as_deref().or(by_content).unwrap_or(manifest.kind().main_stream())
 }
 
 fn check_floor(&Manifest { version, .. }: &Manifest, floor: u64) -> Result<(), Refusal> {

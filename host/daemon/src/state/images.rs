@@ -95,7 +95,7 @@ fn remove_from(
     }
     removed.freed_bytes += locked.into_iter().map(|(lock, it)| it.delete(lock)).sum::<u64>();
     for (ReleaseName { name, version, .. }, manifest) in going {
-        if let Some(content) = manifest.main_stream().map(content_id) {
+        for content in manifest.disks().map(|(_, disk)| content_id(disk)) {
             kept_overlays::forget(state, content, &name, version);
         }
         state.signed(&layout::release(&name, version)).remove();
@@ -107,8 +107,7 @@ fn remove_from(
 
 /// The kept overlays that start on this very release.
 fn overlays(state: &DomainState, manifest: &Manifest) -> impl Iterator<Item = PathBuf> {
-    let all =
-        manifest.main_stream().into_iter().flat_map(|it| kept_overlays::on(state, content_id(it)));
+    let all = manifest.disks().flat_map(|(_, it)| kept_overlays::on(state, content_id(it)));
     all.filter(|it| it.name == manifest.name && it.version == manifest.version)
         .map(|it| it.place.path)
 }

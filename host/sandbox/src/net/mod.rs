@@ -22,6 +22,7 @@ use std::thread::JoinHandle;
 
 use ipnet::IpNet;
 use rekindle_disk::protocol::Refusal;
+use serde::{Deserialize, Serialize};
 use socket2::{Domain, SockAddr, Socket, Type};
 
 pub use self::addresses::{GUEST_MAC, MTU};
@@ -30,7 +31,7 @@ pub use self::guard::parse_network;
 use self::ports::Published;
 pub use self::ports::{PortMapping, Protocol};
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Network {
     pub ports: Vec<PortMapping>,
     /// Lets the guest reach public addresses, and the host's name servers.

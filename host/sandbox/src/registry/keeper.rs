@@ -42,6 +42,8 @@ struct Entry {
     folder: Folder,
     record: Record,
     is_told_to_stop: bool,
+    /// It goes on elsewhere, so nothing is lost with it.
+    is_given_up: bool,
     is_kept: bool,
 }
 
@@ -105,10 +107,11 @@ impl Keeper {
         let listener = entry.as_mut().map(|entry| {
             // While the guest boots.
             entry.registry.tidy_if_due();
-            entry.update(|Record { info, agent }| {
+            entry.update(|Record { info, agent, provenance }| {
                 info.image = sandbox.release().to_string();
                 info.command = sandbox.command().to_vec();
                 info.ports = sandbox.ports().to_vec();
+                *provenance = Some(sandbox.provenance());
                 *agent = Some(sandbox.agent().map(|agent| agent.address.clone()));
             });
             entry.socket.listener().try_clone()
@@ -153,6 +156,11 @@ impl Keeper {
         self.sandbox.stop(timeout);
     }
 
+    fn end(&self) {
+        lock(&self.entry).iter_mut().for_each(|entry| entry.is_given_up = true);
+        self.sandbox.terminate();
+    }
+
     /// As [`Sandbox::wait`]. It records the end, and gives up the name.
     pub fn wait(&self) -> Result<Exit, Refusal> {
         let exit = self.sandbox.wait();
@@ -164,6 +172,7 @@ impl Keeper {
             // A guest that was still booting had nothing to lose.
             let had_started = entry.record.info.state == State::Running;
             let state = match (is_clean || !had_started, entry.is_told_to_stop) {
+                _ if entry.is_given_up => State::Stopped,
                 (true, true) => State::Stopped,
                 (true, false) => State::Exited,
                 (false, _) => State::Dead,
@@ -171,6 +180,7 @@ impl Keeper {
             entry.update(|record| {
                 record.info.end(state, exit.as_ref().ok().map(Exit::status));
                 record.agent = None;
+                record.provenance = None;
             });
         }
         exit
@@ -189,24 +199,35 @@ fn claim(registry: Registry, name: &Name, config: &SandboxConfig) -> Result<Entr
         started_at: now(),
         ended_at: None,
     };
-    let record = Record { info, agent: None };
+    let record = Record { info, agent: None, provenance: None };
     let (folder, socket) = registry.claim(&record).map_err(|why| match why.kind() {
         ErrorKind::AddrInUse => Refusal::failed(format!(
             "the name {name} is in use by a VM that runs; stop that, or choose another"
         )),
         _ => registry.failed(why),
     })?;
-    Ok(Entry { registry, socket, folder, record, is_told_to_stop: false, is_kept: false })
+    Ok(Entry {
+        registry,
+        socket,
+        folder,
+        record,
+        is_told_to_stop: false,
+        is_given_up: false,
+        is_kept: false,
+    })
 }
 
 fn serve(listener: &UnixListener, keeper: &Weak<Keeper>) {
     for stream in connections(listener) {
         let answer = || {
             stream.set_read_timeout(Some(REQUEST_TIMEOUT))?;
-            let KeeperRequest::Stop { timeout } = protocol::receive(&stream)?;
+            let request = protocol::receive(&stream)?;
             let keeper = keeper.upgrade().ok_or(ErrorKind::NotFound)?;
             // A second request may be more urgent.
-            thread::Builder::new().name("stop".into()).spawn(move || keeper.stop(timeout))
+            thread::Builder::new().name("stop".into()).spawn(move || match request {
+                KeeperRequest::Stop { timeout } => keeper.stop(timeout),
+                KeeperRequest::End => keeper.end(),
+            })
         };
         let _: io::Result<_> = answer();
     }

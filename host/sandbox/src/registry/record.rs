@@ -12,6 +12,7 @@ use crate::agent::AgentAddress;
 use crate::folder::Folder;
 use crate::name::Name;
 use crate::net::PortMapping;
+use crate::provenance::Provenance;
 
 const RECORD: &str = "vm.json";
 pub const KEEPER_SOCKET: &str = "keeper";
@@ -71,6 +72,9 @@ pub struct Record {
     pub info: VmInfo,
     /// From when the monitor runs until the end.
     pub agent: Option<Result<AgentAddress, Refusal>>,
+    /// Likewise.
+    #[serde(default)]
+    pub provenance: Option<Result<Provenance, Refusal>>,
 }
 
 impl Record {
@@ -83,6 +87,7 @@ impl Record {
         if is_abandoned {
             record.info.end(State::Dead, None);
             record.agent = None;
+            record.provenance = None;
         }
         Ok((record, is_abandoned))
     }

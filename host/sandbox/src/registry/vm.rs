@@ -16,6 +16,7 @@ use crate::agent::Agent;
 use crate::folder::Folder;
 use crate::name::Name;
 use crate::output::Stream;
+use crate::provenance::Provenance;
 
 /// How long a program has between SIGTERM and SIGKILL, unless the caller says.
 pub const STOP_TIMEOUT: Duration = Duration::from_secs(10);
@@ -25,7 +26,11 @@ const END_LIMIT: Duration = Duration::from_secs(400);
 
 #[derive(Serialize, Deserialize)]
 pub enum KeeperRequest {
-    Stop { timeout: Duration },
+    Stop {
+        timeout: Duration,
+    },
+    /// At once, and without a word to the guest.
+    End,
 }
 
 /// It stays this very VM, even if another takes its name.
@@ -50,24 +55,39 @@ impl Vm {
         is_alive(&self.folder.path(KEEPER_SOCKET))
     }
 
+    pub fn name(&self) -> &Name {
+        &self.name
+    }
+
     pub fn info(&self) -> Result<VmInfo, Refusal> {
         self.record().map(|record| record.info)
     }
 
     /// Waits for a VM that is starting.
     pub fn agent(&self) -> Result<Agent, Refusal> {
-        let look = || match self.record() {
-            Ok(Record { agent: Some(Err(barrier)), .. }) => Some(Err(barrier.about(&self.name))),
-            Ok(Record { info, .. }) if info.state == State::Starting => None,
-            Ok(Record { agent, .. }) => {
-                Some(agent.unwrap_or_else(|| Err(self.failed("it is not running"))))
-            }
+        let (address, sockets) = self.once_running(|record| record.agent)?;
+        Ok(Agent { address, sockets })
+    }
+
+    /// Likewise. It comes with the VM's folder of sockets.
+    pub(crate) fn provenance(&self) -> Result<(Provenance, Folder), Refusal> {
+        self.once_running(|record| record.provenance)
+    }
+
+    fn once_running<T>(
+        &self,
+        part: fn(Record) -> Option<Result<T, Refusal>>,
+    ) -> Result<(T, Folder), Refusal> {
+        let look = || match self.record().map(|record| (record.info.state, part(record))) {
+            Ok((_, Some(Err(barrier)))) => Some(Err(barrier.about(&self.name))),
+            Ok((State::Starting, _)) => None,
+            Ok((_, part)) => Some(part.unwrap_or_else(|| Err(self.failed("it is not running")))),
             Err(why) => Some(Err(why)),
         };
         let late = || self.failed("its agent has not started; the kernel may lack vsock");
-        let address = poll(START_LIMIT, look).ok_or_else(late)??;
+        let found = poll(START_LIMIT, look).ok_or_else(late)??;
         let sockets = Folder::open(&self.folder.path(SOCKETS));
-        Ok(Agent { address, sockets: sockets.map_err(|why| self.failed(why))? })
+        Ok((found, sockets.map_err(|why| self.failed(why))?))
     }
 
     /// With `follow`, it goes on while the VM runs and `is_wanted`.
@@ -83,7 +103,15 @@ impl Vm {
     /// As [`crate::Sandbox::stop`], but it returns when the VM has let go of all that it had. One that
     /// has ended already counts as stopped from now on.
     pub fn stop(&self, timeout: Duration) -> Result<(), Refusal> {
-        let ask = |keeper| protocol::send(keeper, &KeeperRequest::Stop { timeout });
+        self.ask_to_end(&KeeperRequest::Stop { timeout }, timeout)
+    }
+
+    pub(crate) fn end(&self) -> Result<(), Refusal> {
+        self.ask_to_end(&KeeperRequest::End, Duration::ZERO)
+    }
+
+    fn ask_to_end(&self, request: &KeeperRequest, timeout: Duration) -> Result<(), Refusal> {
+        let ask = |keeper| protocol::send(keeper, request);
         let was_asked = UnixStream::connect(self.folder.path(KEEPER_SOCKET)).and_then(ask).is_ok();
         let stuck =
             || self.failed("its keeper does not end; it may be stopped, or its output blocked");

@@ -39,7 +39,8 @@ pub struct RestServer {
 }
 
 impl RestServer {
-    /// `keeper` gives a command that reads a [`CreateBody`], and acts as [`crate::launch`] expects.
+    /// `keeper` gives a command that reads a [`CreateBody`] or a [`crate::ForkOrder`], and
+    /// acts as [`crate::launch`] expects.
     pub fn start(
         path: &Path,
         registry: Registry,

@@ -22,7 +22,7 @@ use tokio::sync::oneshot;
 use super::body::{BodyReader, BodyWriter, StreamedBody, streamed};
 use super::create::{CreateBody, check_variables};
 use crate::agent::Process;
-use crate::detach::{Launch, launch};
+use crate::detach::launch;
 use crate::output::Stream;
 use crate::registry::{Registry, STOP_TIMEOUT, State, Vm};
 
@@ -125,6 +125,15 @@ impl Service {
                 let timeout = timeout_seconds.map(|seconds| Duration::from_secs(seconds.into()));
                 done(self.find(name)?.stop(timeout.unwrap_or(STOP_TIMEOUT)))
             }
+            ("POST", ["", name, "checkpoint"]) => {
+                let report = self.find(name)?.checkpoint(&parse_body(body)?, |_| ())?;
+                reply(StatusCode::CREATED, &report)
+            }
+            ("POST", ["", name, "fork"]) => {
+                let vms =
+                    self.find(name)?.fork(&parse_body(body)?, &self.registry, &self.keeper)?;
+                reply(StatusCode::CREATED, &json!({ "vms": vms }))
+            }
             ("GET", ["", name, "logs"]) => {
                 let vm = self.find(name)?;
                 let query = parse_query(query)?;
@@ -174,12 +183,7 @@ impl Service {
 
     fn create(&self, json: &[u8]) -> Answer {
         CreateBody::parse(json)?;
-        let Launch { name, said } = launch((self.keeper)(), json).map_err(bad)?;
-        let name = name.map_err(|status| {
-            let why = said.trim().trim_start_matches("rekindle: ");
-            let is_trust = status == Refusal::trust("").exit_status();
-            if is_trust { Refusal::trust(why) } else { Refusal::failed(why) }
-        })?;
+        let name = launch((self.keeper)(), json).map_err(bad)?.into_name()?;
         reply(StatusCode::CREATED, &self.registry.find(&name)?.info()?)
     }
 }

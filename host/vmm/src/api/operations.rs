@@ -54,6 +54,7 @@ pub(super) const OPERATIONS: &[Operation] = &[
     op("PUT /metrics", "metrics", put_metrics),
     op("PUT /snapshot/create", "", create_snapshot),
     op("PUT /snapshot/load", "", load_snapshot),
+    op("PUT /rekindle/capture", "", capture),
     op("GET /rekindle/memory", "", memory_status),
     op("GET /rekindle/start", "", |call| answer(call.monitor.start_record()?.get())),
     op("GET /rekindle/drives/{drive_id}", "", |call| answer(call.monitor.drive_status(call.id)?)),
@@ -302,6 +303,12 @@ fn set_statistics_interval(call: &Call) -> Outcome {
 fn create_snapshot(call: &Call) -> Outcome {
     let body: CreateBody = call.body()?;
     call.control(move |vm| vm.save(&body))
+}
+
+fn capture(call: &Call) -> Outcome {
+    let body = call.body()?;
+    call.monitor.phase().ensure_started()?;
+    call.defer(move |main| main.capture(&body))
 }
 
 fn load_snapshot(call: &Call) -> Outcome {

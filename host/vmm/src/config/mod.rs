@@ -40,7 +40,7 @@ pub use patching::{ApplyBody, PatchName, PatchingConfig, RevertBody};
 pub use pmem::{PmemConfig, PmemPatch};
 pub use small_devices::{BalloonConfig, EntropyConfig, SerialConfig, VsockBody, VsockConfig};
 pub use snapshot::{
-    Backend, BackendType, CreateBody, DriveOverride, LoadBody, NetworkOverride, PmemOverride,
-    SnapshotSource, SnapshotType, VsockOverride,
+    Backend, BackendType, CaptureBody, CapturePurpose, Captured, CreateBody, DriveOverride,
+    LoadBody, NetworkOverride, PmemOverride, SnapshotSource, SnapshotType, VsockOverride,
 };
 pub use vm::Config;

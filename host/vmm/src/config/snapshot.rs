@@ -1,4 +1,4 @@
-//! `/snapshot/create` and `/snapshot/load`, and the configuration that a snapshot is loaded into.
+//! `/snapshot/create`, `/snapshot/load` and `/rekindle/capture`, and the configuration that a snapshot is loaded into.
 //!
 //! A published snapshot is a tenant's input, so nothing that it says of the host counts: no path, tap,
 //! socket, origin or trust domain. Those come from the request.
@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use rekindle_disk::config::ImageSpec;
 use rekindle_format::snapshot::{self, DriveRelease};
-use rekindle_format::{ImageRef, Selector};
+use rekindle_format::{Digest, ImageRef, Selector};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -31,6 +31,47 @@ pub struct CreateBody {
     pub snapshot_type: SnapshotType,
     pub snapshot_path: PathBuf,
     pub mem_file_path: PathBuf,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CapturePurpose {
+    Checkpoint,
+    Fork,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct CaptureBody {
+    /// Gets the files, which are made in its folder.
+    pub socket: PathBuf,
+    pub purpose: CapturePurpose,
+    /// An earlier checkpoint's capture, or the root hash of the memory that the VM was loaded from.
+    pub since: Option<Digest>,
+    /// Leaves the VM paused until the connection to `socket` is closed.
+    #[serde(default)]
+    pub hold: bool,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct Captured {
+    pub id: Digest,
+    /// If not, it holds only what has changed `since`.
+    pub is_full: bool,
+    pub pause_us: u64,
+}
+
+impl Config {
+    pub fn ensure_savable(&self) -> Result<(), Error> {
+        ensure!(self.attestation.is_none(), "a microVM with a TPM has no snapshots");
+        match self.drives().find(|drive| drive.body.socket.is_some()) {
+            Some(drive) => Err(Error::new(format!(
+                "a vhost-user drive, such as {}, has no snapshots",
+                drive.id
+            ))),
+            None => Ok(()),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Deserialize, Serialize)]
@@ -85,6 +126,8 @@ pub struct LoadBody {
     pub track_dirty_pages: bool,
     pub resume_vm: bool,
     pub clock_realtime: bool,
+    /// The same, if the snapshot allows it.
+    pub clock_realtime_if_possible: bool,
     pub network_overrides: Vec<NetworkOverride>,
     pub vsock_override: Option<VsockOverride>,
     pub drive_overrides: Vec<DriveOverride>,

@@ -17,6 +17,10 @@ pub struct MachineState {
 }
 
 impl MachineState {
+    pub fn can_advance_clock(&self) -> bool {
+        self.vm.can_advance_clock()
+    }
+
     pub fn has_pci(&self) -> bool {
         self.bus.pci.is_some()
     }

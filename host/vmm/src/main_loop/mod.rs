@@ -1,6 +1,7 @@
 //! The main thread: it alone opens files, changes the configuration and owns the running VM.
 
 mod attestation;
+mod capture;
 mod drives;
 mod hotplug;
 mod patches;
@@ -68,6 +69,11 @@ impl Handle {
     pub(crate) fn submit(&self, job: Job, reporter: Option<Reporter>) -> Result<(), Error> {
         let sent = self.events.try_send(Event::Job(job, reporter));
         sent.map_err(|_| Error::new("the monitor is ending, or too many requests are waiting"))
+    }
+
+    /// For a job that must not be lost. If it fails, the process ends.
+    fn submit_waiting(&self, job: Job) {
+        let _ = self.events.send(Event::Job(job, None));
     }
 
     /// Ends the process, unless it is ending already.

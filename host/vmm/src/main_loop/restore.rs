@@ -10,7 +10,7 @@ use rekindle_disk::config::ImageSpec;
 use rekindle_disk::drive::{DriveHandle, Layer, Release};
 use rekindle_disk::protocol::Refusal;
 use rekindle_format::ReleaseKind;
-use rekindle_format::snapshot::{self, MAX_SIZE, MEMORY_STREAM, STATE_STREAM, Snapshot};
+use rekindle_format::snapshot::{self, MEMORY_STREAM, Snapshot};
 use serde_json::json;
 
 use super::{MainLoop, Running};
@@ -25,7 +25,7 @@ use crate::monitor::Monitor;
 use crate::pause::PauseBarrier;
 use crate::sandbox;
 use crate::snapshot::page_server::{self, PageServer};
-use crate::snapshot::{OnMissingPage, Pager, SavedVm, Userfault, memory_file, read_state};
+use crate::snapshot::{Marks, OnMissingPage, Pager, SavedVm, Userfault, memory_file, read_state};
 use crate::start_record::StartRecord;
 
 /// A vCPU that waits for the page itself may not come to the barrier, and need not.
@@ -92,6 +92,14 @@ impl MainLoop {
         let (devices, opened) = Devices::open(&config, &self.monitor.metadata, open)?;
         devices.set_paused(true);
         let drives_open = Instant::now();
+        let marks = match &source {
+            OpenSnapshot::Published(release, _) if config.machine.track_dirty_pages => {
+                Marks::at_load(release.opened().root_hash)
+            }
+            _ => Marks::default(),
+        };
+        let advances_clock =
+            body.clock_realtime || body.clock_realtime_if_possible && state.can_advance_clock();
         let (memory, fault_handler) = source.into_memory(&config.machine)?;
         let memory_ready = Instant::now();
         let DeviceHandles { virtio, verified: handles, metrics } = opened;
@@ -102,14 +110,8 @@ impl MainLoop {
             link: self.guest_link(&config, &handles, link),
             lossless_console: self.options.lossless_console,
         };
-        let machine = Machine::restore(
-            &config,
-            memory,
-            state,
-            body.clock_realtime,
-            peripherals,
-            self.on_stop(),
-        );
+        let machine =
+            Machine::restore(&config, memory, state, advances_clock, peripherals, self.on_stop());
         let machine = machine.context(&failure)?;
         devices.map_memory(machine.vm.clone(), machine.memory()).context(&failure)?;
         if let PageFaultHandler::Pager(pager, _) = &fault_handler {
@@ -127,6 +129,7 @@ impl MainLoop {
             running.machine.link().call_main();
         }
         running.has_base.set(true);
+        running.marks = marks.into();
         match fault_handler {
             PageFaultHandler::Kernel => {}
             // vCPUs outlive the machine, and must never find zeros where a page is missing.
@@ -189,8 +192,7 @@ impl OpenSnapshot {
             }
             SnapshotSource::Published(spec) => {
                 let release = Release::open(&spec, ReleaseKind::Snapshot, daemon_socket)?;
-                let state = release.read(STATE_STREAM, MAX_SIZE)?;
-                let snapshot = Snapshot::<SavedVm>::decode(&state).context(release.name())?;
+                let snapshot = release.state::<SavedVm>()?;
                 snapshot
                     .check_limits(&snapshot.machine.config, release.opened().size)
                     .context(release.name())?;

@@ -18,7 +18,7 @@ use crate::error::{Context, Error, ensure};
 use crate::machine::Machine;
 use crate::monitor::{Monitor, Phase};
 use crate::patching::{KernelPatches, PatchCounts};
-use crate::snapshot::Pager;
+use crate::snapshot::{Marks, Pager};
 
 /// Dropping it closes the devices.
 pub(crate) struct Running {
@@ -28,6 +28,7 @@ pub(crate) struct Running {
     pub(super) daemon_socket: PathBuf,
     /// Whether there is an earlier snapshot that a diff can build on.
     pub(super) has_base: Cell<bool>,
+    pub(super) marks: RefCell<Marks>,
     pub(super) kernel_patches: RefCell<KernelPatches>,
     pub(super) patch_counts: Arc<PatchCounts>,
     /// The guest can make patches fail as often as it likes.

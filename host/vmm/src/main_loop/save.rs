@@ -1,6 +1,7 @@
 //! From a paused VM to a snapshot's files. A failure changes neither the VM nor any earlier file.
 
 use std::io::Write;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
@@ -25,13 +26,7 @@ impl Running {
             self.monitor.phase() == Phase::Paused,
             "a snapshot needs a paused microVM; PATCH /vm first"
         );
-        ensure!(config.attestation.is_none(), "a microVM with a TPM has no snapshots");
-        if let Some(drive) = config.drives().find(|drive| drive.body.socket.is_some()) {
-            return Err(Error::new(format!(
-                "a vhost-user drive, such as {}, has no snapshots",
-                drive.id
-            )));
-        }
+        config.ensure_savable()?;
         let mut state = AtomicFile::create(&body.snapshot_path)?;
         let memory = AtomicFile::create(&body.mem_file_path)?;
         let mut files = Vec::new();
@@ -43,29 +38,47 @@ impl Running {
             pmem.with(|pmem| pmem.flush()).context(format_args!("cannot flush pmem {id}"))?;
         }
         // Before the memory, which KVM may still write to as it gives up its state.
-        let machine = SavedVm {
-            config: config.to_json(),
-            machine: self.machine.save()?,
-            link: self.machine.link().state().clone(),
-            patches: self.kernel_patches.borrow().clone(),
-        };
-        let snapshot = Snapshot {
-            memory_size: memory_file::size(self.machine.memory()),
-            is_diff: self.save_memory(&config, body.snapshot_type, &memory)?,
-            drives,
-            interfaces: config.interfaces.iter().map(|it| it.body.iface_id.clone()).collect(),
-            machine,
-        };
+        let machine = self.save_machine(&config)?;
+        let is_diff = self.save_memory(&config, body.snapshot_type, &memory)?;
+        let snapshot = self.describe(&config, drives, machine, is_diff);
         let bytes = snapshot.encode().context("cannot write the state")?;
         state.file.write_all(&bytes).map_err(|why| state.failed(why))?;
         files.extend([memory, state]);
         AtomicFile::commit(files)?;
         self.keep_layers(&snapshot.drives, &body.snapshot_path);
         self.machine.vm.forget_changes();
+        self.marks.take();
         self.has_base.set(true);
         let kind = if body.snapshot_type == SnapshotType::Full { "full" } else { "diff" };
         self.monitor.metrics.note_latency(&format!("{kind}_create_snapshot"), began.elapsed());
         Ok(())
+    }
+
+    pub(super) fn save_machine(&self, config: &Config) -> Result<SavedVm, Error> {
+        Ok(SavedVm {
+            config: config.to_json(),
+            machine: self.machine.save()?,
+            link: self.machine.link().state().clone(),
+            patches: self.kernel_patches.borrow().clone(),
+        })
+    }
+
+    pub(super) fn describe(
+        &self,
+        config: &Config,
+        drives: Vec<snapshot::Drive>,
+        machine: SavedVm,
+        is_diff: bool,
+    ) -> Snapshot<SavedVm> {
+        let interfaces = config.interfaces.iter().map(|it| it.body.iface_id.clone()).collect();
+        let memory_size = memory_file::size(self.machine.memory());
+        Snapshot { memory_size, is_diff, drives, interfaces, machine }
+    }
+
+    /// The guest's addresses that hold nothing and must not be touched, in order.
+    pub(super) fn unplugged(&self) -> Vec<Range<u64>> {
+        let hotplug = self.devices.memory_hotplug.as_ref();
+        hotplug.map(|it| it.with(|it| it.unplugged())).unwrap_or_default()
     }
 
     fn keep_layers(&self, drives: &[snapshot::Drive], state: &Path) {
@@ -131,8 +144,7 @@ impl Running {
         if let (Some(pager), Pages::NotZeros | Pages::All) = (&self.pager, &pages) {
             pager.fill()?;
         }
-        let hotplug = self.devices.memory_hotplug.as_ref();
-        let unplugged = hotplug.map(|it| it.with(|it| it.unplugged())).unwrap_or_default();
+        let unplugged = self.unplugged();
         let write = || {
             let size = memory_file::size(memory);
             let is_merged = is_diff && memory_file::copy_earlier(&staged.path, size, &staged.file)?;

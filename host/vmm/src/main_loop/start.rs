@@ -100,6 +100,7 @@ impl MainLoop {
             monitor,
             daemon_socket,
             has_base: false.into(),
+            marks: Default::default(),
             kernel_patches: patches.into(),
             patch_counts,
             patch_lines: Default::default(),

@@ -1,23 +1,28 @@
 //! A snapshot's memory file: the regions of guest RAM, end to end, as in Firecracker.
 
+use std::cmp::Reverse;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
 use rekindle_devices::virtio::GuestRam;
 use rekindle_disk::Storage;
 use rekindle_disk::os::HostFile;
 use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, is_zero};
+use rustix::fs::SeekFrom;
+use rustix::io::Errno;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
 use crate::config::{BootFile, HugePages, MachineConfig};
 use crate::error::{Context, Error, ensure};
-use crate::memory::{allocate_ram, map_ram};
+use crate::memory::{allocate_ram, detach_from_file, map_ram};
 
 /// A word of a dirty log stands for this much.
 const CHUNK: usize = 64 * BLOCK_SIZE;
+/// Each is one more mapping of the process.
+const MAX_DETACHED_HOLES: usize = 1024;
 
 #[derive(Clone, Copy)]
 pub struct Region {
@@ -71,8 +76,7 @@ pub fn write(
         // RAM comes in whole MiB, and so in whole chunks.
         for (word, at) in (0..region.size).step_by(CHUNK).enumerate() {
             let address = region.guest_address + at;
-            let next = unplugged.get(unplugged.partition_point(|range| range.end <= address));
-            if next.is_some_and(|range| range.contains(&address)) {
+            if is_within(unplugged, address) {
                 continue;
             }
             let chosen = if let Pages::Changed(log) = pages { log[index][word] } else { u64::MAX };
@@ -90,6 +94,12 @@ pub fn write(
         }
     }
     Ok(())
+}
+
+/// `ranges` are in order.
+pub fn is_within(ranges: &[Range<u64>], address: u64) -> bool {
+    let next = ranges.get(ranges.partition_point(|range| range.end <= address));
+    next.is_some_and(|range| range.contains(&address))
 }
 
 fn runs(bits: u64) -> impl Iterator<Item = Range<u64>> {
@@ -124,7 +134,7 @@ fn visit_data(
     let mut buffer = vec![0; CHUNK];
     let mut offset = 0;
     while let Some(start) = Some(file.next_data(offset)).filter(|&start| start < size) {
-        let hole = rustix::fs::seek(file.file(), rustix::fs::SeekFrom::Hole(start)).unwrap_or(size);
+        let hole = rustix::fs::seek(file.file(), SeekFrom::Hole(start)).unwrap_or(size);
         let end = hole.clamp(start + 1, size);
         offset = start;
         while offset < end {
@@ -149,12 +159,36 @@ pub fn load(path: &Path, machine: &MachineConfig) -> Result<GuestRam, Error> {
         path.display()
     );
     if machine.huge_pages == HugePages::None {
-        return map_ram(machine, file).context(path.display());
+        let memory = map_ram(machine, file.clone()).context(path.display())?;
+        // To touch a hole of a fork's memfd, even through a private mapping, would fill it in.
+        if file.metadata().is_ok_and(|found| found.nlink() == 0) {
+            let mut holes = largest_holes(&file, needs).into_iter();
+            holes.try_for_each(|hole| detach_from_file(&memory, &hole)).context(path.display())?;
+        }
+        return Ok(memory);
     }
     let memory = allocate_ram(machine)?;
     let copy = |file| visit_data(file, needs, |offset, data| store(&memory, offset, data));
     file.try_clone().and_then(copy).context(path.display())?;
     Ok(memory)
+}
+
+fn largest_holes(file: &File, size: u64) -> Vec<Range<u64>> {
+    let next = |what| rustix::fs::seek(file, what).unwrap_or(size);
+    let mut holes = Vec::new();
+    let mut start = next(SeekFrom::Hole(0));
+    while start < size {
+        let end = match rustix::fs::seek(file, SeekFrom::Data(start)) {
+            Err(Errno::NXIO) => size,
+            Ok(end) if end > start => end,
+            _ => break,
+        };
+        holes.extend(Some(start..end).filter(|_| end - start >= CHUNK as u64));
+        start = next(SeekFrom::Hole(end));
+    }
+    holes.sort_by_key(|hole| Reverse(hole.end - hole.start));
+    holes.truncate(MAX_DETACHED_HOLES);
+    holes
 }
 
 /// Puts `data`, which lies at `offset` of the file and in one region, into RAM.

@@ -2,6 +2,7 @@
 //! behaviour, and `main_loop` the steps of taking and loading one.
 
 mod atomic_file;
+mod marks;
 pub mod memory_file;
 pub mod page_server;
 mod pager;
@@ -15,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use atomic_file::AtomicFile;
+pub use marks::Marks;
 pub use pager::{OnMissingPage, Pager};
 pub use userfault::Userfault;
 

@@ -6,6 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use rekindle_devices::virtio::GuestRam;
+use serde::Deserialize;
 use serde_json::json;
 use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 
@@ -42,4 +43,22 @@ pub fn connect(
     };
     let socket = send().context(format!("cannot reach the page server at {}", path.display()))?;
     Ok(PageServer { _faults: faults, _socket: socket })
+}
+
+/// The server's end of the handshake.
+pub fn adopt(monitor: &UnixStream) -> io::Result<Userfault> {
+    #[derive(Deserialize)]
+    struct Described {
+        base_host_virt_addr: u64,
+        size: u64,
+        offset: u64,
+    }
+
+    let mut message = [0; 4096];
+    let (length, faults) = monitor.recv_with_fd(&mut message)?;
+    let described: Vec<Described> = serde_json::from_slice(&message[..length])?;
+    let regions = described.into_iter().map(|Described { base_host_virt_addr, size, offset }| {
+        Region { offset, size, guest_address: 0, host_address: base_host_virt_addr }
+    });
+    Ok(Userfault::adopt(faults.ok_or(io::ErrorKind::InvalidData)?.into(), regions.collect()))
 }

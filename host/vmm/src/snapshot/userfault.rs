@@ -49,6 +49,11 @@ impl Userfault {
         Ok(this)
     }
 
+    /// For a page server. `fd` and `regions` are another process's.
+    pub(super) fn adopt(fd: OwnedFd, regions: Vec<Region>) -> Self {
+        Self { fd, regions, _memory: GuestRam::default() }
+    }
+
     pub fn regions(&self) -> &[Region] {
         &self.regions
     }

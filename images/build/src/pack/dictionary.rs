@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 use std::io;
-use std::ops::Range;
 
 use rekindle_format::{BLOCK_SIZE, Block, Compressor, Dictionary, Digest, Parent};
 
@@ -34,13 +33,17 @@ pub(crate) struct Plan {
 impl Plan {
     /// Drops a `parent` that has too little in common with `disk`.
     pub fn new(disk: &Disk, parent: Option<Parent>) -> Result<Self, BuildError> {
+        if disk.is_on_stored_stream() && parent.as_ref().is_some_and(|it| it.dictionary().is_some())
+        {
+            return Ok(Self { parent, trained: None });
+        }
         let (mut samples, digests, estimated_blocks) = sample(disk)?;
         let is_shared = |digest| parent.as_ref().is_some_and(|it| it.block(digest).is_some());
         let shared = Vec::from_iter(digests.iter().map(is_shared));
         let count = shared.iter().filter(|is_shared| **is_shared).count();
         let parent = parent.filter(|parent| {
-            count > 0
-                && (parent.dictionary().is_none() || count * BLOCKS_PER_SHARED >= shared.len())
+            let pays = parent.dictionary().is_none() || count * BLOCKS_PER_SHARED >= shared.len();
+            disk.is_on_stored_stream() || count > 0 && pays
         });
         let trained = match &parent {
             None => train(&samples, estimated_blocks)?,
@@ -49,13 +52,24 @@ impl Plan {
             Some(_) => {
                 let mut flags = shared.iter();
                 samples.retain(|_| flags.next() == Some(&false));
-                train(&samples, estimated_blocks * samples.len() as u64 / shared.len() as u64)?
+                train(
+                    &samples,
+                    estimated_blocks * samples.len() as u64 / shared.len().max(1) as u64,
+                )?
             }
         };
         Ok(Self { parent, trained })
     }
 
-    pub(super) fn dictionary(&self) -> Option<&Dictionary> {
+    /// For a stream that has the dictionary of `other`, unless its `parent` binds it to another.
+    pub fn like(other: &Self, disk: &Disk, parent: Option<Parent>) -> Result<Self, BuildError> {
+        match (other.dictionary(), parent.as_ref().and_then(Parent::dictionary)) {
+            (Some(dictionary), None) => Ok(Self { parent, trained: Some(dictionary.clone()) }),
+            _ => Self::new(disk, parent),
+        }
+    }
+
+    pub fn dictionary(&self) -> Option<&Dictionary> {
         self.parent.as_ref().and_then(Parent::dictionary).or(self.trained.as_ref())
     }
 }
@@ -83,7 +97,7 @@ fn packed_size(blocks: &[Block], dictionary: Option<&Dictionary>) -> io::Result<
 
 /// Distinct blocks from all over the disk, their digests, and an estimate of how many such blocks it has.
 fn sample(disk: &Disk) -> Result<(Vec<Block>, Vec<Digest>, u64), BuildError> {
-    let runs: Vec<Range<u64>> = disk.data_blocks().collect();
+    let runs = disk.own_blocks();
     let mut total = 0;
     let ends: Vec<u64> = runs
         .iter()

@@ -14,8 +14,8 @@ use std::{io, thread};
 
 use parking_lot::Mutex;
 use rekindle_format::{
-    BLOCK_BYTES, BLOCK_SIZE, Block, BootProfile, Compressor, Digest, FrameSink, Packer, Stream,
-    hash_blocks,
+    BLOCK_BYTES, BLOCK_SIZE, Block, BootProfile, Compressor, Digest, FrameSink, Packer,
+    SharedBlocks, Stream, hash_blocks,
 };
 
 use self::dictionary::LEVEL;
@@ -41,6 +41,7 @@ pub(crate) fn pack(
     disk: &Disk,
     plan: &Plan,
     profile: Option<&BootProfile>,
+    siblings: Option<&mut SharedBlocks>,
     key: &KeyFinder,
     sink: &mut (impl FrameSink + Send),
     progress: &mut impl FnMut(Progress),
@@ -48,29 +49,27 @@ pub(crate) fn pack(
     let mut done = 0;
     let total = disk.data_bytes();
     let dictionary = plan.dictionary();
-    let packer =
-        Mutex::new(Packer::new(disk.geometry().clone(), sink).sharing_with(plan.parent.as_ref()));
+    let packer = Packer::new(disk.geometry().clone(), sink).sharing_with(plan.parent.as_ref());
+    let packer = Mutex::new(packer.sharing_blocks(siblings));
 
     thread::scope(|scope| {
-        let start =
-            |_| {
-                let (jobs, inbox) = sync_channel(BATCHES_PER_WORKER);
-                let (outbox, results) = sync_channel(BATCHES_PER_WORKER);
-                let mut compressor = Compressor::new(LEVEL, dictionary)?;
-                let packer = &packer;
-                thread::Builder::new().name("pack".to_owned()).spawn_scoped(scope, move || {
-                    let mut buffer = vec![[0; BLOCK_SIZE]; BATCH_BLOCKS + 1];
-                    inbox.iter().all(|(blocks, for_profile)| {
-                        let read = read(disk, blocks, &mut buffer, key);
-                        outbox
-                            .send(read.and_then(|read| {
-                                prepare(read, for_profile, &mut compressor, packer)
-                            }))
-                            .is_ok()
-                    })
-                })?;
-                Ok(Worker { jobs, results })
-            };
+        let start = |_| {
+            let (jobs, inbox) = sync_channel(BATCHES_PER_WORKER);
+            let (outbox, results) = sync_channel(BATCHES_PER_WORKER);
+            let mut compressor = Compressor::new(LEVEL, dictionary)?;
+            let packer = &packer;
+            thread::Builder::new().name("pack".to_owned()).spawn_scoped(scope, move || {
+                let mut buffer = vec![[0; BLOCK_SIZE]; BATCH_BLOCKS + 1];
+                inbox.iter().all(|(blocks, for_profile)| {
+                    let from_data = |blocks| {
+                        let read = read(disk, blocks, &mut buffer, key)?;
+                        prepare(read, for_profile, &mut compressor, packer)
+                    };
+                    outbox.send(batch(disk, blocks, for_profile, packer, from_data)).is_ok()
+                })
+            })?;
+            Ok(Worker { jobs, results })
+        };
         let cores = thread::available_parallelism().map_or(1, NonZero::get);
         let workers: io::Result<Vec<_>> = (0..cores).map(start).collect();
         let workers = workers.map_err(BuildError::Pack)?;
@@ -106,6 +105,29 @@ fn batches(run: Range<u64>) -> impl Iterator<Item = Range<u64>> {
     run.step_by(BATCH_BLOCKS).map(move |start| start..end.min(start + BATCH_BLOCKS as u64))
 }
 
+/// `from_data` makes the part of the batch that the packer does not hold by a digest that is known.
+fn batch(
+    disk: &Disk,
+    blocks: Range<u64>,
+    for_profile: bool,
+    packer: &Mutex<Packer<impl FrameSink>>,
+    mut from_data: impl FnMut(Range<u64>) -> Result<Batch, BuildError>,
+) -> Result<Batch, BuildError> {
+    let mut known = Vec::from_iter(blocks.clone().map(|block| disk.known_digest(block)));
+    for digest in &mut known {
+        digest.take_if(|digest| !packer.lock().holds(digest, for_profile));
+    }
+    let mut batch = Batch::with_capacity(known.len());
+    for run in known.chunk_by(|one, next| one.is_some() == next.is_some()) {
+        let first = blocks.start + batch.len() as u64;
+        match run[0] {
+            Some(_) => batch.extend(run.iter().flatten().map(|digest| (*digest, None))),
+            None => batch.extend(from_data(first..first + run.len() as u64)?),
+        }
+    }
+    Ok(batch)
+}
+
 /// Refuses blocks that hold the signing key. `buffer` has room for one more, in which a key may end.
 fn read<'a>(
     disk: &Disk,
@@ -114,7 +136,9 @@ fn read<'a>(
     key: &KeyFinder,
 ) -> Result<&'a [Block], BuildError> {
     let count = (blocks.end - blocks.start) as usize;
-    disk.read(blocks.start, &mut buffer[..=count])?;
+    buffer[count].fill(0);
+    let has_next_at_hand = disk.known_digest(blocks.end).is_none();
+    disk.read(blocks.start, &mut buffer[..count + usize::from(has_next_at_hand)])?;
     let Some(at) = key.find(&buffer.as_flattened()[..count * BLOCK_SIZE + KeyFinder::SPAN]) else {
         return Ok(&buffer[..count]);
     };

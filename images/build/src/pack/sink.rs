@@ -86,7 +86,9 @@ impl FrameSink for PackSink<'_> {
     }
 
     fn share(&mut self, location: Location) {
-        self.packed.shared.extend(self.inherited.find(location).map(|(pack, _)| pack));
-        self.packed.shared_bytes += u64::from(location.length);
+        if let Some((pack, _)) = self.inherited.find(location) {
+            self.packed.shared.insert(pack);
+            self.packed.shared_bytes += u64::from(location.length);
+        }
     }
 }

@@ -4,16 +4,15 @@
 //! publisher trusts, and each frame of the base's tree is checked as it is read.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::io;
 
-use rekindle_crypto::{FrameKeys, KeyError};
+use rekindle_crypto::KeyError;
 use rekindle_format::{
-    Base, Digest, ImageName, Location, Manifest, Pack, Parent, ParentRelease, PublicKey, Selector,
-    Signed,
+    Base, Digest, ImageName, Location, Manifest, Pack, Parent, ParentRelease, Selector, Signed,
 };
 use rekindle_repo::{ImageWriter, Repository, RepositoryError};
 
 use crate::pack::Packed;
+use crate::source::Frames;
 use crate::{BaseChoice, BuildError, PublishOptions, Signer};
 
 /// A release keeps no more small packs of earlier ones than this, and no more of any size than that.
@@ -22,19 +21,34 @@ const MAX_PACKS: usize = 512;
 const SMALL_PACK: u64 = 16 << 20;
 /// A pack with less dead weight is not worth storing its live frames again.
 const TOLERATED_DEAD_BYTES: u64 = 1 << 20;
-/// Frames that lie closer together are read in one request.
-const MAX_GAP: u64 = 64 << 10;
 
-pub(super) struct BaseRelease {
+pub struct BaseRelease {
     id: Digest,
     /// Unsealed.
-    pub manifest: Manifest,
+    pub(super) manifest: Manifest,
     is_named: bool,
 }
 
 impl BaseRelease {
+    /// The release that a VM ran on, which is believed because its `id` is the one that a host admitted.
+    pub fn made_on(id: Digest, manifest: Manifest) -> Self {
+        Self { id, manifest, is_named: true }
+    }
+
+    pub fn manifest(&self) -> &Manifest {
+        &self.manifest
+    }
+
+    pub(super) fn is_trusted(
+        signed: &Signed<Manifest>,
+        options: &PublishOptions,
+        key: &Signer,
+    ) -> bool {
+        signed.signers().iter().any(|it| *it == key.public() || options.trust.contains(it))
+    }
+
     /// `last` is the release before the new one. Only a base that was named has to be usable.
-    pub fn choose(
+    pub(super) fn choose(
         options: &PublishOptions,
         key: &Signer,
         repository: &Repository,
@@ -48,10 +62,8 @@ impl BaseRelease {
         };
         let is_named = matches!(options.base, BaseChoice::Named(..));
         let base = format!("{}:{}", manifest.name, manifest.version);
-        let is_trusted =
-            |signer: &PublicKey| *signer == key.public() || options.trust.contains(signer);
         let is_encrypting = !options.recipients.is_empty();
-        match (signed.signers().iter().any(is_trusted), manifest.sealed.is_some()) {
+        match (Self::is_trusted(&signed, options, key), manifest.sealed.is_some()) {
             (false, _) if is_named => return Err(BuildError::UntrustedBase(base)),
             (_, true) if is_named && !is_encrypting => {
                 let why = "it is encrypted, so what shares its packs must be too; add --encrypt-to";
@@ -75,7 +87,7 @@ impl BaseRelease {
     }
 
     /// The trees of its streams of these names, with only the frames that may be shared.
-    pub fn parents<'a>(
+    pub(super) fn parents<'a>(
         &self,
         repository: &Repository,
         streams: impl Iterator<Item = &'a String>,
@@ -89,9 +101,9 @@ impl BaseRelease {
             return Ok(parents);
         }
         let base = format!("{name}:{version}");
-        let keys = FrameKeys::of(&self.manifest);
+        let stored = Frames::new(repository, &self.manifest);
         for (stream, found) in streams.filter_map(|it| self.manifest.streams.get_key_value(it)) {
-            match Parent::load(found, |frames| self.read(repository, &keys, frames)) {
+            match Parent::load(found, |frames| stored.read(frames)) {
                 Ok(parent) => drop(parents.insert(stream.clone(), parent)),
                 Err(why) if self.is_named => {
                     return Err(BuildError::Base { base, why: why.to_string() });
@@ -120,7 +132,7 @@ impl BaseRelease {
     }
 
     /// Lists the packs that `packed` shares in `new`, which has none yet, with their keys.
-    pub fn hand_down(&self, packed: &Packed, new: &mut Manifest) {
+    pub(super) fn hand_down(&self, packed: &Packed, new: &mut Manifest) {
         let Manifest { name, version, packs, secrets, .. } = &self.manifest;
         for (pack, covers) in packs.placed().filter(|(it, _)| packed.shared.contains(&it.sha256)) {
             let image = Some(pack.owner(name).clone()).filter(|owner| *owner != new.name);
@@ -137,7 +149,7 @@ impl BaseRelease {
     }
 
     /// Lets the releases of `writer`'s image reach the packs that `packed` shares.
-    pub fn share_packs(
+    pub(super) fn share_packs(
         &self,
         packed: &Packed,
         writer: &ImageWriter,
@@ -145,39 +157,6 @@ impl BaseRelease {
         let mut shared =
             self.manifest.packs.0.iter().filter(|it| packed.shared.contains(&it.sha256));
         shared.try_for_each(|pack| writer.share_pack(&self.manifest.name, pack))
-    }
-
-    fn read(
-        &self,
-        repository: &Repository,
-        keys: &FrameKeys,
-        frames: &[Location],
-    ) -> io::Result<Vec<Vec<u8>>> {
-        let Manifest { name, packs, .. } = &self.manifest;
-        let damaged = || io::Error::other("its index is damaged, or points outside its packs");
-        let mut sorted = frames.to_vec();
-        sorted.sort_unstable();
-        let mut found = HashMap::new();
-        for run in sorted.chunk_by(|one, next| {
-            next.offset <= one.end() + MAX_GAP && packs.find(*one) == packs.find(*next)
-        }) {
-            let (sha256, covers) = packs.find(run[0]).ok_or_else(damaged)?;
-            let start = run[0].offset;
-            let end = run.iter().map(|frame| frame.end()).fold(start, u64::max);
-            let pack = packs.get(&sha256).ok_or_else(damaged)?;
-            let bytes =
-                repository.read_pack_range(name, pack, start - covers.start..end - covers.start);
-            let bytes = bytes.map_err(io::Error::other)?;
-            for frame in run {
-                let stored =
-                    bytes.get((frame.offset - start) as usize..(frame.end() - start) as usize);
-                found.insert(
-                    *frame,
-                    stored.and_then(|it| keys.open(*frame, it)).ok_or_else(damaged)?,
-                );
-            }
-        }
-        Ok(frames.iter().map(|frame| found[frame].clone()).collect())
     }
 }
 

@@ -8,6 +8,7 @@ use rekindle_format::{DISK_STREAM, PATCH_STREAM};
 use rekindle_repo::Repository;
 
 use super::contents::Contents;
+use super::derived::Overlaid;
 use crate::files::read_head;
 use crate::signing::KeyFinder;
 use crate::source::{ChangeDetector, Disk, DiskSource, Unpacked};
@@ -18,6 +19,7 @@ pub const PATCH_MAGIC: &[u8] = b"rekindle-patch";
 /// A source that has passed the checks that are quick.
 pub(super) enum Input<'a> {
     Disk(DiskSource<'a>, &'a PublishOptions),
+    Overlay(Box<Overlaid>, &'a PublishOptions),
     Ready(Box<Contents>),
 }
 
@@ -34,7 +36,7 @@ impl<'a> Input<'a> {
         let is_snapshot = options.memory.is_some()
             || head.starts_with(snapshot::MAGIC.as_bytes())
             || snapshot::is_firecrackers(&head);
-        super::secrecy::check_source(options, is_snapshot && options.memory.is_some())?;
+        super::secrecy::check_source(options, options.memory.as_ref().map(|_| "a snapshot"))?;
         if !is_snapshot && !head.starts_with(PATCH_MAGIC) {
             options.boot.files().for_each(|file| changes.add_file(file));
             return Ok(Self::Disk(DiskSource::open(options, changes)?, options));
@@ -58,12 +60,14 @@ impl<'a> Input<'a> {
     /// Its files in `scratch` have no name.
     pub fn into_contents(
         self,
+        repository: &Repository,
         scratch: &Path,
         key: &KeyFinder,
         progress: &mut impl FnMut(Progress),
     ) -> Result<Contents, BuildError> {
         let (source, options) = match self {
             Self::Disk(source, options) => (source, options),
+            Self::Overlay(it, options) => return it.into_contents(options, repository, scratch),
             Self::Ready(contents) => return Ok(*contents),
         };
         let Unpacked { disk, process, mut warnings } = source.into_disk(scratch, key, progress)?;
@@ -73,6 +77,6 @@ impl<'a> Input<'a> {
         warnings.extend(of_boot);
         let mut streams = vec![(DISK_STREAM.to_owned(), disk)];
         streams.extend(others.into_iter().map(|(name, stream)| (name.to_owned(), stream.into())));
-        Ok(Contents { streams, base: None, process, boot, warnings })
+        Ok(Contents { streams, process, boot, warnings, ..Contents::default() })
     }
 }

@@ -5,6 +5,7 @@
 
 mod base;
 mod contents;
+mod derived;
 mod input;
 mod packing;
 mod profile;
@@ -13,6 +14,7 @@ mod snapshot;
 
 use std::collections::BTreeMap;
 
+use rekindle_format::overlay::Binding;
 use rekindle_format::{
     BOOT_STREAM, Base, Boot, Channel, ChannelName, Digest, FormatError, ImageName, MAX_VERSION,
     Manifest, Secrets, Signed, Stream,
@@ -20,15 +22,18 @@ use rekindle_format::{
 use rekindle_repo::{ImageWriter, Repository, RepositoryError, Tombstone};
 use serde::Serialize;
 
-use self::base::BaseRelease;
+pub use self::base::BaseRelease;
+pub use self::derived::Checkpoint;
+use self::derived::Overlaid;
 use self::input::Input;
 pub use self::input::PATCH_MAGIC;
 use self::packing::Packing;
 use self::profile::Profiles;
+pub use self::secrecy::check_source as check_secrecy;
 use crate::channel::{has_expired, point};
 use crate::pack::Packed;
 use crate::signing::KeyFinder;
-use crate::source::ChangeDetector;
+use crate::source::{ChangeDetector, Changes};
 use crate::{BaseChoice, BuildError, Progress, PublishOptions, Signer};
 
 /// How many versions in a row may turn out to be reserved by other writers.
@@ -58,6 +63,9 @@ pub struct PublishReport {
     pub changed: bool,
     /// Lines for the user.
     pub warnings: Vec<String>,
+    /// Unsealed.
+    #[serde(skip)]
+    pub manifest: Manifest,
 }
 
 type Release = (Signed<Manifest>, Manifest);
@@ -69,23 +77,55 @@ pub fn publish(
     mut progress: impl FnMut(Progress),
 ) -> Result<PublishReport, BuildError> {
     let mut changes = ChangeDetector::default();
-    try_publish(options, key, &mut changes, &mut progress).map_err(|error| match error {
+    let repository = Repository::new(&options.repo, &options.access)?;
+    let published = Input::new(options, &repository, &mut changes)
+        .and_then(|input| add(options, key, &repository, input, &mut changes, &mut progress));
+    published.map_err(|error| match error {
         // A source that is being written looks damaged in all sorts of ways.
         BuildError::Source { .. } | BuildError::Boot(_) => changes.check().err().unwrap_or(error),
         other => other,
     })
 }
 
-fn try_publish(
+/// Publishes the release that `binding` names, with `changes`. `options.source` is what errors call
+/// them. By default it shares packs with that release.
+pub fn publish_overlay(
     options: &PublishOptions,
     key: &Signer,
+    binding: &Binding,
+    changes: Changes,
+    mut progress: impl FnMut(Progress),
+) -> Result<PublishReport, BuildError> {
+    check_secrecy(options, Some("an overlay"))?;
+    let repository = Repository::new(&options.repo, &options.access)?;
+    let overlaid = Overlaid::open(options, key, &repository, binding, changes)?;
+    let input = Input::Overlay(overlaid.into(), options);
+    add(options, key, &repository, input, &mut ChangeDetector::default(), &mut progress)
+}
+
+pub fn publish_checkpoint(
+    options: &PublishOptions,
+    key: &Signer,
+    checkpoint: Checkpoint,
+    mut progress: impl FnMut(Progress),
+) -> Result<PublishReport, BuildError> {
+    check_secrecy(options, Some("a checkpoint"))?;
+    let options = &PublishOptions { base: BaseChoice::None, ..options.clone() };
+    let repository = Repository::new(&options.repo, &options.access)?;
+    let input = Input::Ready(checkpoint.open(options, &repository)?.into());
+    add(options, key, &repository, input, &mut ChangeDetector::default(), &mut progress)
+}
+
+fn add(
+    options: &PublishOptions,
+    key: &Signer,
+    repository: &Repository,
+    source: Input,
     changes: &mut ChangeDetector,
     progress: &mut impl FnMut(Progress),
 ) -> Result<PublishReport, BuildError> {
     let name = &options.name;
-    let repository = Repository::new(&options.repo, &options.access)?;
     options.labels.check().map_err(|why| FormatError::malformed("label", why))?;
-    let source = Input::new(options, &repository, changes)?;
     let profiles = Profiles::read(&options.profiles)?;
     let writer = repository.lock(name, || progress(Progress::Waiting))?;
 
@@ -101,13 +141,17 @@ fn try_publish(
     let mut manifest = plan(options, before.as_ref().map(|(_, manifest)| manifest), &deleted)?;
     let channel = writer.channel(&options.channel)?;
     let mut warnings = Vec::new();
-    let base = BaseRelease::choose(options, key, &repository, before.as_ref(), &mut warnings)?;
+    let last = before.as_ref().filter(|_| !matches!(source, Input::Overlay(..)));
+    let chosen = BaseRelease::choose(options, key, repository, last, &mut warnings)?;
 
     let finder = KeyFinder::new(key.public());
-    let mut contents = source.into_contents(writer.scratch(), &finder, progress)?;
+    let mut contents = source.into_contents(repository, writer.scratch(), &finder, progress)?;
+    // What is not encrypted cannot share what is.
+    let may_share = |it: &BaseRelease| it.manifest.sealed.is_none() || manifest.secrets.is_some();
+    let base = contents.made_on.take().filter(may_share).or(chosen);
     warnings.append(&mut contents.warnings);
     let packing = Packing {
-        repository: &repository,
+        repository,
         writer: &writer,
         base: base.as_ref(),
         profiles: &profiles,
@@ -124,7 +168,7 @@ fn try_publish(
         before.and_then(|(signed, it)| Some((signed, options.identities.unseal(&it).ok()?)));
     let mut repeated = before.filter(|before| repeats(options, key, &manifest, before));
     if let Some((_, before)) = &repeated
-        && !can_be_made_whole(&repository, before, &packed)?
+        && !can_be_made_whole(repository, before, &packed)?
     {
         warnings
             .push(format!("{name}:{} has lost packs; a new version restores them", before.version));
@@ -181,7 +225,8 @@ fn try_publish(
         release: signed.id(),
         root_hash,
         size,
-        boot: whole.boot,
+        boot: whole.boot.clone(),
+        manifest: Manifest { version: manifest.version, sealed: manifest.sealed, ..whole },
         changed: is_new || moved,
         warnings,
     })
@@ -279,6 +324,7 @@ fn repeats(
     let recipients = |it: &Manifest| it.secrets.as_ref().map(|secrets| secrets.recipients.clone());
     same_expiry
         && (&before.process, &before.boot, &before.labels) == (&new.process, &new.boot, &new.labels)
+        && before.ancestors == new.ancestors
         && recipients(before) == recipients(new)
         && (options.base != BaseChoice::None || before.parent.is_none())
         && options.version.is_none_or(|version| version == before.version)

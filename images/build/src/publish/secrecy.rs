@@ -5,13 +5,14 @@ use rekindle_repo::Tombstone;
 
 use crate::{BuildError, PublishOptions};
 
-pub(super) fn check_source(options: &PublishOptions, is_snapshot: bool) -> Result<(), BuildError> {
-    let why = match options.recipients.is_empty() {
-        true if is_snapshot && !options.plaintext => {
-            "a snapshot holds all of its guest's secrets; add --encrypt-to RECIPIENT, or \
-             --plaintext to let whoever can read the repository have them"
-        }
-        false if options.boot.witness.is_some() => {
+/// `secret` names the source, if it is one that holds what a guest has made.
+pub fn check_source(options: &PublishOptions, secret: Option<&str>) -> Result<(), BuildError> {
+    let why = match (options.recipients.is_empty(), secret) {
+        (true, Some(what)) if !options.plaintext => &format!(
+            "{what} holds its guest's secrets; add --encrypt-to RECIPIENT, or --plaintext to let \
+             whoever can read the repository have them"
+        ),
+        (false, _) if options.boot.witness.is_some() => {
             "a verifier cannot read an encrypted release; leave out --attestable or --encrypt-to"
         }
         _ => return Ok(()),

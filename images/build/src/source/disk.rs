@@ -1,4 +1,4 @@
-//! A raw disk, in a file or on a block device, and the extents of it that may hold data.
+//! A raw disk, in a file, on a block device or in layers, and the extents of it that may hold data.
 //! Everything outside them counts as zeros and is never read, so holes cost no time.
 
 use std::fs::File;
@@ -7,18 +7,33 @@ use std::ops::Range;
 use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use rekindle_format::{BLOCK_BYTES, Block, Geometry, is_zero};
+use rekindle_format::{BLOCK_BYTES, Block, Digest, Geometry, is_zero};
 use rustix::fs::OFlags;
 
 use super::extents::{data_extents, merge, subtract, within};
+use super::layered::Layered;
 use crate::BuildError;
 
 const SECTOR: u64 = 512;
 const SEARCH_BYTES: u64 = 1 << 20;
 
+enum Backing {
+    File(File),
+    Layered(Box<Layered>),
+}
+
+impl Backing {
+    fn read_exact_at(&self, bytes: &mut [u8], offset: u64) -> io::Result<()> {
+        match self {
+            Self::File(file) => file.read_exact_at(bytes, offset),
+            Self::Layered(layered) => layered.read_exact_at(bytes, offset),
+        }
+    }
+}
+
 pub(crate) struct Disk {
     path: PathBuf,
-    file: File,
+    backing: Backing,
     geometry: Geometry,
     /// In bytes; in order, apart and not empty.
     extents: Vec<Range<u64>>,
@@ -55,7 +70,37 @@ impl Disk {
         let size = file.seek(io::SeekFrom::End(0)).map_err(refuse)?;
         let geometry = Geometry::new(size).map_err(|why| BuildError::bad_source(path, why))?;
         let extents = data_extents(&file, size).map_err(refuse)?;
-        Ok(Self { path: path.to_owned(), file, geometry, extents })
+        Ok(Self { path: path.to_owned(), backing: Backing::File(file), geometry, extents })
+    }
+
+    pub fn layered(layered: Layered, path: &Path) -> Result<Self, BuildError> {
+        let size = layered.changes.size;
+        let geometry = Geometry::new(size).map_err(|why| BuildError::bad_source(path, why))?;
+        let bytes = |run: Range<u64>| run.start * BLOCK_BYTES..size.min(run.end * BLOCK_BYTES);
+        let extents = merge(layered.blocks().runs().map(bytes)).collect();
+        let backing = Backing::Layered(layered.into());
+        Ok(Self { path: path.to_owned(), backing, geometry, extents })
+    }
+
+    /// Whether some of it lies in a repository, and is dear to read.
+    pub fn is_on_stored_stream(&self) -> bool {
+        matches!(&self.backing, Backing::Layered(layered) if layered.under.is_some())
+    }
+
+    /// The digest of a block that lies in a repository.
+    pub fn known_digest(&self, block: u64) -> Option<Digest> {
+        let Backing::Layered(layered) = &self.backing else { return None };
+        let whole = block * BLOCK_BYTES..self.geometry.size().min((block + 1) * BLOCK_BYTES);
+        let is_whole = || within(&self.extents, whole.clone()).next() == Some(whole.clone());
+        layered.unchanged(block).filter(|_| is_whole())
+    }
+
+    /// Those of [`Disk::data_blocks`] that are at hand.
+    pub fn own_blocks(&self) -> Vec<Range<u64>> {
+        match &self.backing {
+            Backing::File(_) => self.data_blocks().collect(),
+            Backing::Layered(layered) => layered.changes.data.runs().collect(),
+        }
     }
 
     pub fn path(&self) -> &Path {
@@ -97,7 +142,7 @@ impl Disk {
         let end = offset + bytes.len() as u64;
         for part in within(&self.extents, offset..end) {
             let place = (part.start - offset) as usize..(part.end - offset) as usize;
-            self.file.read_exact_at(&mut bytes[place], part.start)?;
+            self.backing.read_exact_at(&mut bytes[place], part.start)?;
         }
         Ok(())
     }
@@ -121,7 +166,7 @@ impl Disk {
         for part in within(&self.extents, bytes) {
             for offset in part.clone().step_by(SEARCH_BYTES as usize) {
                 buffer.resize(SEARCH_BYTES.min(part.end - offset) as usize, 0);
-                self.file.read_exact_at(&mut buffer, offset)?;
+                self.backing.read_exact_at(&mut buffer, offset)?;
                 if let Some(index) = buffer.chunks(SECTOR as usize).position(&is_wanted) {
                     return Ok(Some(offset + index as u64 * SECTOR));
                 }

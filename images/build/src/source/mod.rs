@@ -10,10 +10,12 @@ mod folder;
 mod foreign;
 mod format;
 mod free;
+mod layered;
 mod partitions;
 mod pipe;
 mod registry;
 mod sparse_file;
+mod stored;
 mod unwrap;
 mod virtual_disk;
 
@@ -28,6 +30,9 @@ pub(crate) use self::changes::ChangeDetector;
 pub(crate) use self::disk::Disk;
 use self::folder::Folder;
 use self::format::Format;
+pub use self::layered::Changes;
+pub(crate) use self::layered::Layered;
+pub(crate) use self::stored::{Frames, StoredStream};
 use self::unwrap::{Content, Unwrapper};
 use crate::container::tar::cut_short;
 use crate::container::{Image, add_root};
@@ -240,7 +245,7 @@ fn raw_disk(file: File, options: &PublishOptions) -> Result<Disk, BuildError> {
     prepare(Disk::of_file(file, &options.source)?, options.free_blocks)
 }
 
-fn prepare(mut disk: Disk, free_blocks: FreeBlocks) -> Result<Disk, BuildError> {
+pub(crate) fn prepare(mut disk: Disk, free_blocks: FreeBlocks) -> Result<Disk, BuildError> {
     partitions::refuse_if_cut_short(&disk)
         .and_then(|()| free::apply(free_blocks, &mut disk))
         .map_err(|why| BuildError::bad_source(disk.path(), why))?;

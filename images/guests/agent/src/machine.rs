@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, Seek, SeekFrom};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, chroot, symlink};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rekindle_agent::context::about;
 use rekindle_agent::system;
@@ -128,9 +128,25 @@ fn provide_names(hostname: &str) {
     }
 }
 
+/// Gives a guest that has resumed the name of its new VM. The files that it has changed keep their own.
+pub fn rename(hostname: &str) {
+    let old = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let _ = rustix::system::sethostname(hostname.as_bytes());
+    for (path, before) in [(HOSTS, "127.0.1.1\t"), (HOSTNAME, "")] {
+        let line = |name: &str| format!("{before}{name}\n");
+        let renamed = |text: String| text.replacen(&line(&old), &line(hostname), 1);
+        let _ = fs::read_to_string(cover_of(path))
+            .and_then(|it| fs::write(cover_of(path), renamed(it)));
+    }
+}
+
+fn cover_of(path: &str) -> PathBuf {
+    Path::new(OWN_FOLDER).join(path.replace('/', "-"))
+}
+
 /// Mounts a file over `path`, so that a kept overlay holds nothing of this run.
 fn cover(path: &str, content: &[u8]) -> io::Result<()> {
-    let own = Path::new(OWN_FOLDER).join(path.replace('/', "-"));
+    let own = cover_of(path);
     fs::write(&own, content)?;
     if fs::symlink_metadata(path).is_err() {
         make_mount_point(path.as_ref(), false)?;

@@ -7,6 +7,7 @@ mod machine;
 mod mailbox;
 mod volumes;
 
+use std::cell::Cell;
 use std::fs;
 use std::io;
 use std::process::ExitCode;
@@ -19,6 +20,7 @@ use rekindle_agent::job::{Job, Outcome};
 use rekindle_agent::process::working_dir;
 use rekindle_agent::protocol::{Ended, Purpose, SETUP_FAILED};
 use rekindle_agent::server::{self, Server};
+use rekindle_agent::system;
 use rustix::process::{self, Resource, Rlimit};
 use rustix::system::{RebootCommand, reboot};
 
@@ -88,6 +90,7 @@ fn start(
     server.set_secret(&job.secret);
     let server = server.clone();
     let mailbox = mailbox.clone();
+    let last_secret = Cell::new(job.secret.clone());
     let carry = move || {
         let has_channel = listener.is_some();
         if let Some(listener) = listener {
@@ -95,7 +98,12 @@ fn start(
             thread::Builder::new().spawn(move || server.serve(&listener, || Ok(())))?;
         }
         channel::carry(relay, host, || {
-            let secret = has_channel.then(|| mailbox.job())??.secret;
+            let Job { secret, hostname, .. } = has_channel.then(|| mailbox.job())??;
+            if last_secret.replace(secret.clone()) != secret {
+                // It is a copy, and must not go on as its original would.
+                let _ = system::reseed(secret.as_bytes());
+                machine::rename(&hostname);
+            }
             server.set_secret(&secret);
             channel::dial(&secret, Purpose::Program).ok()
         })

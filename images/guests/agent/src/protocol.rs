@@ -6,6 +6,7 @@
 
 use std::fmt::{self, Display};
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -89,6 +90,10 @@ pub enum Call {
     Resize {
         process: Option<i32>,
         size: WindowSize,
+    },
+    /// Sets the wall clock, which stands still in a snapshot.
+    SetClock {
+        since_1970: Duration,
     },
     /// The output is a tar archive.
     Pack {

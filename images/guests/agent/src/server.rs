@@ -89,6 +89,7 @@ impl Server {
                 self.processes.resize(process, size).and_then(started)
             }
             _ if !self.allows_entry => Err(io::Error::other("its policy does not allow that")),
+            Call::SetClock { since_1970 } => set_clock(since_1970).and_then(started),
             Call::Exec(spec) => return self.exec(spec, host),
             Call::Pack { path, follows_link } => send_archive(path.as_ref(), follows_link, &host),
             Call::Unpack { path, top } => {
@@ -116,6 +117,11 @@ impl Server {
         drop(host);
         relay.discard()
     }
+}
+
+fn set_clock(since_1970: Duration) -> io::Result<()> {
+    let time = since_1970.try_into().map_err(io::Error::other)?;
+    Ok(rustix::time::clock_settime(rustix::time::ClockId::Realtime, time)?)
 }
 
 fn send_archive(path: &Path, follows_link: bool, host: &Socket) -> io::Result<()> {

@@ -2,7 +2,7 @@
 #![expect(unsafe_code)]
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixDatagram;
 use std::os::unix::process::CommandExt;
@@ -52,6 +52,15 @@ pub fn resize_ext4(mount_point: &File, blocks: u64) -> io::Result<()> {
     const RESIZE_FS: libc::Ioctl = libc::_IOW::<u64>(b'f' as u32, 16);
     // SAFETY: this request reads one `u64`, which outlives the call.
     check(unsafe { libc::ioctl(mount_point.as_raw_fd(), RESIZE_FS, &raw const blocks) })
+}
+
+/// Mixes `seed` into the kernel's random numbers, at once.
+pub fn reseed(seed: &[u8]) -> io::Result<()> {
+    const RESEED: libc::Ioctl = libc::_IO(b'R' as u32, 7);
+    let mut device = File::options().write(true).open("/dev/urandom")?;
+    device.write_all(seed)?;
+    // SAFETY: this request takes no argument.
+    check(unsafe { libc::ioctl(device.as_raw_fd(), RESEED) })
 }
 
 fn check(result: libc::c_int) -> io::Result<()> {

@@ -94,6 +94,8 @@ fn bytes_seeds() -> Vec<Vec<u8>> {
         }),
         Control::Opened(Opened {
             release: None,
+            disks: Vec::new(),
+            ancestors: Vec::new(),
             kind: Default::default(),
             streams: Vec::new(),
             base: None,

@@ -2,13 +2,15 @@
 
 use std::path::Path;
 
-use rekindle_format::{SPAN_BYTES, verity};
+use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, ImageRef, SPAN_BYTES, Selector, verity};
 
 use crate::Tree;
+use crate::config::ImageSpec;
 use crate::drive::output::Output;
 use crate::drive::session::Session;
 use crate::drive::verified_drive::open_with_overlay;
 use crate::drive::{Target, VerifiedDrive};
+use crate::overlay::Overlay;
 use crate::protocol::{Opened, Purpose, Refusal};
 
 /// Writes a hash file with a superblock. `progress` gets bytes of the image: done, and in all.
@@ -68,4 +70,23 @@ pub fn raw(
     })?;
     output.commit(Some(size))?;
     Ok(drive.session.opened.clone())
+}
+
+/// Copies into `overlay` all of its release that shows through it. `settings` say where that is.
+pub fn fill_in(overlay: &mut Overlay, settings: &ImageSpec, socket: &Path) -> Result<(), Refusal> {
+    let binding = overlay.binding().clone();
+    let name = ImageRef { name: binding.name, selector: Selector::Version(binding.version) };
+    let spec = ImageSpec { name, disk: None, ..settings.clone() };
+    let mut target = Target::new(&spec, socket, false).purpose(Purpose::Continue);
+    target.request.root_hash = Some(binding.root_hash);
+    let written = overlay.blocks().map_err(Refusal::failed)?;
+    let mut image = VerifiedDrive::new(Session::open(&target)?, None, true, target.timeout());
+    image.each_run(binding.image_size, |offset, data| {
+        let blocks = (offset / BLOCK_BYTES..).zip(data.chunks(BLOCK_SIZE));
+        blocks.filter(|(number, _)| !written.contains(*number)).try_for_each(|(number, data)| {
+            let mut block = [0; BLOCK_SIZE];
+            block[..data.len()].copy_from_slice(data);
+            overlay.put(number, &[block]).map_err(Refusal::failed)
+        })
+    })
 }

@@ -1,11 +1,14 @@
 //! A drive as other threads see it.
 
+use std::fs::File;
+use std::io;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use super::overlay_file;
 use super::target::Target;
+use crate::overlay::Overlay;
 use crate::protocol::{DriveStatus, Opened, Refusal};
 
 #[derive(Clone)]
@@ -29,6 +32,11 @@ impl DriveHandle {
         let file =
             overlay_file::open(layer, true).map_err(|why| overlay_file::refusal(layer, why))?;
         file.map_or(Ok(()), |file| file.keep(&target, layer))
+    }
+
+    /// An empty overlay on the drive's release, for a copy that another process gets by its file.
+    pub fn scratch_overlay(&self, folder: &Path, size: u64) -> io::Result<(Overlay, File)> {
+        overlay_file::scratch(folder, &self.0.opened, &self.0.target.socket, size)
     }
 
     pub(super) fn lock(&self) -> MutexGuard<'_, DriveStatus> {

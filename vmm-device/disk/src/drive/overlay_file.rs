@@ -12,7 +12,7 @@ use crate::drive::session::Session;
 use crate::drive::{Target, volume};
 use crate::os::HostFile;
 use crate::overlay::{Binding, Overlay, OverlayError};
-use crate::protocol::{Control, Opened, Refusal, client};
+use crate::protocol::{Control, Opened, OverlayLimits, Refusal, client};
 
 pub(crate) struct OverlayFile {
     pub(crate) overlay: Overlay,
@@ -77,6 +77,21 @@ pub(crate) fn throw_away(session: &Session, size: u64) -> Result<OverlayFile, Re
     let file = nameless(&session.target.socket).map_err(Into::into);
     let made = file.and_then(|file| lay_out(file, &session.opened, size, false));
     made.map_err(|why| Refusal::failed(format!("cannot make a throw-away overlay: {why}")))
+}
+
+/// A nameless one in `folder`, of any size, and its file. Only free space limits it.
+pub(crate) fn scratch(
+    folder: &Path,
+    opened: &Opened,
+    daemon: &Path,
+    size: u64,
+) -> io::Result<(Overlay, File)> {
+    let file = tempfile::tempfile_in(folder)?;
+    let within = Opened { size: opened.size.min(size), ..opened.clone() };
+    let mut made = lay_out(file.try_clone()?, &within, size, false).map_err(io::Error::other)?;
+    let limits = OverlayLimits { quota: None, ..opened.overlay_limits };
+    made.overlay.set_quota(volume::quota_on(made.file, limits, daemon, None));
+    Ok((made.overlay, file))
 }
 
 /// Its space is freed however the process ends. It lies in the state folder, unless that takes no

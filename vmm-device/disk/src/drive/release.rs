@@ -2,7 +2,9 @@
 
 use std::path::Path;
 
+use rekindle_format::snapshot::{DriveRelease, MAX_SIZE, STATE_STREAM, Snapshot};
 use rekindle_format::{ImageRef, ReleaseKind};
+use serde::de::DeserializeOwned;
 
 use crate::config::ImageSpec;
 use crate::drive::session::Session;
@@ -47,6 +49,22 @@ impl Release {
     /// All of a stream, verified. One of more than `limit` bytes is refused.
     pub fn read(&self, stream: &str, limit: u64) -> Result<Vec<u8>, Refusal> {
         read_stream(&self.session.target, self.opened().kind, stream, limit)
+    }
+
+    /// A snapshot's state. A drive that a checkpoint holds whole resumes on the checkpoint itself.
+    pub fn state<M: DeserializeOwned>(&self) -> Result<Snapshot<M>, Refusal> {
+        let state = Snapshot::<M>::decode(&self.read(STATE_STREAM, MAX_SIZE)?);
+        let mut state = state.map_err(|why| Refusal::failed(why).about(self.name()))?;
+        let Opened { name, version, disks, .. } = self.opened();
+        for drive in &mut state.drives {
+            if let Some(&(_, root_hash)) = disks.iter().find(|(it, _)| *it == drive.whole_stream())
+            {
+                let name = name.clone();
+                drive.release =
+                    Some(DriveRelease { name, version: *version, root_hash, layer: None });
+            }
+        }
+        Ok(state)
     }
 
     /// Its file, with its signatures.

@@ -25,6 +25,10 @@ impl Layer {
         Ok(Self(found.ok_or_else(|| overlay_file::refusal(path, missing))?.overlay))
     }
 
+    pub fn into_overlay(self) -> Overlay {
+        self.0
+    }
+
     /// Copies it out of a published snapshot, within the host's limits on overlays.
     pub fn fetch(snapshot: &Release, stream: &str) -> Result<Self, Refusal> {
         let failed = |why: OverlayError| {
@@ -55,7 +59,7 @@ pub fn resume<R: IoRequest>(
     spec.validate(read_only).map_err(Refusal::failed)?;
     let layer = layer.map(|layer| layer.0);
     let is_the_saved_one = layer.as_ref().map(Overlay::identity) == saved.layer
-        && layer.as_ref().map_or(read_only, |layer| layer.binding().root_hash == saved.root_hash);
+        && layer.as_ref().is_none_or(|layer| layer.binding().root_hash == saved.root_hash);
     if !is_the_saved_one {
         return Err(Refusal::failed("its frozen overlay belongs to another snapshot"));
     }
@@ -65,18 +69,17 @@ pub fn resume<R: IoRequest>(
     let own = format!("the snapshot was taken on {}:{}", saved.name, saved.version);
     let session = Session::open(&target).map_err(|refusal| refusal.about(own))?;
     session.opened.expect(ReleaseKind::Disk)?;
-    let overlay = match layer {
-        Some(layer) if !read_only => Some(thaw(layer, spec, &session)?),
-        as_it_is => as_it_is,
-    };
+    let overlay = if read_only { layer } else { Some(thaw(layer, spec, &session)?) };
     VerifiedDrive::start(session, overlay, read_only, spec)
 }
 
-fn thaw(mut layer: Overlay, spec: &ImageSpec, session: &Session) -> Result<Overlay, Refusal> {
+/// A checkpoint's drive has no layer, since its release holds the writes.
+fn thaw(layer: Option<Overlay>, spec: &ImageSpec, session: &Session) -> Result<Overlay, Refusal> {
+    let size = layer.as_ref().map_or(session.opened.size, Overlay::size);
     let Some(path) = &spec.overlay else {
-        let fresh = overlay_file::throw_away(session, layer.size())?;
+        let fresh = overlay_file::throw_away(session, size)?;
         let mut overlay = fresh.limited(session, spec.quota);
-        overlay.lay_over(layer);
+        layer.into_iter().for_each(|layer| overlay.lay_over(layer));
         return Ok(overlay);
     };
     if path.symlink_metadata().is_ok() {
@@ -84,9 +87,9 @@ fn thaw(mut layer: Overlay, spec: &ImageSpec, session: &Session) -> Result<Overl
             "it exists, and may hold later writes than the snapshot; remove it or name another";
         return Err(overlay_file::refusal(path, why));
     }
-    let made = overlay_file::create(path, &session.opened, layer.size(), |new, file| {
+    let made = overlay_file::create(path, &session.opened, size, |new, file| {
         new.set_quota(volume::quota(file.clone(), session, spec.quota));
-        layer.copy_to(new)
+        layer.map_or(Ok(()), |mut layer| layer.copy_to(new))
     });
     let made = made.map_err(|why| overlay_file::refusal(path, why))?;
     // A load that fails must leave nothing that would refuse the next.

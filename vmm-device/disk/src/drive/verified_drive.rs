@@ -293,6 +293,10 @@ impl<R: IoRequest + Send> Disk<R> for VerifiedDrive<R> {
         self.carry_out(Instant::now(), &mut Vec::new());
     }
 
+    fn overlay(&mut self) -> Option<&mut Overlay> {
+        self.disk.overlay()
+    }
+
     fn freeze(&mut self, layer: Option<SharedStorage>) -> io::Result<Option<Digest>> {
         let Some((overlay, layer)) = self.disk.overlay().zip(layer) else { return Ok(None) };
         overlay.freeze(layer, crate::os::random::array()?).map(Some).map_err(io::Error::other)

@@ -1,14 +1,14 @@
 //! The file system under an overlay, which the daemon's cache may share.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::config::ByteSize;
 use crate::drive::session::Session;
 use crate::os::HostFile;
-use crate::protocol::{Control, client};
+use crate::protocol::{Control, OverlayLimits, client};
 use crate::space::{Quota, Usage, Volume};
 
 /// Enough for a daemon to restart. The drive's other requests wait meanwhile.
@@ -25,13 +25,18 @@ struct SharedVolume {
 
 /// Holds writes to `overlay` to the host's limits, and to the drive's `own` quota.
 pub(crate) fn quota(overlay: Arc<HostFile>, session: &Session, own: Option<ByteSize>) -> Quota {
-    let host = session.opened.overlay_limits;
-    let volume = SharedVolume {
-        overlay,
-        keep_free: host.keep_free,
-        socket: session.target.socket.clone(),
-        ask_at: Instant::now(),
-    };
+    quota_on(overlay, session.opened.overlay_limits, &session.target.socket, own)
+}
+
+pub(crate) fn quota_on(
+    overlay: Arc<HostFile>,
+    host: OverlayLimits,
+    daemon: &Path,
+    own: Option<ByteSize>,
+) -> Quota {
+    let socket = daemon.to_owned();
+    let volume =
+        SharedVolume { overlay, keep_free: host.keep_free, socket, ask_at: Instant::now() };
     Quota::new(Box::new(volume), host.quota, own.map(|quota| quota.0))
 }
 

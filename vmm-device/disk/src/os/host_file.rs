@@ -160,6 +160,10 @@ impl Storage for HostFile {
         self.writable().map_or(Ok(()), File::sync_data)
     }
 
+    fn is_deleted(&self) -> bool {
+        self.file.metadata().is_ok_and(|found| found.nlink() == 0)
+    }
+
     fn next_data(&self, offset: u64) -> u64 {
         match rustix::fs::seek(&self.file, SeekFrom::Data(offset)) {
             Ok(next) => next,

@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 
 use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE};
 
-use super::digests::{Seed, Sum};
+use super::sum::{Seed, Sum};
 use crate::SharedStorage;
 
 #[derive(Clone)]

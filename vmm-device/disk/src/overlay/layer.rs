@@ -3,7 +3,10 @@
 
 use std::io;
 
-use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, Block, BlockSet, Digest, SPAN_BYTES, is_zero};
+use rekindle_format::overlay::layout::Placement;
+use rekindle_format::{
+    BLOCK_BYTES, BLOCK_SIZE, Block, BlockSet, Digest, SPAN_BYTES, Slots, is_zero,
+};
 
 use super::{Overlay, OverlayError, slots_of};
 use crate::SharedStorage;
@@ -52,13 +55,23 @@ impl Overlay {
 
     /// All that it holds, or the layer beneath it.
     pub fn blocks(&mut self) -> io::Result<BlockSet> {
-        let mut all = self.beneath.as_mut().map(|it| it.blocks()).transpose()?.unwrap_or_default();
+        self.select(Placement::held)
+    }
+
+    /// Those of them that may not be zeros.
+    pub fn data_blocks(&mut self) -> io::Result<BlockSet> {
+        self.select(|placement| placement.held() & !placement.zeros)
+    }
+
+    fn select(&mut self, choose: fn(&Placement) -> Slots) -> io::Result<BlockSet> {
+        let beneath = self.beneath.as_mut().map(|layer| layer.select(choose));
+        let mut all = beneath.transpose()?.unwrap_or_default();
         let spans = self.size().div_ceil(SPAN_BYTES);
         let per_group = self.header.layout.spans_per_group();
         for first in (0..spans).step_by(per_group as usize) {
             if self.map.missing_sector(first).is_none() {
                 for span in first..spans.min(first + per_group) {
-                    all.insert(span, self.placement(span)?.held());
+                    all.insert(span, choose(&self.placement(span)?));
                 }
             }
         }

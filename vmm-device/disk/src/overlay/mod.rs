@@ -11,13 +11,14 @@ mod flush;
 mod layer;
 mod map;
 mod shadow;
+mod sum;
 mod write;
 
 use std::io;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use digests::{Digests, Seed};
+use digests::Digests;
 pub(crate) use extent::Extent;
 use extent::Stored;
 pub use flush::Flush;
@@ -28,6 +29,7 @@ pub use rekindle_format::overlay::{Binding, OverlayError};
 use rekindle_format::overlay::{Header, drive_size};
 use rekindle_format::{BLOCK_BYTES, BlockSet, FANOUT, SPAN_BYTES, Slots};
 use shadow::Shadows;
+use sum::Seed;
 
 use crate::space::Quota;
 use crate::{SharedStorage, Storage};
@@ -43,7 +45,9 @@ pub struct Overlay {
     /// Since [`Overlay::take_changed`], if that has ever been called.
     changed: Option<BlockSet>,
     durable: bool,
-    /// It has been synced since it was opened.
+    /// Its file had a name at first.
+    is_kept: bool,
+    /// It has been synced since it was opened, as it is before its first write.
     is_settled: bool,
     sync_failed: bool,
     /// One that has begun, and whose outcome the map does not show yet.
@@ -83,6 +87,7 @@ impl Overlay {
 
     fn new(file: SharedStorage, header: Header, map: Map, durable: bool) -> Self {
         Self {
+            is_kept: durable && !file.is_deleted(),
             file,
             seed: Seed::new(&header.id),
             digests: Digests::default(),
@@ -209,6 +214,9 @@ impl Overlay {
         self.end_flush();
         self.check()?;
         flush::check_length(&*self.file, self.header.file_size())?;
+        if self.is_kept && self.is_settled && self.file.is_deleted() {
+            return Err(io::Error::other("the overlay has been deleted, so no write can last"));
+        }
         self.digests.store(&*self.file)?;
         let layout = self.header.layout;
         let places = self.shadows.as_mut().and_then(Shadows::begin_flush).into_iter().flatten();

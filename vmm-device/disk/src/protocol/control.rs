@@ -202,6 +202,11 @@ pub struct Opened {
     /// The names of all of the release's.
     #[serde(default)]
     pub streams: Vec<String>,
+    /// Those of them that a drive can be opened on, with their root hashes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub disks: Vec<(String, Digest)>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ancestors: Vec<rekindle_format::Ancestor>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub base: Option<Base>,
     /// The slots of the disk file's map and lenders, as [`crate::MappedDisk`] numbers them.

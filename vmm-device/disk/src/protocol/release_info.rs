@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use rekindle_format::{
-    Base, Boot, Digest, ImageName, Labels, Manifest, Process, ReleaseKind, Signed,
+    Ancestor, Base, Boot, Digest, ImageName, Labels, Manifest, Process, ReleaseKind, Signed,
 };
 use serde::{Deserialize, Serialize};
 
@@ -23,6 +23,9 @@ pub struct ReleaseInfo {
     pub base: Option<Base>,
     /// A release that it cannot be used without.
     pub needs: Option<Base>,
+    /// The releases that a VM made it from, the oldest first.
+    #[serde(default)]
+    pub ancestors: Vec<Ancestor>,
     /// Of its main stream.
     pub size: u64,
     pub root_hash: Option<Digest>,
@@ -56,6 +59,7 @@ impl ReleaseInfo {
             labels: manifest.labels.clone(),
             base: manifest.parent.as_ref().map(|parent| parent.release.clone()),
             needs: manifest.base.clone(),
+            ancestors: manifest.ancestors.clone(),
             size: main.map_or(0, |stream| stream.size),
             root_hash: main.map(|stream| stream.root_hash),
             streams: manifest.streams.iter().map(|(name, it)| (name.clone(), it.size)).collect(),

@@ -13,9 +13,9 @@ use rekindle_sandbox::{ApplyBody, PatchChange, PatchList, PatchStatus, RevertBod
 use serde_json::json;
 
 use self::vms::{Answer, Vms};
-use crate::args::absolute_origins;
 use crate::error::CommandResult;
 use crate::output::{ReportFormat, warn};
+use rekindle_sandbox::absolute_origins;
 
 #[derive(Args)]
 pub struct Patch {

@@ -9,11 +9,11 @@ use std::thread;
 
 use rekindle_disk::protocol::Refusal;
 use rekindle_sandbox::{
-    Keeper, Launch, Listing, LogQuery, STOP_TIMEOUT, SandboxConfig, Stream, Streams, launch,
+    DaemonHandle, HostSettings, Keeper, Launch, Listing, LogQuery, Registry, STOP_TIMEOUT,
+    SandboxConfig, Stream, Streams, launch,
 };
 
 use super::report::explain;
-use crate::args::Host;
 use crate::commands::attest::announce;
 use crate::error::CommandResult;
 use crate::output::{note, say};
@@ -44,14 +44,14 @@ pub fn start() -> CommandResult {
     }))
 }
 
-pub fn keep(host: &Host, listing: Listing, config: SandboxConfig) -> CommandResult {
+pub fn keep(host: &HostSettings, listing: Listing, config: SandboxConfig) -> CommandResult {
     rustix::process::setsid().map_err(Refusal::failed)?;
     // It would be "exe".
     let _ = rustix::thread::set_name(c"rekindle");
     allocator::keep_heaps_small();
     limits::allow_many_files();
-    let daemon = host.daemon()?;
-    let registry = host.registry()?;
+    let daemon = DaemonHandle::of_host(host)?;
+    let registry = Registry::open(&host.config()?)?;
     let streams = Streams::without_input(|_, _| Ok(()));
     let keeper = Keeper::start(Ok(registry.clone()), &daemon, listing, config, streams)?;
     let vm = registry.find(keeper.name())?;

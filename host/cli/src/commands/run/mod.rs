@@ -25,7 +25,7 @@ pub fn run(args: Run) -> CommandResult {
     if args.detach && !detached::is_keeper() {
         return detached::start();
     } else if args.detach {
-        return detached::keep(host, args.listing(), config);
+        return detached::keep(&host.settings(), args.listing(), config);
     }
     limits::allow_many_files();
     let is_on_console = config.program.terminal == Some(Terminal::Console);

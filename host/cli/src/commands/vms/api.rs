@@ -6,9 +6,10 @@ use std::process::ExitCode;
 
 use clap::Args;
 use rekindle_disk::protocol::Refusal;
-use rekindle_sandbox::{CreateBody, RestServer};
+use rekindle_sandbox::{CreateBody, RestServer, absolute_origins};
 
-use crate::args::{Host, absolute_origins};
+use super::checkpoint::keep_copy;
+use crate::args::Host;
 use crate::commands::run::detached;
 use crate::commands::services::notify_ready;
 use crate::error::CommandResult;
@@ -28,9 +29,12 @@ pub fn api(Api { socket, host }: Api) -> CommandResult {
     if detached::is_keeper() {
         let mut request = Vec::new();
         io::stdin().read_to_end(&mut request).map_err(Refusal::failed)?;
+        if let Ok(order) = serde_json::from_slice(&request) {
+            return keep_copy(order);
+        }
         let (listing, mut config) = CreateBody::parse(&request)?;
         config.image.origins = absolute_origins(&host.origins);
-        return detached::keep(&host, listing, config);
+        return detached::keep(&host.settings(), listing, config);
     }
     allocator::keep_heaps_small();
     limits::allow_many_files();

@@ -1,6 +1,7 @@
-//! The commands for VMs that run: `ps`, `logs`, `exec`, `cp` and `stop`, and their REST API.
+//! The commands for VMs that run: `ps`, `logs`, `exec`, `cp`, `stop`, `checkpoint` and `fork`, and their REST API.
 
 pub mod api;
+pub mod checkpoint;
 pub mod copy;
 pub mod exec;
 pub mod listing;

@@ -82,8 +82,8 @@ fn add_domain(domain: &DomainState, limit: u64, items: &mut Vec<Box<dyn Item>>) 
     let releases = domain.releases();
     let mut retained = BTreeSet::new();
     for (_, manifest) in &releases {
-        let main = manifest.main_stream().map(content_id);
-        if main.is_some_and(|main| kept_overlays::on(domain, main).next().is_some()) {
+        let mut disks = manifest.disks().map(|(_, disk)| content_id(disk));
+        if disks.any(|disk| kept_overlays::on(domain, disk).next().is_some()) {
             retained.extend(Content::ids_of(manifest));
         }
     }

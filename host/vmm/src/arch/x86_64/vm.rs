@@ -90,6 +90,10 @@ impl VmState {
             .map(|(index, state)| Vcpu::new(vm, index, state.cpuid()?, state.msr_numbers())))
     }
 
+    pub fn can_advance_clock(&self) -> bool {
+        self.clock.0.flags & KVM_CLOCK_REALTIME != 0
+    }
+
     /// With `advances_clock`, the guest's clock gains the time since the snapshot.
     pub fn restore(
         &self,
