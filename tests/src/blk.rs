@@ -167,12 +167,28 @@ impl Client {
         &mut self,
         load: Load,
         time: Duration,
+        next_offset: impl FnMut() -> u64,
+    ) -> (f64, Vec<(u64, Vec<u8>)>) {
+        self.keep_up(load, |elapsed, _| elapsed < time, next_offset)
+    }
+
+    /// Like [`Client::keep_busy`], until it has been at each of `offsets`, and at the first few again.
+    pub fn go_through(&mut self, load: Load, offsets: &[u64]) -> (f64, Vec<(u64, Vec<u8>)>) {
+        let mut next = offsets.iter().cycle();
+        self.keep_up(load, |_, done| done < offsets.len() as u64, || *next.next().unwrap())
+    }
+
+    /// `goes_on` gets the time so far, and the requests that are done.
+    fn keep_up(
+        &mut self,
+        load: Load,
+        goes_on: impl Fn(Duration, u64) -> bool,
         mut next_offset: impl FnMut() -> u64,
     ) -> (f64, Vec<(u64, Vec<u8>)>) {
         let Load { len, depth, writes } = load;
         self.buffers.write_all_at(&vec![0xee; depth * len], 0).unwrap();
         let (mut offsets, mut count, began) = (vec![0; depth], 0_u64, Instant::now());
-        while began.elapsed() < time {
+        while goes_on(began.elapsed(), count) {
             for (slot, offset) in offsets.iter_mut().enumerate() {
                 match std::mem::replace(&mut self.slots[slot], Slot::InFlight) {
                     Slot::InFlight => continue,

@@ -13,6 +13,7 @@ pub mod lab;
 mod monitor;
 pub mod network;
 pub mod openapi;
+pub mod pool;
 mod process;
 mod proxy;
 mod release;

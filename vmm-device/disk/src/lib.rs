@@ -11,6 +11,7 @@ pub mod drive;
 pub mod healer;
 pub mod os;
 pub mod overlay;
+pub mod page_pool;
 pub mod protocol;
 pub mod repairer;
 pub mod space;

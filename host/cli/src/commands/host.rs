@@ -143,7 +143,8 @@ fn releases(text: &str) -> Result<(ImageName, Option<u64>), String> {
 }
 
 fn describe(&StatusReport { daemon, status }: &StatusReport) -> String {
-    let HostStatus { images, disks, staging, grants, cache, origins, keys, floors, .. } = status;
+    let HostStatus { images, disks, staging, grants, cache, pool, origins, keys, floors, .. } =
+        status;
     let daemon = daemon
         .map_or("not running".to_owned(), |socket| format!("listening on {}", socket.display()));
     let limit =
@@ -151,6 +152,10 @@ fn describe(&StatusReport { daemon, status }: &StatusReport) -> String {
     let used = ByteSize(cache.used_bytes);
     let room = ByteSize(cache.room_bytes);
     let mut text = format!("daemon  {daemon}\ncache   {used}{limit} used, {room} of room\n");
+    if pool.used_bytes > 0 {
+        let [used, limit] = [pool.used_bytes, pool.limit_bytes].map(ByteSize);
+        text += &format!("pool    {used} of {limit} used\n");
+    }
     if let Some(problem) = &floors.problem {
         text += &format!("floors  {problem}\n");
     }

@@ -123,6 +123,7 @@ impl Admitter {
             streams: release.manifest.streams.keys().cloned().collect(),
             base: release.manifest.base.clone(),
             lenders: Vec::new(),
+            has_pool: false,
         }
     }
 }

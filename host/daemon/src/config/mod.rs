@@ -19,6 +19,7 @@ pub use self::identities::read_identities;
 pub use self::key::KeyConfig;
 
 const SMALLEST_CACHE: ByteSize = ByteSize(8 << 20);
+const SMALLEST_POOL: ByteSize = ByteSize(2 << 20);
 const DEFAULT_EXPIRY_WARNING: Duration = Duration::from_secs(14 * 86_400);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -42,6 +43,8 @@ pub struct Config {
     pub cache_limit: Option<ByteSize>,
     pub keep_free: Option<ByteSize>,
     pub overlay_quota: Option<ByteSize>,
+    /// Memory for verified blocks. Zero turns the pool off.
+    pub pool_limit: Option<ByteSize>,
     /// Bytes per second, for all healers together.
     pub heal_bandwidth: Option<ByteSize>,
     /// How often the channels in use are looked up.
@@ -166,7 +169,7 @@ impl Config {
         }
         let changed = changed!(
             state_dir, socket, expiry_warning, tpm, cache_limit, keep_free, overlay_quota,
-            heal_bandwidth, refresh, stage_updates, metrics_listen, log_format;
+            pool_limit, heal_bandwidth, refresh, stage_updates, metrics_listen, log_format;
             trust, deny, origins, ca_certs, decrypt_with, domains
         );
         changed.into_iter().flatten().collect()
@@ -175,6 +178,9 @@ impl Config {
     fn validated(self) -> Result<Self, String> {
         if self.cache_limit.is_some_and(|limit| limit < SMALLEST_CACHE) {
             return Err(format!("cache_limit must be at least {SMALLEST_CACHE}"));
+        }
+        if self.pool_limit.is_some_and(|limit| limit.0 != 0 && limit < SMALLEST_POOL) {
+            return Err(format!("pool_limit must be 0, or at least {SMALLEST_POOL}"));
         }
         if self.heal_bandwidth == Some(ByteSize(0)) {
             return Err("heal_bandwidth must be above zero".to_owned());

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use rekindle_disk::Storage;
 use rekindle_disk::config::ByteSize;
-use rekindle_disk::os::HostFile;
+use rekindle_disk::os::{HostFile, Memory};
+use rekindle_disk::page_pool::{self, PagePool};
 use rekindle_disk::repairer::FetchFailure;
 use rekindle_format::layout;
 use rekindle_trust::date;
@@ -31,6 +32,7 @@ pub fn examine(config: &Config) -> Vec<Finding> {
         }
         Err(refusal) => note("state folder", Err(refusal.message)),
     }
+    note("pool", Ok(pool(config)));
     match Tenants::new(config, &Tenants::default()) {
         Ok(tenants) => {
             let domains = tenants.domains().count();
@@ -93,6 +95,22 @@ fn space(state: &State) -> Result<String, String> {
         return Err("none is left but what is kept free; free some, or lower keep_free".to_owned());
     }
     Ok(format!("{} used, {} of room", ByteSize(cache.used_bytes), ByteSize(cache.room_bytes)))
+}
+
+/// Guests run without it, so what is lacking is only a remark.
+fn pool(config: &Config) -> String {
+    const NO_POOL: &str = "each read is hashed, and each clone copies the memory that it touches";
+    let pool = PagePool::new(config.pool_limit.map(|limit| limit.0), Memory::measure);
+    let limit = ByteSize(pool.status().limit_bytes);
+    match (page_pool::try_sealing(), page_pool::try_minor_faults()) {
+        _ if !pool.is_enabled() => format!("pool_limit is 0, so {NO_POOL}"),
+        (Err(why), _) => format!("memory cannot be sealed ({why}), so {NO_POOL}; use Linux 5.14"),
+        (_, Err(why)) => format!(
+            "up to {limit} for drives; userfaultfd has no minor faults ({why}), so each clone \
+             copies the memory that it touches; use Linux 5.14"
+        ),
+        _ => format!("up to {limit} of verified blocks, for drives and clones"),
+    }
 }
 
 /// Asks for a file that no repository has, to see whether the origin says so.

@@ -7,6 +7,7 @@ use rekindle_disk::Storage;
 use rekindle_disk::drive::Target;
 use rekindle_disk::protocol::{OpenRequest, Purpose, Refusal};
 use rekindle_disk::worker::{Client, Sharing};
+use rekindle_format::ReleaseKind;
 
 use super::host::Host;
 use super::listener::Caller;
@@ -36,7 +37,11 @@ pub(crate) fn assign(
         (true, Some(_)) => Sharing::OwnName,
         (true, None) => Sharing::Domain,
     };
+    // A clone that is running has mapped an earlier pool as its RAM, and can map no other.
+    let is_running_clone = release.kind() == ReleaseKind::Snapshot && request.is_reconnection();
+    let is_running = matches!(request.purpose, Purpose::Start | Purpose::Continue);
     let client = Client {
+        takes_pool: request.takes_pool && request.is_drive && is_running && !is_running_clone,
         sharing: disk.is_managed.then_some(sharing),
         opened: host.admitter.describe(&release, disk.path.clone()),
         drive_pid: request.is_drive.then_some(caller.pid),

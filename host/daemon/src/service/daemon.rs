@@ -78,6 +78,7 @@ impl Daemon {
             .map_err(cannot_start)?;
         let handle = runtime.handle().clone();
         let host = Arc::new(Host::new(config, read_config, path.clone(), handle, is_private)?);
+        host.runtime.spawn(housekeeping::tend_pool(host.workers.page_pool.clone()));
         let socket = Socket::bind(&path).map_err(Refusal::failed)?;
         let listener = Listener::start(&host.runtime, socket, None, dispatch::handler(&host))
             .map_err(cannot_start)?;

@@ -102,7 +102,9 @@ fn answer(
         Some(Control::Remove(removal)) => {
             let (_, domains) = host.admitter.tenants().find(removal.domain.as_deref())?;
             let (in_use, _) = host.workers.pool.status();
-            Control::Removed(images::remove(&host.state, &domains, &removal, &in_use)?)
+            let removed = images::remove(&host.state, &domains, &removal, &in_use)?;
+            host.workers.page_pool.drop_idle(0);
+            Control::Removed(removed)
         }
         Some(Control::Grant(grant)) => {
             host.admitter.tenants().find(grant.domain.as_deref())?;

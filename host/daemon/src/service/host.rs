@@ -5,6 +5,8 @@ use std::sync::{Arc, Mutex};
 
 use rekindle_disk::Throttle;
 use rekindle_disk::congestion::Budget;
+use rekindle_disk::os::Memory;
+use rekindle_disk::page_pool::PagePool;
 use rekindle_disk::protocol::{Grant, OpenRequest, Refusal, Totals};
 use rekindle_format::Selector;
 use tokio::runtime::Handle;
@@ -49,10 +51,11 @@ impl Host {
         let state = admitter.state.clone();
         let staging = Staging::new(admitter.clone(), socket.clone());
         let budget = Budget::new(config.heal_bandwidth.map(|rate| rate.0));
+        let page_pool = PagePool::new(config.pool_limit.map(|limit| limit.0), Memory::measure);
         Ok(Self {
             config: config.clone(),
             read_config: Mutex::new(read_config),
-            workers: Workers::new(runtime.clone(), budget, state.clone()),
+            workers: Workers::new(runtime.clone(), budget, state.clone(), page_pool),
             watchlist: Watchlist::new(config, admitter.clone(), staging.clone()),
             retention: Retention::new(admitter.clone(), staging.clone()),
             grants: Grants::new(state.clone(), runtime.clone()),

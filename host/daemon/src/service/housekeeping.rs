@@ -4,12 +4,26 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use rekindle_disk::page_pool::PagePool;
+
 use super::host::Host;
 
 const TICK: Duration = Duration::from_secs(1);
+const POOL_TICK: Duration = Duration::from_millis(250);
 /// In ticks.
 const GRANTS_EVERY: u64 = 5;
 const CACHE_EVERY: u64 = 30;
+
+/// A command's own daemon does this too.
+pub(crate) async fn tend_pool(pool: Arc<PagePool>) {
+    loop {
+        tokio::time::sleep(POOL_TICK).await;
+        if !pool.is_empty() {
+            let pool = pool.clone();
+            let _ = tokio::task::spawn_blocking(move || pool.tend()).await;
+        }
+    }
+}
 
 pub(crate) async fn run(host: Arc<Host>) {
     for tick in 0.. {

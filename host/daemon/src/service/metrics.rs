@@ -138,7 +138,10 @@ fn add_activity(page: &Page, status: &HostStatus) -> prometheus::Result<()> {
     page.family("repaired_blocks_total", "Blocks obtained for repairs.", ["source"], repairs)
 }
 
-fn add_cache(page: &Page, HostStatus { cache, .. }: &HostStatus) -> prometheus::Result<()> {
+fn add_cache(page: &Page, HostStatus { cache, pool, .. }: &HostStatus) -> prometheus::Result<()> {
+    page.single("pool_used_bytes", "Memory that verified blocks take.", pool.used_bytes)?;
+    page.single("pool_limit_bytes", "The limit on that memory.", pool.limit_bytes)?;
+    page.single("pool_evicted_bytes_total", "Memory freed by eviction.", pool.evicted_bytes)?;
     page.single("cache_used_bytes", "Space that the state folder takes.", cache.used_bytes)?;
     if let Some(limit) = cache.limit_bytes {
         page.single("cache_limit_bytes", "The limit on that.", limit)?;

@@ -45,6 +45,7 @@ pub(crate) fn gather(host: &Host) -> HostStatus {
         staging: host.staging.status(),
         grants: host.grants.status(),
         cache: host.state.cache_status(),
+        pool: host.workers.page_pool.status(),
         origins: tenants.origin_status(),
         keys: tenants.key_status(warn_until),
         floors: FloorsStatus {

@@ -1,6 +1,7 @@
 //! Runs a worker's fetches on the async runtime, and posts their bytes to it as they arrive.
 
 use std::collections::HashMap;
+use std::os::fd::OwnedFd;
 use std::pin::pin;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,6 +16,7 @@ use tokio::task::AbortHandle;
 
 use super::lenders::Lenders;
 use super::parts::ContentFile;
+use super::pooling::Pooling;
 use crate::admission::{OriginClient, Release};
 use crate::lock;
 use crate::state::{State, content_id};
@@ -28,6 +30,7 @@ pub(super) struct DaemonBackend {
     /// Files that there was no room for. Once there is, the clients start over with a new worker.
     pub(super) missing: Vec<ContentFile>,
     pub(super) lenders: Arc<Lenders>,
+    pub(super) pooling: Option<Pooling>,
     pub(super) origins: Vec<OriginClient>,
     pub(super) mailbox: Arc<Mailbox>,
     pub(super) runtime: Handle,
@@ -90,6 +93,11 @@ impl Backend for DaemonBackend {
 
     fn lenders(&self) -> LenderFiles {
         self.lenders.files()
+    }
+
+    fn join_pool(&mut self) -> Option<(Box<dyn Send>, OwnedFd)> {
+        let (membership, link) = self.pooling.as_mut()?.join(&self.lenders, &self.mailbox)?;
+        Some((Box::new(membership), link))
     }
 
     fn note_unused(&self) {

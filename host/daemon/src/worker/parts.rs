@@ -54,6 +54,7 @@ pub(super) struct Opened {
     /// The files of the state folder that could not be made.
     pub(super) missing: Vec<ContentFile>,
     pub(super) lenders: Arc<Lenders>,
+    pub(super) tree: SharedStorage,
 }
 
 pub(super) fn open(
@@ -102,7 +103,7 @@ pub(super) fn open(
         origins: origins.iter().map(|it| (it.origin.to_string(), it.link.clone())).collect(),
         budget,
         waker,
-        tree: account.meter(tree, Area::Cache),
+        tree: account.meter(tree.clone(), Area::Cache),
         index: account.meter(index, Area::Cache),
         relatives: Some(relatives::of(release)),
         cipher: manifest.secrets.as_ref().map(|_| Box::new(Cipher(FrameKeys::of(manifest))) as _),
@@ -111,7 +112,7 @@ pub(super) fn open(
         account: Some(account),
         seed: fastrand::u64(..),
     };
-    Ok(Opened { parts, missing, lenders })
+    Ok(Opened { parts, missing, lenders, tree })
 }
 
 fn meter(disk: &DiskFile, account: &Arc<Account>, host: &State) -> SharedStorage {

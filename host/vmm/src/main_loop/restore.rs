@@ -25,7 +25,9 @@ use crate::monitor::Monitor;
 use crate::pause::PauseBarrier;
 use crate::sandbox;
 use crate::snapshot::page_server::{self, PageServer};
-use crate::snapshot::{Marks, OnMissingPage, Pager, SavedVm, Userfault, memory_file, read_state};
+use crate::snapshot::{
+    Marks, OnMissingPage, Pager, SavedVm, Userfault, map_pooled_ram, memory_file, read_state,
+};
 use crate::start_record::StartRecord;
 
 /// A vCPU that waits for the page itself may not come to the barrier, and need not.
@@ -239,19 +241,25 @@ impl OpenSnapshot {
 }
 
 fn published_memory(
-    release: Release,
+    mut release: Release,
     machine: &MachineConfig,
 ) -> Result<(GuestRam, PageFaultHandler), Error> {
-    let name = release.name();
+    let name = release.name().clone();
     let has = release.opened().size;
     let needs = machine.ram_bytes();
     ensure!(has == needs, "{name} has {has} bytes of memory, and its state needs {needs}");
+    if let Some((memory, faults, pool)) = map_pooled_ram(&mut release, machine) {
+        let (drive, handle) = release.into_drive()?;
+        let pager = Pager::start(faults, Some(pool), drive)?;
+        return Ok((memory, PageFaultHandler::Pager(pager, handle)));
+    }
     let memory = allocate_ram(machine)?;
     if machine.huge_pages == HugePages::None {
         match Userfault::register(&memory, false) {
             Ok(faults) => {
                 let (drive, handle) = release.into_drive()?;
-                return Ok((memory, PageFaultHandler::Pager(Pager::start(faults, drive)?, handle)));
+                let pager = Pager::start(faults, None, drive)?;
+                return Ok((memory, PageFaultHandler::Pager(pager, handle)));
             }
             Err(why) => tracing::warn!(
                 "{name}: all of its memory is fetched first, for lack of userfaultfd: {why}"

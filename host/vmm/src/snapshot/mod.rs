@@ -6,6 +6,7 @@ mod marks;
 pub mod memory_file;
 pub mod page_server;
 mod pager;
+mod pooled_ram;
 mod userfault;
 
 use std::io::Read;
@@ -18,6 +19,7 @@ use serde_json::Value;
 pub use atomic_file::AtomicFile;
 pub use marks::Marks;
 pub use pager::{OnMissingPage, Pager};
+pub use pooled_ram::map_pooled_ram;
 pub use userfault::Userfault;
 
 use crate::config::BootFile;

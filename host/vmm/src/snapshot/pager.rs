@@ -1,9 +1,11 @@
 //! Supplies a published snapshot's pages as they are touched. Each is a read of a verified drive, so it
 //! is hashed before it reaches guest RAM, and waits or fails as a block does.
 //!
+//! Where RAM is a private mapping of the pool, a page that is ready there is mapped and not copied.
+//!
 //! A page that cannot be had stays missing, and is requested again until it comes.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsFd;
@@ -11,8 +13,9 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use rekindle_disk::page_pool::Segment;
 use rekindle_disk::{Completed, Disk, IoRequest, Op};
-use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE};
+use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, SPAN_BYTES, Slots};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::fd::OwnedFd;
 
@@ -26,6 +29,8 @@ use crate::threads;
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 const FILL_BYTES: u64 = 128 << 10;
 const FILLS_AT_ONCE: usize = 16;
+/// What one page table covers.
+const SHARE_AROUND_SPANS: u64 = 4;
 
 /// Told why pages are missing, and with `None` that they have come.
 pub type OnMissingPage = Box<dyn Fn(Option<&str>) + Send>;
@@ -38,8 +43,16 @@ enum Guest {
 
 struct Shared {
     faults: Userfault,
+    /// The one that RAM is a mapping of.
+    pool: Option<Arc<Segment>>,
     wakeup: OwnedFd,
     guest: Mutex<Guest>,
+}
+
+impl Shared {
+    fn ready(&self, span: u64) -> Slots {
+        self.pool.as_ref().map_or(Slots::NONE, |pool| pool.ready(span))
+    }
 }
 
 /// Dropping it stops the thread.
@@ -49,15 +62,21 @@ pub struct Pager {
 }
 
 impl Pager {
-    pub fn start(faults: Userfault, disk: impl Disk<PageRead> + 'static) -> Result<Self, Error> {
+    pub fn start(
+        faults: Userfault,
+        pool: Option<Arc<Segment>>,
+        disk: impl Disk<PageRead> + 'static,
+    ) -> Result<Self, Error> {
         let wakeup = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).context("pager")?;
-        let shared = Arc::new(Shared { faults, wakeup, guest: Mutex::new(Guest::Loading(None)) });
+        let guest = Mutex::new(Guest::Loading(None));
+        let shared = Arc::new(Shared { faults, pool, wakeup, guest });
         let (fills, inbox) = mpsc::sync_channel(1);
         let worker = Worker {
             shared: shared.clone(),
             disk,
             requested: BTreeSet::new(),
             missing: BTreeSet::new(),
+            mapped: BTreeMap::new(),
             retry_at: None,
             fill: None,
             done: Completed::default(),
@@ -118,7 +137,15 @@ impl IoRequest for PageRead {
     fn put(&mut self, at: u64, data: &[u8]) -> io::Result<()> {
         let (pages, []) = data.as_chunks() else { return Err(io::ErrorKind::InvalidInput.into()) };
         let offsets = (self.bytes.start + at..).step_by(BLOCK_SIZE);
-        offsets.zip(pages).try_for_each(|(offset, page)| self.shared.faults.supply(offset, page))
+        offsets.zip(pages).try_for_each(|(offset, page)| {
+            let slot = (offset % SPAN_BYTES / BLOCK_BYTES) as usize;
+            let faults = &self.shared.faults;
+            let is_ready = self.shared.ready(offset / SPAN_BYTES).contains(slot);
+            if is_ready && faults.share(offset..offset + BLOCK_BYTES).is_ok() {
+                return Ok(());
+            }
+            faults.supply(offset, page)
+        })
     }
 
     fn get(&mut self, _at: u64, _data: &mut [u8]) -> io::Result<()> {
@@ -140,6 +167,8 @@ struct Worker<D> {
     /// so these are few.
     requested: BTreeSet<u64>,
     missing: BTreeSet<u64>,
+    /// By span: the pages that [`Worker::share_around`] has dealt with.
+    mapped: BTreeMap<u64, Slots>,
     retry_at: Option<Instant>,
     fill: Option<Prefetch>,
     done: Completed<PageRead>,
@@ -166,6 +195,7 @@ impl<D: Disk<PageRead>> Worker<D> {
             }
             if has_faults {
                 for page in self.shared.faults.faults() {
+                    self.share_around(page);
                     if !self.missing.contains(&page) {
                         self.request(page);
                     }
@@ -196,6 +226,24 @@ impl<D: Disk<PageRead>> Worker<D> {
         let left = if can_fill { Some(Duration::ZERO) } else { left };
         let _ = poll(&mut watched, left.and_then(|left| left.try_into().ok()).as_ref());
         watched.map(|source| !source.revents().is_empty())
+    }
+
+    /// Maps all that the pool has near `page`. This saves memory as well as faults, since KVM asks
+    /// to write to any page that a guest has to wait for, and so gets a copy of it.
+    fn share_around(&mut self, page: u64) {
+        let first = page / SPAN_BYTES / SHARE_AROUND_SPANS * SHARE_AROUND_SPANS;
+        for span in first..first + SHARE_AROUND_SPANS {
+            let ready = self.shared.ready(span);
+            if ready.is_empty() {
+                continue;
+            }
+            let offset = |slot: usize| span * SPAN_BYTES + slot as u64 * BLOCK_BYTES;
+            let mapped = self.mapped.insert(span, ready).unwrap_or_default();
+            for run in (ready & !mapped).runs() {
+                // What is left missing is supplied when it is touched.
+                let _ = self.shared.faults.share(offset(run.start)..offset(run.end));
+            }
+        }
     }
 
     fn request(&mut self, page: u64) {

@@ -5,15 +5,17 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use linux_raw_sys::general::{
-    UFFD_API, UFFD_EVENT_PAGEFAULT, UFFD_FEATURE_EVENT_REMOVE, UFFDIO_REGISTER_MODE_MISSING,
-    USERFAULTFD_IOC, uffd_msg, uffdio_api, uffdio_copy, uffdio_range, uffdio_register,
-    uffdio_zeropage,
+    UFFD_API, UFFD_EVENT_PAGEFAULT, UFFD_FEATURE_EVENT_REMOVE, UFFD_FEATURE_MINOR_SHMEM,
+    UFFDIO_REGISTER_MODE_MINOR, UFFDIO_REGISTER_MODE_MISSING, USERFAULTFD_IOC, uffd_msg,
+    uffdio_api, uffdio_continue, uffdio_copy, uffdio_range, uffdio_register, uffdio_zeropage,
 };
 use linux_raw_sys::ioctl::{
-    UFFDIO_API, UFFDIO_COPY, UFFDIO_REGISTER, UFFDIO_UNREGISTER, UFFDIO_WAKE, UFFDIO_ZEROPAGE,
+    UFFDIO_API, UFFDIO_CONTINUE, UFFDIO_COPY, UFFDIO_REGISTER, UFFDIO_UNREGISTER, UFFDIO_WAKE,
+    UFFDIO_ZEROPAGE,
 };
 use rekindle_devices::virtio::GuestRam;
 use rekindle_format::{BLOCK_BYTES, Block, is_zero};
@@ -35,11 +37,23 @@ impl Userfault {
     /// `memory` is anonymous and untouched. With `reports_removals`, a balloon waits for the handler
     /// to hear of each page that it frees.
     pub fn register(memory: &GuestRam, reports_removals: bool) -> io::Result<Self> {
+        let features = if reports_removals { UFFD_FEATURE_EVENT_REMOVE } else { 0 };
+        Self::with(memory, features, UFFDIO_REGISTER_MODE_MISSING)
+    }
+
+    /// `memory` is an untouched, private mapping of the pool. A page that the pool's file has counts
+    /// as missing too, since it may be one that has not been verified.
+    pub fn register_pooled(memory: &GuestRam) -> io::Result<Self> {
+        let mode = UFFDIO_REGISTER_MODE_MISSING | UFFDIO_REGISTER_MODE_MINOR;
+        Self::with(memory, UFFD_FEATURE_MINOR_SHMEM, mode)
+    }
+
+    fn with(memory: &GuestRam, features: u32, mode: u32) -> io::Result<Self> {
         let this = Self { fd: create()?, regions: Region::of(memory), _memory: memory.clone() };
-        let features = if reports_removals { UFFD_FEATURE_EVENT_REMOVE.into() } else { 0 };
+        let features = features.into();
         this.request::<UFFDIO_API, _>(uffdio_api { api: UFFD_API.into(), features, ioctls: 0 })?;
         for region in &this.regions {
-            let mode = UFFDIO_REGISTER_MODE_MISSING.into();
+            let mode = mode.into();
             this.request::<UFFDIO_REGISTER, _>(uffdio_register {
                 range: range_of(region),
                 mode,
@@ -81,10 +95,7 @@ impl Userfault {
 
     /// Supplies the page at `offset` of the memory file, unless it is there. Zeros take no memory.
     pub fn supply(&self, offset: u64, page: &Block) -> io::Result<()> {
-        let region = self.regions.iter().find(|region| region.in_file().contains(&offset));
-        let region = region.ok_or(io::ErrorKind::InvalidInput)?;
-        let range =
-            uffdio_range { start: region.host_address + offset - region.offset, len: BLOCK_BYTES };
+        let range = self.locate(offset..offset + BLOCK_BYTES)?;
         let copy = uffdio_copy {
             dst: range.start,
             src: page.as_ptr() as u64,
@@ -111,6 +122,34 @@ impl Userfault {
         }
     }
 
+    /// Maps those of these pages that are missing from the pool, where they must be ready. A write
+    /// to one makes a private copy.
+    pub fn share(&self, bytes: Range<u64>) -> io::Result<()> {
+        let mut range = self.locate(bytes)?;
+        while range.len > 0 {
+            let mut request = uffdio_continue { range, mode: 0, mapped: 0 };
+            let done = match self.update::<UFFDIO_CONTINUE, _>(&mut request) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                    self.request::<UFFDIO_WAKE, _>(uffdio_range { len: BLOCK_BYTES, ..range })?;
+                    BLOCK_BYTES
+                }
+                Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
+                _ => request.mapped.max(0) as u64,
+            };
+            range = uffdio_range { start: range.start + done, len: range.len - done };
+        }
+        Ok(())
+    }
+
+    /// Where these bytes of the memory file are mapped. They lie in one region.
+    fn locate(&self, bytes: Range<u64>) -> io::Result<uffdio_range> {
+        let region = self.regions.iter().find(|region| region.in_file().contains(&bytes.start));
+        let region = region.filter(|region| bytes.end <= region.in_file().end);
+        let region = region.ok_or(io::ErrorKind::InvalidInput)?;
+        let start = region.host_address + bytes.start - region.offset;
+        Ok(uffdio_range { start, len: bytes.end - bytes.start })
+    }
+
     /// Missing pages are zeros from now on. Only for RAM on which no guest will ever run.
     pub fn abandon(&self) {
         for region in &self.regions {
@@ -119,10 +158,14 @@ impl Userfault {
     }
 
     fn request<const OPCODE: Opcode, T>(&self, mut argument: T) -> io::Result<()> {
+        self.update::<OPCODE, T>(&mut argument)
+    }
+
+    fn update<const OPCODE: Opcode, T>(&self, argument: &mut T) -> io::Result<()> {
         // SAFETY: Each caller gives the structure that belongs to its request. Beyond that, the
         // kernel only reads a page that is borrowed for the call, and fills missing pages of guest
         // RAM, which stays mapped and which Rust reaches by volatile accesses only.
-        Ok(unsafe { ioctl(&self.fd, Updater::<OPCODE, T>::new(&mut argument)) }?)
+        Ok(unsafe { ioctl(&self.fd, Updater::<OPCODE, T>::new(argument)) }?)
     }
 }
 

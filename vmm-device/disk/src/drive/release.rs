@@ -1,6 +1,8 @@
 //! A release that is no disk, such as a snapshot or a patch, and its streams.
 
+use std::fs::File;
 use std::path::Path;
+use std::sync::Arc;
 
 use rekindle_format::snapshot::{DriveRelease, MAX_SIZE, STATE_STREAM, Snapshot};
 use rekindle_format::{ImageRef, ReleaseKind};
@@ -9,6 +11,7 @@ use serde::de::DeserializeOwned;
 use crate::config::ImageSpec;
 use crate::drive::session::Session;
 use crate::drive::{DriveHandle, Target, VerifiedDrive};
+use crate::page_pool::Segment;
 use crate::protocol::{Opened, Purpose, Refusal};
 use crate::{Buffered, IoRequest};
 
@@ -81,6 +84,12 @@ impl Release {
         let mut drive = open_stream(&self.session.target, self.opened().kind, stream)?;
         let size = drive.session.opened.size;
         drive.each_run(size, visit).map(|()| size)
+    }
+
+    /// The pool's file for a snapshot's memory, to map privately, and which of its pages are ready.
+    /// `None` while a profile is recorded, which must see each page that is touched.
+    pub fn pooled_memory(&mut self) -> Option<(File, Arc<Segment>)> {
+        self.session.pool.as_mut().filter(|_| self.spec.record_profile.is_none())?.take_memory()
     }
 
     /// The main stream as a read-only drive, with a healer if its settings ask for one.

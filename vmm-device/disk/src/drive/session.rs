@@ -14,6 +14,7 @@ use rekindle_format::{Geometry, ImageRef};
 use crate::drive::poller::Poller;
 use crate::drive::target::{COMMAND_TIMEOUT, Target};
 use crate::os::HostFile;
+use crate::page_pool::PoolClient;
 use crate::protocol::{
     ClientMessage, Connection, Control, MAX_OPEN_REQUESTS, Message, Opened, Refusal, Request,
     RequestId, Response, Traffic, client,
@@ -29,6 +30,8 @@ pub(crate) enum Event {
     Response(RequestId, Response),
     /// After a reconnection, [`Session::files`] are other files than before.
     NewFiles,
+    /// After a reconnection, [`Session::pool`] is another or none.
+    NewPool,
 }
 
 enum State {
@@ -42,6 +45,7 @@ pub(crate) struct Session {
     pub(crate) opened: Opened,
     pub(crate) geometry: Geometry,
     pub(crate) poller: Poller,
+    pub(crate) pool: Option<PoolClient>,
     files: [Arc<HostFile>; 2],
     /// The first of them, with what it borrows.
     disk: Arc<MappedDisk>,
@@ -65,11 +69,13 @@ impl Session {
         add_lenders(&disk, lenders);
         let poller = Poller::new().map_err(Refusal::failed)?;
         poller.watch(&connection).map_err(Refusal::failed)?;
+        let pool = take_pool(&mut connection, &opened, &poller);
         Ok(Self {
             target: target.pinned(&opened),
             geometry: Geometry::new(opened.size).map_err(Refusal::failed)?,
             opened,
             poller,
+            pool,
             files,
             disk,
             state: State::Up(connection),
@@ -92,6 +98,10 @@ impl Session {
     /// `NAME:VERSION`.
     pub(crate) fn release(&self) -> &ImageRef {
         &self.target.request.image
+    }
+
+    pub(crate) fn close_pool(&mut self) {
+        self.pool.take().into_iter().for_each(|pool| self.poller.unwatch(pool));
     }
 
     pub(crate) fn send(&mut self, outbox: &mut Vec<ClientMessage>) {
@@ -216,9 +226,13 @@ impl Session {
 
     fn handle(&mut self, message: Message) -> io::Result<()> {
         if let State::Opening(connection) = &mut self.state {
-            let (_, (files, lenders)) = client::control(message)
+            let (opened, (files, lenders)) = client::control(message)
                 .and_then(|reply| accept(connection, reply))
                 .map_err(io::Error::other)?;
+            let pool = take_pool(connection, &opened, &self.poller);
+            self.close_pool();
+            self.pool = pool;
+            self.events.push(Event::NewPool);
             // The old descriptors may carry a healer's lock, so they stay if they will do.
             if files.each_ref().map(identity) != self.files.each_ref().map(identity) {
                 self.disk = MappedDisk::new(files[0].clone());
@@ -327,6 +341,11 @@ fn accept(connection: &mut Connection, reply: Control) -> Result<(Opened, Files)
     let files = files.ok_or_else(client::nonsense)?;
     let lenders = take_lenders(connection, std::mem::take(&mut opened.lenders))?;
     Ok((opened, (files.map(|file| Arc::new(HostFile::new(file.into()))), lenders)))
+}
+
+fn take_pool(connection: &mut Connection, opened: &Opened, poller: &Poller) -> Option<PoolClient> {
+    let link = connection.take_next_files(opened.has_pool.into())?.pop()?;
+    poller.watch(&link).ok().map(|()| PoolClient::new(link, opened))
 }
 
 fn take_lenders(connection: &mut Connection, slots: Vec<u32>) -> Result<Lenders, Refusal> {

@@ -30,6 +30,7 @@ impl Target {
             fresh,
             timeout: Period(timeout),
             is_lazy: spec.heal != HealMode::On,
+            takes_pool: true,
             ..OpenRequest::new(spec.name.clone(), Purpose::Start)
         };
         Self { socket: socket.to_owned(), request }

@@ -18,6 +18,7 @@ use crate::drive::recorder::Recorder;
 use crate::drive::session::{Event, Session};
 use crate::drive::{Target, overlay_file};
 use crate::overlay::Overlay;
+use crate::page_pool::PoolClient;
 use crate::protocol::{DriveStatus, HealStatus, Opened, Purpose, ReadStatus, Refusal};
 use crate::verified::{OverlayIo, OverlayResult, VerifiedDisk};
 use crate::{Completed, Disk, DiskError, IoRequest, Op, SharedStorage, Throttle};
@@ -155,6 +156,7 @@ impl<R: IoRequest> VerifiedDrive<R> {
     ) -> Result<(Self, DriveHandle), Refusal> {
         let deadline = spec.deadline.unwrap_or(ImageSpec::DEFAULT_DEADLINE);
         let mut drive = Self::new(session, overlay, read_only, deadline.0);
+        drive.take_up_pool();
         // Two for each core, so that it has the next at hand when it is done with one.
         drive.disk.shared_reads = (2 * crate::os::threads::spare_cores()).min(4);
         spec.record_profile.as_deref().map_or(Ok(()), |path| drive.record_profile(path))?;
@@ -183,6 +185,19 @@ impl<R: IoRequest> VerifiedDrive<R> {
         self.handle.clone()
     }
 
+    fn take_up_pool(&mut self) {
+        self.disk.pool = self.session.pool.as_mut().map(PoolClient::view).unwrap_or_default();
+    }
+
+    /// When the daemon dies, what is mapped stays in use until another has come.
+    fn follow_pool(&mut self) {
+        match self.session.pool.as_mut().map(|pool| pool.receive(&mut self.disk.pool)) {
+            Some(Ok(restored)) => self.disk.note_damage(restored),
+            Some(Err(_)) => self.session.close_pool(),
+            None => {}
+        }
+    }
+
     /// Carries out what the state machine wants, and publishes how it is doing.
     fn carry_out(&mut self, now: Instant, done: &mut Completed<R>) {
         loop {
@@ -201,7 +216,9 @@ impl<R: IoRequest> VerifiedDrive<R> {
             }
         }
         self.session.send(&mut self.disk.outbox);
-        if let Some(at) = self.disk.wake_at() {
+        let pool = self.session.pool.as_mut();
+        let report_at = pool.and_then(|pool| pool.report(now, &mut self.disk.pool));
+        if let Some(at) = self.disk.wake_at().into_iter().chain(report_at).min() {
             self.session.poller.wake_by(at);
         }
         let reads = self.disk.stats();
@@ -275,8 +292,10 @@ impl<R: IoRequest + Send> Disk<R> for VerifiedDrive<R> {
                     self.disk.handle_response(now, request_id, response, done)
                 }
                 Event::NewFiles => self.disk.replace_files(self.session.files()),
+                Event::NewPool => self.take_up_pool(),
             }
         }
+        self.follow_pool();
         while let Some((request_id, blocks)) = self.local_reads.finished() {
             self.disk.local_result(now, request_id, Some(&blocks), done);
             self.local_reads.recycle(blocks);

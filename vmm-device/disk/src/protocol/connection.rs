@@ -23,8 +23,8 @@ use crate::protocol::{
     Control, MAX_BLOCKS_PER_REQUEST, MAX_OPEN_REQUESTS, Message, Refusal, WireError,
 };
 
-/// A disk file, its tree, its map and its lenders.
-const MAX_FILES: usize = 3 + MAX_LENDERS;
+/// A disk file, its tree, its map, its lenders and a link to the pool.
+const MAX_FILES: usize = 4 + MAX_LENDERS;
 const MAX_FILES_OF_CLIENT: usize = 2;
 const READ_SIZE: usize = 16 << 10;
 /// More than the answers to all that a client may have open. Past it, the peer is not reading.

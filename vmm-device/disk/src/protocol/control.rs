@@ -16,7 +16,7 @@ pub enum Control {
     /// Binds the connection to one release, for as long as it lasts.
     Open(OpenRequest),
     /// Comes with two read-only descriptors: the disk file and the hash tree. Those of its
-    /// `lenders` follow.
+    /// `lenders` follow, and then the link to the pool.
     Opened(Opened),
     /// The disk file has borrowed from more files. Comes with a descriptor for each slot.
     Lenders {
@@ -151,6 +151,9 @@ pub struct OpenRequest {
     /// The client can read a disk file through its map. For another, the daemon copies the blocks.
     #[serde(default)]
     pub takes_lenders: bool,
+    /// The client can read from the pool. Only a drive gets to.
+    #[serde(default)]
+    pub takes_pool: bool,
 }
 
 impl OpenRequest {
@@ -170,6 +173,7 @@ impl OpenRequest {
             stream: None,
             is_lazy: true,
             takes_lenders: true,
+            takes_pool: false,
         }
     }
 
@@ -212,6 +216,8 @@ pub struct Opened {
     /// The slots of the disk file's map and lenders, as [`crate::MappedDisk`] numbers them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub lenders: Vec<u32>,
+    #[serde(default)]
+    pub has_pool: bool,
 }
 
 impl Opened {

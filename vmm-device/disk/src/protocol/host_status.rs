@@ -17,6 +17,7 @@ pub struct HostStatus {
     pub staging: Vec<StagingStatus>,
     pub grants: Vec<Grant>,
     pub cache: CacheStatus,
+    pub pool: PoolStatus,
     pub origins: Vec<OriginStatus>,
     pub keys: Vec<KeyStatus>,
     pub floors: FloorsStatus,
@@ -172,6 +173,15 @@ pub struct CacheStatus {
     pub limit_bytes: Option<u64>,
     /// What its file system has above the space that is kept free.
     pub room_bytes: u64,
+    pub evicted_bytes: u64,
+}
+
+/// The memory of verified blocks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PoolStatus {
+    pub used_bytes: u64,
+    pub limit_bytes: u64,
     pub evicted_bytes: u64,
 }
 

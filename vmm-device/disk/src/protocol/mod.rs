@@ -18,7 +18,7 @@ pub use control::{
 };
 pub use host_status::{
     CacheStatus, DiskStatus, FloorsStatus, Grant, HealingPass, HostStatus, ImageStatus, KeyStatus,
-    OriginStatus, ReleaseName, StagingState, StagingStatus, Totals,
+    OriginStatus, PoolStatus, ReleaseName, StagingState, StagingStatus, Totals,
 };
 pub use release_info::ReleaseInfo;
 pub use request::{

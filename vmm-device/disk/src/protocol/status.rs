@@ -53,7 +53,7 @@ pub struct ReadStatus {
     /// Requests that wait for the daemon now.
     pub waiting_requests: u64,
     pub waiting_for: Option<String>,
-    /// Blocks that were wrong on the disk when a request needed them.
+    /// Blocks that were wrong on the disk when a request needed them, or that the pool restored.
     pub damaged_blocks: u64,
     pub unstored_repairs: u64,
     pub unstored_because: Option<String>,
@@ -66,6 +66,8 @@ pub struct SourcesStatus {
     pub overlay: SourceStatus,
     /// The tree says that the block is zeros.
     pub zeros: SourceStatus,
+    /// Verified before, and so not hashed.
+    pub pool: SourceStatus,
     pub disk: SourceStatus,
     /// The daemon had a copy.
     pub host: SourceStatus,

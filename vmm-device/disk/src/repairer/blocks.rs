@@ -141,6 +141,17 @@ impl Repairer {
         written
     }
 
+    /// Puts back verified blocks, by their numbers, that the disk has lost.
+    pub fn restore(&mut self, now: Instant, blocks: &[(u64, Block)]) -> io::Result<()> {
+        self.work_for(now, Urgency::Background);
+        self.journal.note_damage();
+        blocks.iter().try_for_each(|(block, content)| {
+            self.write(*block, &Digest::of(content), content)?;
+            self.traffic.copied_blocks += 1;
+            Ok(())
+        })
+    }
+
     /// Notes what the disk holds and what it lacks.
     pub(super) fn survey(&mut self, job: &Job, wrong: Slots, stray: Slots) {
         let leaf = job.leaf();

@@ -31,6 +31,7 @@ impl<R: IoRequest> VerifiedDisk<R> {
                             < blocks.end * BLOCK_BYTES
                 };
                 if read.is_err_and(is_slow) {
+                    self.pool.note_wait();
                     self.read_elsewhere(now, request_id, job, blocks);
                     continue;
                 }

@@ -9,6 +9,7 @@ use rekindle_format::{
 };
 
 use crate::overlay::{Extent, Overlay};
+use crate::page_pool::PoolView;
 use crate::protocol::{Request, SourcesStatus};
 use crate::{DiskError, IoRequest, Leaf, Op};
 
@@ -52,6 +53,7 @@ pub(super) struct Job<R> {
     /// The window is to be tried again after the flush that is under way.
     pub(super) awaits_flush: bool,
     pub(super) wait: Wait,
+    has_hashed: bool,
 }
 
 impl<R: IoRequest> Job<R> {
@@ -68,6 +70,7 @@ impl<R: IoRequest> Job<R> {
             cold: Vec::new(),
             awaits_flush: false,
             wait: Wait::default(),
+            has_hashed: false,
         }
     }
 
@@ -138,6 +141,7 @@ impl<R: IoRequest> Job<R> {
         mut overlay: Option<&mut Overlay>,
     ) -> Result<usize, DiskError> {
         let before = self.needed.len();
+        self.has_hashed = true;
         for (slot, (block, digest)) in candidates {
             if self.needed.contains(slot)
                 && self.hashes.as_ref().is_some_and(|ours| ours.get(slot) == *digest)
@@ -146,6 +150,28 @@ impl<R: IoRequest> Job<R> {
             }
         }
         Ok(before - self.needed.len())
+    }
+
+    /// Gives a read the needed blocks that the pool has. Returns how many those are.
+    pub(super) fn take_pooled(&mut self, pool: &mut PoolView) -> Result<usize, DiskError> {
+        let Op::Read { .. } = self.op else { return Ok(0) };
+        let mut count = 0;
+        for (first, blocks) in pool.runs(self.span, self.needed) {
+            let slots = first..first + blocks.len();
+            let bytes = self.overlap(slots.clone());
+            let skipped = (bytes.start - self.offset(first)) as usize;
+            let data = &blocks.as_flattened()[skipped..][..(bytes.end - bytes.start) as usize];
+            self.request.put(bytes.start - self.range.start, data).map_err(DiskError::Buffer)?;
+            self.needed = self.needed & !Slots::range(slots);
+            count += blocks.len();
+        }
+        Ok(count)
+    }
+
+    /// The blocks of a read for which anything was hashed.
+    pub(super) fn hashed_blocks(&self) -> Option<Range<u64>> {
+        (self.has_hashed && matches!(self.op, Op::Read { .. }))
+            .then(|| self.range.start / BLOCK_BYTES..self.range.end.div_ceil(BLOCK_BYTES))
     }
 
     /// Gives a read what the overlay has at `extent`.

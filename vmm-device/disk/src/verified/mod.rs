@@ -1,7 +1,9 @@
 //! The verified disk: serves a guest's requests from the overlay, the disk file and the daemon.
 //!
 //! Image bytes reach a request only through [`Job::offer`], once they have been hashed in memory
-//! that the guest cannot touch. A request that has to wait is parked, and holds up no other.
+//! that the guest cannot touch, or from the pool, where the daemon has done that.
+//!
+//! A request that has to wait is parked, and holds up no other.
 
 mod batch;
 mod flush;
@@ -20,6 +22,7 @@ use self::job::{Job, Wait};
 use self::overlay_io::Flushes;
 pub use self::overlay_io::{OverlayIo, OverlayResult};
 use crate::overlay::Overlay;
+use crate::page_pool::PoolView;
 use crate::protocol::{
     ClientMessage, MAX_BLOCKS_PER_REQUEST, ReadStatus, Request, RequestId, Response, Scope,
 };
@@ -69,6 +72,7 @@ pub struct VerifiedDisk<R> {
     /// While fewer are under way, large reads go to other threads though they would not block.
     pub shared_reads: usize,
     stats: ReadStatus,
+    pub(crate) pool: PoolView,
     /// For the daemon; the caller empties it after each call.
     pub outbox: Vec<ClientMessage>,
     /// For threads that may block; the caller empties both after each call.
@@ -101,6 +105,7 @@ impl<R: IoRequest> VerifiedDisk<R> {
             reads_elsewhere: 0,
             shared_reads: 0,
             stats: ReadStatus::default(),
+            pool: PoolView::default(),
             outbox: Vec::new(),
             local_reads: Vec::new(),
             overlay_io: Vec::new(),
@@ -132,6 +137,11 @@ impl<R: IoRequest> VerifiedDisk<R> {
             waiting_for: waiting().find_map(|job| job.wait.reason.clone()),
             ..self.stats.clone()
         }
+    }
+
+    /// Someone else has found so many blocks of the disk file wrong.
+    pub(crate) fn note_damage(&mut self, blocks: usize) {
+        self.stats.damaged_blocks += blocks as u64;
     }
 
     /// Whether `span` is known to read as zeros, without asking the daemon.
@@ -326,6 +336,7 @@ impl<R: IoRequest> VerifiedDisk<R> {
                 self.outbox.push(ClientMessage::Cancel(request_id));
             }
             if result.is_err() || job.is_complete() {
+                job.hashed_blocks().into_iter().for_each(|blocks| self.pool.note_miss(blocks));
                 return self.finish(job.request, result, done);
             }
             let blocks = self.tree.geometry().blocks();
@@ -337,6 +348,9 @@ impl<R: IoRequest> VerifiedDisk<R> {
                 self.hashed.scratch(MAX_BLOCKS_PER_REQUEST),
                 sources,
             );
+            if result.is_ok() {
+                result = job.take_pooled(&mut self.pool).map(|count| sources.pool.served(count));
+            }
         }
     }
 

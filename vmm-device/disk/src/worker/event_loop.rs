@@ -42,6 +42,9 @@ pub trait Backend {
     /// The same `Arc`, until they change.
     fn lenders(&self) -> LenderFiles;
 
+    /// A drive's place in the pool, which lasts until it is dropped, and the drive's link to it.
+    fn join_pool(&mut self) -> Option<(Box<dyn Send>, OwnedFd)>;
+
     /// The last client has left.
     fn note_unused(&self);
 }
@@ -52,7 +55,8 @@ struct Peer {
     drive_pid: Option<i32>,
     /// Those that it has been sent, if it takes any.
     lenders: Option<LenderFiles>,
-    _guard: Box<dyn Send>,
+    /// Its locks, its permits and its place in the pool.
+    guards: Vec<Box<dyn Send>>,
 }
 
 impl Peer {
@@ -181,6 +185,9 @@ impl<B: Backend> Worker<B> {
                     self.send_responses();
                 }
                 Mail::Skipped(id, count) => self.repairer.skipped(Instant::now(), id, count),
+                Mail::Restore(blocks, outcome) => {
+                    let _ = outcome.send(self.repairer.restore(Instant::now(), &blocks).is_ok());
+                }
                 Mail::Stop => return false,
             }
         }
@@ -193,12 +200,18 @@ impl<B: Backend> Worker<B> {
         client: Client,
         mut connection: Connection,
     ) -> io::Result<()> {
-        let Client { mut opened, drive_pid, files, sharing, guard: _guard } = client;
+        let Client { mut opened, drive_pid, files, sharing, takes_pool, guard } = client;
         sharing.into_iter().for_each(|sharing| self.backend.restrict_sharing(sharing));
         connection.attach(files.map(Into::into));
         let lenders = (sharing > Some(Sharing::Nothing)).then(LenderFiles::default);
-        let mut peer = Peer { connection, watches_writable: false, drive_pid, lenders, _guard };
+        let guards = vec![guard];
+        let mut peer = Peer { connection, watches_writable: false, drive_pid, lenders, guards };
         opened.lenders = peer.attach_lenders(&self.backend.lenders())?;
+        if let Some((membership, link)) = takes_pool.then(|| self.backend.join_pool()).flatten() {
+            peer.guards.push(membership);
+            peer.connection.attach([link]);
+            opened.has_pool = true;
+        }
         peer.connection.queue(&Control::Opened(opened).into())?;
         epoll::add(&self.epoll, &peer.connection, EventData::new_u64(id), EventFlags::IN)?;
         self.peers.insert(id, peer);

@@ -2,10 +2,11 @@
 
 use std::fs::File;
 use std::io;
+use std::sync::mpsc::SyncSender;
 use std::sync::{Arc, Mutex};
 use std::task::Wake;
 
-use rekindle_format::{Manifest, Signed};
+use rekindle_format::{Block, Manifest, Signed};
 
 use crate::lock;
 use crate::os::Doorbell;
@@ -30,6 +31,7 @@ pub struct Client {
     pub files: [File; 2],
     /// `None` if its disk file is one that never borrows.
     pub sharing: Option<Sharing>,
+    pub takes_pool: bool,
     /// The daemon's locks and permits for it, which are dropped when it leaves.
     pub guard: Box<dyn Send>,
 }
@@ -40,10 +42,12 @@ pub enum Mail {
     Fetched(FetchId, Vec<u8>, Option<Result<(), FetchFailure>>),
     /// So many bytes have come that lie before its range.
     Skipped(FetchId, u64),
+    /// Verified blocks that the disk file has lost. The sender waits to hear if they were stored.
+    Restore(Vec<(u64, Block)>, SyncSender<bool>),
     Stop,
 }
 
-/// Bounded by the admissions and the fetches that may be under way.
+/// Bounded by the admissions, the fetches and the one restore that may be under way.
 pub struct Mailbox {
     mail: Mutex<Vec<Mail>>,
     pub(super) doorbell: Doorbell,
