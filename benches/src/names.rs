@@ -31,8 +31,10 @@ pub fn run() -> Table {
     };
     let command = |world: &World, name: &str| seconds(world.host("heal", name, &world.repo));
     // The first to raise a floor spreads them over their files.
+    let [_, first] = hosts.each_ref().map(|world| command(world, "first"));
+    let case = "The first command, with the floors of 100,000 names in one file";
+    table.report(case, time(first), "its deadline (30 s)".to_owned());
     for (host, world) in hosts.iter().enumerate() {
-        seconds(world.host("heal", "first", &world.repo).args(["--deadline", "1h"]));
         (0..2 * STARTED).for_each(|_| _ = command(world, &next_name(host)));
     }
     let [few, many] = in_turns(101, |host| command(&hosts[host], &next_name(host)));

@@ -36,6 +36,8 @@ const COPIES: [&str; 2] = ["floors.a", "floors.b"];
 const SHORT_LOCK_WAIT: Duration = Duration::from_millis(500);
 /// For what cannot do without. Another process may hold it for as long as its TPM is silent.
 const LONG_LOCK_WAIT: Duration = Duration::from_secs(60);
+/// For moving floors into shards in one go. It is far below a command's deadline.
+const SPILL_TIME: Duration = Duration::from_secs(3);
 
 type Result<T> = std::result::Result<T, FloorsError>;
 
@@ -314,7 +316,8 @@ impl Floors {
         let before = known.table.insert(table.clone());
         let result = change(&mut table);
         if let Some(Ok(_)) = found.lock {
-            shards::spill(&self.folder, &mut table);
+            let began = Instant::now();
+            shards::spill(&self.folder, &mut table, || began.elapsed() >= SPILL_TIME);
         }
         let stored = match found.lock {
             Some(_) => self.store(found, &table)?,

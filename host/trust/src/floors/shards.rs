@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::thread;
 
 use super::file::Replica;
 use super::table::{SHARDS, shard_of};
@@ -15,6 +16,7 @@ use super::{FloorsError, Table};
 
 const FOLDER: &str = "floors.shards";
 const MAX_MAIN_FLOORS: usize = 128;
+const SHARDS_AT_ONCE: usize = 64;
 /// Without the lock, a reader may meet each copy just as it is written.
 const READ_ATTEMPTS: usize = 3;
 
@@ -58,24 +60,23 @@ impl Shard {
     }
 
     /// Under the floors' lock. The worse copy goes first.
-    pub(super) fn write(mut self, table: &Table) -> io::Result<()> {
-        if !self.folder.is_dir() {
-            let _ = fs::remove_file(&self.folder);
-            fs::create_dir(&self.folder)?;
-            File::open(self.folder.join(".."))?.sync_all()?;
-        }
+    pub(super) fn write(&self, table: &Table) -> io::Result<()> {
         let folder = File::open(&self.folder)?;
-        self.copies.sort_by_key(|copy| copy.table.as_ref().map(Table::age));
-        self.copies.iter().try_for_each(|copy| copy.write_small(table, &folder))
+        let mut copies = self.copies.each_ref();
+        copies.sort_by_key(|copy| copy.table.as_ref().map(Table::age));
+        copies.iter().try_for_each(|copy| copy.write_small(table, &folder))
     }
 }
 
 /// Under the floors' lock: moves floors from `main` into shards while it has too many. Those that
-/// a TPM vouches for stay, and so do those whose shard cannot be written.
-pub(super) fn spill(state: &Path, main: &mut Table) {
-    let count =
-        |main: &Table| main.sequences.len() + if main.tpm { 0 } else { main.versions.len() };
-    if count(main) <= MAX_MAIN_FLOORS {
+/// a TPM vouches for stay, and so do those whose shard cannot be written. After the first few
+/// shards it stops once it `is_late`, and leaves the rest to the next change.
+pub(super) fn spill(state: &Path, main: &mut Table, is_late: impl Fn() -> bool) {
+    let excess = |main: &Table| {
+        let versions = if main.tpm { 0 } else { main.versions.len() };
+        (main.sequences.len() + versions).saturating_sub(MAX_MAIN_FLOORS)
+    };
+    if excess(main) == 0 {
         return;
     }
     let mut groups = BTreeMap::<usize, Table>::new();
@@ -85,25 +86,61 @@ pub(super) fn spill(state: &Path, main: &mut Table) {
     for (key, floor) in main.versions.iter().filter(|_| !main.tpm) {
         groups.entry(shard_of(key)).or_default().versions.insert(key.clone(), *floor);
     }
-    for (number, group) in groups {
-        let Ok(shard) = Shard::read(state, number) else { continue };
-        // Writing one that is lost would hide the loss.
-        let Some(mut table) =
-            shard.table.clone().or((!main.has_shard(number)).then(Table::default))
-        else {
-            continue;
-        };
-        table.raise_to(&group);
-        if shard.write(&table).is_err() {
+    let mut groups = groups.into_iter();
+    loop {
+        let mut left = excess(main);
+        let mut batch = Vec::new();
+        while left > 0
+            && batch.len() < SHARDS_AT_ONCE
+            && let Some((number, group)) = groups.next()
+        {
+            // Writing one that is lost would hide the loss.
+            let is_usable = |shard: &Shard| shard.table.is_some() || !main.has_shard(number);
+            if let Some(shard) = Shard::read(state, number).ok().filter(is_usable) {
+                left = left.saturating_sub(group.versions.len() + group.sequences.len());
+                batch.push((number, shard, group));
+            }
+        }
+        if batch.is_empty() || create_folder(&state.join(FOLDER)).is_err() {
             return;
         }
-        main.set_shard(number, true);
-        group.versions.keys().for_each(|key| _ = main.versions.remove(key));
-        group.sequences.keys().for_each(|key| _ = main.sequences.remove(key));
-        if count(main) <= MAX_MAIN_FLOORS {
+        let written = add_together(&batch);
+        for ((number, _, group), _) in batch.iter().zip(&written).filter(|(_, done)| **done) {
+            main.set_shard(*number, true);
+            group.versions.keys().for_each(|key| _ = main.versions.remove(key));
+            group.sequences.keys().for_each(|key| _ = main.sequences.remove(key));
+        }
+        if written.contains(&false) || is_late() {
             return;
         }
     }
+}
+
+/// Adds each group of floors to its shard, side by side, since a file system then serves many syncs
+/// with one flush. Says of each whether it is durable.
+fn add_together(batch: &[(usize, Shard, Table)]) -> Vec<bool> {
+    let add = |(_, shard, group): &(usize, Shard, Table)| {
+        let mut table = shard.table.clone().unwrap_or_default();
+        table.raise_to(group);
+        shard.write(&table).is_ok()
+    };
+    let Some((first, rest)) = batch.split_first() else { return Vec::new() };
+    thread::scope(|scope| {
+        let spawn = |job| thread::Builder::new().spawn_scoped(scope, move || add(job));
+        let others = Vec::from_iter(rest.iter().map(spawn));
+        let first = add(first);
+        let others = others.into_iter().map(|it| it.is_ok_and(|it| it.join().unwrap_or(false)));
+        [first].into_iter().chain(others).collect()
+    })
+}
+
+fn create_folder(folder: &Path) -> io::Result<()> {
+    if folder.is_dir() {
+        return Ok(());
+    }
+    let _ = fs::remove_file(folder);
+    fs::create_dir(folder)?;
+    File::open(folder.join(".."))?.sync_all()
 }
 
 /// Adds the floors of all shards to `main`. The error is that of one which cannot be read.

@@ -145,6 +145,34 @@ fn many_names_keep_their_floors_in_shards_that_mend_and_are_missed() {
 }
 
 #[test]
+fn a_large_table_moves_into_shards_in_steps_and_loses_no_floor() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut all = Table::default();
+    for (floor, name) in (1..).zip(names()) {
+        all.raise(Subject::Image(&[domain(1)], &name), floor);
+    }
+    let mut main = all.clone();
+    let mut steps = 0;
+    while main.versions.len() > 128 {
+        let before = main.versions.len();
+        shards::spill(folder.path(), &mut main, || true);
+        assert!(main.versions.len() < before);
+        let mut gathered = main.clone();
+        assert_eq!(shards::gather(folder.path(), &mut gathered), None);
+        assert_eq!(gathered.versions, all.versions);
+        steps += 1;
+    }
+    assert!(steps > 1);
+
+    // Shards that cannot be written leave their floors where they are.
+    let mut main = all.clone();
+    shards::spill(&folder.path().join("absent"), &mut main, || false);
+    assert_eq!(main, all);
+    shards::spill(folder.path(), &mut main, || false);
+    assert!(main.versions.len() <= 128);
+}
+
+#[test]
 fn a_tpm_vouches_for_the_versions_that_were_in_shards() {
     let folder = tempfile::tempdir().unwrap();
     let domains = [domain(1)];
