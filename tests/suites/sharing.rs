@@ -43,6 +43,7 @@ const WITHOUT_KVM: &[Case<Fixture>] = cases![
     host::removing_newer_releases_makes_none_fetch_again,
     host::a_public_domain_lends_to_all_and_no_other_does,
     host::a_granted_client_is_handed_no_other_image,
+    host::a_channel_is_followed_among_more_than_the_daemon_polls,
     host::scattered_damage_takes_few_requests_to_a_far_origin,
     stored::format_1_opens_whole_and_serves_as_a_base,
     stored::format_2_opens_whole,

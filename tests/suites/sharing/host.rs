@@ -256,6 +256,29 @@ pub fn a_granted_client_is_handed_no_other_image(_: &Fixture) {
     assert!(held(&site) <= before + 16 * KIB);
 }
 
+pub fn a_channel_is_followed_among_more_than_the_daemon_polls(_: &Fixture) {
+    let mut site = Site::noise(64 * KIB);
+    site.update("first", &[]);
+    let domain = fs::read_dir(site.world.state.join("domains")).unwrap().next().unwrap().unwrap();
+    for number in 0..4096 {
+        let channels = domain.path().join(format!("images/idle-{number}/channels"));
+        fs::create_dir_all(&channels).unwrap();
+        fs::write(channels.join("latest"), "").unwrap();
+    }
+    let _daemon = start_daemon(&site, "refresh = '1h'");
+    let socket = site.world.path("state/daemon.sock");
+    let request = Control::Open(OpenRequest::new("os".parse().unwrap(), Purpose::Start));
+    let limit = Duration::from_secs(30);
+    for version in 1..=2 {
+        site.change(0, 1);
+        site.publish("os", &[]);
+        rekindle_e2e::wait_until("the new version", limit, || {
+            let (reply, _) = client::call(&socket, &request, limit).unwrap();
+            matches!(reply, Control::Opened(opened) if opened.version == version)
+        });
+    }
+}
+
 pub fn scattered_damage_takes_few_requests_to_a_far_origin(_: &Fixture) {
     let site = Site::noise(16 * MIB);
     site.publish("os", &[]);

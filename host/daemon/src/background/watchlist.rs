@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use rekindle_disk::protocol::{OpenRequest, Purpose, Refusal};
 use rekindle_format::{ChannelName, ImageName, ImageRef, Selector};
 use tokio::sync::Notify;
+use tokio::task::AbortHandle;
 
 use super::Staging;
 use crate::admission::Admitter;
@@ -25,7 +26,14 @@ const FORGET_AFTER: Duration = Duration::from_secs(86_400);
 
 /// The domain and the origins as a request names them, and the channel.
 type Key = (Option<String>, Vec<String>, ImageName, ChannelName);
-type Watches = HashMap<Key, Arc<Watch>>;
+type Watches = HashMap<Key, Entry>;
+
+struct Entry {
+    watch: Arc<Watch>,
+    task: AbortHandle,
+    /// `None` if nothing has started from it under this daemon.
+    last_used: Option<Instant>,
+}
 
 #[derive(Default)]
 struct Watch {
@@ -62,7 +70,7 @@ impl Watchlist {
             request.image.name.clone(),
             channel.clone(),
         );
-        let watch = self.add(key, self.every);
+        let watch = self.add(key, self.every, Some(Instant::now()));
         if let Some(watch) = watch.filter(|_| !request.fresh) {
             watch.is_wanted_whole.fetch_or(!request.is_lazy, Ordering::Relaxed);
             watch.used.notify_one();
@@ -85,7 +93,8 @@ impl Watchlist {
                 {
                     for channel in state.channels(&name) {
                         let origins = state.noted_origins(&name, &channel);
-                        self.add((named.clone(), origins, ImageName::clone(&name), channel), delay);
+                        let key = (named.clone(), origins, ImageName::clone(&name), channel);
+                        self.add(key, delay, None);
                         delay = (delay + RESTORE_GAP).min(self.every / 2);
                     }
                 }
@@ -93,18 +102,32 @@ impl Watchlist {
         }
     }
 
-    /// `None` if the domain has too many.
-    fn add(self: &Arc<Self>, key: Key, delay: Duration) -> Option<Arc<Watch>> {
+    /// Where the domain has too many, one that is `used` takes the place of the least recently
+    /// used, or it would stay on its cached release for good. Any other is left out.
+    fn add(
+        self: &Arc<Self>,
+        key: Key,
+        delay: Duration,
+        used: Option<Instant>,
+    ) -> Option<Arc<Watch>> {
         let mut watched = lock(&self.watched);
         let watched = watched.entry(key.0.clone()).or_default();
-        if let Some(watch) = watched.get(&key) {
-            return Some(watch.clone());
+        if let Some(entry) = watched.get_mut(&key) {
+            entry.last_used = entry.last_used.max(used);
+            return Some(entry.watch.clone());
         }
-        (watched.len() < MAX_CHANNELS).then_some(())?;
-        let watch = watched.entry(key.clone()).or_default().clone();
+        if watched.len() >= MAX_CHANNELS {
+            used?;
+            let oldest = watched.iter().min_by_key(|(_, entry)| entry.last_used)?.0.clone();
+            watched.remove(&oldest)?.task.abort();
+        }
+        let watch = Arc::<Watch>::default();
         let own = watch.clone();
+        let own_key = key.clone();
         let watchlist = self.clone();
-        self.admitter.runtime.spawn(async move { watchlist.watch(key, delay, &own).await });
+        let task = async move { watchlist.watch(own_key, delay, &own).await };
+        let task = self.admitter.runtime.spawn(task).abort_handle();
+        watched.insert(key, Entry { watch: watch.clone(), task, last_used: used });
         Some(watch)
     }
 
@@ -133,7 +156,9 @@ impl Watchlist {
                 last_used = Instant::now();
             }
         }
-        lock(&self.watched).get_mut(domain).and_then(|watched| watched.remove(&key));
+        if let Some(watched) = lock(&self.watched).get_mut(domain) {
+            watched.retain(|_, entry| !std::ptr::eq(&*entry.watch, watch));
+        }
     }
 
     async fn refresh(
