@@ -22,6 +22,7 @@ const WITHOUT_KVM: &[Case<Fixture>] = cases![
     secrecy::the_origin_has_neither_content_nor_digests,
     secrecy::an_update_shares_and_a_removed_recipient_cannot_read_it,
     secrecy::forgetting_the_flag_leaks_nothing,
+    secrecy::no_plaintext_passes_through_the_repository,
     secrecy::a_plain_base_is_shared_only_when_it_is_named,
     secrecy::a_domain_without_the_key_gets_nothing,
     keys::no_key_or_a_wrong_one_is_refused_before_anything_is_written,

@@ -5,7 +5,7 @@
 //! a channel is replaced only if it is still the one that was read, whatever became of the lock.
 
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use rekindle_format::{
@@ -55,8 +55,9 @@ impl ImageWriter {
     }
 
     /// A folder with room for large working files. Give them no name, so that no crash leaves one.
-    pub fn scratch(&self) -> &Path {
-        self.lock.scratch()
+    /// For what `is_secret` it is not the repository's own, which may be another machine's.
+    pub fn scratch(&self, is_secret: bool) -> PathBuf {
+        if is_secret { crate::os::scratch_folder() } else { self.lock.scratch().to_owned() }
     }
 
     pub fn start_pack(&self) -> Result<PackWriter> {

@@ -88,7 +88,7 @@ fn a_pack_appears_whole_under_its_digest_and_is_mended() {
 #[test]
 fn the_next_writer_drops_what_a_crash_left() {
     let root = tempfile::tempdir().unwrap();
-    let left = lock(root.path()).scratch().join("half-a-pack");
+    let left = lock(root.path()).scratch(false).join("half-a-pack");
     fs::create_dir_all(left.parent().unwrap()).unwrap();
     fs::write(&left, "").unwrap();
     let _writer = lock(root.path());

@@ -90,8 +90,11 @@ pub fn an_update_shares_and_a_removed_recipient_cannot_read_it(fixture: &Fixture
     let mut site = fixture.site(Site::mixed(32 * MIB));
     site.heal("os");
     let both = ["--encrypt-to", &to_alice, "--encrypt-to", &to_bob, "--decrypt-with", &alice];
-    assert_eq!(site.publish("os", &both)["added_bytes"], 0, "a recipient is added for nothing");
-    assert_eq!(site.publish("os", &both)["changed"], false);
+    let added = site.publish("os", &both);
+    assert_eq!(added["added_bytes"], 0, "a recipient is added for nothing");
+    assert!(added["warnings"].to_string().contains("a new recipient can also read"), "{added}");
+    let again = site.publish("os", &both);
+    assert_eq!((&again["changed"], &again["warnings"]), (&json!(false), &json!([])));
     site.insert(9, 16);
     let cost = site.update("os", &both);
     assert!(cost.repository < 400 * KIB && cost.link < 100 * KIB && cost.host < MIB, "{cost:?}");
@@ -135,6 +138,21 @@ pub fn forgetting_the_flag_leaks_nothing(fixture: &Fixture) {
     with_key("os").arg("--plaintext").ok();
     site.host_flags.clear();
     site.heal("os");
+}
+
+/// Its folder may be a network share, whose server sees even files without a name.
+pub fn no_plaintext_passes_through_the_repository(fixture: &Fixture) {
+    let site = Site::noise(MIB);
+    site.world.command("gzip").args(["-k", "source"]).ok();
+    let nameless_files = |name, flags: &[&str]| {
+        let log = site.world.path("calls");
+        let strace = Cmd::new("strace").args(["-f", "-e", "trace=open,openat"]).flag("-o", &log);
+        site.world.publish_command("source.gz", name).args(flags).under(strace).ok();
+        let calls = fs::read_to_string(log).unwrap();
+        calls.lines().filter(|it| it.contains("O_TMPFILE") && it.contains(".unfinished")).count()
+    };
+    assert!(nameless_files("plain", &[]) > 0, "a compressed source is unpacked there");
+    assert_eq!(nameless_files("os", &["--encrypt-to", &fixture.recipient("alice")]), 0);
 }
 
 pub fn a_plain_base_is_shared_only_when_it_is_named(fixture: &Fixture) {
@@ -186,4 +204,14 @@ pub fn a_domain_without_the_key_gets_nothing(fixture: &Fixture) {
     configure("public = true");
     heal("guess", "other").run().refuses(1, &["cannot be had"]);
     heal("os", "own").run().refuses(4, &["no key"]);
+
+    // Nor is it lent if the other domain's stored list of lenders names it.
+    let disks = |domain| site.world.state.join("domains").join(domain).join("disks");
+    let disk = files_in(&disks("own")).remove(0);
+    let content = disk.file_stem().unwrap().to_str().unwrap();
+    let map = Vec::from_iter((0..256u32).flat_map(|block| [1, block]).flat_map(u32::to_le_bytes));
+    fs::write(disks("other").join(format!("{content}.map")), map).unwrap();
+    let record = format!("{:383}\n", format!("{content}.own"));
+    fs::write(disks("other").join(format!("{content}.lenders")), record).unwrap();
+    heal("guess", "other").run().refuses(1, &["cannot be had"]);
 }

@@ -31,11 +31,12 @@ pub fn a_repository_can_be_emptied_and_its_names_used_again(_: &Fixture) {
         (&deleted["channels"], &deleted["versions"]),
         (&json!(["latest"]), &json!([1, 2, 3, 4]))
     );
+    assert_eq!(deleted["shared_with"], json!(["app:1"]));
     let plan = site.tend("prune --keep-retired 0 --dry-run --json").ok().json();
     assert_eq!(site.prune()["images"], plan["images"]);
     site.host("heal", "app").ok();
 
-    site.tend("delete app").ok();
+    assert!(!site.tend("delete app").ok().stdout.contains("--no-base"));
     site.prune();
     assert!(site.stored() < KIB, "{:?}", files_in(&site.world.repo));
     assert_eq!(site.tend("list --json").ok().json(), json!({"images": []}));
@@ -71,7 +72,8 @@ pub fn what_is_in_use_is_not_deleted(_: &Fixture) {
     }
     assert_eq!(site.stored(), before);
     site.tend("delete os:stable").ok();
-    site.tend("delete os:2").ok();
+    let said = site.tend("delete os:2").ok().stdout;
+    assert!(said.contains("shared with app:1 and 2 more") && said.contains("--no-base"), "{said}");
     site.prune();
     for release in ["os:1", "os:3", "app"] {
         site.host("heal", release).ok();

@@ -155,7 +155,16 @@ pub fn delete(args: Delete) -> CommandResult {
     let channels = done.channels.iter().map(|channel| format!("{name}:{channel}"));
     let versions = done.versions.iter().map(|version| format!("{name}:{version}"));
     let deleted = Vec::from_iter(channels.chain(versions)).join(", ");
-    args.report.finish(&done, &format!("deleted {deleted}; `rekindle prune` frees the space"))
+    let mut text = format!("deleted {deleted}; `rekindle prune` frees the space");
+    if let Some((last, others)) = done.shared_with.split_last() {
+        let more =
+            if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
+        text += &format!(
+            ", except for the packs shared with {last}{more}, which stay whole\n\
+             To be rid of a secret, publish with --no-base and delete those releases too."
+        );
+    }
+    args.report.finish(&done, &text)
 }
 
 pub fn prune(Prune { images: args, keep_retired, dry_run }: Prune) -> CommandResult {

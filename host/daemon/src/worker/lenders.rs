@@ -78,11 +78,9 @@ impl Lenders {
     fn may_read(&self, sharing: Sharing, lender: &StoredDisk, image: Option<&ImageName>) -> bool {
         match sharing {
             Sharing::Nothing => false,
-            Sharing::OwnName => {
-                lender.domain.name() != self.own.domain.name()
-                    || image == Some(&self.image)
-                    || self.is_of_same_image(lender)
-            }
+            // The list of lenders is stored state, and may name any.
+            _ if lender.domain.name() != self.own.domain.name() => !lender.domain.has_decrypted(),
+            Sharing::OwnName => image == Some(&self.image) || self.is_of_same_image(lender),
             Sharing::Domain => true,
         }
     }

@@ -148,6 +148,20 @@ impl BaseRelease {
         });
     }
 
+    /// A warning if `new` hands keys of this release to someone who did not have them.
+    pub fn exposure(&self, new: &Manifest) -> Option<String> {
+        let Manifest { name, version, secrets, .. } = &self.manifest;
+        let (old, new) = secrets.as_ref().zip(new.secrets.as_ref())?;
+        let shares_keys = new.keys.keys().any(|pack| old.keys.contains_key(pack));
+        let has_more = new.recipients.iter().any(|it| !old.recipients.contains(it));
+        (shares_keys && has_more).then(|| {
+            format!(
+                "a new recipient can also read what {name}:{version} and earlier releases left in \
+                 the packs that this one shares; --no-base shares none"
+            )
+        })
+    }
+
     /// Lets the releases of `writer`'s image reach the packs that `packed` shares.
     pub(super) fn share_packs(
         &self,

@@ -145,7 +145,8 @@ fn add(
     let chosen = BaseRelease::choose(options, key, repository, last, &mut warnings)?;
 
     let finder = KeyFinder::new(key.public());
-    let mut contents = source.into_contents(repository, writer.scratch(), &finder, progress)?;
+    let scratch = writer.scratch(!options.recipients.is_empty());
+    let mut contents = source.into_contents(repository, &scratch, &finder, progress)?;
     // What is not encrypted cannot share what is.
     let may_share = |it: &BaseRelease| it.manifest.sealed.is_none() || manifest.secrets.is_some();
     let base = contents.made_on.take().filter(may_share).or(chosen);
@@ -160,6 +161,7 @@ fn add(
     let mut packed = packing.fill(&mut manifest, contents, &mut warnings, progress)?;
     warnings.extend(profiles.check(&manifest.streams)?);
     changes.check()?;
+    warnings.extend(base.as_ref().and_then(|base| base.exposure(&manifest)));
 
     if before.as_ref().is_some_and(|(signed, _)| !key.has_signed(signed)) {
         warnings.push(format!("another key signed {name} before; hosts must trust the new one"));
