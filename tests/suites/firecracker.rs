@@ -62,6 +62,7 @@ const WITHOUT_KVM: &[Case<Fixture>] = cases![
     process::the_log_has_firecrackers_format_and_a_stopped_reader_blocks_nothing,
     process::a_log_file_says_when_the_api_is_up_and_how_the_process_ends,
     process::a_stalled_vhost_user_server_blocks_no_other_request,
+    process::a_drive_that_is_put_again_follows_its_vhost_user_server,
     process::signals_give_firecrackers_statuses,
 ];
 

@@ -137,12 +137,14 @@ impl Console {
         let stdin = io::stdin();
         let mut buffer = [0; 64];
         loop {
+            // Whoever shares the descriptor may have made it non-blocking. And a terminal with
+            // `VMIN` 0, as `screen` makes them, reads as if it had ended whenever no key is waiting.
+            if poll(&mut [PollFd::new(&stdin, PollFlags::IN)], None) == Err(Errno::INTR) {
+                continue;
+            }
             match rustix::io::read(&stdin, &mut buffer) {
                 Ok(count @ 1..) => self.enqueue(&buffer[..count]),
-                // Whoever shares the descriptor may have made it non-blocking.
-                Err(Errno::AGAIN | Errno::INTR) => {
-                    _ = poll(&mut [PollFd::new(&stdin, PollFlags::IN)], None)
-                }
+                Err(Errno::AGAIN | Errno::INTR) => {}
                 _ => return,
             }
         }

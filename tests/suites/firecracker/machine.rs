@@ -1,7 +1,7 @@
 //! Processors, memory and the serial port, set up from flags and a configuration file.
 
 use std::fs;
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 
 use rekindle_e2e::{binary, guest, wait_until};
 use rustix::process::Signal;
@@ -152,17 +152,23 @@ pub fn a_files_vm_runs_before_the_first_answer_and_a_fault_is_counted(fixture: &
 
 pub fn a_terminal_is_raw_while_the_guest_runs(fixture: &Fixture) {
     let host = fixture.host();
-    fixture::write_kernel(&host.path("kernel"), fixture::HALT);
+    // Polls the serial port, and sends back each byte.
+    let echo = b"\x66\xba\xfd\x03\xec\xa8\x01\x74\xf7\xb2\xf8\xec\xee\xeb\xf1";
+    fixture::write_kernel(&host.path("kernel"), echo);
     fs::write(host.path("config"), r#"{"boot-source": {"kernel_image_path": "kernel"}}"#).unwrap();
+    // `min 0` is how `screen` sets a terminal up.
     let session = r#"
+        stty min 0
         echo "before: $(stty -g)"
         "$MONITOR" --no-api --config-file config </dev/tty &
         until stty | grep -q -- -icanon; do kill -0 $! || exit; sleep 0.1; done
+        echo raw
+        until [ -e typed ]; do sleep 0.1; done
         kill -HUP $!; wait $!
         echo "after: $? $(stty -g)"
     "#;
     // At the end of its input, `script` would stop listening.
-    let (console, _keyboard) = io::pipe().unwrap();
+    let (console, mut keyboard) = io::pipe().unwrap();
     let terminal =
         host.command("script").args(["--quiet", "--flush", "--command", session, "/dev/null"]);
     let mut run = terminal
@@ -170,5 +176,11 @@ pub fn a_terminal_is_raw_while_the_guest_runs(fixture: &Fixture) {
         .env("MONITOR", binary("rekindle-vmm"))
         .stdin(console)
         .spawn();
+    run.wait_for_line("raw");
+    for word in ["one", "two", "three"] {
+        writeln!(keyboard, "{word}").unwrap();
+        run.wait_for_line(word);
+    }
+    fs::write(host.path("typed"), "").unwrap();
     assert_eq!(run.wait_for_line("after: "), format!("156 {}", run.wait_for_line("before: ")));
 }

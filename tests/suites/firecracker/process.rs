@@ -93,6 +93,25 @@ pub fn a_stalled_vhost_user_server_blocks_no_other_request(fixture: &Fixture) {
     response.refuses("vhost-user socket silent");
 }
 
+pub fn a_drive_that_is_put_again_follows_its_vhost_user_server(fixture: &Fixture) {
+    let host = fixture.host();
+    let (_monitor, api) = Api::start(host.monitor_command(), &host.path("api.sock"));
+    let drive = json!({"drive_id": "a", "is_root_device": false, "socket": "blk.sock"});
+    let put = || api.put("/drives/a", &drive);
+    let mut first = fixture.blk(&host, "root", "disk");
+    put().done();
+    put().done();
+    first.kill();
+    put().refuses("vhost-user socket blk.sock");
+    let _second = fixture.blk(&host, "root", "disk");
+    put().done();
+
+    // The old server runs on, and its path is another's.
+    fs::remove_file(host.path("blk.sock")).unwrap();
+    drop(UnixListener::bind(host.path("blk.sock")).unwrap());
+    put().refuses("vhost-user socket blk.sock");
+}
+
 pub fn signals_give_firecrackers_statuses(fixture: &Fixture) {
     let host = fixture.host();
     let end_by = |signal| {

@@ -138,7 +138,7 @@ impl DriveBody {
         }
         match old.filter(|old| old.body.socket == self.socket).map(|old| &old.backing) {
             // A server takes one front end at a time.
-            Some(Backing::Remote(device)) => Ok(device.clone()),
+            Some(Backing::Remote(device)) if device.is_served_at(socket) => Ok(device.clone()),
             _ => RemoteBlock::connect(socket)
                 .context(format!("cannot use the vhost-user socket {}", socket.display())),
         }

@@ -125,17 +125,18 @@ impl State {
         let zeros = zeros();
         let mut line = zeros.clone();
         for CounterGroup { group, id, counters } in &self.groups {
-            let report = counters.report();
+            let mut report = counters.report();
             let name = id.as_ref().map(|id| format!("{group}_{id}"));
             let Some(mut own) = zeros.get(group).cloned() else {
                 line[name.as_deref().unwrap_or(group)] = report;
                 continue;
             };
-            add(&mut line[group], &report);
             if let Some(name) = name {
                 add(&mut own, &report);
                 line[name] = own;
+                keep_only_sums(&mut report);
             }
+            add(&mut line[group], &report);
         }
         for ((group, name), value) in std::mem::take(&mut self.counts).iter().chain(&self.gauges) {
             add(&mut line, &json!({ group: { name: value } }));
@@ -156,6 +157,14 @@ fn zeros() -> Value {
         }
     }
     line
+}
+
+/// As in Firecracker, the total of several devices has no shortest and no longest time.
+fn keep_only_sums(report: &mut Value) {
+    let fields = report.as_object_mut().into_iter().flat_map(|report| report.values_mut());
+    for latency in fields.filter_map(Value::as_object_mut) {
+        latency.retain(|name, _| name == "sum_us");
+    }
 }
 
 /// Adds to the fields that `total` has. A shortest time of zero means that there was none.
@@ -209,7 +218,8 @@ mod tests {
             (&line["block"]["read_count"], &line["block_7"]["read_count"]),
             (&json!(2), &json!(1))
         );
-        assert_eq!(line["block"]["read_agg"], json!({ "min_us": 5, "max_us": 7, "sum_us": 12 }));
+        assert_eq!(line["block"]["read_agg"], json!({ "min_us": 0, "max_us": 0, "sum_us": 12 }));
+        assert_eq!(line["block_5"]["read_agg"], json!({ "min_us": 5, "max_us": 5, "sum_us": 5 }));
         assert_eq!(state.take_line()["block"]["read_count"], 0);
     }
 }

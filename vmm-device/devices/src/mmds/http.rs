@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::{Settings, Store};
 
-/// Head and body together.
+/// A request is only a head: as in Firecracker, one that announces a body is refused at once.
 pub(super) const MAX_REQUEST_BYTES: usize = 4096;
 const MAX_TOKEN_SECONDS: u64 = 21_600;
 const TOKEN: [&str; 2] = ["x-metadata-token", "x-aws-ec2-metadata-token"];
@@ -71,7 +71,7 @@ pub(super) fn answer(
     let length = match head.0.parse(input) {
         Ok(httparse::Status::Complete(length)) => {
             let body = head.find(&["content-length"]).map_or(Ok(0), |(_, value)| value.parse());
-            body.ok().and_then(|body| length.checked_add(body))
+            (body == Ok(0u64)).then_some(length)
         }
         Ok(httparse::Status::Partial) => Some(input.len() + 1),
         Err(_) => None,
@@ -82,7 +82,11 @@ pub(super) fn answer(
             let is_last = head.0.version == Some(0) || head.says("connection", "close");
             (respond(&head, store, settings, now), length, is_last)
         }
-        None => (bad_request("The request is malformed or too large."), input.len(), true),
+        None => (
+            bad_request("The request is malformed, is too large or has a body."),
+            input.len(),
+            true,
+        ),
     };
     let Response { status, is_json, headers, body } = response;
     let bytes = format!(

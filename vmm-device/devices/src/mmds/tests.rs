@@ -42,7 +42,9 @@ fn the_document_is_served_as_text_or_json() {
         ("GET /a/n", 501, ""),
         ("GET /z", 404, ""),
         ("POST /a", 405, ""),
-        ("GET /|Content-Length: 99999", 400, ""),
+        ("GET /a/b|Content-Length: 0", 200, "text"),
+        ("GET /|Content-Length: 100", 400, ""),
+        ("PUT /latest/api/token|Content-Length: 100", 400, ""),
     ] {
         let answer = ask(&store, Settings::default(), request, now);
         assert!(answer.0 == status && (status != 200 || answer.1 == body), "{request}: {answer:?}");

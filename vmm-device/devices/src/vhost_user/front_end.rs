@@ -8,6 +8,7 @@ use std::io::{self, IoSlice, Read};
 use std::mem::MaybeUninit;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
@@ -137,6 +138,10 @@ impl Server {
     }
 }
 
+fn identity(socket: &Path) -> Option<(u64, u64)> {
+    socket.metadata().ok().map(|found| (found.dev(), found.ino()))
+}
+
 fn words<const N: usize>(words: [u32; N]) -> Vec<u8> {
     words.map(u32::to_ne_bytes).concat()
 }
@@ -157,6 +162,8 @@ struct State {
 #[derive(Clone)]
 pub struct RemoteBlock {
     features: u64,
+    /// The device and the inode of the server's socket.
+    socket: Option<(u64, u64)>,
     state: Arc<Mutex<State>>,
     pub counters: Arc<Counters>,
 }
@@ -179,7 +186,13 @@ impl RemoteBlock {
         let state = State { config: server.config()?, server, driver: None };
         let counters = Arc::<Counters>::default();
         counters.init_time_us.record(began.elapsed());
-        Ok(Self { features: offered & wanted, state: Arc::new(Mutex::new(state)), counters })
+        let state = Arc::new(Mutex::new(state));
+        Ok(Self { features: offered & wanted, socket: identity(socket), state, counters })
+    }
+
+    /// Whether its server still answers, and no other has taken its place at `socket`.
+    pub fn is_served_at(&self, socket: &Path) -> bool {
+        identity(socket) == self.socket && lock(&self.state).server.config().is_ok()
     }
 
     /// The same device, which tells its guest of the server's cache only for [`Cache::Writeback`].
