@@ -92,7 +92,8 @@ impl Bench {
         image::sparse(&source, gibibytes * GIB, rest.chain(Some(0..GIB)), SEED);
         let a = fs::read(a).unwrap();
         File::options().write(true).open(&source).unwrap().write_all_at(&a, 0).unwrap();
-        self.world.publish_command(&source, "large").limit(TIME_LIMIT).ok();
+        // What a base adds to a first read is measured by `sharing`.
+        self.world.publish_command(&source, "large").arg("--no-base").limit(TIME_LIMIT).ok();
         fs::remove_file(source).unwrap();
 
         self.new_host();
