@@ -6,6 +6,7 @@
 mod attest;
 mod boot_chain;
 mod checkpoint;
+mod clones;
 mod commands;
 mod delay;
 mod encryption;
@@ -38,9 +39,10 @@ use crate::table::Table;
 type Benchmark = fn() -> Table;
 
 const BENCHMARKS: &[(&str, Benchmark)] = &[
-    ("reads-1", || io::reads(1)),
-    ("reads-32", || io::reads(32)),
-    ("large-reads", io::large_reads),
+    ("reads", io::warm_reads),
+    ("misses", io::misses),
+    ("page-cache", io::page_cache),
+    ("clones", clones::run),
     ("writes", io::writes),
     ("healer", io::beside_the_healer),
     ("commands", commands::run),
@@ -84,6 +86,10 @@ fn main() -> ExitCode {
     }
     if let Some(folder) = std::env::var_os(restore::STEP_VARIABLE) {
         restore::step(folder.as_ref());
+        return ExitCode::SUCCESS;
+    }
+    if let Some(folder) = std::env::var_os(clones::STEP_VARIABLE) {
+        clones::step(folder.as_ref());
         return ExitCode::SUCCESS;
     }
     if let Ok(setup) = std::env::var(soak::HOST_VARIABLE) {
