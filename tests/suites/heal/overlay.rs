@@ -169,3 +169,22 @@ fn an_overwrite_does_not_search_the_file() {
     let trace = trace().split_off(before);
     assert!(trace.contains("SEEK_DATA") && !trace.contains("SEEK_HOLE"), "{trace}");
 }
+
+#[test]
+fn the_old_places_of_overwritten_blocks_never_use_up_the_quota() {
+    let host = Host::noise();
+    let flags = [KEPT, &["--quota", "3MiB"]].concat();
+    let mut model = host.bytes();
+    // The second guest finds places that the first has left, and the third has no room but theirs.
+    for (seed, blocks, step) in [(2, 0..512, 1), (3, 0..512, 2), (4, 512..720, 1), (5, 0..720, 1)] {
+        let mut guest = host.guest(&flags);
+        for block in blocks.step_by(step) {
+            let data = noise(BLOCK, 1000 * seed + block);
+            guest.write(block * BLOCK, &data).unwrap();
+            model[(block * BLOCK) as usize..][..data.len()].copy_from_slice(&data);
+        }
+        guest.assert_reads(&model);
+        guest.stop();
+        assert!(allocated(&host.world.path("overlay")) <= 4 * MIB + 8 * BLOCK);
+    }
+}

@@ -72,3 +72,15 @@ impl Flush {
 pub(super) fn check_length(file: &dyn Storage, expected: u64) -> io::Result<()> {
     if file.size()? < expected { Err(cut_short()) } else { Ok(()) }
 }
+
+/// Joins the ranges that follow one another.
+pub(super) fn joined(ranges: impl Iterator<Item = Range<u64>>) -> Vec<Range<u64>> {
+    let mut all = Vec::<Range<u64>>::new();
+    for range in ranges {
+        match all.last_mut().filter(|last| last.end == range.start) {
+            Some(last) => last.end = range.end,
+            None => all.push(range),
+        }
+    }
+    all
+}

@@ -28,7 +28,7 @@ use rekindle_format::overlay::layout::{self, Layout, Placement};
 pub use rekindle_format::overlay::{Binding, OverlayError};
 use rekindle_format::overlay::{Header, drive_size};
 use rekindle_format::{BLOCK_BYTES, BlockSet, FANOUT, SPAN_BYTES, Slots};
-use shadow::Shadows;
+use shadow::{Freeing, Shadows};
 use sum::Seed;
 
 use crate::space::Quota;
@@ -73,6 +73,7 @@ impl Overlay {
         let map = Map::create(&*file, header.layout, id)?;
         file.write(&header.encode(), 0)?;
         let mut overlay = Self::new(file, header, map, durable);
+        overlay.shadows.iter_mut().for_each(|shadows| shadows.knows_all = true);
         overlay.sync()?;
         Ok(overlay)
     }
@@ -203,9 +204,9 @@ impl Overlay {
         Ok(())
     }
 
-    /// Blocks until all that has been written is durable, and takes no more space than it needs.
+    /// Blocks until all that has been written is durable. It frees what is quick to free.
     pub fn flush(&mut self) -> io::Result<()> {
-        self.shadows.iter_mut().for_each(|shadows| shadows.wants_space = true);
+        self.shadows.iter_mut().for_each(|shadows| shadows.next = Freeing::LongRuns);
         if self.durable { self.store_map() } else { Ok(()) }
     }
 
@@ -219,7 +220,7 @@ impl Overlay {
         }
         self.digests.store(&*self.file)?;
         let layout = self.header.layout;
-        let places = self.shadows.as_mut().and_then(Shadows::begin_flush).into_iter().flatten();
+        let places = self.shadows.as_mut().map(Shadows::begin_flush).into_iter().flatten();
         let to_free = places.enumerate().flat_map(|(side, blocks)| {
             let offset = move |block| layout.block_offset(block, side);
             blocks.runs().map(move |run| offset(run.start)..offset(run.end - 1) + BLOCK_BYTES)
@@ -227,7 +228,7 @@ impl Overlay {
         let flush = Flush {
             file: self.file.clone(),
             file_size: self.header.file_size(),
-            to_free: to_free.collect(),
+            to_free: flush::joined(to_free),
             changes: self.map.changes(),
             is_durable: self.durable,
             outcome: OnceLock::new(),
@@ -256,7 +257,7 @@ impl Overlay {
     /// So much of the map has changed that writes will soon have to wait for a flush, or a discard
     /// waits for one to free its space.
     pub(crate) fn wants_flush(&self) -> bool {
-        self.map.wants_flush() || self.shadows.as_ref().is_some_and(|it| it.wants_space)
+        self.map.wants_flush() || self.shadows.as_ref().is_some_and(Shadows::has_discards)
     }
 
     /// Puts into the file all that another process needs to open it, durably if the overlay is.

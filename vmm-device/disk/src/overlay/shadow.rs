@@ -1,14 +1,27 @@
 //! Shadow paging: chooses the side on which a block is written, so that no write touches a place
-//! that a map on the disk may point to. It does no I/O.
+//! that a map on the disk may point to, and when an old place is freed. It does no I/O.
+//!
+//! To punch a hole costs far more than to write a block, and a block that is overwritten once usually
+//! is again. So scattered places keep their space until that runs short.
 
 use rekindle_format::overlay::layout::{Placement, Sides};
 use rekindle_format::{BlockSet, Slots};
 
-/// So many places that nothing points to keep their space, since a block that is overwritten once
-/// usually is again.
-const MAX_SPARE_BLOCKS: usize = 1024;
+/// A flush that leaves more places behind than this frees their runs of at least that length.
+const BULK_BLOCKS: usize = 1024;
+const LONG_RUN: usize = 32;
 
 pub(super) type Places = [BlockSet; 2];
+
+/// What the next flush frees.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Freeing {
+    /// What was discarded, and the long runs of a large overwrite.
+    #[default]
+    Usual,
+    LongRuns,
+    All,
+}
 
 #[derive(Default)]
 pub(super) struct Shadows {
@@ -16,35 +29,43 @@ pub(super) struct Shadows {
     fresh: Places,
     /// No longer in use, but the next flush is the first to say so.
     retired: Places,
-    /// The same for the flush that is under way, or it is freeing them.
+    /// Those of them whose blocks were discarded.
+    discarded: Places,
+    /// As `retired`, for the flush that is under way, which keeps the first and frees the second.
     retiring: Places,
+    freeing: Places,
+    /// They take space, and nothing points to them.
     spare: Places,
-    is_freeing: bool,
-    /// The next flush is to free all that it can.
-    pub(super) wants_space: bool,
+    pub(super) next: Freeing,
+    /// Whether the places that earlier processes left are among the spare ones.
+    pub(super) knows_all: bool,
 }
 
 impl Shadows {
+    /// The places of a span that must not be touched.
+    pub(super) fn protected(&self, span: u64, now: Placement) -> Sides {
+        [0, 1].map(|side| {
+            let flushed = now.sides[side] & !self.fresh[side].get(span);
+            let unused = [&self.retired, &self.retiring, &self.freeing];
+            unused.iter().fold(flushed, |all, places| all | places[side].get(span))
+        })
+    }
+
     /// `None` if a block has no place before another flush has ended.
     pub(super) fn choose(&self, span: u64, slots: Slots, now: Placement) -> Option<Sides> {
-        let flushed = |side: usize| now.sides[side] & !self.fresh[side].get(span);
-        let busy =
-            |side| flushed(side) | self.retired[side].get(span) | self.retiring[side].get(span);
-        let second = slots & (busy(0) | (now.sides[1] & !flushed(1)));
-        (second.is_empty() || (second & busy(1)).is_empty()).then(|| [slots & !second, second])
+        let protected = self.protected(span, now);
+        let second = slots & (protected[0] | (now.sides[1] & !protected[1]));
+        (second & protected[1]).is_empty().then(|| [slots & !second, second])
     }
 
-    /// Those of the places in use that no map on the disk points to.
-    pub(super) fn fresh(&self, span: u64) -> Sides {
-        self.fresh.each_ref().map(|fresh| fresh.get(span))
-    }
-
-    pub(super) fn note(&mut self, span: u64, before: Sides, after: Sides) {
-        for side in (0..2).filter(|&side| before[side] != after[side]) {
-            let left = before[side] & !after[side];
-            let taken = after[side] & !before[side];
+    pub(super) fn note(&mut self, span: u64, before: Placement, after: Placement) {
+        for side in (0..2).filter(|&side| before.sides[side] != after.sides[side]) {
+            let left = before.sides[side] & !after.sides[side];
+            let taken = after.sides[side] & !before.sides[side];
             if !left.is_empty() {
-                self.retired[side].insert(span, left & !self.fresh[side].get(span));
+                let flushed = left & !self.fresh[side].get(span);
+                self.retired[side].insert(span, flushed);
+                self.discarded[side].insert(span, flushed & after.zeros);
                 self.fresh[side].remove(span, left);
             }
             self.fresh[side].insert(span, taken);
@@ -52,27 +73,56 @@ impl Shadows {
         }
     }
 
+    /// Counts the other place of each block of a span as spare, in case it takes space.
+    pub(super) fn assume_spare(&mut self, span: u64, now: Placement) {
+        let protected = self.protected(span, now);
+        for side in 0..2 {
+            self.spare[side].insert(span, now.sides[1 - side] & !protected[side]);
+        }
+    }
+
     /// How many places take space, and are not in use.
     pub(super) fn unused(&self) -> usize {
-        [&self.retired, &self.retiring, &self.spare].into_iter().flatten().map(BlockSet::len).sum()
+        let all = [&self.retired, &self.retiring, &self.freeing, &self.spare];
+        all.into_iter().flatten().map(BlockSet::len).sum()
+    }
+
+    pub(super) fn has_discards(&self) -> bool {
+        self.discarded.iter().any(|places| !places.is_empty())
     }
 
     /// Returns the places that the flush is to free, once it has succeeded.
-    pub(super) fn begin_flush(&mut self) -> Option<&Places> {
-        self.is_freeing = std::mem::take(&mut self.wants_space) || self.unused() > MAX_SPARE_BLOCKS;
+    pub(super) fn begin_flush(&mut self) -> &Places {
+        let what = std::mem::take(&mut self.next);
         self.fresh = Places::default();
-        move_to(&mut self.retiring, &mut self.retired);
-        if self.is_freeing {
+        self.retiring = std::mem::take(&mut self.retired);
+        self.freeing = std::mem::take(&mut self.discarded);
+        if what != Freeing::Usual {
             move_to(&mut self.retiring, &mut self.spare);
         }
-        self.is_freeing.then_some(&self.retiring)
+        let is_bulk = self.retiring.iter().map(BlockSet::len).sum::<usize>() > BULK_BLOCKS;
+        let shortest = match what {
+            Freeing::All => 1,
+            Freeing::Usual if !is_bulk => usize::MAX,
+            _ => LONG_RUN,
+        };
+        for (kept, freed) in self.retiring.iter_mut().zip(&mut self.freeing) {
+            for (span, slots) in kept.spans() {
+                let runs = slots.runs().filter(|run| run.len() >= shortest);
+                runs.for_each(|run| freed.insert(span, Slots::range(run)));
+            }
+            freed.spans().for_each(|(span, slots)| kept.remove(span, slots));
+        }
+        &self.freeing
     }
 
     pub(super) fn end_flush(&mut self, has_succeeded: bool) {
-        match (has_succeeded, self.is_freeing) {
-            (false, _) => move_to(&mut self.retired, &mut self.retiring),
-            (true, false) => move_to(&mut self.spare, &mut self.retiring),
-            (true, true) => self.retiring = Places::default(),
+        if has_succeeded {
+            move_to(&mut self.spare, &mut self.retiring);
+            self.freeing = Places::default();
+        } else {
+            move_to(&mut self.retired, &mut self.retiring);
+            move_to(&mut self.retired, &mut self.freeing);
         }
     }
 }

@@ -6,6 +6,7 @@ use std::ops::Range;
 use rekindle_format::overlay::layout::{Layout, Placement, SECTOR};
 use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, Block, FANOUT, Slots};
 
+use super::shadow::Freeing;
 use super::{Overlay, flush, slots_of};
 use crate::Storage;
 use crate::space::Quota;
@@ -60,10 +61,7 @@ impl Overlay {
         let before = self.reclaiming(|overlay| overlay.prepare(span))?;
         let layout = self.header.layout;
         let mut after = before.without(slots);
-        let unprotected = match &mut self.shadows {
-            Some(shadows) => shadows.fresh(span),
-            None => before.sides,
-        };
+        let protected = self.shadows.as_ref().map(|shadows| shadows.protected(span, before));
         if layout == Layout::Unchecked {
             // Its map cannot say "zeros".
             self.punch(span, slots, 0)?;
@@ -72,12 +70,10 @@ impl Overlay {
         }
         after.zeros = after.zeros | slots;
         self.set_placement(span, slots, before, after)?;
-        for (side, unprotected) in unprotected.into_iter().enumerate() {
+        let had_data = slots & (before.sides[0] | before.sides[1]);
+        for (side, protected) in protected.unwrap_or([Slots::NONE, slots]).into_iter().enumerate() {
             // It only gives space back.
-            let _ = self.punch(span, slots & unprotected, side);
-            if let Some(shadows) = &mut self.shadows {
-                shadows.wants_space |= !(slots & before.sides[side] & !unprotected).is_empty();
-            }
+            let _ = self.punch(span, had_data & !protected, side);
         }
         Ok(())
     }
@@ -92,9 +88,17 @@ impl Overlay {
     /// If `work` finds no space, frees the places that are not in use, and tries once more.
     fn reclaiming<T>(&mut self, work: impl Fn(&mut Self) -> io::Result<T>) -> io::Result<T> {
         let outcome = work(self);
-        let is_full = outcome.as_ref().is_err_and(lacks_space);
-        match self.shadows.as_mut().filter(|shadows| is_full && shadows.unused() > 0) {
-            Some(shadows) => shadows.wants_space = true,
+        if !outcome.as_ref().is_err_and(lacks_space) {
+            return outcome;
+        }
+        if self.shadows.as_mut().is_some_and(|it| !std::mem::replace(&mut it.knows_all, true)) {
+            for (span, _) in self.data_blocks()?.spans() {
+                let now = self.placement(span)?;
+                self.shadows.iter_mut().for_each(|shadows| shadows.assume_spare(span, now));
+            }
+        }
+        match self.shadows.as_mut().filter(|shadows| shadows.unused() > 0) {
+            Some(shadows) => shadows.next = Freeing::All,
             None => return outcome,
         }
         self.store_map().and_then(|()| work(self))
@@ -190,7 +194,7 @@ impl Overlay {
         self.changed.iter_mut().for_each(|changed| changed.insert(span, slots));
         if before != after {
             self.map.set(&*self.file, span, after)?;
-            self.shadows.iter_mut().for_each(|it| it.note(span, before.sides, after.sides));
+            self.shadows.iter_mut().for_each(|it| it.note(span, before, after));
         }
         Ok(())
     }
