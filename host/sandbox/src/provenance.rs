@@ -23,8 +23,6 @@ pub struct Provenance {
     /// With its version and its domain.
     pub image: ImageSpec,
     pub read_only: bool,
-    /// Those of `image`.
-    pub ancestors: Vec<Ancestor>,
     /// `image`, if that is a snapshot.
     pub resumed_from: Option<Ancestor>,
     /// What `image` says to run.

@@ -308,6 +308,7 @@ fn provenance(
         version: release.version,
         release: id,
         root_hash: release.root_hash,
+        superseded: false,
     });
     let origins = absolute_origins(&config.image.origins);
     Ok(Provenance {
@@ -317,7 +318,6 @@ fn provenance(
         host: daemon.settings.absolute()?,
         image: ImageSpec { origins, ..config.image.clone() },
         read_only: config.read_only,
-        ancestors: release.ancestors.clone(),
         resumed_from,
         process: release.process.clone(),
         command: command.to_vec(),

@@ -14,6 +14,10 @@ pub struct Ancestor {
     /// Its [`crate::Signed::id`].
     pub release: Digest,
     pub root_hash: Digest,
+    /// A later version that was made from it has raised the floor past it, on purpose. So no floor
+    /// counts against what is made from that one.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub superseded: bool,
 }
 
 impl Ancestor {

@@ -93,6 +93,13 @@ fn it_is_refused_where_its_image_is() {
         host.world.host("heal", "child", &host.proxy.url).ok();
     }
     host.command("heal").run().refuses(4, &["made from child:1", "floor of 2"]);
+    // What is made from that one is sound, and a further overlay of the retired version is not.
+    let stale = host.world.publish_command("overlay", "child").arg("--plaintext");
+    stale.run().refuses(1, &["made from child:1", "retired"]);
+    host.image = "child";
+    write(&host, vec![0; 18 * MIB as usize + 512], 8);
+    publish(&host, "heir", &["--plaintext"]);
+    host.world.host("heal", "heir", &host.proxy.url).ok();
 }
 
 #[test]

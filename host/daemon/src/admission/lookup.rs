@@ -107,11 +107,10 @@ impl Lookup {
         Some(release)
     }
 
-    /// Whether its disk file in the state folder is.
+    /// Whether its disk files in the state folder are.
     pub(crate) fn is_whole(&self, release: &Verified<Manifest>) -> bool {
         let Ok(manifest) = self.unseal(release) else { return false };
-        let disk = manifest.main_stream();
-        disk.is_some_and(|disk| journal::is_whole(&self.state_of(&release.domain), disk))
+        journal::is_release_whole(&self.state_of(&release.domain), &manifest)
     }
 
     /// The release of a drive that is reconnecting. A revoked key stops starts, not running guests;
@@ -188,11 +187,9 @@ impl Lookup {
         self.tenant.policy.permits(release, now()).map_err(Refusal::trust)?;
         let manifest = &release.document;
         check_floor(manifest, floor(self.image())?)?;
-        for ancestor in &manifest.ancestors {
+        for ancestor in manifest.ancestors.iter().filter(|it| !it.superseded) {
             let floor = floor(Subject::Image(&self.tenant.policy.domains, &ancestor.name))?;
-            // A release may retire the very version that it was made from.
-            let is_own_floor = ancestor.name == manifest.name && floor <= manifest.min_version;
-            if ancestor.version < floor && !is_own_floor {
+            if ancestor.version < floor {
                 return Err(Refusal::trust(format!(
                     "version {} was made from {ancestor}, which is below this host's floor of \
                      {floor}; make it again from a newer release",

@@ -26,7 +26,7 @@ pub(crate) fn list(state: &State, domain: &Domain) -> Vec<ImageStatus> {
             stored_bytes: Content::ids_of(&manifest)
                 .map(|id| Content::new(&state, id).bytes())
                 .sum(),
-            whole: journal::is_whole(&state, disk),
+            whole: journal::is_release_whole(&state, &manifest),
             last_used: last_used.map(|since| since.as_secs()),
             id: None,
             channels: Vec::new(),

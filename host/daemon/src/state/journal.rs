@@ -13,7 +13,7 @@ use rekindle_disk::Storage;
 use rekindle_disk::os::HostFile;
 use rekindle_disk::protocol::{Checkpoint, Pass};
 use rekindle_disk::repairer::Journal;
-use rekindle_format::{Digest, Stream};
+use rekindle_format::{Digest, Manifest, Stream};
 use serde::{Deserialize, Serialize};
 
 use super::loans::StoredDisk;
@@ -172,4 +172,11 @@ impl Drop for FileJournal {
     fn drop(&mut self) {
         self.unsaved.and_then(|checkpoint| self.save(checkpoint));
     }
+}
+
+/// A checkpoint has its drive beside its memory.
+pub(crate) fn is_release_whole(state: &DomainState, manifest: &Manifest) -> bool {
+    let Some(main) = manifest.main_stream() else { return false };
+    let drives = manifest.disks().map(|(_, disk)| disk).filter(|disk| *disk != main);
+    drives.chain([main]).all(|stream| is_whole(state, stream))
 }

@@ -6,7 +6,7 @@ use rekindle_build::{BaseRelease, PublishOptions, PublishReport};
 use rekindle_disk::overlay::Binding;
 use rekindle_disk::protocol::Refusal;
 use rekindle_format::snapshot::MEMORY_STREAM;
-use rekindle_format::{Base, Digest};
+use rekindle_format::{Base, Digest, Manifest};
 use rekindle_repo::Repository;
 use serde::{Deserialize, Serialize};
 
@@ -21,8 +21,8 @@ struct Last {
     capture: Digest,
     release: Base,
     /// What an encrypted one hides, so that the next needs no identity. The VM's folder is private,
-    /// and this goes when the VM ends.
-    hidden: Option<String>,
+    /// and this goes when the VM ends. Its digest keeps a damaged key from being handed down.
+    hidden: Option<(String, Digest)>,
 }
 
 /// A release, and the name of its stream that is the VM's drive.
@@ -63,7 +63,8 @@ impl<'a> History<'a> {
             }
             (None, None) => return Ok(None),
         };
-        let found = self.find(&last.release, last.hidden.as_deref())?;
+        let hidden = last.hidden.filter(|(text, digest)| Digest::of(text.as_bytes()) == *digest);
+        let found = self.find(&last.release, hidden.as_ref().map(|(text, _)| text.as_str()))?;
         Ok(found.and_then(|base| {
             base.manifest().streams.get(MEMORY_STREAM)?;
             let stream = base.manifest().disks().next()?.0.clone();
@@ -86,6 +87,7 @@ impl<'a> History<'a> {
     pub fn remember(&self, capture: Digest, report: &PublishReport) {
         let reveal = |hidden: &[u8]| Ok(String::from_utf8_lossy(hidden).into_owned());
         let hidden = report.encrypted.then(|| report.manifest.seal(reveal).ok()?.sealed).flatten();
+        let hidden = hidden.map(|text| (text.clone(), Digest::of(text.as_bytes())));
         let release =
             Base { name: report.name.clone(), version: report.version, release: report.release };
         let new = self.folder.path("checkpoint.new");
@@ -98,15 +100,18 @@ impl<'a> History<'a> {
         let found = self.repository.release(&wanted.name, wanted.version);
         let found = found.map_err(Refusal::failed)?.filter(|(it, _)| it.id() == wanted.release);
         let Some((_, manifest)) = found else { return Ok(None) };
-        // Whoever begins to encrypt a name expects to be rid of its plain packs.
-        let is_encrypting = !self.options.recipients.is_empty();
-        if wanted.name == self.options.name && manifest.sealed.is_none() && is_encrypting {
-            return Ok(None);
-        }
         let whole = match hidden {
             Some(hidden) => manifest.unseal(hidden.as_bytes()).ok(),
             None => self.options.identities.unseal(&manifest).ok(),
         };
+        // Those who could not read the name's earlier checkpoints get none of their packs, and
+        // whoever begins to encrypt it expects to be rid of the plain ones.
+        let has_same_readers = |whole: &Manifest| {
+            let could_read =
+                |it: String| whole.secrets.iter().any(|old| old.recipients.contains(&it));
+            self.options.recipients.iter().map(ToString::to_string).all(could_read)
+        };
+        let whole = whole.filter(|it| wanted.name != self.options.name || has_same_readers(it));
         Ok(whole.map(|whole| BaseRelease::made_on(wanted.release, whole)))
     }
 }

@@ -65,14 +65,14 @@ impl Vm {
         let stop = body.stop;
         let job =
             Job { vm: self, provenance, sockets: &sockets, history, options: &options, key, stop };
-        match job.attempt(true, &mut progress).map_err(about)? {
-            // What it builds on may be damaged, and the VM has all that is needed.
-            Err(BuildError::Base { .. } | BuildError::Source { .. }) => {
-                job.attempt(false, &mut progress).map_err(about)?
+        let mut outcome = job.attempt(true, &mut progress).map_err(about)?;
+        // If what it builds on cannot be read twice in a row, it is damaged. The VM has all it needs.
+        for shares in [true, false] {
+            if matches!(outcome, Err(BuildError::Base { .. } | BuildError::Source { .. })) {
+                outcome = job.attempt(shares, &mut progress).map_err(about)?;
             }
-            outcome => outcome,
         }
-        .map_err(refusal_of)
+        outcome.map_err(refusal_of)
     }
 }
 
@@ -88,20 +88,23 @@ impl Job<'_> {
         let Capture { report, files, hold } =
             Capture::take(provenance, self.sockets, purpose, since, self.stop)?;
         let drive_stream = files.root_drive()?.whole_stream();
-        let open = |file: &File| Overlay::open(Arc::new(HostFile::new(file.try_clone()?)));
-        let memory = changes(open(&files.memory).map_err(Refusal::failed)?);
+        let storage = |file: &File| {
+            file.try_clone().map(|file| Arc::new(HostFile::new(file))).map_err(Refusal::failed)
+        };
+        let memory = changes(Overlay::open(storage(&files.memory)?).map_err(Refusal::failed)?);
         let memory = memory.map_err(Refusal::failed)?;
         // A VM on taps is not tried, since a copy would have none.
         let rehearses = report.is_full && provenance.fork_obstacle.is_none();
         let profile = rehearses.then(|| rehearse(provenance, &files, &memory)).transpose();
-        let mut drive = open(&files.drive).map_err(Refusal::failed)?;
+        let drive_file = storage(&files.drive)?;
+        let mut drive = Overlay::open(drive_file.clone()).map_err(Refusal::failed)?;
         let binding = drive.binding().clone();
         let base = match last.filter(|_| !report.is_full) {
             None if shares => history.image(&binding)?,
             last => last,
         };
         if base.is_none() {
-            export::fill_in(&mut drive, &provenance.image, &provenance.daemon_socket)?;
+            export::fill_in(&mut drive, drive_file, &provenance.image, &provenance.daemon_socket)?;
         }
         let checkpoint = Checkpoint {
             state: files.state.try_clone().map_err(Refusal::failed)?,
@@ -111,7 +114,7 @@ impl Job<'_> {
             base,
             continues_base: !report.is_full,
             profile: profile.clone().unwrap_or_default(),
-            ancestors: self.ancestors(&binding),
+            ancestors: self.ancestors(&binding, report.ancestors),
             process: provenance.process.clone(),
         };
         let changed = checkpoint.memory.blocks.len() + checkpoint.drive.blocks.len();
@@ -136,7 +139,7 @@ impl Job<'_> {
     }
 
     /// The name's own earlier checkpoints are none: its floor and its versions speak for those.
-    fn ancestors(&self, drive: &Binding) -> Vec<Ancestor> {
+    fn ancestors(&self, drive: &Binding, of_drive: Vec<Ancestor>) -> Vec<Ancestor> {
         let resumed = self.provenance.resumed_from.as_ref();
         let is_resumed = resumed.is_some_and(|it| Some(it.release) == drive.release);
         let image = drive.release.filter(|_| !is_resumed).map(|release| Ancestor {
@@ -144,8 +147,9 @@ impl Job<'_> {
             version: drive.version,
             release,
             root_hash: drive.root_hash,
+            superseded: false,
         });
         let resumed = resumed.filter(|it| it.name != self.options.name).cloned();
-        self.provenance.ancestors.iter().cloned().chain(image).chain(resumed).collect()
+        of_drive.into_iter().chain(image).chain(resumed).collect()
     }
 }

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use rekindle_disk::config::ImageSpec;
 use rekindle_format::snapshot::{self, DriveRelease};
-use rekindle_format::{Digest, ImageRef, Selector};
+use rekindle_format::{Ancestor, Digest, ImageRef, Selector};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -59,6 +59,8 @@ pub struct Captured {
     /// If not, it holds only what has changed `since`.
     pub is_full: bool,
     pub pause_us: u64,
+    /// Those of the drive's release.
+    pub ancestors: Vec<Ancestor>,
 }
 
 impl Config {

@@ -60,16 +60,18 @@ impl MainLoop {
             .context(format_args!("cannot reach {}", body.socket.display()))?;
         let was_running = vm.monitor.phase() == Phase::Running;
         let captured = vm.capture(body, &client, was_running).and_then(|captured| {
-            if body.hold && was_running {
+            // An earlier hold may be about to end, and a VM that its user has paused stays so.
+            if body.hold && (was_running || vm.holds.get() > 0) {
                 threads::spawn(Role::Opener, move || {
                     let mut closed = [PollFd::new(&client, PollFlags::RDHUP)];
                     while poll(&mut closed, None).is_err() {}
                     let resume = |main: &mut Self| {
-                        main.running.iter().try_for_each(|vm| vm.set_paused(false))?;
+                        main.running.iter().try_for_each(Running::release_hold)?;
                         Ok(Step::Done(None))
                     };
                     main_loop.submit_waiting(Box::new(resume));
                 })?;
+                vm.holds.update(|count| count + 1);
             }
             Ok(captured)
         });
@@ -81,6 +83,11 @@ impl MainLoop {
 }
 
 impl Running {
+    fn release_hold(&self) -> Result<(), Error> {
+        self.holds.update(|count| count - 1);
+        if self.holds.get() == 0 { self.set_paused(false) } else { Ok(()) }
+    }
+
     fn capture(
         &self,
         body: &CaptureBody,
@@ -144,7 +151,7 @@ impl Running {
         let state = self.describe(&config, drives.collect(), machine, false);
         let state = state.encode().context("cannot write the state")?;
         capture.send(&state, &drive_file, client).context("cannot hand its files over")?;
-        Ok(Captured { id, is_full, pause_us })
+        Ok(Captured { id, is_full, pause_us, ancestors: handle.opened().ancestors.clone() })
     }
 
     fn only_verified_drive<'a>(&self, config: &'a Config) -> Result<(&'a str, DriveHandle), Error> {

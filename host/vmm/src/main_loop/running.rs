@@ -29,6 +29,8 @@ pub(crate) struct Running {
     /// Whether there is an earlier snapshot that a diff can build on.
     pub(super) has_base: Cell<bool>,
     pub(super) marks: RefCell<Marks>,
+    /// How many clients of a capture keep the VM paused.
+    pub(super) holds: Cell<usize>,
     pub(super) kernel_patches: RefCell<KernelPatches>,
     pub(super) patch_counts: Arc<PatchCounts>,
     /// The guest can make patches fail as often as it likes.

@@ -101,6 +101,7 @@ impl MainLoop {
             daemon_socket,
             has_base: false.into(),
             marks: Default::default(),
+            holds: Default::default(),
             kernel_patches: patches.into(),
             patch_counts,
             patch_lines: Default::default(),

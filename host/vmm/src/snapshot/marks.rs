@@ -5,6 +5,9 @@
 
 use rekindle_format::{BlockSet, Digest};
 
+/// The one that was last built on, and the newest.
+const MAX_MARKS: usize = 3;
+
 #[derive(Clone, Default)]
 pub struct Changed {
     /// By their offsets in the memory file.
@@ -22,13 +25,17 @@ impl Marks {
         Self(vec![(memory, Changed::default())])
     }
 
-    /// Forgets all others, and returns what has changed since `id`.
+    /// Returns what has changed since `id`, and forgets all others if that is known.
     pub fn build_on(&mut self, id: Option<Digest>) -> Option<Changed> {
+        let (_, changed) = self.0.iter().find(|(own, _)| Some(*own) == id)?.clone();
         self.0.retain(|(own, _)| Some(*own) == id);
-        self.0.first().map(|(_, changed)| changed.clone())
+        Some(changed)
     }
 
     pub fn add(&mut self, id: Digest) {
+        if self.0.len() >= MAX_MARKS {
+            self.0.remove(1);
+        }
         self.0
             .push((id, Changed { pages: BlockSet::default(), blocks: Some(BlockSet::default()) }));
     }
@@ -62,5 +69,7 @@ mod tests {
         let since = marks.build_on(Some(third)).unwrap();
         assert_eq!((since.pages, since.blocks), (page(2), Some(page(3))));
         assert!(marks.build_on(Some(lost)).is_none());
+        (0..9).for_each(|full| marks.add(Digest::of(&[full])));
+        assert_eq!((marks.0.len(), marks.build_on(Some(third)).unwrap().pages), (3, page(2)));
     }
 }

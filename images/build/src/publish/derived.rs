@@ -7,7 +7,8 @@ use std::sync::Arc;
 use rekindle_format::overlay::Binding;
 use rekindle_format::snapshot::{MEMORY_STREAM, STATE_STREAM};
 use rekindle_format::{
-    Ancestor, BOOT_STREAM, BlockSet, BootProfile, DISK_STREAM, FILES_STREAM, Manifest, Process,
+    Ancestor, BOOT_STREAM, BlockSet, BootProfile, DISK_STREAM, Digest, FILES_STREAM, Manifest,
+    Process, ReleaseKind, Stream,
 };
 use rekindle_repo::Repository;
 
@@ -71,6 +72,7 @@ impl Checkpoint {
 fn inherited_profile(repository: &Repository, base: &Manifest) -> Option<BootProfile> {
     let pointer = base.streams.get(MEMORY_STREAM)?.profile?;
     let frame = Frames::new(repository, base).read(&[pointer.location]).ok()?.concat();
+    let frame = Some(frame).filter(|frame| Digest::of(frame) == pointer.sha256)?;
     let mut profile = BootProfile::default();
     for entry in BootProfile::decode(&frame).ok()? {
         BlockSet::from_iter([entry]).runs().for_each(|run| _ = profile.add(run));
@@ -93,7 +95,7 @@ impl Overlaid {
         binding: &Binding,
         changes: Changes,
     ) -> Result<Self, BuildError> {
-        let Binding { name, version, root_hash, release, .. } = binding;
+        let Binding { name, version, root_hash, release, image_size } = binding;
         let refuse = |why: &str| {
             BuildError::bad_source(&options.source, format!("it lies on {name}:{version}, {why}"))
         };
@@ -109,7 +111,8 @@ impl Overlaid {
         let manifest = options.identities.unseal(&sealed).map_err(|cause| {
             BuildError::Encrypted { release: format!("{name}:{version}"), cause }
         })?;
-        let stream = manifest.disks().find(|(_, stream)| stream.root_hash == *root_hash);
+        let is_bound = |it: &Stream| (it.root_hash, it.size) == (*root_hash, *image_size);
+        let stream = manifest.disks().find(|(_, stream)| is_bound(stream));
         let other = || refuse(&format!("and the one in {repository} is another build"));
         let stream = stream.ok_or_else(other)?.0.clone();
         let image = BaseRelease::made_on(signed.id(), manifest);
@@ -119,6 +122,7 @@ impl Overlaid {
             version: *version,
             release: signed.id(),
             root_hash: *root_hash,
+            superseded: false,
         };
         Ok(Self { disk: prepare(disk, options.free_blocks)?, image, ancestor })
     }
@@ -153,7 +157,7 @@ impl Overlaid {
                 streams.push((BOOT_STREAM.to_owned(), files.into()));
                 Some(boot.clone())
             }
-            (_, None) if keeps_boot => None,
+            (_, None) if keeps_boot && old.kind() == ReleaseKind::Disk => None,
             (_, old) => {
                 let mut wanted = options.boot.clone();
                 wanted.cmdline = wanted.cmdline.or(old.as_ref().and_then(|it| it.cmdline.clone()));
@@ -195,4 +199,26 @@ fn layer(
             .map_err(|why| failed(why.to_string()))
     });
     Disk::layered(Layered { changes, under: under.transpose()? }, &options.source)
+}
+
+/// Only a `--min-version` that is asked for retires an ancestor. One that was carried over means
+/// that no host would start `release`.
+pub(super) fn settle_ancestors(
+    options: &PublishOptions,
+    release: &Manifest,
+    ancestors: &mut [Ancestor],
+) -> Result<(), BuildError> {
+    let Manifest { name, version, min_version, .. } = release;
+    for ancestor in ancestors.iter_mut().filter(|it| it.name == *name && it.version < *min_version)
+    {
+        ancestor.superseded |= options.min_version.is_some();
+        if !ancestor.superseded {
+            let why = format!(
+                "it is made from {ancestor}, which its min_version of {min_version} has retired; \
+                 make it again from a newer release"
+            );
+            return Err(BuildError::Release { name: name.clone(), version: *version, why });
+        }
+    }
+    Ok(())
 }

@@ -147,6 +147,7 @@ fn add(
     let finder = KeyFinder::new(key.public());
     let scratch = writer.scratch(!options.recipients.is_empty());
     let mut contents = source.into_contents(repository, &scratch, &finder, progress)?;
+    derived::settle_ancestors(options, &manifest, &mut contents.ancestors)?;
     // What is not encrypted cannot share what is.
     let may_share = |it: &BaseRelease| it.manifest.sealed.is_none() || manifest.secrets.is_some();
     let base = contents.made_on.take().filter(may_share).or(chosen);

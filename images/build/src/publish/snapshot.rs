@@ -92,7 +92,7 @@ fn find(
             ));
             return true;
         };
-        manifest.main_stream().is_some_and(|disk| disk.root_hash == release.root_hash)
+        manifest.disks().any(|(_, disk)| disk.root_hash == release.root_hash)
     });
     Ok(found.map(|(signed, _)| Base { name, version, release: signed.id() }))
 }

@@ -1,6 +1,7 @@
 //! Gets data out for other tools: the hash tree for `veritysetup`, and a drive as a raw disk.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use rekindle_format::{BLOCK_BYTES, BLOCK_SIZE, ImageRef, SPAN_BYTES, Selector, verity};
 
@@ -9,9 +10,10 @@ use crate::config::ImageSpec;
 use crate::drive::output::Output;
 use crate::drive::session::Session;
 use crate::drive::verified_drive::open_with_overlay;
-use crate::drive::{Target, VerifiedDrive};
+use crate::drive::{Target, VerifiedDrive, volume};
+use crate::os::HostFile;
 use crate::overlay::Overlay;
-use crate::protocol::{Opened, Purpose, Refusal};
+use crate::protocol::{Opened, OverlayLimits, Purpose, Refusal};
 
 /// Writes a hash file with a superblock. `progress` gets bytes of the image: done, and in all.
 pub fn verity(
@@ -72,8 +74,14 @@ pub fn raw(
     Ok(drive.session.opened.clone())
 }
 
-/// Copies into `overlay` all of its release that shows through it. `settings` say where that is.
-pub fn fill_in(overlay: &mut Overlay, settings: &ImageSpec, socket: &Path) -> Result<(), Refusal> {
+/// Copies into `overlay`, which is in `file`, all of its release that shows through it. `settings`
+/// say where that is. Only free space limits it.
+pub fn fill_in(
+    overlay: &mut Overlay,
+    file: Arc<HostFile>,
+    settings: &ImageSpec,
+    socket: &Path,
+) -> Result<(), Refusal> {
     let binding = overlay.binding().clone();
     let name = ImageRef { name: binding.name, selector: Selector::Version(binding.version) };
     let spec = ImageSpec { name, disk: None, ..settings.clone() };
@@ -81,6 +89,8 @@ pub fn fill_in(overlay: &mut Overlay, settings: &ImageSpec, socket: &Path) -> Re
     target.request.root_hash = Some(binding.root_hash);
     let written = overlay.blocks().map_err(Refusal::failed)?;
     let mut image = VerifiedDrive::new(Session::open(&target)?, None, true, target.timeout());
+    let limits = OverlayLimits { quota: None, ..image.session.opened.overlay_limits };
+    overlay.set_quota(volume::quota_on(file, limits, socket, None));
     image.each_run(binding.image_size, |offset, data| {
         let blocks = (offset / BLOCK_BYTES..).zip(data.chunks(BLOCK_SIZE));
         blocks.filter(|(number, _)| !written.contains(*number)).try_for_each(|(number, data)| {

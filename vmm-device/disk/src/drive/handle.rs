@@ -34,6 +34,10 @@ impl DriveHandle {
         file.map_or(Ok(()), |file| file.keep(&target, layer))
     }
 
+    pub fn opened(&self) -> &Opened {
+        &self.0.opened
+    }
+
     /// An empty overlay on the drive's release, for a copy that another process gets by its file.
     pub fn scratch_overlay(&self, folder: &Path, size: u64) -> io::Result<(Overlay, File)> {
         overlay_file::scratch(folder, &self.0.opened, &self.0.target.socket, size)

@@ -62,7 +62,9 @@ pub fn heal(
         .map_err(|why| Refusal::failed(why).about(session.release()))?;
     let mut traffic = session.traffic().unwrap_or_default();
     let Opened { kind, streams, base, .. } = &session.opened;
-    for stream in streams.iter().filter(|stream| *stream != kind.main_stream()) {
+    // A checkpoint's drive, asked for as a disk, needs nothing else.
+    let is_main = streams.iter().any(|stream| stream == kind.main_stream());
+    for stream in streams.iter().filter(|stream| is_main && *stream != kind.main_stream()) {
         let mut session = Session::open(&session.target.for_stream(stream, *kind))?;
         make_whole(&mut session, Goal::Heal, settings, &mut watch).map_err(|why| {
             Refusal::failed(format!("its {stream} stream: {why}")).about(session.release())

@@ -21,7 +21,7 @@ pub struct Vms {
     /// The socket of a VM's monitor; may be repeated
     #[arg(long, value_name = "PATH", required_unless_present = "all")]
     api_sock: Vec<PathBuf>,
-    /// Every VM on this host that has an API socket. Those that it does not fit are skipped
+    /// Every VM on this host that was started with --api-sock. Those that it does not fit are skipped
     #[arg(long, conflicts_with = "api_sock")]
     all: bool,
     /// Only the VMs whose sockets lie under this folder
