@@ -95,7 +95,10 @@ pub fn the_last_of_fifty_resumes_alone(fixture: &Fixture) {
     site.rekindle("stop -t 0 db").ok();
     site.rekindle("delete db --repo repo").ok();
     site.rekindle("prune --repo repo --keep-retired 0s").ok();
-    assert_eq!(site.shell("ls repo/*/releases/*"), "repo/saved/releases/50\n");
+    assert_eq!(
+        site.shell("find repo/db repo/saved -path '*/releases/*'"),
+        "repo/saved/releases/50\n"
+    );
 
     let host = fixture.empty_host(&site, &site.repo(), "");
     host.rekindle("run saved -d --name last").ok();
