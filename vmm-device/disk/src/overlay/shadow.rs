@@ -75,9 +75,8 @@ impl Shadows {
 
     /// Counts the other place of each block of a span as spare, in case it takes space.
     pub(super) fn assume_spare(&mut self, span: u64, now: Placement) {
-        let protected = self.protected(span, now);
-        for side in 0..2 {
-            self.spare[side].insert(span, now.sides[1 - side] & !protected[side]);
+        for (side, protected) in self.protected(span, now).into_iter().enumerate() {
+            self.spare[side].insert(span, now.sides[1 - side] & !protected);
         }
     }
 
