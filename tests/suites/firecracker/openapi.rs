@@ -37,7 +37,7 @@ pub fn the_table_uses_all_that_is_described(_: &Fixture) {
                 let is_elsewhere = method == "patch"
                     && ["amount_mib", "requested_size_mib", "acknowledge_on_stop"]
                         .contains(&name.as_str())
-                    || path == "/snapshot/load"
+                    || ["/snapshot/load", "/rekindle/capture"].contains(&path.as_str())
                     || path.starts_with("/rekindle/patches/");
                 let has_it = |step: &&table::Step| step.body.contains(&format!("\"{name}\""));
                 if is_elsewhere || uses.iter().filter(|step| step.ours.status < 300).any(has_it) {
