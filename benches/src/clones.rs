@@ -20,10 +20,7 @@ const ORDERS: [(&str, usize); 2] = [("one after another", 1), ("all at once", CL
 
 pub fn run() -> Table {
     let mut table = Table::default();
-    let world = fixtures::world();
-    function::make_root(&world.path("root"));
-    std::os::unix::fs::symlink(guest::file("small-vmlinux"), world.path("kernel")).unwrap();
-    world.publish(world.path("root"), "root");
+    let world = fixtures::function_world();
     let step = |name| {
         let said = suite::run_again_with_kvm(&[name], STEP_VARIABLE, world.scratch.root());
         let said = said.unwrap_or_else(|said| panic!("{said}"));

@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use rekindle_e2e::{Cmd, Scratch, World, binary, project_root};
+use rekindle_e2e::{Cmd, Scratch, World, binary, function, guest, project_root};
 
 /// Beside the binaries, since `/tmp` may be memory.
 pub fn world() -> World {
@@ -21,4 +21,13 @@ pub fn read(path: &Path, offset: u64, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     File::open(path).unwrap().read_exact_at(&mut bytes, offset).unwrap();
     bytes
+}
+
+/// A world with the function's `kernel`, and its disk published as `root`.
+pub fn function_world() -> World {
+    let world = world();
+    function::make_root(&world.path("root"));
+    std::os::unix::fs::symlink(guest::file("small-vmlinux"), world.path("kernel")).unwrap();
+    world.publish(world.path("root"), "root");
+    world
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use rekindle_e2e::function::{self, Vm};
-use rekindle_e2e::{Link, Proxy, World, binary, guest, suite};
+use rekindle_e2e::{Link, Proxy, World, binary, suite};
 use serde_json::{Value, json};
 
 use crate::checkpoint::{ARCHIVE, download};
@@ -20,10 +20,7 @@ const LOADS: usize = 15;
 
 pub fn run() -> Table {
     let mut table = Table::default();
-    let world = fixtures::world();
-    function::make_root(&world.path("root"));
-    std::os::unix::fs::symlink(guest::file("small-vmlinux"), world.path("kernel")).unwrap();
-    world.publish(world.path("root"), "root");
+    let world = fixtures::function_world();
     let step = |name| {
         let said = suite::run_again_with_kvm(&[name], STEP_VARIABLE, world.scratch.root());
         let said = said.unwrap_or_else(|said| panic!("{said}"));
