@@ -15,11 +15,19 @@ use rekindle_format::overlay::MAGIC;
 
 use super::request::refusal_of;
 
+/// Also true if a few bytes of the magic are damaged. Such a file must not pass for a raw disk,
+/// which is published in plaintext without being asked.
 pub fn is_overlay(path: &Path) -> bool {
+    wrong_magic_bytes(path).is_some_and(|wrong| wrong <= 4)
+}
+
+fn wrong_magic_bytes(path: &Path) -> Option<usize> {
+    if !path.is_file() {
+        return None;
+    }
     let mut head = [0; MAGIC.len()];
-    path.is_file()
-        && File::open(path).and_then(|mut file| file.read_exact(&mut head)).is_ok()
-        && head == *MAGIC
+    File::open(path).and_then(|mut file| file.read_exact(&mut head)).ok()?;
+    Some(head.iter().zip(MAGIC).filter(|(found, right)| found != right).count())
 }
 
 /// `options.source` is the overlay. It is refused while a drive can write to it.
@@ -29,6 +37,10 @@ pub fn publish_overlay(
     progress: impl FnMut(Progress),
 ) -> Result<PublishReport, Refusal> {
     let path = &options.source;
+    if wrong_magic_bytes(path).is_some_and(|wrong| wrong > 0) {
+        let why = format!("cannot use the overlay {path:?}: its header is damaged");
+        return Err(Refusal::failed(why));
+    }
     let overlay = Layer::open(path)?.into_overlay();
     let binding = overlay.binding().clone();
     let changes = changes(overlay)
@@ -49,4 +61,24 @@ pub(super) fn changes(mut overlay: Overlay) -> io::Result<Changes> {
             lock(&overlay).read(to.as_flattened_mut(), first * BLOCK_BYTES)
         }),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_overlay_with_a_flipped_bit_is_not_taken_for_a_raw_disk() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        for bit in 0..MAGIC.len() * 8 {
+            let mut head = *MAGIC;
+            head[bit / 8] ^= 1 << (bit % 8);
+            std::fs::write(file.path(), head).unwrap();
+            assert!(is_overlay(file.path()), "bit {bit}");
+        }
+        for other in [&[0; 16], b"rekindle-patch\x01\0"] {
+            std::fs::write(file.path(), other).unwrap();
+            assert!(!is_overlay(file.path()));
+        }
+    }
 }
